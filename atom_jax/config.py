@@ -1,0 +1,145 @@
+"""Validated engine options."""
+
+import dataclasses
+import difflib
+import logging
+import numbers
+import os
+from collections.abc import Collection, Mapping
+from typing import Any
+
+logger = logging.getLogger("atom_jax")
+
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_DTYPES = ("auto", "bfloat16", "float16", "float32")
+_MOOT_UNDER_XLA = ("disable_custom_all_reduce", "compilation_config", "max_seq_len_to_capture")
+
+# vLLM options that are accepted only at the values which ask for nothing.
+_UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
+    "tensor_parallel_size": ((1,), "the engine runs on one device"),
+    "pipeline_parallel_size": ((1,), "the engine runs on one device"),
+    "data_parallel_size": ((1,), "the engine runs on one device"),
+    "enable_expert_parallel": ((False,), "the engine runs on one device"),
+    "quantization": ((None,), "weights are bfloat16, float16 or float32"),
+    "kv_cache_dtype": ((None, "auto"), "the KV cache has the model's dtype"),
+}
+
+
+def dtype_name(dtype: Any) -> str:
+    """The canonical name of a dtype given as text or as a JAX, NumPy or PyTorch type."""
+    name = getattr(dtype, "__name__", None) or str(dtype).removeprefix("torch.")
+    name = _DTYPE_ALIASES.get(name, name)
+    if name not in _DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}; got {dtype!r}")
+    return name
+
+
+def refuse_unknown(names: Collection[str], known: Collection[str], kind: str) -> None:
+    """Raise a `TypeError` that suggests the nearest name, if any of `names` is not known."""
+    for name in names:
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+            raise TypeError(f"Unknown {kind} {name!r}. The nearest known one is {nearest!r}.")
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LoadOptions:
+    """Where a model comes from, and in which form."""
+
+    dtype: str = "auto"
+    load_format: str = "auto"
+    revision: str | None = None
+    tokenizer: str | os.PathLike[str] | None = None
+    skip_tokenizer_init: bool = False
+    hf_overrides: Mapping[str, Any] | None = None
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", dtype_name(self.dtype))
+        if self.load_format == "bitsandbytes":
+            raise NotImplementedError(
+                "load_format='bitsandbytes' is not supported: use an unquantised checkpoint."
+            )
+        if self.load_format not in ("auto", "safetensors", "dummy"):
+            raise ValueError(
+                f"load_format must be 'auto', 'safetensors' or 'dummy'; got {self.load_format!r}"
+            )
+        if not isinstance(self.hf_overrides, Mapping | None):
+            raise TypeError("hf_overrides must be a dict of config.json fields and their values")
+        if self.skip_tokenizer_init and self.tokenizer is not None:
+            raise ValueError("Pass either tokenizer or skip_tokenizer_init=True, not both.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """How a loaded model is run. `None` leaves the choice to the device and the model."""
+
+    gpu_memory_utilization: float = 0.9
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    max_logprobs: int = 20
+    block_size: int = 16
+    num_gpu_blocks_override: int | None = None
+    enable_prefix_caching: bool = True
+    enable_chunked_prefill: bool = True
+    async_scheduling: bool = True
+    attention_backend: str = "auto"
+    enforce_eager: bool = False
+    level: int = 3
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        share = self.gpu_memory_utilization
+        if not isinstance(share, numbers.Real) or not 0 < float(share) <= 1:
+            raise ValueError(f"gpu_memory_utilization must be above 0 and at most 1; got {share!r}")
+        for name in (
+            "max_model_len",
+            "max_num_seqs",
+            "max_num_batched_tokens",
+            "max_logprobs",
+            "block_size",
+            "num_gpu_blocks_override",
+        ):
+            value = getattr(self, name)
+            if value is not None and not (_is_integer(value) and value >= 1):
+                raise ValueError(f"{name} must be a positive integer; got {value!r}")
+        for name in ("enable_prefix_caching", "enable_chunked_prefill", "async_scheduling"):
+            if getattr(self, name) not in (True, False):
+                raise TypeError(f"{name} must be True or False; got {getattr(self, name)!r}")
+        if self.level not in (0, 1, 2, 3):
+            raise ValueError(f"level must be 0, 1, 2 or 3; got {self.level!r}")
+        if not _is_integer(self.seed):
+            raise TypeError(f"seed must be an integer; got {self.seed!r}")
+
+    @property
+    def compiles_at_startup(self) -> bool:
+        return not self.enforce_eager and self.level > 0
+
+
+def parse_options(given: Mapping[str, Any]) -> tuple[LoadOptions, EngineOptions]:
+    """Split the keywords of `LLM(...)`. As in vLLM, `None` stands for the default."""
+    load_names = [field.name for field in dataclasses.fields(LoadOptions)]
+    engine_names = [field.name for field in dataclasses.fields(EngineOptions)]
+    known = [*load_names, *engine_names, *_MOOT_UNDER_XLA, *_UNSUPPORTED, "kv_cache_block_size"]
+    refuse_unknown(given, known, "engine option")
+    options = {name: value for name, value in given.items() if value is not None}
+
+    if (size := options.get("kv_cache_block_size")) is not None:  # noqa: SIM102
+        if options.setdefault("block_size", size) != size:
+            raise ValueError("block_size and kv_cache_block_size are one option: pass one.")
+    for name, (accepted, reason) in _UNSUPPORTED.items():
+        if name in options and options[name] not in accepted:
+            raise NotImplementedError(
+                f"{name}={options[name]!r} is not supported: {reason}. Leave the option out."
+            )
+    if moot := [name for name in _MOOT_UNDER_XLA if name in options]:
+        logger.warning("No effect under XLA: %s.", ", ".join(moot))
+    return (
+        LoadOptions(**{name: options[name] for name in load_names if name in options}),
+        EngineOptions(**{name: options[name] for name in engine_names if name in options}),
+    )

@@ -1,0 +1,1 @@
+"""One op a folder: an XLA reference that defines it, and faster backends."""

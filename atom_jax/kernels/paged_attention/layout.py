@@ -1,0 +1,73 @@
+"""How a ragged batch and a layer's KV pages lie in memory."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+# Axis 2 holds keys, then values. A head's page is contiguous, so one copy fetches it.
+Pages = Float[Array, "pages kv_heads 2 page_size head_dim"]
+# Query heads are grouped under the KV head that they read.
+Queries = Float[Array, "tokens kv_heads group head_dim"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RaggedBatch:
+    """A step's tokens lie flat, one sequence after another. Padding sequences come last.
+
+    A sequence's queries are the last `query_lens` of its `context_lens` tokens, and its pages are
+    `page_ids[page_starts:]`. A padding sequence has both lengths zero.
+    """
+
+    query_lens: Int[Array, " seqs"]
+    context_lens: Int[Array, " seqs"]
+    page_starts: Int[Array, " seqs"]
+    page_ids: Int[Array, " entries"]
+    # Promises that no sequence has more than one query, and that there is one token a sequence.
+    decode_only: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @property
+    def query_starts(self) -> Int[Array, " seqs"]:
+        if self.decode_only:
+            return jnp.arange(len(self.query_lens), dtype=jnp.int32)
+        return jnp.cumsum(self.query_lens) - self.query_lens
+
+    def sequence_of(self, tokens: Int[Array, " tokens"]) -> Int[Array, " tokens"]:
+        """The sequence that each flat index falls in; the last one for padding."""
+        if self.decode_only:
+            return tokens
+        ends = jnp.cumsum(self.query_lens)
+        found = jnp.searchsorted(ends, tokens, side="right", method="compare_all")
+        return jnp.minimum(found, len(ends) - 1)
+
+    def locate(
+        self, num_tokens: int, page_size: int
+    ) -> tuple[Int[Array, " tokens"], Int[Array, " tokens"]]:
+        """Each token's position in its sequence, and its slot in the pool (-1 for padding)."""
+        tokens = jnp.arange(num_tokens, dtype=jnp.int32)
+        seq = self.sequence_of(tokens)
+        offset = tokens - self.query_starts[seq]
+        real = offset < self.query_lens[seq]
+        positions = jnp.where(real, (self.context_lens - self.query_lens)[seq] + offset, 0)
+        pages = self.page_ids[self.page_starts[seq] + positions // page_size]
+        return positions, jnp.where(real, pages * page_size + positions % page_size, -1)
+
+
+def pages_shape(num_pages: int, kv_heads: int, page_size: int, head_dim: int) -> tuple[int, ...]:
+    return num_pages, kv_heads, 2, page_size, head_dim
+
+
+def write_pages(
+    pages: Pages, keys_values: Float[Array, "tokens kv_heads 2 head_dim"], slots: Int[Array, " tokens"]
+) -> Pages:
+    """Store each token's key and value in its slot. A negative slot stores nothing."""
+    _, kv_heads, _, page_size, head_dim = pages.shape
+    # Scattering whole rows of a flat view is what every XLA backend does in place.
+    flat = pages.reshape(-1, head_dim)
+    page, offset = slots[:, None] // page_size, slots[:, None] % page_size
+    rows = (page * 2 * kv_heads + jnp.arange(2 * kv_heads)) * page_size + offset
+    rows = jnp.where(slots[:, None] < 0, len(flat), rows)  # JAX would wrap a negative index
+    updates = keys_values.reshape(-1, head_dim).astype(pages.dtype)
+    return flat.at[rows.ravel()].set(updates, mode="drop").reshape(pages.shape)

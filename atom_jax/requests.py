@@ -1,0 +1,134 @@
+"""What a caller asks for: `SamplingParams`, and the `Request` that the scheduler holds."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+
+def _integer(name: str, value: Any, low: float = -math.inf) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        raise TypeError(f"{name} must be an integer; got {value!r}")
+    if int(value) < low:
+        raise ValueError(f"{name} must be at least {low}; got {value}")
+    return int(value)
+
+
+def _number(name: str, value: Any, low: float = -1e30, high: float = 1e30) -> float:
+    """The default bounds keep a value finite in float32."""
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number; got {value!r}")
+    if not low <= float(value) <= high:
+        raise ValueError(f"{name} must be a number from {low:g} to {high:g}; got {value}")
+    return float(value)
+
+
+def _token_ids(name: str, values: Any) -> list[int]:
+    if not isinstance(values, Iterable) or isinstance(values, str):
+        raise TypeError(f"{name} must be a list of token ids; got {values!r}")
+    return [_integer(f"Each id in {name}", value, low=0) for value in values]
+
+
+def _stop_strings(values: Any) -> list[str]:
+    if values is None:
+        return []
+    stops = [values] if isinstance(values, str) or not isinstance(values, Iterable) else values
+    stops = list(stops)
+    if not all(isinstance(stop, str) for stop in stops):
+        raise TypeError(f"stop must be text or a list of texts (ids go in stop_token_ids): {stops}")
+    if "" in stops:
+        raise ValueError("stop must not hold an empty string, which would match at once")
+    return stops
+
+
+@dataclasses.dataclass(kw_only=True)
+class SamplingParams:
+    """How to continue a prompt. The fields are vLLM's; docs/sampling.md describes each."""
+
+    n: int = 1
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    max_tokens: int | None = 16
+    min_tokens: int = 0
+    stop: str | Sequence[str] | None = None
+    stop_strings: dataclasses.InitVar[str | Sequence[str] | None] = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    logit_bias: Mapping[int, float] | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+
+    def __post_init__(self, stop_strings: str | Sequence[str] | None) -> None:
+        self.n = _integer("n", self.n, low=1)
+        self.temperature = _number("temperature", self.temperature, low=0)
+        self.top_p = _number("top_p", self.top_p, 0, 1)
+        self.top_k = _integer("top_k", self.top_k, low=-1)
+        self.min_p = _number("min_p", self.min_p, 0, 1)
+        self.presence_penalty = _number("presence_penalty", self.presence_penalty, -2, 2)
+        self.frequency_penalty = _number("frequency_penalty", self.frequency_penalty, -2, 2)
+        self.repetition_penalty = _number("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
+        self.min_tokens = _integer("min_tokens", self.min_tokens, low=0)
+        if self.top_p == 0:
+            raise ValueError("top_p must be above 0; for greedy decoding use temperature=0")
+        if self.seed is not None:
+            self.seed = _integer("seed", self.seed)
+        for name in ("max_tokens", "logprobs", "prompt_logprobs"):
+            if getattr(self, name) is not None:
+                setattr(self, name, _integer(name, getattr(self, name), low=0))
+        for name in (
+            "ignore_eos",
+            "include_stop_str_in_output",
+            "detokenize",
+            "skip_special_tokens",
+        ):
+            if getattr(self, name) not in (True, False):
+                raise TypeError(f"{name} must be True or False; got {getattr(self, name)!r}")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError(
+                f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}): "
+                "raise max_tokens"
+            )
+
+        self.stop = _stop_strings(self.stop) + _stop_strings(stop_strings)
+        if self.stop and not self.detokenize:
+            raise ValueError("stop strings need detokenize=True; or use stop_token_ids")
+        given = self.stop_token_ids
+        self.stop_token_ids = [] if given is None else _token_ids("stop_token_ids", given)
+        if self.allowed_token_ids is not None:
+            self.allowed_token_ids = _token_ids("allowed_token_ids", self.allowed_token_ids)
+            if not self.allowed_token_ids:
+                raise ValueError("allowed_token_ids is empty; pass None to allow every token")
+        if self.logit_bias is not None:
+            if not isinstance(self.logit_bias, Mapping):
+                raise TypeError("logit_bias must be a dict from token id to bias")
+            # JSON has only text keys.
+            keys = [int(k) if isinstance(k, str) and k.isdecimal() else k for k in self.logit_bias]
+            biases = [_number("Each logit_bias", bias) for bias in self.logit_bias.values()]
+            self.logit_bias = dict(zip(_token_ids("logit_bias", keys), biases, strict=True))
+
+    def clone(self) -> "SamplingParams":
+        """An independent copy, validated again in case a field was assigned."""
+        return dataclasses.replace(self)
+
+
+class Request(NamedTuple):
+    """One sample of one prompt. A prompt with `n=4` becomes four of these."""
+
+    id: int  # increases with arrival
+    prompt: tuple[int, ...]
+    max_tokens: int
+    stop_token_ids: frozenset[int] = frozenset()  # end-of-sequence ids included
+    scores_prompt: bool = False  # needs logits at every prompt position, so skips the cache
+    sampling: SamplingParams = SamplingParams()  # the scheduler only carries these two
+    key: tuple[int, int] = (0, 0)  # addresses the request's random draws

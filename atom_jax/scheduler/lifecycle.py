@@ -1,0 +1,66 @@
+"""How a state begins, and how requests enter and leave it between steps."""
+
+import dataclasses
+from collections.abc import Iterable
+
+import numpy as np
+from rpds import List
+
+from atom_jax.outputs import FinishReason
+from atom_jax.requests import Request
+from atom_jax.scheduler.commit import Events
+from atom_jax.scheduler.pages import PagePool, extend_hashes
+from atom_jax.scheduler.queue import Sequence, WaitingQueue
+from atom_jax.scheduler.state import Draft, Lengths, SchedulerConfig, State
+
+
+def new_state(config: SchedulerConfig) -> State:
+    slots = config.max_num_seqs
+    table = np.zeros((len(Lengths._fields), slots), np.int64)
+    table.flags.writeable = False
+    pool = PagePool(config.num_pages)
+    return State(config, pool, WaitingQueue(), table, (None,) * slots, (List(),) * slots)
+
+
+def add(state: State, request: Request, generated: Iterable[int] = ()) -> State:
+    """Queue a request. With `generated`, it resumes after those tokens."""
+    config = state.config
+    if request.id <= state.last_id:
+        raise ValueError(f"Request ids must increase: {request.id} follows {state.last_id}.")
+    if not request.prompt:
+        raise ValueError(f"Request {request.id} has an empty prompt.")
+    longest = len(request.prompt) + max(request.max_tokens - 1, 0)
+    if longest > config.num_pages * config.page_size:
+        raise ValueError(
+            f"Request {request.id} needs room for {longest} tokens, but the pool holds "
+            f"{config.num_pages * config.page_size}. Shorten it or enlarge the pool."
+        )
+    if not config.enable_chunked_prefill and longest > config.max_num_batched_tokens:
+        raise ValueError(
+            f"Request {request.id} may need {longest} tokens in one step, but a step takes "
+            f"{config.max_num_batched_tokens}. Raise max_num_batched_tokens or enable chunking."
+        )
+    tokens = (*request.prompt, *generated)
+    hashes = extend_hashes((), tokens, config.page_size) if config.enable_prefix_caching else ()
+    sequence = Sequence(request, (config.policy(request), request.id), tokens, hashes)
+    return dataclasses.replace(state, waiting=state.waiting.push(sequence), last_id=request.id)
+
+
+def finish(state: State, request_id: int, reason: FinishReason) -> tuple[State, Events]:
+    """End a request from outside, for a stop string or an abort. An ended one is left alone."""
+    events = Events([], [], [], [(request_id, reason)])
+    if request_id in state.waiting.by_id:
+        return dataclasses.replace(state, waiting=state.waiting.remove(request_id)), events
+    for slot, seat in enumerate(state.seats):
+        if seat is not None and seat.sequence.request.id == request_id:
+            draft = Draft(state)
+            draft.vacate(slot)
+            return draft.freeze(), events
+    return state, Events([], [], [], [])
+
+
+def reset_prefix_cache(state: State) -> State:
+    """Forget every cached page. Nothing may be running."""
+    if state.num_running:
+        raise ValueError("The prefix cache is in use: finish the running requests first.")
+    return dataclasses.replace(state, pool=PagePool(state.config.num_pages))

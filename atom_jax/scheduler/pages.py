@@ -1,0 +1,125 @@
+"""The page pool as a value: free pages, the prefix index, and least-recently-used eviction.
+
+A page is in exactly one condition:
+
+- free: in `free`, or at `untouched` and above;
+- private: held by one sequence, and unknown to the pool;
+- shared: published under the hash of its contents, and held by `users[page]` sequences;
+- evictable: published, held by none, and linked in `lru`.
+"""
+
+import hashlib
+from array import array
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from rpds import HashTrieMap, List
+
+_ENDS = -1  # the node that joins the two ends of the circular LRU list
+
+
+def page_hash(parent: bytes, tokens: Iterable[int]) -> bytes:
+    """Names a whole page and, through `parent`, everything before it."""
+    return hashlib.blake2b(parent + array("i", tokens).tobytes(), digest_size=16).digest()
+
+
+def extend_hashes(
+    hashes: Sequence[bytes], tokens: Sequence[int], page_size: int
+) -> tuple[bytes, ...]:
+    """The hash of every whole page of `tokens`, given those of the first pages."""
+    chain = list(hashes)
+    for end in range((len(chain) + 1) * page_size, len(tokens) + 1, page_size):
+        chain.append(page_hash(chain[-1] if chain else b"", tokens[end - page_size : end]))
+    return tuple(chain)
+
+
+# Each page maps to its older and its newer neighbour.
+Lru = HashTrieMap[int, tuple[int, int]]
+
+
+def _unlink(lru: Lru, page: int) -> Lru:
+    older, newer = lru[page]
+    lru = lru.remove(page).insert(older, (lru[older][0], newer))
+    return lru.insert(newer, (older, lru[newer][1]))
+
+
+def _append(lru: Lru, pages: list[int]) -> Lru:
+    chain = [lru[_ENDS][0], *pages, _ENDS]
+    lru = lru.insert(chain[0], (lru[chain[0]][0], chain[1]))
+    lru = lru.update({chain[i]: (chain[i - 1], chain[i + 1]) for i in range(1, len(chain) - 1)})
+    return lru.insert(_ENDS, (chain[-2], lru[_ENDS][1]))
+
+
+class PagePool(NamedTuple):
+    """Each operation costs time in proportion to the pages it names, whatever the pool's size."""
+
+    size: int
+    untouched: int = 0
+    free: List[int] = List()
+    page_of: HashTrieMap[bytes, int] = HashTrieMap()
+    hash_of: HashTrieMap[int, bytes] = HashTrieMap()
+    users: HashTrieMap[int, int] = HashTrieMap()
+    lru: Lru = HashTrieMap({_ENDS: (_ENDS, _ENDS)})
+
+    @property
+    def available(self) -> int:
+        """Pages that are free or evictable."""
+        return self.size - self.untouched + len(self.free) + len(self.lru) - 1
+
+    def allocate(self, count: int) -> tuple["PagePool", list[int]]:
+        """Take private pages, evicting only when none is free. `count` must be available."""
+        size, untouched, free, page_of, hash_of, users, lru = self
+        pages = []
+        for _ in range(count):
+            if free:
+                page, free = free.first, free.drop_first()
+            elif untouched < size:
+                page, untouched = untouched, untouched + 1
+            else:
+                page = lru[_ENDS][1]
+                lru = _unlink(lru, page)
+                page_of, hash_of = page_of.remove(hash_of[page]), hash_of.remove(page)
+            pages.append(page)
+        return PagePool(size, untouched, free, page_of, hash_of, users, lru), pages
+
+    def publish(self, hashed_pages: Iterable[tuple[bytes, int]]) -> "PagePool":
+        """Offer full private pages to other sequences. A duplicate stays private."""
+        page_of, hash_of, users = self.page_of, self.hash_of, self.users
+        for digest, page in hashed_pages:
+            if digest not in page_of:
+                page_of, hash_of = page_of.insert(digest, page), hash_of.insert(page, digest)
+                users = users.insert(page, 1)
+        return self._replace(page_of=page_of, hash_of=hash_of, users=users)
+
+    def lookup(self, hashes: Iterable[bytes]) -> list[int]:
+        """The pages of the longest published prefix."""
+        pages = []
+        for digest in hashes:
+            if (page := self.page_of.get(digest)) is None:
+                break
+            pages.append(page)
+        return pages
+
+    def share(self, pages: Iterable[int]) -> "PagePool":
+        """Add a user to each of these published pages."""
+        users, lru = self.users, self.lru
+        for page in pages:
+            if page in users:
+                users = users.insert(page, users[page] + 1)
+            else:
+                users, lru = users.insert(page, 1), _unlink(lru, page)
+        return self._replace(users=users, lru=lru)
+
+    def release(self, pages_last_first: Iterable[int]) -> "PagePool":
+        """Give up a sequence's pages. In this order its tail is evicted before its head."""
+        free, users, unused = self.free, self.users, []
+        for page in pages_last_first:
+            count = users.get(page)
+            if count is None:
+                free = free.push_front(page)
+            elif count > 1:
+                users = users.insert(page, count - 1)
+            else:
+                users = users.remove(page)
+                unused.append(page)
+        return self._replace(free=free, users=users, lru=_append(self.lru, unused))

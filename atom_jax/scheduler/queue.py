@@ -1,0 +1,62 @@
+"""The waiting queue as a value: a leftist heap for the order, and a map for removal by id."""
+
+from typing import Any, NamedTuple
+
+from rpds import HashTrieMap
+
+from atom_jax.requests import Request
+
+
+class Sequence(NamedTuple):
+    """A request, and the tokens from which it starts or, after preemption, starts again."""
+
+    request: Request
+    rank: tuple[Any, int]  # the policy's value, then the id; the lowest goes first
+    tokens: tuple[int, ...]
+    hashes: tuple[bytes, ...]  # of the whole pages of `tokens`; empty without prefix caching
+
+    @property
+    def awaits_scores(self) -> bool:
+        """Once a token has been committed, so have the logprobs of the whole prompt."""
+        return self.request.scores_prompt and len(self.tokens) == len(self.request.prompt)
+
+
+class _Heap(NamedTuple):
+    rank: tuple[Any, int]
+    depth: int  # of the right spine, which is the short one
+    left: "_Heap | None"
+    right: "_Heap | None"
+
+
+def _merge(a: _Heap | None, b: _Heap | None) -> _Heap | None:
+    if a is None or b is None:
+        return a or b
+    if b.rank < a.rank:
+        a, b = b, a
+    left, right = a.left, _merge(a.right, b)
+    if left is None or (right is not None and left.depth < right.depth):
+        left, right = right, left
+    return _Heap(a.rank, 1 + (right.depth if right else 0), left, right)
+
+
+class WaitingQueue(NamedTuple):
+    """The top of the heap is always live; removed entries below it go when they surface."""
+
+    by_id: HashTrieMap[int, Sequence] = HashTrieMap()
+    heap: _Heap | None = None
+
+    def first(self) -> Sequence | None:
+        return None if self.heap is None else self.by_id[self.heap.rank[1]]
+
+    def push(self, sequence: Sequence) -> "WaitingQueue":
+        return WaitingQueue(
+            self.by_id.insert(sequence.request.id, sequence),
+            _merge(self.heap, _Heap(sequence.rank, 1, None, None)),
+        )
+
+    def remove(self, request_id: int) -> "WaitingQueue":
+        by_id = self.by_id.remove(request_id)
+        heap = self.heap if by_id else None
+        while heap is not None and heap.rank[1] not in by_id:
+            heap = _merge(heap.left, heap.right)
+        return WaitingQueue(by_id, heap)

@@ -1,0 +1,132 @@
+"""Choosing a step: decodes first, then unfinished prefill, then new sequences."""
+
+import numpy as np
+from jaxtyping import Int
+from rpds import List
+
+from atom_jax.scheduler.pages import extend_hashes
+from atom_jax.scheduler.plan import Admission, Chunk, Plan
+from atom_jax.scheduler.state import Draft, Seat, State
+
+
+def schedule(state: State) -> tuple[State, Plan]:
+    """Plan the next step. It may be called again before the last plan is committed.
+
+    A sequence is admitted only while tokens are left in the step, so there are never more running
+    than a step has tokens, and at most one is left part-way through its prefill.
+    """
+    draft = Draft(state)
+    lengths = draft.lengths
+    preempted = _make_room(draft)
+    decodes = _decoding_slots(draft)
+    new_pages = _open_pages(draft, decodes)
+    decode_starts = lengths.scheduled[decodes]
+    lengths.scheduled[decodes] += 1
+
+    budget = draft.config.max_num_batched_tokens - len(decodes)
+    chunks: list[Chunk] = []
+    for slot in np.flatnonzero(lengths.scheduled < lengths.given).tolist():
+        chunks.append(_prefill(draft, slot, budget))
+        budget -= len(chunks[-1].tokens)
+
+    admitted: list[Admission] = []
+    while budget and not preempted and (admission := _admit(draft, budget)):
+        admitted.append(admission)
+        chunks.append(_prefill(draft, admission.slot, budget))
+        budget -= len(chunks[-1].tokens)
+
+    rows = np.empty((4, len(decodes) + len(chunks)), np.int64)
+    slots, starts, counts, pages = rows
+    slots[: len(decodes)], starts[: len(decodes)] = decodes, decode_starts
+    counts[: len(decodes)], pages[: len(decodes)] = 1, new_pages
+    for row, chunk in enumerate(chunks, len(decodes)):
+        rows[:, row] = chunk.slot, chunk.start, len(chunk.tokens), -1
+    tickets = lengths.ticket[slots]
+    plan = Plan(slots, tickets, starts, counts, pages, tuple(chunks), tuple(admitted), preempted)
+    return draft.freeze(), plan
+
+
+def _decoding_slots(draft: Draft) -> Int[np.ndarray, " decodes"]:
+    _, scheduled, given, limit = draft.lengths
+    return np.flatnonzero((scheduled >= given) & (scheduled < limit - 1))
+
+
+def _at_page_edge(draft: Draft, slots: Int[np.ndarray, " decodes"]) -> Int[np.ndarray, " rows"]:
+    return np.flatnonzero(draft.lengths.scheduled[slots] % draft.config.page_size == 0)
+
+
+def _make_room(draft: Draft) -> tuple[int, ...]:
+    """Preempt the worst-ranked sequences until every decode can have its page."""
+    preempted = []
+    while len(_at_page_edge(draft, _decoding_slots(draft))) > draft.pool.available:
+        _, slot = max((seat.sequence.rank, slot) for slot, seat in enumerate(draft.seats) if seat)
+        # A token still on the device is lost; recomputing draws it again.
+        sequence = draft.seat(slot).sequence
+        tokens = (*sequence.tokens, *reversed(list(draft.generated[slot])))
+        hashes = sequence.hashes
+        if draft.config.enable_prefix_caching:
+            hashes = extend_hashes(hashes, tokens, draft.config.page_size)
+        draft.waiting = draft.waiting.push(sequence._replace(tokens=tokens, hashes=hashes))
+        draft.vacate(slot)
+        preempted.append(sequence.request.id)
+    return tuple(preempted)
+
+
+def _open_pages(draft: Draft, decodes: Int[np.ndarray, " decodes"]) -> Int[np.ndarray, " decodes"]:
+    rows = _at_page_edge(draft, decodes)
+    draft.pool, pages = draft.pool.allocate(len(rows))
+    for slot, page in zip(decodes[rows].tolist(), pages, strict=True):
+        sequence, held, last_hash = draft.seat(slot)
+        draft.seats[slot] = Seat(sequence, held.push_front(page), last_hash)
+    new_pages = np.full(len(decodes), -1)
+    new_pages[rows] = pages
+    return new_pages
+
+
+def _admit(draft: Draft, budget: int) -> Admission | None:
+    """Seat the first waiting sequence, with pages for all its known tokens, if it fits."""
+    sequence, lengths, size = draft.waiting.first(), draft.lengths, draft.config.page_size
+    num_running = np.count_nonzero(lengths.ticket)
+    if sequence is None or num_running == len(draft.seats):
+        return None
+    request, tokens = sequence.request, sequence.tokens
+
+    # The last token is always computed, since its logits are needed, and in a page of its own.
+    reusable = 0 if sequence.awaits_scores else len(tokens) - 1
+    hits = draft.pool.lookup(sequence.hashes[: reusable // size])
+    cached = len(hits) * size
+    if not draft.config.enable_chunked_prefill and len(tokens) - cached > budget:
+        return None
+    needed = -(-len(tokens) // size) - len(hits)
+    revived = sum(page not in draft.pool.users for page in hits)
+    # A spare page for each running sequence keeps the newcomer from being preempted at once.
+    if needed + revived + num_running > draft.pool.available:
+        return None
+
+    draft.pool, own = draft.pool.share(hits).allocate(needed)
+    pages = (*hits, *own)
+    slot = int(np.argmin(lengths.ticket))
+    draft.last_ticket += 1
+    limit = len(request.prompt) + request.max_tokens
+    draft.table[:, slot] = draft.last_ticket, cached, len(tokens), limit
+    last_hash = sequence.hashes[-1] if sequence.hashes else b""
+    draft.seats[slot] = Seat(sequence, List(pages[::-1]), last_hash)
+    draft.waiting = draft.waiting.remove(request.id)
+    return Admission(slot, request, tokens, pages, cached)
+
+
+def _prefill(draft: Draft, slot: int, budget: int) -> Chunk:
+    sequence, pages, _ = draft.seat(slot)
+    request, tokens, size = sequence.request, sequence.tokens, draft.config.page_size
+    start = int(draft.lengths.scheduled[slot])
+    end = min(len(tokens), start + budget)
+    draft.lengths.scheduled[slot] = end
+
+    # Each layer writes the whole step's keys before it attends, so later rows of this same step
+    # can already share these pages.
+    filled = slice(start // size, end // size)
+    if hashes := sequence.hashes[filled]:
+        draft.pool = draft.pool.publish(zip(hashes, list(pages)[::-1][filled], strict=True))
+
+    targets = tokens[start + 1 : end + 1] if sequence.awaits_scores else ()
+    return Chunk(slot, request, start, tokens[start:end], targets, end == len(tokens))

@@ -1,0 +1,132 @@
+"""The scheduler's state, and the private working copy that a transition edits."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+from rpds import List
+
+from atom_jax.requests import Request
+from atom_jax.scheduler.pages import PagePool
+from atom_jax.scheduler.queue import Sequence, WaitingQueue
+
+# Ranks a request on arrival: the lowest is admitted first and preempted last.
+Policy = Callable[[Request], Any]
+
+
+def first_come(request: Request) -> int:
+    """Equal ranks fall back on the order of arrival."""
+    return 0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SchedulerConfig:
+    num_pages: int
+    page_size: int = 16
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int = 8192
+    enable_prefix_caching: bool = True
+    enable_chunked_prefill: bool = True
+    policy: Policy = first_come
+
+
+class Seat(NamedTuple):
+    """What a running sequence holds. It changes once a page, not once a token."""
+
+    sequence: Sequence
+    pages: List[int]  # the last first
+    last_hash: bytes  # of its last whole page of committed tokens
+
+
+class Lengths(NamedTuple):
+    """One entry a slot, all zero for an empty one.
+
+    A sequence is in prefill while `scheduled < given`, and decodes while `scheduled < limit - 1`:
+    its very last token is sampled but never fed back. Then it waits for `commit` to end it.
+    """
+
+    ticket: Int[np.ndarray, " slots"]  # new at each admission, so stale results can be told
+    scheduled: Int[np.ndarray, " slots"]  # tokens whose keys and values some plan has written
+    given: Int[np.ndarray, " slots"]  # tokens known at admission
+    limit: Int[np.ndarray, " slots"]  # prompt length plus `max_tokens`
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class State:
+    config: SchedulerConfig
+    pool: PagePool
+    waiting: WaitingQueue
+    table: Int[np.ndarray, "4 slots"]  # read-only; its rows are the fields of `Lengths`
+    seats: tuple[Seat | None, ...]  # by slot
+    generated: tuple[List[int], ...]  # by slot: tokens committed since admission, the last first
+    last_id: int = -1
+    last_ticket: int = 0
+
+    @property
+    def lengths(self) -> Lengths:
+        return Lengths(*self.table)
+
+    @property
+    def num_running(self) -> int:
+        return int(np.count_nonzero(self.table[0]))
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self.waiting.by_id)
+
+    @property
+    def idle(self) -> bool:
+        return not self.num_waiting and not self.num_running
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, State):
+            return NotImplemented
+        same_table = np.array_equal(self.table, other.table)
+        return same_table and vars(self) | {"table": None} == vars(other) | {"table": None}
+
+    def __repr__(self) -> str:
+        return (
+            f"State({self.num_running} running, {self.num_waiting} waiting, "
+            f"{self.pool.available} of {self.pool.size} pages available)"
+        )
+
+
+class Draft:
+    """A state being edited. Only what has one entry a slot is copied; the rest is shared."""
+
+    def __init__(self, state: State) -> None:
+        self.config = state.config
+        self.pool = state.pool
+        self.waiting = state.waiting
+        self.table = state.table.copy()
+        self.lengths = Lengths(*self.table)
+        self.seats = list(state.seats)
+        self.generated = list(state.generated)
+        self.last_id = state.last_id
+        self.last_ticket = state.last_ticket
+
+    def seat(self, slot: int) -> Seat:
+        seat = self.seats[slot]
+        assert seat is not None
+        return seat
+
+    def vacate(self, slot: int) -> None:
+        self.pool = self.pool.release(self.seat(slot).pages)
+        self.table[:, slot] = 0
+        self.seats[slot] = None
+        self.generated[slot] = List()
+
+    def freeze(self) -> State:
+        self.table.flags.writeable = False
+        return State(
+            self.config,
+            self.pool,
+            self.waiting,
+            self.table,
+            tuple(self.seats),
+            tuple(self.generated),
+            self.last_id,
+            self.last_ticket,
+        )

@@ -1,0 +1,87 @@
+"""Ragged batches over shuffled, NaN-filled pages, and what dense NumPy attention makes of them."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from atom_jax.kernels.paged_attention import RaggedBatch, pages_shape
+
+TOLERANCE = {"float32": 1e-5, "bfloat16": 2.5e-2, "float16": 3e-3}
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    sequences: tuple[tuple[int, int], ...]  # (queries, context)
+    kv_heads: int = 1
+    group: int = 2
+    head_dim: int = 64
+    page_size: int = 16
+    window: int | None = None
+    dtype: str = "bfloat16"
+
+    @property
+    def scale(self):
+        return self.head_dim**-0.5
+
+    def build(self, seed=0):
+        """Returns the op's three arguments and the expected result."""
+        rng = np.random.default_rng(seed)
+        decode_only = all(queries == 1 for queries, _ in self.sequences)
+        query_lens, context_lens = np.array([*self.sequences, (0, 0)], np.int32).T
+        tokens = len(query_lens) if decode_only else query_lens.sum() + 5
+        counts = -(-context_lens // self.page_size)
+        page_starts = np.cumsum(counts) - counts
+        page_ids = rng.permutation(counts.sum() + 2)
+
+        def draw(*shape):
+            return rng.normal(size=shape).astype(jnp.dtype(self.dtype)).astype(np.float64)
+
+        queries = 2 * draw(tokens, self.kv_heads, self.group, self.head_dim)  # peaked attention
+        shape = pages_shape(len(page_ids), self.kv_heads, self.page_size, self.head_dim)
+        pages, expected, row = np.full(shape, np.nan), np.zeros(queries.shape), 0
+        for (count, length), start in zip(self.sequences, page_starts, strict=False):
+            kv, at = draw(length, self.kv_heads, 2, self.head_dim), np.arange(length)
+            pages[page_ids[start + at // self.page_size], :, :, at % self.page_size] = kv
+            expected[row : row + count] = self.dense(queries[row : row + count], kv)
+            row += count
+        columns = query_lens, context_lens, page_starts, page_ids
+        batch = RaggedBatch(*(jnp.asarray(x, jnp.int32) for x in columns), decode_only)
+        return (jnp.asarray(queries, self.dtype), jnp.asarray(pages, self.dtype), batch), expected
+
+    def dense(self, queries, kv):
+        behind = np.arange(len(kv) - len(queries), len(kv))[:, None] - np.arange(len(kv))
+        visible = (behind >= 0) & (behind < (self.window or len(kv)))
+        scores = queries.transpose(1, 2, 0, 3) @ kv[:, :, 0].transpose(1, 2, 0)[:, None]
+        scores = np.where(visible, scores * self.scale, -np.inf)
+        probs = np.exp(scores - scores.max(-1, keepdims=True))
+        probs /= probs.sum(-1, keepdims=True)
+        return (probs @ kv[:, :, 1].transpose(1, 0, 2)[:, None]).transpose(2, 0, 1, 3)
+
+    def jitted(self, attend, **options):
+        return jax.jit(functools.partial(attend, scale=self.scale, window=self.window, **options))
+
+    def check(self, attend, **options):
+        arguments, expected = self.build()
+        actual = np.asarray(self.jitted(attend, **options)(*arguments), np.float64)
+        np.testing.assert_allclose(actual, expected, atol=TOLERANCE[self.dtype], rtol=0)
+
+
+DECODES = ((1, 1), (1, 64), (1, 65), (1, 300))
+MIXED = ((1, 70), (1, 3), (70, 70), (2, 131), (1, 16), (67, 270))
+
+CASES = {
+    "decode": Case(DECODES, kv_heads=2),
+    "decode-group7-head128": Case(DECODES, group=7, head_dim=128),
+    "decode-group12-float16": Case(DECODES, group=12, dtype="float16"),
+    "decode-window": Case(DECODES, group=3, window=70),
+    "decode-page8": Case(DECODES[2:], group=1, page_size=8),
+    "decode-page128": Case(DECODES[2:], page_size=128),
+    "mixed": Case(MIXED, kv_heads=2),
+    "mixed-group3-head128": Case(MIXED, group=3, head_dim=128, page_size=32),
+    "mixed-window-float16": Case(MIXED, group=1, window=40, dtype="float16"),
+    "mixed-page128": Case(MIXED, group=1, page_size=128),
+    "short-prefills": Case(((3, 3), (5, 21), (2, 2)), group=7, window=4),
+}
