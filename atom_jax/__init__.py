@@ -1,1 +1,39 @@
+"""Paged, continuously batched LLM inference in JAX."""
+
+from atom_jax.checkpoints import CheckpointError, load
+from atom_jax.engine import (
+    LLM,
+    LLMEngine,
+    destroy_distributed_environment,
+    destroy_model_parallel,
+    generate,
+    release,
+)
+from atom_jax.kernels.paged_attention import register_backend as register_attention_backend
+from atom_jax.models import Params, forward
+from atom_jax.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
+from atom_jax.requests import SamplingParams
+from atom_jax.startup import take_over_memory_management as _take_over_memory_management
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "LLM",
+    "CheckpointError",
+    "CompletionOutput",
+    "LLMEngine",
+    "Logprob",
+    "Params",
+    "RequestMetrics",
+    "RequestOutput",
+    "SamplingParams",
+    "destroy_distributed_environment",
+    "destroy_model_parallel",
+    "forward",
+    "generate",
+    "load",
+    "register_attention_backend",
+    "release",
+]
+
+_take_over_memory_management()

@@ -14,7 +14,9 @@ def _in_notebook() -> bool:
 
 def progress_bar(description: str, total: int, *, show: bool = True, **options: Any) -> tqdm:
     """A widget in a notebook that has ipywidgets, and a line of text anywhere else."""
-    options |= {"desc": description, "total": total, "disable": not show}
+    if not show:
+        return tqdm(disable=True)
+    options |= {"desc": description, "total": total}
     if not _in_notebook():
         return tqdm(dynamic_ncols=True, **options)
     if importlib.util.find_spec("ipywidgets") is None:

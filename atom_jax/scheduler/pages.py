@@ -8,10 +8,12 @@ A page is in exactly one condition:
 - evictable: published, held by none, and linked in `lru`.
 """
 
+from __future__ import annotations
+
 import hashlib
 from array import array
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from rpds import HashTrieMap, List
 
@@ -34,7 +36,7 @@ def extend_hashes(
 
 
 # Each page maps to its older and its newer neighbour.
-Lru = HashTrieMap[int, tuple[int, int]]
+Lru: TypeAlias = "HashTrieMap[int, tuple[int, int]]"
 
 
 def _unlink(lru: Lru, page: int) -> Lru:
@@ -66,7 +68,7 @@ class PagePool(NamedTuple):
         """Pages that are free or evictable."""
         return self.size - self.untouched + len(self.free) + len(self.lru) - 1
 
-    def allocate(self, count: int) -> tuple["PagePool", list[int]]:
+    def allocate(self, count: int) -> tuple[PagePool, list[int]]:
         """Take private pages, evicting only when none is free. `count` must be available."""
         size, untouched, free, page_of, hash_of, users, lru = self
         pages = []
@@ -82,7 +84,7 @@ class PagePool(NamedTuple):
             pages.append(page)
         return PagePool(size, untouched, free, page_of, hash_of, users, lru), pages
 
-    def publish(self, hashed_pages: Iterable[tuple[bytes, int]]) -> "PagePool":
+    def publish(self, hashed_pages: Iterable[tuple[bytes, int]]) -> PagePool:
         """Offer full private pages to other sequences. A duplicate stays private."""
         page_of, hash_of, users = self.page_of, self.hash_of, self.users
         for digest, page in hashed_pages:
@@ -100,7 +102,7 @@ class PagePool(NamedTuple):
             pages.append(page)
         return pages
 
-    def share(self, pages: Iterable[int]) -> "PagePool":
+    def share(self, pages: Iterable[int]) -> PagePool:
         """Add a user to each of these published pages."""
         users, lru = self.users, self.lru
         for page in pages:
@@ -110,7 +112,7 @@ class PagePool(NamedTuple):
                 users, lru = users.insert(page, 1), _unlink(lru, page)
         return self._replace(users=users, lru=lru)
 
-    def release(self, pages_last_first: Iterable[int]) -> "PagePool":
+    def release(self, pages_last_first: Iterable[int]) -> PagePool:
         """Give up a sequence's pages. In this order its tail is evicted before its head."""
         free, users, unused = self.free, self.users, []
         for page in pages_last_first:

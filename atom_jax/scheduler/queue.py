@@ -1,5 +1,7 @@
 """The waiting queue as a value: a leftist heap for the order, and a map for removal by id."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 from rpds import HashTrieMap
@@ -24,8 +26,8 @@ class Sequence(NamedTuple):
 class _Heap(NamedTuple):
     rank: tuple[Any, int]
     depth: int  # of the right spine, which is the short one
-    left: "_Heap | None"
-    right: "_Heap | None"
+    left: _Heap | None
+    right: _Heap | None
 
 
 def _merge(a: _Heap | None, b: _Heap | None) -> _Heap | None:
@@ -48,13 +50,13 @@ class WaitingQueue(NamedTuple):
     def first(self) -> Sequence | None:
         return None if self.heap is None else self.by_id[self.heap.rank[1]]
 
-    def push(self, sequence: Sequence) -> "WaitingQueue":
+    def push(self, sequence: Sequence) -> WaitingQueue:
         return WaitingQueue(
             self.by_id.insert(sequence.request.id, sequence),
             _merge(self.heap, _Heap(sequence.rank, 1, None, None)),
         )
 
-    def remove(self, request_id: int) -> "WaitingQueue":
+    def remove(self, request_id: int) -> WaitingQueue:
         by_id = self.by_id.remove(request_id)
         heap = self.heap if by_id else None
         while heap is not None and heap.rank[1] not in by_id:

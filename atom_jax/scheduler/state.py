@@ -1,5 +1,7 @@
 """The scheduler's state, and the private working copy that a transition edits."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -1,0 +1,3 @@
+from atom_jax.entrypoints.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,74 @@
+"""`load`: from a Hub id or a folder to `Params`, with no conversion step."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from atom_jax.checkpoints import metadata, weights
+from atom_jax.checkpoints.files import ModelFiles
+from atom_jax.checkpoints.tensors import StoredTensors
+from atom_jax.config import LoadOptions
+from atom_jax.models import Params
+from atom_jax.models.families import FAMILIES
+from atom_jax.startup import enable_compile_cache
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    dtype: Any = "auto",
+    load_format: str = "auto",
+    revision: str | None = None,
+    tokenizer: str | os.PathLike[str] | None = None,
+    skip_tokenizer_init: bool = False,
+    hf_overrides: Mapping[str, Any] | None = None,
+    trust_remote_code: bool = False,
+    use_tqdm: bool = True,
+) -> Params:
+    """Load a Hugging Face model on to JAX's default device.
+
+    `dtype="auto"` is the checkpoint's 16-bit type on a GPU and float32 on a CPU.
+    `load_format="dummy"` draws random weights and needs only a config.
+    """
+    options = LoadOptions(
+        dtype=dtype,
+        load_format=load_format,
+        revision=revision,
+        tokenizer=tokenizer,
+        skip_tokenizer_init=skip_tokenizer_init,
+        hf_overrides=hf_overrides,
+        trust_remote_code=trust_remote_code,
+    )
+    return load_with(model, options, use_tqdm)
+
+
+def load_with(model: str | os.PathLike[str], options: LoadOptions, use_tqdm: bool) -> Params:
+    files = ModelFiles(model, options.revision)
+    hf_config = metadata.read_config(files, options)
+    family = FAMILIES[hf_config.model_type]
+    config = family.configure(hf_config)
+    generation = metadata.read_generation_defaults(files, hf_config)
+    tokenizer = metadata.read_tokenizer(files, options)
+
+    enable_compile_cache()
+    (device,) = jax.device_put(0).devices()  # honours `jax.default_device`
+    dtype = _resolve_dtype(options.dtype, hf_config, device)
+    if options.load_format == "dummy":
+        tree = weights.random_weights(config, dtype, device, use_tqdm)
+    else:
+        stored = StoredTensors(files, family.prefix)
+        config = weights.settle_tying(config, stored)
+        tree = weights.read_weights(config, stored, dtype, device, use_tqdm)
+    return Params(tree, config, generation, tokenizer)
+
+
+def _resolve_dtype(name: str, hf_config: Any, device: Any) -> jnp.dtype:
+    if name != "auto":
+        return jnp.dtype(name)
+    if device.platform == "cpu":
+        return jnp.dtype("float32")
+    stored = str(hf_config.dtype).removeprefix("torch.")
+    return jnp.dtype("float16" if stored == "float16" else "bfloat16")

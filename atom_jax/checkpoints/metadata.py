@@ -1,0 +1,106 @@
+"""A checkpoint's config, generation defaults and tokenizer, read with transformers."""
+
+import functools
+import os
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+from atom_jax.checkpoints.files import CheckpointError, ModelFiles, read_json
+from atom_jax.config import LoadOptions
+from atom_jax.models import GenerationDefaults
+from atom_jax.models.families import FAMILIES
+
+_SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+
+
+@functools.cache
+def _transformers() -> ModuleType:
+    """Import it late, since it is slow, and without its advice to install PyTorch."""
+    quiet = "TRANSFORMERS_NO_ADVISORY_WARNINGS"
+    was_set = quiet in os.environ
+    os.environ.setdefault(quiet, "1")
+    try:
+        import transformers
+    finally:
+        if not was_set:
+            del os.environ[quiet]
+    return transformers
+
+
+def _one_rope_spelling(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Use the older keys, so that an override in either spelling replaces just what it names."""
+    fields = dict(fields)
+    if "rope_parameters" in fields:
+        scaling = dict(fields.pop("rope_parameters") or {})
+        if "rope_theta" in scaling:
+            fields["rope_theta"] = scaling.pop("rope_theta")
+        fields["rope_scaling"] = fields.get("rope_scaling") or scaling or None
+    if fields.get("rope_scaling"):
+        fields["rope_scaling"] = dict(fields["rope_scaling"])  # transformers edits it
+    return fields
+
+
+def read_config(files: ModelFiles, options: LoadOptions) -> Any:
+    """transformers' config object, which supplies the defaults for fields left out."""
+    path = files.require(files.config_name)
+    fields = read_json(path)
+    auto_config = _transformers().AutoConfig
+    if options.trust_remote_code and "AutoConfig" in fields.get("auto_map", {}):
+        fields = auto_config.from_pretrained(
+            files.name, revision=files.revision, trust_remote_code=True
+        ).to_dict()
+    fields = _one_rope_spelling(fields) | _one_rope_spelling(options.hf_overrides or {})
+    if fields.get("model_type") not in FAMILIES:
+        raise ValueError(
+            f"{files.name} has model_type {fields.get('model_type')!r}, which is not supported. "
+            f"The known ones are {', '.join(FAMILIES)}."
+        )
+    if fields.get("quantization_config"):
+        raise NotImplementedError(
+            f"{files.name} is quantised, which is not supported. Use its 16-bit checkpoint."
+        )
+    try:
+        if fields.get("head_dim", 0) is None:
+            fields["head_dim"] = fields["hidden_size"] // fields["num_attention_heads"]
+        return auto_config.for_model(**fields)
+    except Exception as error:  # its validators raise several unrelated types
+        raise ValueError(f"{path} is not a valid config: {error}. Correct that field.") from error
+
+
+def read_generation_defaults(files: ModelFiles, hf_config: Any) -> GenerationDefaults:
+    path = files.find_optional("generation_config.json")
+    fields = read_json(path) if path else {}
+    eos = fields.get("eos_token_id")
+    eos = hf_config.eos_token_id if eos is None else eos
+    eos = [eos] if isinstance(eos, int) else eos or []
+    sampling = {name: fields[name] for name in _SAMPLING_FIELDS if fields.get(name) is not None}
+    if fields.get("max_new_tokens") is not None:
+        sampling["max_tokens"] = fields["max_new_tokens"]
+    return GenerationDefaults(tuple(eos), tuple(sampling.items()))
+
+
+def read_tokenizer(files: ModelFiles, options: LoadOptions) -> Any:
+    if options.skip_tokenizer_init:
+        return None
+    if options.tokenizer is not None:
+        files = ModelFiles(options.tokenizer)
+        files.find("tokenizer_config.json")  # says what is wrong with a bad name
+    # Given no vocabulary, transformers would build an empty tokenizer without a word.
+    if not any(files.find_optional(name) for name in _VOCABULARY_FILES):
+        if options.load_format == "dummy" and options.tokenizer is None:
+            return None
+        raise CheckpointError(
+            f"{files.name} has no tokenizer.json. Name another source with tokenizer=, "
+            "or pass skip_tokenizer_init=True and use token ids."
+        )
+    try:
+        return _transformers().AutoTokenizer.from_pretrained(
+            files.name, revision=files.revision, trust_remote_code=options.trust_remote_code
+        )
+    except Exception as error:  # the Rust parser raises a bare Exception
+        raise CheckpointError(
+            f"The tokenizer of {files.name} did not load ({error}). Check its files and "
+            "config.json, or name another source with tokenizer=."
+        ) from error

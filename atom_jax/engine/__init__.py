@@ -1,0 +1,18 @@
+"""The engine loop, and the Python front doors to it."""
+
+from atom_jax.engine.functional import generate, release
+from atom_jax.engine.llm import (
+    LLM,
+    LLMEngine,
+    destroy_distributed_environment,
+    destroy_model_parallel,
+)
+
+__all__ = [
+    "LLM",
+    "LLMEngine",
+    "destroy_distributed_environment",
+    "destroy_model_parallel",
+    "generate",
+    "release",
+]

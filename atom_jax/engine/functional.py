@@ -1,0 +1,133 @@
+"""`generate(params, prompts)`: the engine as a function of its weights, for notebooks."""
+
+import dataclasses
+import heapq
+import inspect
+import itertools
+import threading
+from typing import Any
+
+from atom_jax.config import EngineOptions, refuse_unknown
+from atom_jax.engine import setup
+from atom_jax.engine.intake import Intake, sampling_for_each
+from atom_jax.engine.job import Job
+from atom_jax.engine.llm import Sampling
+from atom_jax.engine.loop import Engine, reclaim_idle_pools
+from atom_jax.engine.offline import run_jobs
+from atom_jax.models import Params
+from atom_jax.outputs import RequestOutput
+from atom_jax.requests import SamplingParams
+from atom_jax.runner import RunnerSpec, memory
+from atom_jax.text.prompts import split_prompts
+
+_SMALLEST_POOL = 256  # pages; small jobs share one size, and so their compilations
+
+_engines: dict[tuple[Any, ...], Engine] = {}
+_job_numbers = itertools.count()  # across calls, so that unseeded calls differ
+_lock = threading.Lock()
+
+
+def generate(
+    params: Params,
+    prompts: Any,
+    sampling_params: Sampling = None,
+    *,
+    use_tqdm: bool = True,
+    attention_backend: str = "auto",
+    **sampling_fields: Any,
+) -> list[RequestOutput]:
+    """Complete one prompt or many. Pass a `SamplingParams`, its fields as keywords, or both.
+
+    The KV pool is sized to the job and kept for later calls until `release()`. New weights of the
+    same shapes compile nothing.
+    """
+    refuse_unknown(sampling_fields, inspect.signature(SamplingParams).parameters, "sampling field")
+    params, prompts = setup.on_one_device(params), split_prompts(prompts)
+    if sampling_fields and sampling_params is None:
+        sampling_params = SamplingParams(**sampling_fields)
+    each = sampling_for_each(params, sampling_params, len(prompts))
+    each = [dataclasses.replace(options, **sampling_fields) for options in each]
+    widest = max((max(o.logprobs or 0, o.prompt_logprobs or 0) for o in each), default=0)
+    options = EngineOptions(
+        attention_backend=attention_backend, max_logprobs=max(widest, EngineOptions.max_logprobs)
+    )
+    spec = setup.runner_spec(params, options)
+    intake = Intake(
+        params=params,
+        max_model_len=params.config.context_length,
+        max_logprobs=spec.max_logprobs,
+        num_tokens=spec.num_tokens,
+        seed=options.seed,
+        job_numbers=_job_numbers,
+    )
+    if not (jobs := intake.jobs(prompts, each)):
+        return []
+    with _lock:
+        engine = _engine_for(spec, options, params, jobs)
+        try:
+            # Nothing can tell whether these are the weights that filled the cache.
+            engine.weights = params.weights
+            engine.reset_prefix_cache()
+            return run_jobs(engine, jobs, use_tqdm)
+        finally:
+            engine.weights = {}
+
+
+def release() -> None:
+    """Free the KV pools that `generate` keeps between calls. Compiled programs stay."""
+    with _lock:
+        while _engines:
+            _engines.popitem()[1].drop_pool()
+
+
+def _engine_for(spec: RunnerSpec, options: EngineOptions, params: Params, jobs: list[Job]) -> Engine:
+    """The kept engine for this model, replaced if its pool is too small or its shapes differ."""
+    requests = (sample.request for job in jobs for sample in job.samples)
+    needs = [-(-(len(r.prompt) + r.max_tokens) // spec.page_size) for r in requests]
+    key = spec.config, spec.dtype, spec.device
+    kept = _engines.get(key)
+    has_pool = kept is not None and kept.runner is not None
+    pages = _pool_size(spec, options, params, needs, kept.num_pages if kept else 0, has_pool)
+    # One that is busy between calls was interrupted again while it cleaned up.
+    if kept is not None and (kept.spec, kept.num_pages, kept.busy) == (spec, pages, False):
+        return kept
+    if kept is not None:
+        kept.drop_pool()
+    sized = dataclasses.replace(
+        options,
+        num_gpu_blocks_override=pages,
+        max_model_len=min(spec.config.context_length, pages * spec.page_size),
+    )
+    _engines[key] = Engine(spec, sized, params.weights)
+    return _engines[key]
+
+
+def _pool_size(
+    spec: RunnerSpec,
+    options: EngineOptions,
+    params: Params,
+    needs: list[int],
+    current: int,
+    allocated: bool,
+) -> int:
+    """A power of two that holds a full batch of the longest requests, within half the free memory.
+
+    Only a single request that needs it makes the pool larger than that.
+    """
+    batch = max(sum(heapq.nlargest(spec.max_num_seqs, needs)), _SMALLEST_POOL, current)
+    wanted, longest = 1 << (batch - 1).bit_length(), max(needs)
+    if allocated and batch == current:
+        return current
+    room = setup.budget(spec, options, params.weights)
+    if room is not None and room.pages // 2 < wanted:
+        reclaim_idle_pools()
+        room = setup.budget(spec, options, params.weights)
+    if room is not None and room.pages < longest:
+        raise ValueError(
+            f"A request may reach {longest * spec.page_size} tokens, but the device has room for "
+            f"{room.pages * spec.page_size}. Lower max_tokens, or free other arrays."
+        )
+    modest = memory.cpu_pages(spec) if room is None else room.pages // 2
+    pages = min(wanted, 1 << max(modest.bit_length() - 1, 0))
+    pages = max(pages, current, 1 << (longest - 1).bit_length())
+    return pages if room is None else min(pages, room.pages)

@@ -1,0 +1,121 @@
+"""From what a caller passes to checked jobs. Everything is refused here, before any work."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from atom_jax.engine.job import Job
+from atom_jax.models import Params
+from atom_jax.requests import Request, SamplingParams
+from atom_jax.sampling.controls import request_key
+from atom_jax.text.detokenizer import stream_backend
+from atom_jax.text.prompts import parse_prompt, split_prompts
+
+
+def default_sampling(params: Params) -> SamplingParams:
+    fields: dict[str, Any] = dict(params.generation.sampling)
+    return SamplingParams(**fields)
+
+
+def sampling_for_each(params: Params, given: Any, count: int) -> list[SamplingParams]:
+    """A private, validated copy for each prompt."""
+    if given is None:
+        given = default_sampling(params)
+    if isinstance(given, SamplingParams):
+        return [given.clone()] * count
+    each = list(given) if isinstance(given, Iterable) and not isinstance(given, Mapping) else [given]
+    if wrong := [item for item in each if not isinstance(item, SamplingParams)]:
+        raise TypeError(
+            "sampling_params must be an atom_jax.SamplingParams, or a list with one for each "
+            f"prompt; got {wrong[0]!r:.60}"
+        )
+    if len(each) != count:
+        raise ValueError(
+            f"There are {count} prompts but {len(each)} SamplingParams. Pass one for all, or one each."
+        )
+    return [item.clone() for item in each]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Intake:
+    params: Params
+    max_model_len: int
+    max_logprobs: int
+    num_tokens: int  # that can be sampled
+    seed: int
+    job_numbers: Iterator[int] = dataclasses.field(default_factory=itertools.count)
+
+    def jobs(self, prompts: Any, sampling: Any) -> list[Job]:
+        prompts = split_prompts(prompts)
+        each = sampling_for_each(self.params, sampling, len(prompts))
+        return [
+            self.job(prompt, options, f"Prompt {index}")
+            for index, (prompt, options) in enumerate(zip(prompts, each, strict=True))
+        ]
+
+    def job(self, given: Any, options: SamplingParams, label: str, name: str | None = None) -> Job:
+        tokenizer, vocab_size = self.params.tokenizer, self.params.config.vocab_size
+        prompt = parse_prompt(given, tokenizer, vocab_size, label)
+        max_tokens = self._max_tokens(len(prompt.token_ids), options, label)
+        stop_ids = frozenset(options.stop_token_ids or ())
+        if not options.ignore_eos:
+            eos = (*self.params.generation.eos_token_ids, getattr(tokenizer, "eos_token_id", None))
+            stop_ids |= {token for token in eos if token is not None and 0 <= token < vocab_size}
+        self._check_options(options, stop_ids, label)
+        decoder = stream_backend(tokenizer) if tokenizer is not None and options.detokenize else None
+
+        number = next(self.job_numbers)
+        address = (self.seed, number) if options.seed is None else (options.seed,)
+        requests = [
+            Request(
+                id=0,  # the engine numbers it on arrival
+                prompt=prompt.token_ids,
+                max_tokens=max_tokens,
+                stop_token_ids=stop_ids,
+                scores_prompt=options.prompt_logprobs is not None and index == 0,
+                sampling=options,
+                key=request_key(address, index),
+            )
+            for index in range(options.n)
+        ]
+        return Job(str(number) if name is None else name, prompt, requests, decoder)
+
+    def _max_tokens(self, length: int, options: SamplingParams, label: str) -> int:
+        room = self.max_model_len - length
+        if room < 0:
+            raise ValueError(
+                f"{label} has {length} tokens, more than max_model_len ({self.max_model_len}). "
+                "Shorten it, or raise max_model_len if the model and the memory allow."
+            )
+        if room == 0 and options.max_tokens != 0:
+            raise ValueError(
+                f"{label} has {length} tokens, which fills max_model_len and leaves no room to "
+                "generate. Shorten it, or pass max_tokens=0 to score it only."
+            )
+        return room if options.max_tokens is None else min(options.max_tokens, room)
+
+    def _check_options(self, options: SamplingParams, stop_ids: frozenset[int], label: str) -> None:
+        for name, limit in (
+            ("stop_token_ids", self.params.config.vocab_size),
+            ("allowed_token_ids", self.num_tokens),
+            ("logit_bias", self.num_tokens),
+        ):
+            if (largest := max(getattr(options, name) or [0])) >= limit:
+                raise ValueError(
+                    f"{label}: {name} has the id {largest}, but ids run from 0 to {limit - 1}."
+                )
+        for name in ("logprobs", "prompt_logprobs"):
+            if (wanted := getattr(options, name) or 0) > self.max_logprobs:
+                raise ValueError(
+                    f"{label}: {name}={wanted} is above the limit of {self.max_logprobs}. "
+                    "Lower it, or raise the engine's max_logprobs."
+                )
+        if options.stop and self.params.tokenizer is None:
+            raise ValueError(f"{label}: stop strings need a tokenizer. Use stop_token_ids.")
+        allowed = options.allowed_token_ids
+        if options.min_tokens and allowed and stop_ids.issuperset(allowed):
+            raise ValueError(
+                f"{label}: every one of allowed_token_ids is a stop token, so min_tokens cannot "
+                "be met. Allow another token, or drop min_tokens."
+            )

@@ -1,0 +1,144 @@
+"""What has come of one prompt so far: its samples' tokens, text and logprobs."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from atom_jax.outputs import CompletionOutput, FinishReason, Logprob, RequestMetrics, RequestOutput
+from atom_jax.requests import Request
+from atom_jax.runner import RowLogprobs
+from atom_jax.text.detokenizer import Detokenizer, token_text
+from atom_jax.text.prompts import Prompt
+
+NOT_FINITE = (
+    "The model's logits were not finite. In float16 that is overflow: use dtype='bfloat16' or "
+    "'float32'. Otherwise look for NaN or infinity in the weights."
+)
+
+
+class Job:
+    """A caller's request. Whenever it changes, it is put in `updates` for its owner to find."""
+
+    def __init__(
+        self, request_id: str, prompt: Prompt, requests: Sequence[Request], decoder: Any
+    ) -> None:
+        self.request_id, self.prompt = request_id, prompt
+        self.options = requests[0].sampling
+        self.decoder = decoder  # None if no text is wanted
+        self.updates: dict[Job, None] = {}
+        self.samples = [Sample(self, request) for request in requests]
+        self.prompt_logprobs: list[dict[int, Logprob] | None] = [None]
+        self.num_cached_tokens: int | None = None
+        self.arrival_time, self._started = time.time(), time.perf_counter()
+        self._first_token_at: float | None = None
+        self._last_update_at = self._started
+
+    @property
+    def finished(self) -> bool:
+        return all(sample.finish_reason for sample in self.samples)
+
+    def touch(self, now: float, *, has_token: bool) -> None:
+        self.updates[self] = None
+        self._last_update_at = now
+        if has_token and self._first_token_at is None:
+            self._first_token_at = now
+
+    def logprob_entry(
+        self, before: Sequence[int], token: int, row: RowLogprobs, top: int
+    ) -> dict[int, Logprob]:
+        """The token itself first, then the `top` likeliest."""
+        found = {token: (row.chosen, row.rank)}
+        for rank, (other, value) in enumerate(zip(row.top_ids[:top], row.top, strict=False), 1):
+            found[other] = value, rank
+        return {
+            other: Logprob(value, rank, self.decoder and token_text(self.decoder, before, other))
+            for other, (value, rank) in found.items()
+        }
+
+    def score_prompt(self, position: int, rows: list[RowLogprobs]) -> None:
+        """A preempted prompt is scored again, so entries may be replaced."""
+        ids, top = self.prompt.token_ids, self.options.prompt_logprobs or 0
+        self.prompt_logprobs[position : position + len(rows)] = [
+            self.logprob_entry(ids[at - 1 : at], ids[at], row, top)
+            for at, row in enumerate(rows, position)
+        ]
+
+    def output(self) -> RequestOutput:
+        """A snapshot, which later steps do not change."""
+        first, last, finished = self._first_token_at, self._last_update_at, self.finished
+        gaps = max(len(sample.token_ids) for sample in self.samples) - 1
+        metrics = RequestMetrics(
+            arrival_time=self.arrival_time,
+            time_to_first_token=None if first is None else first - self._started,
+            time_per_token=(last - first) / gaps if first is not None and gaps > 0 else None,
+            latency=last - self._started if finished else None,
+        )
+        scored = self.options.prompt_logprobs is not None
+        return RequestOutput(
+            request_id=self.request_id,
+            prompt=self.prompt.text,
+            prompt_token_ids=list(self.prompt.token_ids),
+            prompt_logprobs=list(self.prompt_logprobs) if scored else None,
+            outputs=[sample.output(index) for index, sample in enumerate(self.samples)],
+            finished=finished,
+            num_cached_tokens=self.num_cached_tokens or 0,
+            metrics=metrics,
+        )
+
+
+class Sample:
+    """One of a job's `n` completions."""
+
+    def __init__(self, job: Job, request: Request) -> None:
+        self.job, self.request = job, request
+        self.token_ids: list[int] = []
+        self.logprobs: list[dict[int, Logprob]] = []
+        self.finish_reason: FinishReason | None = None
+        self._num_whole = 0  # tokens that `advance` saw through to its end
+        self.roll_back()
+
+    def roll_back(self) -> None:
+        """Drop a token that an interrupt left half accepted; it will be drawn again."""
+        del self.token_ids[self._num_whole :], self.logprobs[self._num_whole :]
+        self.stop_reason: int | str | None = None
+        self.detokenizer = None
+        if self.job.decoder is not None:
+            self.detokenizer = Detokenizer(self.job.decoder, self.request.prompt, self.job.options)
+            for token in self.token_ids:
+                self.detokenizer.push(token, may_stop=False)
+
+    def advance(self, token: int, row: RowLogprobs | None, reason: FinishReason | None) -> None:
+        """Accept a token. `reason` is the scheduler's; a stop string comes before it."""
+        options, stop = self.job.options, None
+        if options.logprobs is not None and row is not None:
+            before = self.token_ids or self.request.prompt
+            self.logprobs.append(self.job.logprob_entry(before, token, row, options.logprobs))
+        self.token_ids.append(token)
+        if self.detokenizer is not None:
+            may_stop = len(self.token_ids) > options.min_tokens
+            if reason != "stop" or options.include_stop_str_in_output:
+                stop = self.detokenizer.push(token, may_stop=may_stop)
+            if reason and stop is None:
+                stop = self.detokenizer.flush(may_stop=may_stop)
+        if stop is not None:
+            self.stop_reason, self.finish_reason = stop, "stop"
+        elif reason:
+            asked_for = token in (options.stop_token_ids or ())
+            self.stop_reason, self.finish_reason = token if asked_for else None, reason
+        else:
+            self._num_whole += 1
+
+    def end(self, reason: FinishReason) -> None:
+        """Finish without a further token."""
+        self.stop_reason, self.finish_reason = NOT_FINITE if reason == "error" else None, reason
+
+    def output(self, index: int) -> CompletionOutput:
+        text, logprobs, total = "", None, None
+        if self.detokenizer is not None:
+            text = self.detokenizer.text if self.finish_reason else self.detokenizer.settled_text
+        if self.job.options.logprobs is not None:
+            logprobs = list(self.logprobs)
+            total = sum(e[token].logprob for e, token in zip(logprobs, self.token_ids, strict=True))
+        return CompletionOutput(
+            index, text, list(self.token_ids), total, logprobs, self.finish_reason, self.stop_reason
+        )

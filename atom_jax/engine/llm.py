@@ -1,0 +1,215 @@
+"""`LLM` and `LLMEngine`: vLLM's and ATOM's offline interface."""
+
+import itertools
+import logging
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+from atom_jax.checkpoints import load_with
+from atom_jax.config import LoadOptions, parse_options
+from atom_jax.engine import setup
+from atom_jax.engine.intake import Intake, default_sampling, sampling_for_each
+from atom_jax.engine.job import Job
+from atom_jax.engine.loop import Engine, reclaim_idle_pools
+from atom_jax.engine.offline import run_jobs
+from atom_jax.models import Params
+from atom_jax.outputs import RequestOutput
+from atom_jax.requests import SamplingParams
+from atom_jax.text.chat import render_chat, split_conversations
+
+logger = logging.getLogger("atom_jax")
+
+Sampling = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLMEngine:
+    """A model with a KV pool. `model` is a Hub id, a folder or a `Params`.
+
+    The options are listed in docs/engine.md.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] | Params, **options: Any) -> None:
+        loading, running = parse_options(options)
+        if isinstance(model, Params) and loading != LoadOptions(dtype=loading.dtype):
+            raise ValueError(
+                "These Params are loaded already, so of the loading options only dtype applies. "
+                "Pass the others to atom_jax.load."
+            )
+        reclaim_idle_pools()  # before the weights need the room
+        params = model if isinstance(model, Params) else load_with(model, loading, use_tqdm=True)
+        params = setup.on_one_device(params, loading.dtype)
+        engine = Engine(setup.runner_spec(params, running), running, params.weights)
+        self._parts: tuple[Engine, Params] | None = engine, params
+        self._job_numbers = itertools.count()
+        self._by_hand: dict[str, Job] = {}
+        self._updates: dict[Job, None] = {}
+        logger.info("%r", self)
+        if running.compiles_at_startup:
+            engine.warm_up()
+        engine.ready()
+
+    def _open(self) -> tuple[Engine, Params]:
+        if self._parts is None:
+            raise RuntimeError("This engine was closed. Create another.")
+        return self._parts
+
+    @property
+    def _engine(self) -> Engine:
+        return self._open()[0]
+
+    @property
+    def params(self) -> Params:
+        return self._open()[1]
+
+    @property
+    def max_model_len(self) -> int:
+        return self._engine.max_model_len
+
+    @property
+    def kv_cache_tokens(self) -> int:
+        return self._engine.num_pages * self._engine.spec.page_size
+
+    @property
+    def attention_backend(self) -> str:
+        return self._engine.spec.backend.name
+
+    def __repr__(self) -> str:
+        if self._parts is None:
+            return f"{type(self).__name__}(closed)"
+        return (
+            f"{type(self).__name__}({self.params!r} on {self._engine.spec.device.device_kind}, "
+            f"{self.attention_backend} attention, max_model_len={self.max_model_len}, "
+            f"kv_cache_tokens={self.kv_cache_tokens})"
+        )
+
+    def _intake(self) -> Intake:
+        engine = self._engine
+        engine.ready()  # a rebuilt pool may serve a shorter context
+        return Intake(
+            params=self.params,
+            max_model_len=engine.max_model_len,
+            max_logprobs=engine.spec.max_logprobs,
+            num_tokens=engine.spec.num_tokens,
+            seed=int(engine.options.seed),
+            job_numbers=self._job_numbers,
+        )
+
+    def get_tokenizer(self) -> Any:
+        """The transformers tokenizer."""
+        if self.params.tokenizer is None:
+            raise ValueError("This engine has no tokenizer. Load one with tokenizer=.")
+        return self.params.tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What applies when none are passed: the values in `generation_config.json`."""
+        return default_sampling(self.params)
+
+    def generate(
+        self,
+        prompts: Any = None,
+        sampling_params: Sampling = None,
+        use_tqdm: bool = True,
+        *,
+        prompt_token_ids: Any = None,
+    ) -> list[RequestOutput]:
+        """Complete one prompt or many, as text or token ids. Results are in the same order."""
+        if (prompts is None) == (prompt_token_ids is None):
+            raise TypeError("Pass either prompts or prompt_token_ids.")
+        jobs = self._intake().jobs(prompt_token_ids if prompts is None else prompts, sampling_params)
+        return run_jobs(self._engine, jobs, use_tqdm)
+
+    def chat(
+        self,
+        messages: Any,
+        sampling_params: Sampling = None,
+        use_tqdm: bool = True,
+        *,
+        tools: Sequence[Any] | None = None,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+    ) -> list[RequestOutput]:
+        """Answer one conversation or many, through the model's chat template."""
+        template_options = {
+            "tools": tools,
+            "chat_template": chat_template,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            **(chat_template_kwargs or {}),
+        }
+        prompts = [
+            render_chat(self.params.tokenizer, turns, f"Conversation {index}", **template_options)
+            for index, turns in enumerate(split_conversations(messages))
+        ]
+        return self.generate(prompts, sampling_params, use_tqdm)
+
+    def add_request(self, request_id: str, prompt: Any, params: SamplingParams | None = None) -> None:
+        """Queue one prompt for `step`."""
+        with self._engine.lock:
+            if request_id in self._by_hand:
+                raise ValueError(
+                    f"Request {request_id!r} is still running. Use another id, or abort it first."
+                )
+            (options,) = sampling_for_each(self.params, params, 1)
+            job = self._intake().job(prompt, options, f"Request {request_id!r}", request_id)
+            job.updates = self._updates
+            self._engine.add([job])
+            self._by_hand[request_id] = job
+
+    def step(self) -> list[RequestOutput]:
+        """Run one step. Returns a cumulative result for each added request that changed.
+
+        The host is a step ahead, so a token is returned by the call after the one that starts it.
+        """
+        with self._engine.lock:
+            self._engine.step()
+            outputs = [job.output() for job in self._updates]
+            ended = [job for job in self._updates if job.finished]
+            self._updates.clear()
+            for job in ended:
+                if self._by_hand.get(job.request_id) is job:
+                    del self._by_hand[job.request_id]
+            return outputs
+
+    def abort_request(self, request_id: str | Iterable[str]) -> None:
+        """End added requests; the next `step` reports them. Unknown ids are passed over."""
+        several = isinstance(request_id, Iterable) and not isinstance(request_id, str)
+        with self._engine.lock:
+            for name in list(request_id) if several else [request_id]:
+                if name in self._by_hand:
+                    self._engine.abort([self._by_hand[name]])
+                    del self._by_hand[name]
+
+    def has_unfinished_requests(self) -> bool:
+        return bool(self._by_hand)
+
+    def reset_prefix_cache(self) -> bool:
+        """Forget all cached prefixes. While requests are running, it does nothing and says so."""
+        return self._engine.reset_prefix_cache()
+
+    def close(self) -> None:
+        """Free the pool and let go of the weights."""
+        if self._parts is not None:
+            self._engine.drop_pool()
+            self._parts = None
+            self._by_hand.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class LLM(LLMEngine):
+    """`LLMEngine`, under the name that vLLM's offline programs use."""
+
+
+def destroy_model_parallel() -> None:
+    """For vLLM's clean-up scripts. An engine holds no process groups, so there is nothing to do."""
+
+
+def destroy_distributed_environment() -> None:
+    """For vLLM's clean-up scripts. An engine holds no process groups, so there is nothing to do."""

@@ -1,0 +1,184 @@
+"""The engine loop: schedule, run, commit, with the host one step ahead of the device."""
+
+import logging
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable
+
+from atom_jax import scheduler
+from atom_jax.config import EngineOptions
+from atom_jax.engine import setup
+from atom_jax.engine.job import NOT_FINITE, Job, Sample
+from atom_jax.models.transformer import Weights
+from atom_jax.runner import Launched, Runner, RunnerSpec, warmup
+from atom_jax.startup import enable_compile_cache
+
+logger = logging.getLogger("atom_jax")
+
+_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+
+
+def reclaim_idle_pools() -> None:
+    """Have every engine with nothing to do give up its pool. It builds another when next used."""
+    for engine in list(_engines):
+        if engine.lock.acquire(blocking=False):
+            try:
+                if not engine.busy:
+                    engine.drop_pool()
+            finally:
+                engine.lock.release()
+
+
+class Engine:
+    """Runs jobs on one device. Any thread may call it.
+
+    The samples are the record; the pool and the scheduler's state can be rebuilt from them. That is
+    how the engine recovers from a call that was cut short, wherever that happened.
+    """
+
+    def __init__(self, spec: RunnerSpec, options: EngineOptions, weights: Weights) -> None:
+        enable_compile_cache()
+        self.spec, self.options, self.weights = spec, options, weights
+        self.lock = threading.RLock()
+        self.num_pages, self.max_model_len = setup.size_pool(spec, options, weights)
+        self.runner: Runner | None = None
+        self.state = self._empty_state()
+        self._samples: dict[int, Sample] = {}  # the unfinished ones, by request id
+        self._in_flight: Launched | None = None
+        self._last_id = -1
+        self._cut_short = False
+        _engines.add(self)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._samples)
+
+    def warm_up(self) -> None:
+        with self.lock:
+            warmup.compile_all(self.spec, self.num_pages, self.weights)
+            warmup.rehearse(self.ready(), self.weights)  # loads each program on to the device
+
+    def drop_pool(self) -> None:
+        with self.lock:
+            runner, self.runner = self.runner, None
+            if runner is not None:
+                runner.free()
+
+    def ready(self) -> Runner:
+        """Build the pool if it is missing or cannot be trusted, and queue the samples again."""
+        with self.lock:
+            if self.runner is not None and not self._cut_short:
+                return self.runner
+            self._cut_short = True
+            self.drop_pool()
+            self._fit_pool()
+            self.state, self._in_flight = self._empty_state(), None
+            self._samples = {i: s for i, s in self._samples.items() if not s.finish_reason}
+            for sample in self._samples.values():
+                sample.roll_back()
+                self.state = scheduler.add(self.state, sample.request, sample.token_ids)
+            self.runner = Runner(self.spec, self.num_pages)
+            self._cut_short = False
+            return self.runner
+
+    def _fit_pool(self) -> None:
+        """Keep the size if it still fits, since another size means compiling again."""
+
+        def fits() -> bool:
+            room = setup.budget(self.spec, self.options, self.weights)
+            return room is None or room.pages >= self.num_pages
+
+        if not fits():
+            reclaim_idle_pools()
+        if not fits():
+            self.num_pages, self.max_model_len = setup.size_pool(self.spec, self.options, self.weights)
+
+    def _empty_state(self) -> scheduler.State:
+        config = scheduler.SchedulerConfig(
+            num_pages=self.num_pages,
+            page_size=self.spec.page_size,
+            max_num_seqs=self.spec.max_num_seqs,
+            max_num_batched_tokens=self.spec.max_num_batched_tokens,
+            enable_prefix_caching=self.options.enable_prefix_caching,
+            enable_chunked_prefill=self.options.enable_chunked_prefill,
+        )
+        return scheduler.new_state(config)
+
+    def add(self, jobs: Iterable[Job]) -> None:
+        with self.lock:
+            self.ready()
+            self._cut_short = True
+            for sample in (sample for job in jobs for sample in job.samples):
+                self._last_id += 1
+                sample.request = sample.request._replace(id=self._last_id)
+                self.state = scheduler.add(self.state, sample.request)
+                self._samples[self._last_id] = sample
+            self._cut_short = False
+
+    def abort(self, jobs: Iterable[Job]) -> None:
+        with self.lock:
+            damaged, self._cut_short = self._cut_short, True
+            for sample in (sample for job in jobs for sample in job.samples):
+                if not sample.finish_reason:
+                    if damaged:
+                        sample.roll_back()
+                    sample.job.touch(time.perf_counter(), has_token=False)
+                    sample.end("abort")
+                if self._samples.pop(sample.request.id, None):
+                    self.state, _ = scheduler.finish(self.state, sample.request.id, "abort")
+            self._cut_short = damaged
+
+    def reset_prefix_cache(self) -> bool:
+        with self.lock:
+            if self.busy:
+                return False
+            self.state, self._in_flight = self._empty_state(), None
+            return True
+
+    def step(self, on_compile: Callable[[], object] = lambda: None) -> None:
+        """Launch one step, then take in the one before it while the device is busy."""
+        with self.lock:
+            runner = self.ready()
+            self._cut_short = True
+            self.state, plan = scheduler.schedule(self.state)
+            launched = None
+            if plan.num_rows:
+                if runner.bucket_for(plan) not in runner.buckets_met:
+                    on_compile()
+                launched = runner.launch(self.weights, plan)
+            if self.options.async_scheduling:
+                launched, self._in_flight = self._in_flight, launched
+            if launched is not None:
+                self._commit(launched)
+            if not self.busy:
+                self._in_flight = None  # it ran only for requests that have ended
+            self._cut_short = False
+
+    def _commit(self, launched: Launched) -> None:
+        self.state, events = scheduler.commit(self.state, launched.plan, launched.tokens())
+        samples, now = self._samples, time.perf_counter()
+        for admission in launched.plan.admitted:
+            sample = samples.get(admission.request.id)
+            if sample and sample.job.num_cached_tokens is None:
+                sample.job.num_cached_tokens = admission.num_cached_tokens
+        for request_id, position, rows in launched.prompt_logprobs():
+            if request_id in samples:
+                samples[request_id].job.score_prompt(position, rows)
+
+        reasons, logprobs = dict(events.finished), launched.logprobs()
+        for request_id, token, row in zip(*events[:3], strict=True):
+            sample = samples[request_id]
+            sample.job.touch(now, has_token=True)
+            sample.advance(token, logprobs[row] if logprobs else None, reasons.get(request_id))
+            if sample.finish_reason:
+                del samples[request_id]
+                if reasons.pop(request_id, None) is None:  # by a stop string
+                    self.state, _ = scheduler.finish(self.state, request_id, "stop")
+        for request_id, reason in reasons.items():
+            sample = samples[request_id]
+            sample.job.touch(now, has_token=False)
+            sample.end(reason)
+            del samples[request_id]
+            if reason == "error":
+                logger.warning("Request %s failed. %s", sample.job.request_id, NOT_FINITE)

@@ -1,0 +1,41 @@
+"""Running a list of jobs to their end, under a progress bar."""
+
+import time
+
+from atom_jax.engine.job import Job
+from atom_jax.engine.loop import Engine
+from atom_jax.outputs import RequestOutput
+from atom_jax.progress import progress_bar
+
+
+def run_jobs(engine: Engine, jobs: list[Job], use_tqdm: bool) -> list[RequestOutput]:
+    """However this call ends, none of its jobs stays in the engine."""
+    updates: dict[Job, None] = {}
+    for job in jobs:
+        job.updates = updates
+    unfinished, started = set(jobs), time.perf_counter()
+    backend, shown_at = f"{engine.spec.backend.name} attention", started
+    # miniters=0 lets the rate be redrawn while no prompt finishes.
+    with progress_bar("Generating", len(jobs), show=use_tqdm, unit="prompt", miniters=0) as bar:
+        try:
+            engine.add(jobs)
+            tokens: dict[Job, int] = {}
+            while unfinished:
+                with engine.lock:
+                    if not updates:  # another thread's steps run these jobs too
+                        engine.step(on_compile=lambda: bar.set_postfix_str("compiling"))
+                    changed = list(updates)
+                    updates.clear()
+                    done = [job for job in changed if job.finished]
+                unfinished.difference_update(done)
+                if use_tqdm:
+                    tokens |= {job: sum(len(s.token_ids) for s in job.samples) for job in changed}
+                    now = time.perf_counter()
+                    if now - shown_at > bar.mininterval or not unfinished:
+                        rate, shown_at = sum(tokens.values()) / (now - started), now
+                        bar.set_postfix_str(f"{rate:,.0f} tokens/s, {backend}", refresh=False)
+                    bar.update(len(done))
+        except BaseException:
+            engine.abort(jobs)
+            raise
+    return [job.output() for job in jobs]

@@ -1,0 +1,114 @@
+"""The `bench` command: checks the task, runs each engine, and reports."""
+
+import argparse
+import datetime
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from atom_jax.checkpoints.files import ModelFiles
+from atom_jax.checkpoints.metadata import read_config
+from atom_jax.config import parse_options
+from atom_jax.entrypoints import flags
+from atom_jax.entrypoints.bench.engines import CONTENDERS
+from atom_jax.entrypoints.bench.workloads import SMALL, STANDARD, make_workload
+from atom_jax.models.families import FAMILIES
+
+_PEERS = [name for name in CONTENDERS if name != "atom_jax"]
+_FLAGS = {name: flag for name, flag in flags.ENGINE.items() if "tokenizer" not in name}
+_MAX_MODEL_LEN = 4096
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", required=True, help="a Hub id, a folder, or a config.json for random weights")
+    add("--workload", nargs="+", choices=STANDARD + SMALL, default=STANDARD, metavar="NAME",
+        help=f"any of {', '.join(STANDARD + SMALL)}; the first five by default")  # fmt: skip
+    add("--peer", nargs="+", choices=_PEERS, default=[], help="engines to measure beside ours")
+    add("--repeats", type=int, default=3, help="timed runs, of which the median counts (3)")
+    add("--scale", type=float, default=1.0, help="shrink counts and lengths, for a quick look")
+    add("--out", type=Path, help="write the JSON here instead of to standard output")
+    flags.add_flags(parser, "engine", _FLAGS)
+    parser.set_defaults(run=_run)
+
+
+def _task(arguments: argparse.Namespace) -> dict[str, Any]:
+    """What every engine is asked to do. Whatever can be refused is refused here."""
+    if arguments.repeats < 1 or not 0 < arguments.scale <= 1:
+        raise ValueError("--repeats must be at least 1, and --scale above 0 and at most 1.")
+    if arguments.out and not arguments.out.parent.is_dir():
+        raise ValueError(f"--out is in {arguments.out.parent}, which is not a folder. Create it.")
+    for peer in arguments.peer:
+        if missing := [p for p in CONTENDERS[peer][1] if importlib.util.find_spec(p) is None]:
+            raise ValueError(f"--peer {peer} needs the package {missing[0]}. Install it.")
+    model, options = arguments.model, flags.given(arguments, _FLAGS)
+    if Path(model).name == "config.json":
+        model = str(Path(model).parent)
+        options.setdefault("load_format", "dummy")
+    loading, _ = parse_options(options)
+    hf_config = read_config(ModelFiles(model, loading.revision), loading)
+    config = FAMILIES[hf_config.model_type].configure(hf_config)
+    limit = options.setdefault("max_model_len", min(config.context_length, _MAX_MODEL_LEN))
+    options.setdefault("max_num_seqs", 256)
+    for name in arguments.workload:
+        workload = make_workload(name, config.vocab_size, arguments.scale)
+        longest = max(len(p) + n for p, n in zip(*workload[:2], strict=True))
+        if longest > limit:
+            raise ValueError(
+                f"The {name} workload reaches {longest} tokens, above max_model_len ({limit}). "
+                "Choose others with --workload, or shrink it with --scale."
+            )
+    return {
+        "model": model,
+        "options": options,
+        "vocab_size": config.vocab_size,
+        "workloads": list(arguments.workload),
+        "repeats": arguments.repeats,
+        "scale": arguments.scale,
+    }
+
+
+def _measure(name: str, task: dict[str, Any]) -> dict[str, Any] | None:
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder) / "report.json"
+        module = "atom_jax.entrypoints.bench.measure"
+        command = [sys.executable, "-m", module, name, json.dumps(task), str(report)]
+        subprocess.run(command, stdout=2, check=False)  # standard output is for the JSON
+        return json.loads(report.read_text()) if report.exists() else None
+
+
+def _table(engines: dict[str, Any]) -> str:
+    lines = [f"{'tokens/s':<14}" + "".join(f"{name:>24}" for name in engines)]
+    for title, ours in engines["atom_jax"]["workloads"].items():
+        line = f"{title:<14}{ours['tokens_per_s']:>24,.1f}"
+        for peer in list(engines.values())[1:]:
+            rate = peer["workloads"][title]["tokens_per_s"]
+            line += f"{rate:,.1f} (ours {ours['tokens_per_s'] / rate:.2f}x)".rjust(24)
+        lines.append(line)
+    return "\n".join(lines)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    task, engines, failed = _task(arguments), {}, []
+    for name in ("atom_jax", *arguments.peer):
+        if (result := _measure(name, task)) is None:
+            print(f"atom-jax: {name} failed; its error is above.", file=sys.stderr)
+            if name == "atom_jax":
+                return 1
+            failed.append(name)
+            continue
+        engines[name] = result
+        task["options"]["dtype"] = engines["atom_jax"]["dtype"]  # "auto" differs between engines
+    today = datetime.date.today().isoformat()
+    text = json.dumps({"date": today, "cpus": os.cpu_count(), **task, "engines": engines}, indent=2)
+    print(_table(engines), file=sys.stderr)
+    if arguments.out:
+        arguments.out.write_text(text + "\n")
+    else:
+        print(text)
+    return int(bool(failed))

@@ -1,0 +1,128 @@
+"""Each engine behind the two calls that a benchmark makes."""
+
+import os
+from typing import Any, Protocol
+
+from atom_jax.entrypoints.bench.workloads import Workload
+
+# The engine options that describe the job and not our implementation, so that vLLM gets them too.
+_SHARED_OPTIONS = (
+    "dtype",
+    "load_format",
+    "revision",
+    "hf_overrides",
+    "trust_remote_code",
+    "gpu_memory_utilization",
+    "max_model_len",
+    "max_num_seqs",
+    "enable_prefix_caching",
+)
+_TRANSFORMERS_BATCH = 32
+
+
+class Contender(Protocol):
+    facts: dict[str, Any]
+
+    def empty_cache(self) -> None: ...
+
+    def run(self, workload: Workload) -> list[int]:
+        """Returns how many tokens each prompt was given."""
+
+
+class _OfflineLLM:
+    """atom_jax and vLLM are driven by the same lines."""
+
+    def __init__(self, package: Any, model: str, options: dict[str, Any]) -> None:
+        self.sampling_params = package.SamplingParams
+        self.llm = package.LLM(model=model, skip_tokenizer_init=True, **options)
+
+    def empty_cache(self) -> None:
+        if self.llm.reset_prefix_cache() is False:
+            raise RuntimeError("The prefix cache could not be emptied.")
+
+    def run(self, workload: Workload) -> list[int]:
+        prompts = [{"prompt_token_ids": prompt} for prompt in workload.prompts]
+        fields = {"ignore_eos": True, "detokenize": False, **workload.sampling}
+        each = [self.sampling_params(max_tokens=n, **fields) for n in workload.output_lens]
+        outputs = self.llm.generate(prompts, each, use_tqdm=False)
+        return [len(output.outputs[0].token_ids) for output in outputs]
+
+
+class AtomJax(_OfflineLLM):
+    def __init__(self, model: str, options: dict[str, Any]) -> None:
+        import atom_jax
+
+        super().__init__(atom_jax, model, options)
+        (device,) = self.llm.params.weights["embed"]["tokens"].devices()
+        self.facts = {
+            "device": device.device_kind,
+            "dtype": str(self.llm.params.dtype),
+            "attention_backend": self.llm.attention_backend,
+            "kv_cache_tokens": self.llm.kv_cache_tokens,
+        }
+
+
+class Vllm(_OfflineLLM):
+    def __init__(self, model: str, options: dict[str, Any]) -> None:
+        os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP="127.0.0.1")
+        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+        import vllm
+
+        shared = {name: options[name] for name in _SHARED_OPTIONS if name in options}
+        super().__init__(vllm, model, shared | {"async_scheduling": True})
+        cache = self.llm.llm_engine.vllm_config.cache_config
+        self.facts = {"kv_cache_tokens": cache.num_gpu_blocks * cache.block_size}
+
+
+class Transformers:
+    """`generate` on left-padded batches, each of which runs to its longest output."""
+
+    def __init__(self, model: str, options: dict[str, Any]) -> None:
+        import torch
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        source = {k: options[k] for k in ("revision", "trust_remote_code") if k in options}
+        config = AutoConfig.from_pretrained(model, **source, **options.get("hf_overrides", {}))
+        self.device = "cuda" if torch.cuda.is_available() else "cpu"
+        dtype = getattr(torch, options["dtype"])
+        if options.get("load_format") == "dummy":
+            with torch.device(self.device):
+                self.model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+        else:
+            loaded = AutoModelForCausalLM.from_pretrained(model, config=config, dtype=dtype, **source)
+            self.model = loaded.to(self.device)
+        self.model.generation_config.eos_token_id = None
+        self.facts = {"device": self.device, "batch_size": _TRANSFORMERS_BATCH}
+
+    def empty_cache(self) -> None:
+        """It keeps nothing between calls."""
+
+    def run(self, workload: Workload) -> list[int]:
+        import torch
+
+        sampling: dict[str, Any] = {"do_sample": False}
+        if workload.sampling["temperature"]:
+            sampling = {"do_sample": True, "top_k": 0, **workload.sampling}
+        produced = []
+        for start in range(0, len(workload.prompts), _TRANSFORMERS_BATCH):
+            batch = slice(start, start + _TRANSFORMERS_BATCH)
+            prompts, lengths = workload.prompts[batch], workload.output_lens[batch]
+            width = max(map(len, prompts))
+            ids = torch.tensor([[-1] * (width - len(p)) + p for p in prompts], device=self.device)
+            tokens = self.model.generate(
+                ids.clamp(min=0),
+                attention_mask=(ids >= 0).long(),
+                max_new_tokens=max(lengths),
+                pad_token_id=0,
+                **sampling,
+            ).cpu()
+            produced += [min(length, tokens.shape[1] - width) for length in lengths]
+        return produced
+
+
+# Name: the class, and the packages that it needs and whose versions are reported.
+CONTENDERS: dict[str, tuple[Any, tuple[str, ...]]] = {
+    "atom_jax": (AtomJax, ("atom_jax", "jax", "flax")),
+    "vllm": (Vllm, ("vllm", "torch")),
+    "transformers": (Transformers, ("transformers", "torch")),
+}

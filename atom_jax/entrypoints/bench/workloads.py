@@ -1,0 +1,52 @@
+"""The workloads: random token ids from a fixed seed, so every engine gets the same ones."""
+
+import random
+from typing import NamedTuple
+
+STANDARD = ("offline", "offline-top-p", "latency", "prefill", "few-shot")
+SMALL = ("small-batch", "small-single")  # sized for a CPU
+
+
+class Workload(NamedTuple):
+    prompts: list[list[int]]
+    output_lens: list[int]
+    sampling: dict[str, float]
+    counts: str = "output"  # which tokens the throughput counts
+
+    @property
+    def tokens(self) -> dict[str, int]:
+        return {"prompt": sum(map(len, self.prompts)), "output": sum(self.output_lens)}
+
+    def for_warm_up(self) -> "Workload":
+        return self._replace(output_lens=[max(1, length // 32) for length in self.output_lens])
+
+
+def make_workload(name: str, vocab_size: int, scale: float = 1.0) -> Workload:
+    """`scale` shrinks the number of prompts and every length."""
+    rng = random.Random(0)
+
+    def size(full: int) -> int:
+        return max(1, round(full * scale))
+
+    def tokens(length: int) -> list[int]:
+        return [rng.randint(0, min(10000, vocab_size - 1)) for _ in range(size(length))]
+
+    def with_prefix(count: int, shared: int, own: tuple[int, int]) -> list[list[int]]:
+        prefix = tokens(shared)
+        return [prefix + tokens(rng.randint(*own)) for _ in range(size(count))]
+
+    greedy = {"temperature": 0.0}
+    if name == "latency":
+        return Workload([tokens(128)], [size(512)], greedy)
+    if name == "prefill":
+        return Workload([tokens(2048) for _ in range(size(64))], [1] * size(64), greedy, "prompt")
+    if name == "few-shot":
+        sampling = {"temperature": 0.2, "min_p": 0.15, "top_p": 0.85}
+        return Workload(with_prefix(1024, 2048, (32, 128)), [size(100)] * size(1024), sampling)
+    if name in SMALL:
+        prompts = with_prefix(24 if name == "small-batch" else 1, 200, (40, 100))
+        return Workload(prompts, [size(32)] * len(prompts), greedy)
+    top_p = {"offline": 1.0, "offline-top-p": 0.9}[name]
+    prompts = [tokens(rng.randint(100, 1024)) for _ in range(size(256))]
+    lengths = [size(rng.randint(100, 1024)) for _ in prompts]
+    return Workload(prompts, lengths, {"temperature": 0.6, "top_p": top_p})

@@ -1,0 +1,66 @@
+"""Engine options and sampling fields as flags, each with dashes or underscores."""
+
+import argparse
+import json
+from typing import Any
+
+# Name: how to parse its value, its help, and any other spellings.
+_Table = dict[str, tuple[Any, ...]]
+
+ENGINE: _Table = {
+    "dtype": (str, "auto, bfloat16, float16 or float32"),
+    "load_format": (str, "auto, safetensors, or dummy for random weights"),
+    "revision": (str, "branch, tag or commit on the Hub"),
+    "tokenizer": (str, "Hub id or folder of another tokenizer"),
+    "skip_tokenizer_init": (bool, "work on token ids only"),
+    "hf_overrides": (json.loads, "JSON object of config.json fields to replace"),
+    "trust_remote_code": (bool, "let the config and tokenizer run the model's own code"),
+    "gpu_memory_utilization": (float, "share of the card to use (0.9)"),
+    "max_model_len": (int, "longest prompt plus output"),
+    "max_num_seqs": (int, "sequences in a step"),
+    "max_num_batched_tokens": (int, "tokens in a step"),
+    "max_logprobs": (int, "most alternatives that a request may ask for (20)"),
+    "block_size": (int, "tokens in a page (16)", "kv_cache_block_size"),
+    "num_gpu_blocks_override": (int, "pages in the pool"),
+    "enable_prefix_caching": (bool, "share the pages of equal prefixes (on)"),
+    "enable_chunked_prefill": (bool, "split prompts over steps (on)"),
+    "async_scheduling": (bool, "run the host one step ahead (on)"),
+    "attention_backend": (str, "auto, mosaic or xla"),
+    "enforce_eager": (bool, "compile each bucket at first use instead of at start-up"),
+    "level": (int, "0 is the same as --enforce-eager"),
+}
+
+SAMPLING: _Table = {
+    "max_tokens": (int, "most tokens to generate"),
+    "min_tokens": (int, "fewest tokens to generate"),
+    "temperature": (float, "0 is greedy"),
+    "top_p": (float, "keep the likeliest tokens up to this probability"),
+    "top_k": (int, "keep this many tokens"),
+    "min_p": (float, "keep tokens at least this likely, relative to the best"),
+    "seed": (int, "makes the draws repeatable"),
+    "presence_penalty": (float, "from -2 to 2"),
+    "frequency_penalty": (float, "from -2 to 2"),
+    "repetition_penalty": (float, "1 is off"),
+    "stop": (list, "end at this text; may be repeated"),
+    "ignore_eos": (bool, "go on past the end-of-sequence token"),
+}
+
+
+def add_flags(parser: argparse.ArgumentParser, title: str, table: _Table) -> None:
+    group = parser.add_argument_group(title)
+    for name, (kind, text, *aliases) in table.items():
+        how: dict[str, Any] = {"type": kind, "metavar": "JSON" if kind is json.loads else "X"}
+        if kind is bool:
+            how = {"action": argparse.BooleanOptionalAction}
+        elif kind is list:
+            how = {"action": "append", "metavar": "TEXT"}
+        shown = "--" + name.replace("_", "-")
+        group.add_argument(shown, dest=name, help=text, **how)
+        spellings = {f"--{n}" for other in (name, *aliases) for n in (other, other.replace("_", "-"))}
+        if others := sorted(spellings - {shown}):
+            group.add_argument(*others, dest=name, help=argparse.SUPPRESS, **how)
+
+
+def given(arguments: argparse.Namespace, table: _Table) -> dict[str, Any]:
+    """The flags that were passed."""
+    return {name: value for name in table if (value := getattr(arguments, name)) is not None}

@@ -1,0 +1,64 @@
+"""The two ways in which the same layers attend: over KV pages, or with no cache at all."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from atom_jax.kernels.paged_attention import (
+    AttentionBackend,
+    RaggedBatch,
+    paged_attention,
+    write_pages,
+)
+from atom_jax.kernels.paged_attention.layout import Pages, Queries
+from atom_jax.models.config import LayerConfig
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Paged:
+    """For a ragged batch: store its keys and values, then attend to the pages."""
+
+    batch: RaggedBatch
+    slots: Int[Array, " tokens"]
+    backend: AttentionBackend = dataclasses.field(metadata={"static": True})
+
+    def __call__(
+        self,
+        layer: LayerConfig,
+        pages: Pages,
+        queries: Queries,
+        keys_values: Float[Array, "tokens kv_heads 2 dim"],
+    ) -> tuple[Queries, Pages]:
+        pages = write_pages(pages, keys_values, self.slots)
+        attended = paged_attention(
+            queries, pages, self.batch, scale=layer.scale, window=layer.window, backend=self.backend
+        )
+        return attended, pages
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Dense:
+    """For whole sequences side by side. Differentiable."""
+
+    def __call__(
+        self,
+        layer: LayerConfig,
+        pages: None,
+        queries: Float[Array, "batch tokens kv_heads group dim"],
+        keys_values: Float[Array, "batch tokens kv_heads 2 dim"],
+    ) -> tuple[Float[Array, "batch tokens kv_heads group dim"], None]:
+        batch, tokens, *_, head_dim = queries.shape
+        with jax.default_matmul_precision("highest" if queries.dtype == jnp.float32 else None):
+            attended = jax.nn.dot_product_attention(
+                queries.reshape(batch, tokens, -1, head_dim),
+                keys_values[..., 0, :],
+                keys_values[..., 1, :],
+                scale=layer.scale,
+                is_causal=True,
+                local_window_size=(layer.window - 1, 0) if layer.window else None,
+            )
+        return attended.reshape(queries.shape), None

@@ -1,0 +1,104 @@
+"""Rotary position embeddings. The frequencies are constants of the config, not weights."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+Frequencies = Float[np.ndarray, " half_head_dim"]
+Rotation = tuple[Float[Array, "... half_head_dim"], Float[Array, "... half_head_dim"]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rope:
+    kind: str
+    frequencies: tuple[float, ...] = dataclasses.field(repr=False)
+    magnitude: float = 1.0
+
+    @classmethod
+    def from_parameters(cls, parameters: Mapping[str, Any], head_dim: int) -> "Rope":
+        """Build from transformers' `rope_parameters`."""
+        kind = parameters["rope_type"]
+        if kind not in _SCALINGS:
+            raise ValueError(
+                f"RoPE type {kind!r} is not supported; the known ones are {', '.join(_SCALINGS)}. "
+                "To run without scaling, pass hf_overrides={'rope_scaling': None}."
+            )
+        if parameters.get("partial_rotary_factor", 1) != 1:
+            raise ValueError("partial_rotary_factor is not supported: RoPE turns whole heads.")
+        # Rounded as in training, where they were float32: late positions magnify a last bit.
+        exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+        plain = 1 / (float(parameters["rope_theta"]) ** exponents.astype(float)).astype(np.float32)
+        magnitude = _yarn_magnitude(parameters) if kind == "yarn" else 1.0
+        return cls(kind, tuple(_SCALINGS[kind](plain, parameters).tolist()), magnitude)
+
+    def rotation(self, positions: Int[Array, "..."]) -> Rotation:
+        angles = positions[..., None].astype(jnp.float32) * np.float32(self.frequencies)
+        return jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude
+
+
+def rotate(
+    x: Float[Array, "... kv_heads heads head_dim"], rotation: Rotation
+) -> Float[Array, "... kv_heads heads head_dim"]:
+    cos, sin = (part[..., None, None, :] for part in rotation)
+    a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+
+
+def extended_context(parameters: Mapping[str, Any], stated: int) -> int:
+    """Linear and YaRN configs often state the length from before the scaling."""
+    if parameters["rope_type"] == "linear":
+        return int(stated * parameters["factor"])
+    if parameters["rope_type"] == "yarn":
+        original = parameters["original_max_position_embeddings"]
+        return max(stated, int(original * parameters["factor"]))
+    return stated
+
+
+def _blend(plain: Frequencies, factor: float, slowed: Frequencies) -> Frequencies:
+    """Slow each frequency by `factor`, to the degree `slowed`."""
+    slowed = np.clip(slowed, 0, 1)
+    return plain / factor * slowed + plain * (1 - slowed)
+
+
+def _llama3(plain: Frequencies, parameters: Mapping[str, Any]) -> Frequencies:
+    turns = parameters["original_max_position_embeddings"] * plain / (2 * math.pi)
+    low, high = parameters["low_freq_factor"], parameters["high_freq_factor"]
+    return _blend(plain, parameters["factor"], (high - turns) / (high - low))
+
+
+def _yarn(plain: Frequencies, parameters: Mapping[str, Any]) -> Frequencies:
+    def index_with(turns: float) -> float:
+        wavelength = parameters["original_max_position_embeddings"] / turns
+        return len(plain) * math.log(wavelength / (2 * math.pi), parameters["rope_theta"])
+
+    low = index_with(parameters.get("beta_fast") or 32)
+    high = index_with(parameters.get("beta_slow") or 1)
+    if parameters.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * len(plain) - 1)
+    ramp = (np.arange(len(plain), dtype=np.float32) - low) / (high - low or 1e-3)
+    return _blend(plain, parameters["factor"], ramp)
+
+
+def _yarn_magnitude(parameters: Mapping[str, Any]) -> float:
+    def growth(rate: float) -> float:
+        return 1 + 0.1 * rate * math.log(max(parameters["factor"], 1))
+
+    if parameters.get("attention_factor") is not None:
+        return float(parameters["attention_factor"])
+    if parameters.get("mscale") and parameters.get("mscale_all_dim"):
+        return growth(parameters["mscale"]) / growth(parameters["mscale_all_dim"])
+    return growth(1)
+
+
+_SCALINGS: dict[str, Callable[[Frequencies, Mapping[str, Any]], Frequencies]] = {
+    "default": lambda plain, parameters: plain,
+    "linear": lambda plain, parameters: plain / parameters["factor"],
+    "llama3": _llama3,
+    "yarn": _yarn,
+}

@@ -1,0 +1,87 @@
+"""A model in three pure parts: embed, a range of layers, head.
+
+Weights are nested dicts: `{"embed": ..., "layers": [...], "head": ...}`. Modules are put together
+only while a function is traced, so no step walks a Flax graph.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from atom_jax.models.attending import Dense, Paged
+from atom_jax.models.config import LayerConfig, ModelConfig
+from atom_jax.models.layers import Block, Embed, Head, Hidden
+from atom_jax.models.rope import Rotation
+
+Weights = dict[str, Any]
+Part = TypeVar("Part", Embed, Block, Head)
+
+
+@functools.cache
+def _split(part: Any, config: ModelConfig) -> tuple[nnx.GraphDef, nnx.State]:
+    return nnx.split(part(config))
+
+
+def bind(part: type[Part], config: ModelConfig, weights: Weights) -> Part:
+    """The Flax module with these weights in it."""
+    return nnx.merge(_split(part, config)[0], weights)
+
+
+def map_layout(describe: Callable[[nnx.Param], Any], config: ModelConfig) -> Weights:
+    """A tree like the weights, from each one's `shape` and `logical_axes`."""
+
+    def layout(part: Any) -> Weights:
+        return nnx.to_pure_dict(_split(part, config)[1], describe)
+
+    layers = [layout(Block) for _ in config.layers]
+    return {"embed": layout(Embed), "layers": layers, "head": layout(Head)}
+
+
+def embed(
+    config: ModelConfig, weights: Weights, tokens: Int[Array, "..."], positions: Int[Array, "..."]
+) -> Hidden:
+    with jax.named_scope("embed"):
+        return bind(Embed, config, weights["embed"])(tokens, positions)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))  # so that equal layers are traced once
+def _layer(
+    config: ModelConfig,
+    layer: LayerConfig,
+    weights: Weights,
+    x: Hidden,
+    rotation: Rotation | None,
+    attending: Any,
+    cache: Array | None,
+) -> tuple[Hidden, Array | None]:
+    return bind(Block, config, weights)(x, rotation, functools.partial(attending, layer, cache))
+
+
+def run_layers(
+    config: ModelConfig,
+    weights: Weights,
+    x: Hidden,
+    positions: Int[Array, "..."],
+    attending: Paged | Dense,
+    caches: Sequence[Array] | None = None,
+    layers: range | None = None,
+) -> tuple[Hidden, list[Array]]:
+    """Run `layers` (all by default). `Paged` attending takes one array of pages for each."""
+    rotation = config.rope.rotation(positions) if config.rope else None
+    updated = []
+    for i, index in enumerate(range(len(config.layers)) if layers is None else layers):
+        cache = None if caches is None else caches[i]
+        layer, layer_weights = config.layers[index], weights["layers"][index]
+        x, cache = _layer(config, layer, layer_weights, x, rotation, attending, cache)
+        updated.append(cache)
+    return x, updated
+
+
+def head(config: ModelConfig, weights: Weights, x: Hidden) -> Float[Array, "... vocab"]:
+    """Float32 logits."""
+    with jax.named_scope("head"):
+        return bind(Head, config, weights["head"])(x, bind(Embed, config, weights["embed"]))

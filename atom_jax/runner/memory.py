@@ -1,0 +1,127 @@
+"""How many KV pages fit on a device."""
+
+import ctypes
+import dataclasses
+from typing import Any, NamedTuple
+
+from atom_jax.runner.spec import SCORED_ROWS, RunnerSpec
+
+GIB = 1 << 30
+CPU_POOL_BYTES = 2 * GIB
+_FRAGMENTATION = 0.03  # share of a card that the allocator may be unable to hand out
+
+
+class Card(NamedTuple):
+    total: int
+    available: int  # what JAX can still allocate
+    cap: int  # the most that JAX's allocator was told it may take
+
+
+def _driver_memory(device: Any) -> tuple[int, int] | None:
+    """Free and total bytes, from CUDA's driver: JAX sees neither the card nor its other users."""
+    try:
+        cuda = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    handle, context = ctypes.c_int(), ctypes.c_void_p()
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    if cuda.cuDeviceGet(ctypes.byref(handle), device.local_hardware_id):
+        return None
+    if cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), handle):
+        return None
+    cuda.cuCtxPushCurrent_v2(context)
+    failed = cuda.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
+    cuda.cuCtxPopCurrent_v2(ctypes.byref(context))
+    cuda.cuDevicePrimaryCtxRelease_v2(handle)
+    return None if failed else (free.value, total.value)
+
+
+def read_card(device: Any) -> Card | None:
+    """`None` for a device that reports no memory, as a CPU does."""
+    stats = device.memory_stats() or {}
+    if device.platform == "cpu" or "bytes_limit" not in stats:
+        return None
+    cap, used = stats["bytes_limit"], stats["bytes_in_use"]
+    held = max(stats.get("pool_bytes") or 0, used)
+    free, total = _driver_memory(device) or (cap - held, cap)
+    return Card(total, min(cap, held + free) - used, cap)
+
+
+def page_bytes(spec: RunnerSpec) -> int:
+    config = spec.config
+    values = len(config.layers) * 2 * config.num_kv_heads * config.head_dim * spec.page_size
+    return values * spec.dtype.itemsize
+
+
+def workspace_bytes(spec: RunnerSpec) -> int:
+    """An upper estimate of what steps need beside the weights and the pages."""
+    config = spec.config
+    qkv = (config.num_heads + 2 * config.num_kv_heads) * config.head_dim
+    per_token = 6 * config.hidden_size + max(4 * config.intermediate_size, 4 * qkv)
+    activations = spec.max_num_batched_tokens * per_token * spec.dtype.itemsize
+    # The history's two tables, and the sampling stages' logits for two steps in flight.
+    logit_rows = 2 * spec.max_num_seqs + 10 * max(spec.max_num_seqs, SCORED_ROWS)
+    return activations + logit_rows * config.vocab_size * 4 + GIB // 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Budget:
+    """The room for pages under one `gpu_memory_utilization`."""
+
+    spec: RunnerSpec
+    card: Card
+    weight_bytes: int
+    utilization: float
+
+    @property
+    def _allowed(self) -> int:
+        return int(self.utilization * self.card.total) - self.weight_bytes
+
+    @property
+    def _free(self) -> int:
+        return self.card.available - int(_FRAGMENTATION * self.card.total)
+
+    @property
+    def pages(self) -> int:
+        room = min(self._allowed, self._free) - workspace_bytes(self.spec)
+        return max(room // page_bytes(self.spec), 0)
+
+    def shortfall(self) -> str | None:
+        """Why less is available than `utilization` allows, if that is so."""
+        if self._free >= self._allowed:
+            return None
+        text = (
+            f"gpu_memory_utilization={self.utilization} allows {self._allowed / GIB:.1f} GiB "
+            f"beside the weights, but {max(self._free, 0) / GIB:.1f} GiB is available."
+        )
+        if self.card.cap < self.utilization * self.card.total:
+            text += (
+                f" JAX is capped at {self.card.cap / self.card.total:.0%} of the card: import "
+                "atom_jax before JAX first runs, or raise XLA_PYTHON_CLIENT_MEM_FRACTION."
+            )
+        return text
+
+    def remedy(self, pages: int) -> str:
+        """What would make room for this many pages."""
+        needed = pages * page_bytes(self.spec) + workspace_bytes(self.spec)
+        if needed > self._free:
+            return (
+                f"That takes {needed / GIB:.1f} GiB beside the weights, and "
+                f"{max(self._free, 0) / GIB:.1f} GiB is available: free other arrays, or lower "
+                "max_model_len, max_num_seqs or max_num_batched_tokens."
+            )
+        share = (needed + self.weight_bytes) / self.card.total
+        return f"Raise gpu_memory_utilization to {share + 0.015:.2f}, or lower max_model_len."
+
+
+def cpu_pages(spec: RunnerSpec) -> int:
+    """A modest default, and no more than a full batch of full contexts."""
+    full_batch = spec.max_num_seqs * -(-spec.config.context_length // spec.page_size)
+    return max(min(CPU_POOL_BYTES // page_bytes(spec), full_batch), 1)
+
+
+def coarse(pages: int) -> int:
+    """Round down to 7 bits. The count is part of every program's shape, so small changes in free
+    memory from one process to the next would otherwise miss the compile cache."""
+    spare_bits = max(pages.bit_length() - 7, 0)
+    return pages >> spare_bits << spare_bits

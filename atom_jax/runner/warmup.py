@@ -1,0 +1,68 @@
+"""Compiling every program that a runner can meet, side by side, before the first request."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import SingleDeviceSharding
+
+from atom_jax.models.transformer import Weights
+from atom_jax.progress import progress_bar
+from atom_jax.runner import packing
+from atom_jax.runner.runner import Runner, Stages
+from atom_jax.runner.spec import RunnerSpec
+from atom_jax.sampling.controls import blank_records
+
+
+def rehearse(runner: Runner, weights: Weights) -> None:
+    """Launch each program on padding alone, which changes no page."""
+    spec = runner.spec
+    for bucket in spec.buckets():
+        hidden, last_hidden = runner.forward(weights, bucket, packing.blank_step(bucket))
+        runner.score(weights, hidden, 0, (), top=0)
+    runner.score(weights, hidden, 0, (), top=1)
+    runner.write_table(packing.blank_table_writes())
+    vocab = spec.config.vocab_size
+    runner.set_history(0, np.zeros(vocab, np.int32), np.zeros(vocab, np.float32))
+    for rows in spec.row_counts:
+        records = blank_records(rows, spec.max_num_seqs)
+        runner.sample(weights, last_hidden, records, Stages(True, True, True, False, logprobs=1))
+        runner.sample(weights, last_hidden, records, Stages(False, False, False, True, logprobs=0))
+
+
+class _Tracer(Runner):
+    """A runner of shapes only. It collects the programs that a real one would call."""
+
+    def __init__(self, spec: RunnerSpec, num_pages: int) -> None:
+        self.traced: dict[Any, Any] = {}
+        super().__init__(spec, num_pages)
+
+    def _zeros(self, shape: tuple[int, ...], dtype: Any) -> Any:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=SingleDeviceSharding(self.spec.device))
+
+    def _call(self, program: Any, *arrays: Any, **static: Any) -> Any:
+        traced = program.trace(*arrays, **static)
+        self.traced.setdefault(traced.jaxpr.jaxpr, traced)
+        return jax.tree.map(lambda out: self._zeros(out.shape, out.dtype), traced.out_info)
+
+
+def compile_all(spec: RunnerSpec, num_pages: int, weights: Weights) -> None:
+    """Call this before the pool exists: XLA needs device memory to tune its matmuls."""
+    tracer = _Tracer(spec, num_pages)
+    rehearse(tracer, weights)
+    threads = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "atom_jax-compile")
+    with progress_bar("Compiling", len(tracer.traced), unit="program") as bar:
+        advance: Callable[[Future], Any] = lambda _: bar.update()  # noqa: E731
+        try:
+            # Lowering holds the interpreter lock, so only compiling gains from threads.
+            futures = []
+            for traced in tracer.traced.values():
+                futures.append(threads.submit(traced.lower().compile))
+                futures[-1].add_done_callback(advance)
+            for future in futures:
+                future.result()
+        finally:
+            threads.shutdown(cancel_futures=True)

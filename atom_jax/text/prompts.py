@@ -1,0 +1,97 @@
+"""Prompts in every form that callers pass, checked and turned into token ids."""
+
+import numbers
+from collections.abc import Iterable, Mapping, Set
+from typing import Any, NamedTuple
+
+
+class Prompt(NamedTuple):
+    text: str | None
+    token_ids: tuple[int, ...]
+
+
+def _is_token(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _as_list(values: Any) -> list[Any]:
+    return values.tolist() if hasattr(values, "tolist") else list(values)
+
+
+def split_prompts(prompts: Any) -> list[Any]:
+    """One prompt or many, as a list. A flat list of integers is one prompt."""
+    if isinstance(prompts, str | Mapping):
+        return [prompts]
+    unordered_or_table = isinstance(prompts, Set | bytes) or hasattr(prompts, "columns")
+    if not isinstance(prompts, Iterable) or unordered_or_table:
+        raise TypeError(
+            "prompts must be a string, or a sequence (such as a list or one column of a table) "
+            f"of strings or token lists; got {type(prompts).__name__}"
+        )
+    items = _as_list(prompts)
+    return [items] if items and all(_is_token(item) for item in items) else items
+
+
+def check_text(text: str, label: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"{label} has a lone surrogate, {text[error.start]!r}, at character {error.start}. "
+            "Clean it with text.encode(errors='replace').decode()."
+        ) from None
+
+
+def encode(tokenizer: Any, text: str, *, add_special_tokens: bool = True) -> tuple[int, ...]:
+    """A text that begins with BOS, as a rendered chat does, is not given a second."""
+    add = add_special_tokens and not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
+    return tuple(tokenizer(text, add_special_tokens=add, verbose=False)["input_ids"])
+
+
+def parse_prompt(prompt: Any, tokenizer: Any, vocab_size: int, label: str) -> Prompt:
+    """Errors begin with `label`, which says which of the caller's prompts this is."""
+    text, ids = _text_or_ids(prompt, label)
+    if ids is None:
+        assert text is not None
+        check_text(text, label)
+        if tokenizer is None:
+            raise ValueError(
+                f"{label} is text, but the model has no tokenizer. Pass token ids, or load one."
+            )
+        ids = list(encode(tokenizer, text)) if text else []
+    if not ids:
+        raise ValueError(f"{label} is empty. Give it at least one token, or leave it out.")
+    if set(map(type, ids)) != {int}:
+        for position, token in enumerate(ids):
+            if not _is_token(token):
+                raise TypeError(f"{label} has {token!r} at position {position}, not a token id.")
+        ids = [int(token) for token in ids]
+    if min(ids) < 0 or max(ids) >= vocab_size:
+        position = next(i for i, token in enumerate(ids) if not 0 <= token < vocab_size)
+        raise ValueError(
+            f"{label} has token id {ids[position]} at position {position}, but the model's ids "
+            f"run from 0 to {vocab_size - 1}. Use this model's tokenizer."
+        )
+    return Prompt(text, tuple(ids))
+
+
+def _text_or_ids(prompt: Any, label: str) -> tuple[str | None, list[Any] | None]:
+    text = None
+    if isinstance(prompt, Prompt):
+        return prompt.text, list(prompt.token_ids)
+    if isinstance(prompt, Mapping):
+        if not prompt or not set(prompt) <= {"prompt", "prompt_token_ids"}:
+            raise ValueError(
+                f"{label} has the keys {list(prompt)}; use 'prompt' or 'prompt_token_ids'. "
+                "Messages go to chat()."
+            )
+        text = prompt.get("prompt")
+        prompt = prompt.get("prompt_token_ids", text)
+    if isinstance(prompt, str):
+        return prompt, None
+    if not isinstance(prompt, Iterable) or isinstance(prompt, bytes | Set):
+        raise TypeError(
+            f"{label} is {prompt!r:.60}, not a string or a list of token ids. "
+            "Fill in or drop missing values."
+        )
+    return text, _as_list(prompt)
