@@ -21,6 +21,7 @@ class Case:
     page_size: int = 16
     window: int | None = None
     dtype: str = "bfloat16"
+    shared_pages: int = 0  # that every sequence begins with
 
     @property
     def scale(self):
@@ -42,8 +43,11 @@ class Case:
         queries = 2 * draw(tokens, self.kv_heads, self.group, self.head_dim)  # peaked attention
         shape = pages_shape(len(page_ids), self.kv_heads, self.page_size, self.head_dim)
         pages, expected, row = np.full(shape, np.nan), np.zeros(queries.shape), 0
+        prefix = draw(self.shared_pages * self.page_size, self.kv_heads, 2, self.head_dim)
         for (count, length), start in zip(self.sequences, page_starts, strict=False):
             kv, at = draw(length, self.kv_heads, 2, self.head_dim), np.arange(length)
+            kv[: len(prefix)] = prefix
+            page_ids[start : start + self.shared_pages] = page_ids[: self.shared_pages]
             pages[page_ids[start + at // self.page_size], :, :, at % self.page_size] = kv
             expected[row : row + count] = self.dense(queries[row : row + count], kv)
             row += count
@@ -84,4 +88,15 @@ CASES = {
     "mixed-window-float16": Case(MIXED, group=1, window=40, dtype="float16"),
     "mixed-page128": Case(MIXED, group=1, page_size=128),
     "short-prefills": Case(((3, 3), (5, 21), (2, 2)), group=7, window=4),
+    "decode-shared": Case(((1, 161), (1, 200), (1, 260)), shared_pages=10),
+    "mixed-shared": Case(((1, 161), (100, 200), (40, 260)), kv_heads=2, shared_pages=10),
+}
+
+# Too slow for the interpreter. Between them they fill a card, with and without split contexts.
+_RAGGED = tuple((1, length) for length in range(5, 1400, 23))
+LARGE_CASES = {
+    "many-decodes": Case(_RAGGED, kv_heads=8, group=4, head_dim=128),
+    "one-long-decode": Case(((1, 9001),), kv_heads=4, group=7, head_dim=128),
+    "long-prefill": Case((*_RAGGED[:9], (900, 1500), (333, 333)), kv_heads=3, group=3),
+    "long-window": Case(((1, 3000), (700, 2000)), group=7, head_dim=128, window=512),
 }

@@ -12,6 +12,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from atom_jax.kernels.matmul import matmul
 from atom_jax.models.config import ModelConfig
 from atom_jax.models.rope import Rotation, rotate
 
@@ -32,15 +33,6 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 def weight(*axes: Axis) -> nnx.Param:
     names, shape = zip(*axes, strict=True)
     return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), logical_axes=names)
-
-
-def matmul(
-    x: Float[Array, "... inputs"], kernel: Float[Array, "*outputs inputs"], out_dtype: jnp.dtype
-) -> Array:
-    # A GPU would otherwise round float32 operands to TF32.
-    precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
-    contract = ((x.ndim - 1,), (kernel.ndim - 1,)), ((), ())
-    return lax.dot_general(x, kernel.astype(x.dtype), contract, precision, out_dtype)
 
 
 class Linear(nnx.Module):

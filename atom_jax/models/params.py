@@ -76,6 +76,6 @@ def forward(
             f"tokens must be [batch, at most {config.context_length}]; got shape {tokens.shape}"
         )
     positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
-    x = transformer.embed(config, weights, tokens, positions)
-    x, _ = transformer.run_layers(config, weights, x, positions, Dense())
+    x, rotation = transformer.embed(config, weights, tokens, positions)
+    x, _ = transformer.run_layers(config, weights, x, rotation, Dense())
     return transformer.head(config, weights, x)

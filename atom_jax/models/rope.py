@@ -7,10 +7,11 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 Frequencies = Float[np.ndarray, " half_head_dim"]
-Rotation = tuple[Float[Array, "... half_head_dim"], Float[Array, "... half_head_dim"]]
+Rotation = tuple[Float[Array, "... half_head_dim"], Float[Array, "... 2 half_head_dim"]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,15 +39,17 @@ class Rope:
 
     def rotation(self, positions: Int[Array, "..."]) -> Rotation:
         angles = positions[..., None].astype(jnp.float32) * np.float32(self.frequencies)
-        return jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude
+        cos, sin = jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude
+        # Without the barrier, the compiler may work them out again in every layer.
+        return lax.optimization_barrier((cos, jnp.stack([-sin, sin], axis=-2)))
 
 
 def rotate(
     x: Float[Array, "... kv_heads heads head_dim"], rotation: Rotation
 ) -> Float[Array, "... kv_heads heads head_dim"]:
-    cos, sin = (part[..., None, None, :] for part in rotation)
-    a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+    cos, signed_sin = rotation[0][..., None, None, None, :], rotation[1][..., None, None, :, :]
+    halves = x.astype(jnp.float32).reshape(*x.shape[:-1], 2, -1)
+    return (halves * cos + halves[..., ::-1, :] * signed_sin).reshape(x.shape).astype(x.dtype)
 
 
 def extended_context(parameters: Mapping[str, Any], stated: int) -> int:

@@ -5,6 +5,7 @@ only while a function is traced, so no step walks a Flax graph.
 """
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -43,20 +44,24 @@ def map_layout(describe: Callable[[nnx.Param], Any], config: ModelConfig) -> Wei
 
 def embed(
     config: ModelConfig, weights: Weights, tokens: Int[Array, "..."], positions: Int[Array, "..."]
-) -> Hidden:
+) -> tuple[Hidden, Rotation | None]:
+    """The tokens' hidden states, and what the layers need to know of their positions."""
     with jax.named_scope("embed"):
-        return bind(Embed, config, weights["embed"])(tokens, positions)
+        x = bind(Embed, config, weights["embed"])(tokens, positions)
+        return x, config.rope.rotation(positions) if config.rope else None
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))  # so that equal layers are traced once
+# Jitted, so that equal layers are traced once.
+@functools.partial(jax.jit, static_argnames=("config", "layer"), donate_argnames="cache")
 def _layer(
-    config: ModelConfig,
-    layer: LayerConfig,
     weights: Weights,
     x: Hidden,
     rotation: Rotation | None,
     attending: Any,
     cache: Array | None,
+    *,
+    config: ModelConfig,
+    layer: LayerConfig,
 ) -> tuple[Hidden, Array | None]:
     return bind(Block, config, weights)(x, rotation, functools.partial(attending, layer, cache))
 
@@ -65,18 +70,20 @@ def run_layers(
     config: ModelConfig,
     weights: Weights,
     x: Hidden,
-    positions: Int[Array, "..."],
+    rotation: Rotation | None,
     attending: Paged | Dense,
     caches: Sequence[Array] | None = None,
     layers: range | None = None,
+    call: Callable[..., Any] = operator.call,
 ) -> tuple[Hidden, list[Array]]:
-    """Run `layers` (all by default). `Paged` attending takes one array of pages for each."""
-    rotation = config.rope.rotation(positions) if config.rope else None
+    """Run `layers` (all by default), each through `call`.
+
+    `Paged` attending takes an array of pages for each layer, and donates it.
+    """
     updated = []
     for i, index in enumerate(range(len(config.layers)) if layers is None else layers):
-        cache = None if caches is None else caches[i]
-        layer, layer_weights = config.layers[index], weights["layers"][index]
-        x, cache = _layer(config, layer, layer_weights, x, rotation, attending, cache)
+        arrays = weights["layers"][index], x, rotation, attending, caches[i] if caches else None
+        x, cache = call(_layer, *arrays, config=config, layer=config.layers[index])
         updated.append(cache)
     return x, updated
 

@@ -1,7 +1,9 @@
 """The jitted functions of a step. They live at module level, so all engines share compilations."""
 
 import functools
-from typing import NamedTuple
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +13,20 @@ from atom_jax.kernels.paged_attention import AttentionBackend, RaggedBatch
 from atom_jax.kernels.paged_attention.layout import Pages
 from atom_jax.models import ModelConfig, transformer
 from atom_jax.models.attending import Paged
+from atom_jax.models.rope import Rotation
 from atom_jax.models.transformer import Weights
 from atom_jax.runner.packing import FROM_DEVICE, ROW_FIELDS
 from atom_jax.runner.spec import Bucket
 from atom_jax.sampling.controls import Logits
+
+
+class StepShape(NamedTuple):
+    """The static half of a forward pass."""
+
+    config: ModelConfig
+    bucket: Bucket
+    page_size: int
+    backend: AttentionBackend
 
 
 class Pool(NamedTuple):
@@ -31,23 +43,21 @@ def write_table(
     return page_table.at[writes[0]].set(writes[1], mode="drop")
 
 
-@functools.partial(jax.jit, static_argnames=("config", "bucket", "backend"), donate_argnums=1)
-def forward(
+@functools.partial(jax.jit, static_argnames=("shape",), donate_argnames="table")
+def _begin(
     weights: Weights,
-    pool: Pool,
+    table: Int[Array, " entries"],
     last_tokens: Int[Array, " slots"],
     packed: Int[Array, " packed"],
     *,
-    config: ModelConfig,
-    bucket: Bucket,
-    backend: AttentionBackend,
-) -> tuple[Pool, Float[Array, "tokens embed"], Float[Array, "slots embed"]]:
-    """Run the layers. Returns the pool, every token's hidden state, and each row's last."""
+    shape: StepShape,
+) -> tuple[Paged, Float[Array, "tokens embed"], Rotation | None]:
+    """Unpack the step, enter its new pages in the table, and embed its tokens."""
+    config, bucket, page_size, backend = shape
     slots, starts, counts, new_pages = packed[: -bucket.tokens].reshape(ROW_FIELDS, -1)
-    tokens, table = packed[-bucket.tokens :], pool.page_table
-    page_size, num_slots = pool.layers[0].shape[3], len(last_tokens)
+    tokens = packed[-bucket.tokens :]
 
-    page_starts = slots * (len(table) // num_slots)
+    page_starts = slots * (len(table) // len(last_tokens))
     opens_page = (counts > 0) & (new_pages >= 0)
     entries = jnp.where(opens_page, page_starts + starts // page_size, len(table))
     table = table.at[entries].set(new_pages, mode="drop")
@@ -57,13 +67,38 @@ def forward(
     # Decodes come first, so a decode's token and its row have the same index.
     sampled = jnp.pad(last_tokens[slots], (0, bucket.tokens - bucket.rows))
     tokens = jnp.where(tokens == FROM_DEVICE, sampled, tokens)
+    return Paged(batch, kv_slots, backend), *transformer.embed(config, weights, tokens, positions)
 
-    x = transformer.embed(config, weights, tokens, positions)
-    attending = Paged(batch, kv_slots, backend)
-    x, layers = transformer.run_layers(config, weights, x, positions, attending, pool.layers)
-    # One shape for all buckets, so that the head is compiled by row count alone.
-    last = x[jnp.maximum(batch.query_starts + counts - 1, 0)]
-    return Pool(layers, table), x, jnp.pad(last, ((0, num_slots - bucket.rows), (0, 0)))
+
+@functools.partial(jax.jit, static_argnames="num_slots")
+def _last_of_each_row(
+    x: Float[Array, "tokens embed"], batch: RaggedBatch, *, num_slots: int
+) -> Float[Array, "slots embed"]:
+    """One shape for all buckets, so that the head is compiled by row count alone."""
+    last = x[jnp.maximum(batch.query_starts + batch.query_lens - 1, 0)]
+    return jnp.pad(last, ((0, num_slots - len(last)), (0, 0)))
+
+
+def forward_in_parts(
+    weights: Weights,
+    pool: Pool,
+    last_tokens: Int[Array, " slots"],
+    packed: Int[Array, " packed"],
+    *,
+    shape: StepShape,
+    call: Callable[..., Any] = operator.call,
+) -> tuple[Pool, Float[Array, "tokens embed"], Float[Array, "slots embed"]]:
+    """Run the layers. Returns the pool, every token's hidden state, and each row's last."""
+    inputs = {"embed": weights["embed"]}, pool.page_table, last_tokens, packed
+    attending, x, rotation = call(_begin, *inputs, shape=shape)
+    x, layers = transformer.run_layers(
+        shape.config, weights, x, rotation, attending, pool.layers, call=call
+    )
+    last = call(_last_of_each_row, x, attending.batch, num_slots=len(last_tokens))
+    return Pool(layers, attending.batch.page_ids), x, last
+
+
+forward = jax.jit(forward_in_parts, static_argnames="shape", donate_argnames="pool")
 
 
 @jax.jit

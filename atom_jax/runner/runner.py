@@ -108,10 +108,13 @@ class Runner:
     def forward(
         self, weights: Weights, bucket: Bucket, packed: Int[np.ndarray, " packed"]
     ) -> tuple[Float[Array, "tokens embed"], Float[Array, "slots embed"]]:
-        static = {"config": self.spec.config, "bucket": bucket, "backend": self.spec.backend}
-        self.pool, hidden, last_hidden = self._call(
-            programs.forward, weights, self.pool, self.last_tokens, packed, **static
-        )
+        spec, arrays = self.spec, (weights, self.pool, self.last_tokens, packed)
+        shape = programs.StepShape(spec.config, bucket, spec.page_size, spec.backend)
+        if spec.device.platform == "cpu":  # launches are cheap there, and one layer compiles fast
+            results = programs.forward_in_parts(*arrays, shape=shape, call=self._call)
+        else:
+            results = self._call(programs.forward, *arrays, shape=shape)
+        self.pool, hidden, last_hidden = results
         self.buckets_met.add(bucket)
         return hidden, last_hidden
 

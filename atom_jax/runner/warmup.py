@@ -45,7 +45,7 @@ class _Tracer(Runner):
 
     def _call(self, program: Any, *arrays: Any, **static: Any) -> Any:
         traced = program.trace(*arrays, **static)
-        self.traced.setdefault(traced.jaxpr.jaxpr, traced)
+        self.traced.setdefault(traced.jaxpr, traced)
         return jax.tree.map(lambda out: self._zeros(out.shape, out.dtype), traced.out_info)
 
 

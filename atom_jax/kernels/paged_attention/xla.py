@@ -1,10 +1,16 @@
 """The reference backend: flash attention in plain JAX, for any device, dtype and shape.
 
 Loops with run-time bounds walk the live context a tile at a time, so time follows the context and
-memory follows the tile. Sequences with one query go several at a time; the others go one at a
-time, in blocks of queries.
+memory follows the tile. There are three passes, each an online softmax that the next continues:
+
+1. all queries over the pages that all sequences begin with, which are then read only once;
+2. the sequences of one query, several at a time;
+3. the longer sequences, a block of queries at a time.
 """
 
+from typing import NamedTuple
+
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -12,30 +18,82 @@ from jaxtyping import Array, Float, Int
 from atom_jax.kernels.paged_attention.layout import Pages, Queries, RaggedBatch
 
 DECODES_AT_ONCE = 8
-QUERY_BLOCK = 64
-CONTEXT_TILE = 128
+QUERY_BLOCK = 32
+CONTEXT_TILE = 64
 _MASKED = -1e30  # finite, so that a row with nothing to see makes no NaN
+
+
+class _Softmax(NamedTuple):
+    """What each query has gathered so far. Its result is `total / weight`."""
+
+    total: Float[Array, "*queries head_dim"]
+    peak: Float[Array, "*queries 1"]
+    weight: Float[Array, "*queries 1"]
+
+
+class _Context(NamedTuple):
+    pages: Pages
+    batch: RaggedBatch
+    scale: float
+    window: int | None
+
+    @property
+    def tile_pages(self) -> int:
+        return max(1, CONTEXT_TILE // self.pages.shape[3])
+
+    @property
+    def tile(self) -> int:
+        return self.tile_pages * self.pages.shape[3]
+
+    def page_ids(
+        self, page_starts: Int[Array, " seqs"], tiles: Int[Array, "*#seqs"]
+    ) -> Int[Array, "seqs tile_pages"]:
+        entries = (page_starts + tiles * self.tile_pages)[:, None] + jnp.arange(self.tile_pages)
+        return self.batch.page_ids.at[entries].get(mode="clip")
 
 
 def attend(
     queries: Queries, pages: Pages, batch: RaggedBatch, *, scale: float, window: int | None
 ) -> Queries:
-    out = _attend_blocks(queries, jnp.zeros_like(queries), pages, batch, scale, window, 1)
+    context = _Context(pages, batch, scale, window)
+    per_query = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
+    state = _Softmax(jnp.zeros(queries.shape, jnp.float32), per_query + _MASKED, per_query)
+    shared = jnp.int32(0)
+    if window is None and len(batch.query_lens) > 1:
+        shared = _count_shared_tiles(context)
+        last = jnp.full((1, len(queries)), shared * context.tile - 1)
+        start = jax.tree.map(lambda x: x[None], state)
+        state = _flash(context, queries[None], last, batch.page_starts[:1], jnp.int32(0), start)
+        state = jax.tree.map(lambda x: x[0], state)
+    out = _attend_blocks(context, queries, state, shared, jnp.zeros_like(queries), 1)
     if batch.decode_only:
         return out
-    return _attend_blocks(queries, out, pages, batch, scale, window, QUERY_BLOCK)
+    return _attend_blocks(context, queries, state, shared, out, QUERY_BLOCK)
+
+
+def _count_shared_tiles(context: _Context) -> Int[Array, ""]:
+    """Leading tiles that lie before every query, in the same pages for every sequence."""
+    batch = context.batch
+    padding = batch.query_lens == 0
+    before = jnp.where(padding, batch.context_lens[0], batch.context_lens - batch.query_lens)
+
+    def is_shared(index: Array) -> Array:
+        ids = context.page_ids(batch.page_starts, index)
+        return (index < before.min() // context.tile) & ((ids == ids[0]) | padding[:, None]).all()
+
+    return lax.while_loop(is_shared, lambda index: index + 1, jnp.int32(0))
 
 
 def _attend_blocks(
+    context: _Context,
     queries: Queries,
+    state: _Softmax,
+    first_tile: Int[Array, ""],
     out: Queries,
-    pages: Pages,
-    batch: RaggedBatch,
-    scale: float,
-    window: int | None,
     block: int,
 ) -> Queries:
-    """Fill in the sequences of one query if `block` is 1, and otherwise all the longer ones."""
+    """Finish the sequences of one query if `block` is 1, and otherwise all the longer ones."""
+    batch = context.batch
     lens, query_starts = batch.query_lens, batch.query_starts
     at_once = min(DECODES_AT_ONCE, len(lens)) if block == 1 else 1
     blocks = jnp.where(lens == 1 if block == 1 else lens > 1, -(-lens // block), 0)
@@ -48,61 +106,56 @@ def _attend_blocks(
         real = (items < block_ends[-1])[:, None] & (offsets < lens[seq, None])
         positions = jnp.where(real, (batch.context_lens - lens)[seq, None] + offsets, -1)
         rows = jnp.where(real, query_starts[seq, None] + offsets, len(queries))
-        q = queries.at[rows].get(mode="clip")
-        result = _flash(q, positions, pages, batch.page_ids, batch.page_starts[seq], scale, window)
-        return out.at[rows].set(result, mode="drop")
+        q, start = jax.tree.map(lambda x: x.at[rows].get(mode="clip"), (queries, state))
+        end = _flash(context, q, positions, batch.page_starts[seq], first_tile, start)
+        return out.at[rows].set((end.total / end.weight).astype(out.dtype), mode="drop")
 
     return lax.fori_loop(0, -(-block_ends[-1] // at_once), visit, out)
 
 
 def _flash(
+    context: _Context,
     q: Float[Array, "seqs block kv_heads group head_dim"],
     positions: Int[Array, "seqs block"],
-    pages: Pages,
-    page_ids: Int[Array, " entries"],
     page_starts: Int[Array, " seqs"],
-    scale: float,
-    window: int | None,
-) -> Float[Array, "seqs block kv_heads group head_dim"]:
-    """Online softmax over each sequence's tiles. A position of -1 marks a padding query."""
+    first_tile: Int[Array, ""],
+    state: _Softmax,
+) -> _Softmax:
+    """Continue `state` from `first_tile` up to each query's position, which is -1 for padding."""
     seqs, block, kv_heads, group, head_dim = q.shape
-    page_size = pages.shape[3]
-    tile_pages = max(1, CONTEXT_TILE // page_size)
-    tile = tile_pages * page_size
+    tile, window = context.tile, context.window
     ends = positions.max(1) + 1
-    first_tile = jnp.maximum(positions[:, 0] - window + 1, 0) // tile if window else 0 * ends
-    q = q.transpose(0, 2, 1, 3, 4).reshape(seqs, kv_heads, block * group, head_dim)
+    if window:
+        first_tile = jnp.maximum(positions[:, 0] - window + 1, 0) // tile
+    first_tiles = jnp.broadcast_to(first_tile, seqs)
+    q, state = jax.tree.map(
+        lambda x: x.swapaxes(1, 2).reshape(seqs, kv_heads, block * group, -1), (q, state)
+    )
     at = jnp.repeat(positions, group, axis=1)[:, None, :, None]
-    head_pages = pages.reshape(-1, page_size, head_dim)
-    exact = {"precision": lax.Precision.HIGHEST} if q.dtype == jnp.float32 else {}
+    head_pages = context.pages.reshape(-1, *context.pages.shape[3:])
+    precision = lax.Precision.HIGHEST if q.dtype == jnp.float32 else None
 
     def dot(spec: str, a: Array, b: Array) -> Array:
-        return jnp.einsum(spec, a, b, preferred_element_type=jnp.float32, **exact)
+        return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=jnp.float32)
 
-    def visit(step: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        total, peak, weight = carry
-        tiles = (first_tile + step)[:, None]
-        entries = page_starts[:, None] + tiles * tile_pages + jnp.arange(tile_pages)
-        ids = page_ids.at[entries].get(mode="clip")
+    def visit(step: Array, state: _Softmax) -> _Softmax:
+        ids = context.page_ids(page_starts, first_tiles + step)
         key_rows = (ids[:, None, :] * kv_heads + jnp.arange(kv_heads)[:, None]) * 2
         keys, values = (
             head_pages.at[rows].get(mode="clip").reshape(seqs, kv_heads, tile, head_dim)
             for rows in (key_rows, key_rows + 1)
         )
-        seen = tiles * tile + jnp.arange(tile)
+        seen = (first_tiles + step)[:, None] * tile + jnp.arange(tile)
         # Zero times a stale NaN is NaN, so masking the scores is not enough.
         values = jnp.where((seen < ends[:, None])[:, None, :, None], values, 0)
         visible = seen[:, None, None, :] <= at
         if window:
             visible &= seen[:, None, None, :] > at - window
-        scores = jnp.where(visible, dot("shqd,shkd->shqk", q, keys) * scale, _MASKED)
-        new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-        shrink, probs = jnp.exp(peak - new_peak), jnp.exp(scores - new_peak)
-        total = total * shrink + dot("shqk,shkd->shqd", probs.astype(values.dtype), values)
-        return total, new_peak, weight * shrink + probs.sum(-1, keepdims=True)
+        scores = jnp.where(visible, dot("shqd,shkd->shqk", q, keys) * context.scale, _MASKED)
+        peak = jnp.maximum(state.peak, scores.max(-1, keepdims=True))
+        shrink, probs = jnp.exp(state.peak - peak), jnp.exp(scores - peak)
+        total = state.total * shrink + dot("shqk,shkd->shqd", probs.astype(values.dtype), values)
+        return _Softmax(total, peak, state.weight * shrink + probs.sum(-1, keepdims=True))
 
-    per_row = jnp.zeros((*q.shape[:3], 1), jnp.float32)
-    start = jnp.zeros(q.shape, jnp.float32), per_row + _MASKED, per_row
-    total, _, weight = lax.fori_loop(0, (-(-ends // tile) - first_tile).max(), visit, start)
-    result = (total / weight).astype(q.dtype)
-    return result.reshape(seqs, kv_heads, block, group, head_dim).transpose(0, 2, 1, 3, 4)
+    state = lax.fori_loop(0, (-(-ends // tile) - first_tiles).max(), visit, state)
+    return jax.tree.map(lambda x: x.reshape(seqs, kv_heads, block, group, -1).swapaxes(1, 2), state)

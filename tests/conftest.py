@@ -1,0 +1,51 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+from hypothesis import settings
+
+# Both are read when JAX is imported or starts. The workers of one run share a new compile cache.
+if _owns_cache := "ATOM_JAX_TEST_CACHE" not in os.environ:
+    os.environ["ATOM_JAX_TEST_CACHE"] = tempfile.mkdtemp(prefix="atom-jax-tests-")
+os.environ["JAX_COMPILATION_CACHE_DIR"] = os.environ["ATOM_JAX_TEST_CACHE"]
+
+import tiny  # noqa: E402
+
+import atom_jax  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    # Expected values are float32 ones from a CPU, so only the GPU tests use a card.
+    if config.option.markexpr != "gpu":
+        import jax
+
+        os.environ["JAX_PLATFORMS"] = "cpu"
+        jax.config.update("jax_platforms", "cpu")
+
+
+def pytest_unconfigure():
+    if _owns_cache:
+        shutil.rmtree(os.environ["ATOM_JAX_TEST_CACHE"], ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """A tiny Llama checkpoint with a SentencePiece-style tokenizer."""
+    path = tiny.write_checkpoint(tmp_path_factory.mktemp("tiny"), "llama")
+    tiny.write_tokenizer(path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def params(folder):
+    return atom_jax.load(folder, use_tqdm=False)
+
+
+@pytest.fixture
+def llm(params):
+    with tiny.engine(params) as engine:
+        yield engine

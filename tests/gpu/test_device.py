@@ -1,0 +1,110 @@
+"""What only a card can show: float32 precision, huge pools, and the memory budget.
+
+The `memory` tests take the whole card, so each is a process of its own and they run in turn.
+"""
+
+import dataclasses
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+from scipy.special import log_softmax
+
+import atom_jax
+
+pytestmark = pytest.mark.gpu
+
+QWEN = Path(__file__).parents[2] / "benchmarks" / "configs" / "qwen3-0.6b"
+
+
+def test_float32_is_not_tf32(folder):
+    params = tiny.load(folder, dtype="float32")
+    ids, positions = tiny.prompt_of("llama")
+    expected = tiny.expected_logits("llama")
+    logits = atom_jax.forward(params, np.array([ids]))[0, positions]
+    np.testing.assert_allclose(logits, expected, atol=2e-4, rtol=0)
+    (output,) = atom_jax.generate(params, [ids], max_tokens=0, prompt_logprobs=0)
+    paged = [output.prompt_logprobs[at + 1][ids[at + 1]].logprob for at in positions]
+    wanted = log_softmax(expected, axis=-1)[range(len(positions)), np.take(ids, positions + 1)]
+    np.testing.assert_allclose(paged, wanted, atol=2e-4, rtol=0)
+
+
+def test_filters_on_the_card(folder):
+    params = tiny.load(folder, dtype="float32")
+    ids, positions = tiny.prompt_of("llama")
+    order = np.argsort(-tiny.expected_logits("llama")[1])
+    for fields, kept in [({"top_k": 3}, 3), ({"top_p": 1e-9}, 1), ({"min_p": 1.0}, 1)]:
+        prompt = ids[: positions[1] + 1]
+        (output,) = atom_jax.generate(params, prompt, n=200, max_tokens=1, temperature=9, **fields)
+        assert {sample.token_ids[0] for sample in output.outputs} == set(order[:kept])
+
+
+@pytest.mark.parametrize("backend", ["mosaic", "xla"])
+def test_the_last_page_of_an_array_of_over_2_to_the_31_elements(backend):
+    params = tiny.load(QWEN, load_format="dummy", hf_overrides={"num_hidden_layers": 1})
+    pages = 2**31 // (8 * 2 * 16 * 128) + 64
+    llm = tiny.engine(params, num_gpu_blocks_override=pages, attention_backend=backend)
+    (prompt,) = tiny.random_prompts(45)
+    (first,) = tiny.run(llm, prompt, max_tokens=4, logprobs=5)
+    llm.reset_prefix_cache()
+    engine = llm._engine
+    assert engine.runner.pool.layers[0].size > 2**31
+    engine.state = dataclasses.replace(engine.state, pool=engine.state.pool._replace(untouched=pages - 3))
+    (last,) = tiny.run(llm, prompt, max_tokens=4, logprobs=5)
+    assert last.outputs == first.outputs
+    assert np.asarray(engine.runner.pool.layers[0][-1:]).any()
+
+
+def in_a_process(script):
+    start = f"""
+import json, atom_jax, jax
+OPTIONS = dict(load_format="dummy", level=0)
+QWEN = {str(QWEN)!r}
+stat = lambda name: jax.devices()[0].memory_stats()[name]
+"""
+    done = subprocess.run([sys.executable, "-c", start + script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    print(done.stdout)
+    return json.loads(done.stdout.splitlines()[-1]), done.stderr
+
+
+def test_memory_is_used_up_to_the_budget_and_given_back():
+    facts, _ = in_a_process("""
+from atom_jax.runner.memory import read_card
+total, baseline = read_card(jax.devices()[0]).total, stat("bytes_in_use")
+prompts = [[i] * 32 for i in range(255)] + [list(range(8000))]
+sampling = atom_jax.SamplingParams(
+    max_tokens=2, top_k=50, top_p=0.9, presence_penalty=1, logprobs=5, prompt_logprobs=1
+)
+llm = atom_jax.LLM(QWEN, **OPTIONS)
+llm.generate(prompts, sampling)
+peak, first = stat("peak_bytes_in_use"), llm
+llm = atom_jax.LLM(QWEN, **OPTIONS)
+pools = [first.kv_cache_tokens, llm.kv_cache_tokens]
+again = len(first.generate(prompts[:255], sampling))
+del llm, first
+print(json.dumps([peak / total, pools, again, stat("bytes_in_use") - baseline]))
+""")
+    peak, (first, second), again, left = facts
+    assert 0.85 < peak <= 0.9
+    assert second > 0.95 * first
+    assert again == 255
+    assert left < 64 << 20
+
+
+def test_memory_of_generate_is_modest_and_a_started_backend_is_reported():
+    (share, pool), log = in_a_process("""
+import os
+os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.75"  # as if JAX had started before the import
+params = atom_jax.load(QWEN, load_format="dummy", hf_overrides={"num_hidden_layers": 4})
+atom_jax.generate(params, [[1, 2, 3]], max_tokens=1)
+share = stat("bytes_in_use") / stat("bytes_limit")
+print(json.dumps([share, atom_jax.LLM(params, level=0).kv_cache_tokens]))
+""")
+    assert share < 0.05
+    assert pool > 0
+    assert "JAX is capped at 75% of the card" in log

@@ -1,0 +1,123 @@
+"""Through `generate`, on the Mosaic kernel: as close to float32 as transformers' own 16 bits.
+
+Random weights attend to everything alike and hide mistakes, so each model is first trained for
+some seconds on Python's standard library.
+"""
+
+import argparse
+import inspect
+import json
+import logging
+import pathlib
+import typing
+
+import numpy as np
+import pytest
+
+import atom_jax
+
+pytestmark = pytest.mark.gpu
+
+TEXT = "".join(inspect.getsource(module) for module in (argparse, inspect, logging, typing))
+WINDOW = {"use_sliding_window": True, "sliding_window": 48, "max_window_layers": 1}
+MODELS = {
+    "llama-group3-head64": ("bfloat16", "llama", 6, 2, {"head_dim": 64}),
+    "qwen2-group7-head128-window": ("bfloat16", "qwen2", 7, 1, {"head_dim": 128, **WINDOW}),
+    "qwen3-float16": ("float16", "qwen3", 4, 2, {"head_dim": 128}),
+}
+
+
+def train(folder: pathlib.Path, model_type, heads, kv_heads, fields):
+    import tokenizers
+    import torch
+    import transformers
+
+    bpe = tokenizers.ByteLevelBPETokenizer()
+    bpe.train_from_iterator([TEXT], vocab_size=1024, show_progress=False)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=bpe._tokenizer)
+    tokenizer.save_pretrained(folder)
+    data = torch.tensor(bpe.encode(TEXT).ids, device="cuda")
+
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(
+        model_type,
+        vocab_size=1024,
+        hidden_size=64 * heads,
+        intermediate_size=768,
+        num_hidden_layers=3,
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        max_position_embeddings=2048,
+        **fields,
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config).cuda()
+    optimiser = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
+    for _ in range(300):
+        batch = data[torch.randint(len(data) - 768, (16, 1)) + torch.arange(768)]
+        with torch.autocast("cuda", torch.bfloat16):
+            model(batch, labels=batch).loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+    model.to(torch.bfloat16).save_pretrained(folder)
+
+
+def transformers_logprobs(folder, dtype, sequences):
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype))
+    rows = []
+    with torch.no_grad():
+        for ids in (torch.tensor([sequence], device="cuda") for sequence in sequences):
+            logprobs = model.cuda()(ids).logits[0, :-1].float().log_softmax(-1)
+            rows.append(logprobs.gather(1, ids[0, 1:, None])[:, 0].cpu().numpy())
+    return rows
+
+
+def our_logprobs(output):
+    """Of the prompt if it was scored, and then of the completion."""
+    (completion,) = output.outputs
+    entries = (output.prompt_logprobs or [None])[1:] + completion.logprobs
+    tokens = (output.prompt_token_ids + completion.token_ids)[-len(entries) :]
+    return np.array([entry[token].logprob for entry, token in zip(entries, tokens, strict=True)])
+
+
+def errors(rows, exact):
+    gaps = np.concatenate([a - b[-len(a) :] for a, b in zip(rows, exact, strict=True)])
+    return np.array([np.abs(gaps).mean(), np.abs(gaps).max()])
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logprobs(name, tmp_path):
+    dtype, *shape = MODELS[name]
+    train(tmp_path, *shape)
+    params = atom_jax.load(tmp_path, dtype=dtype, use_tqdm=False)
+    rng = np.random.default_rng(0)
+    texts = [TEXT[at : at + rng.integers(20, 2000)] for at in rng.integers(0, len(TEXT) - 2000, 30)]
+    texts += [texts[0] + TEXT[at : at + 90] for at in range(0, 900, 90)]
+    fields = {"max_tokens": 48, "seed": 0, "logprobs": 0, "ignore_eos": True}
+    sampling = [atom_jax.SamplingParams(prompt_logprobs=0, **fields)] * 20
+    sampling += [atom_jax.SamplingParams(**fields)] * 20
+
+    batched = atom_jax.generate(params, texts, sampling, attention_backend="mosaic", use_tqdm=False)
+    assert batched[-1].num_cached_tokens > 0
+    alone = atom_jax.generate(params, max(texts, key=len), sampling[0], use_tqdm=False)
+    cramped = atom_jax.LLM(
+        params, max_num_batched_tokens=100, max_num_seqs=4, num_gpu_blocks_override=70, level=0
+    )
+    assert cramped.attention_backend == "mosaic"
+    chunked = cramped.generate(texts, sampling, use_tqdm=False)
+
+    for setting, outputs in {"batched": batched, "alone": alone, "chunked": chunked}.items():
+        sequences = [output.prompt_token_ids + output["token_ids"] for output in outputs]
+        exact = transformers_logprobs(tmp_path, "float32", sequences)
+        rows = [our_logprobs(output) for output in outputs]
+        halved = transformers_logprobs(tmp_path, dtype, sequences)
+        theirs = errors([b[-len(a) :] for a, b in zip(rows, halved, strict=True)], exact)
+        ours = errors(rows, exact)
+        print(json.dumps({name: setting, "ours": ours.tolist(), "transformers": theirs.tolist()}))
+        assert (ours <= 2 * theirs).all()
+
+    # The bound has teeth: cutting the context short misses it by far.
+    tails = transformers_logprobs(tmp_path, "float32", [ids[-32:] for ids in sequences])
+    assert errors(tails, exact)[0] > 10 * theirs[0]

@@ -1,0 +1,90 @@
+"""Writes the expected values beside this file, with transformers and PyTorch.
+
+PYTHONPATH=tests python tests/reference/make_expected.py
+"""
+
+import copy
+import json
+
+import numpy as np
+import tiny
+import torch
+import transformers
+
+_SHARED = (
+    "The history of computing is longer than the history of computing hardware, and includes "
+    "methods intended for pen and paper or for chalk and slate, with or without the aid of tables. "
+)
+PROMPTS = [
+    "The capital of France is",
+    _SHARED + "The first",
+    _SHARED + "In the nineteenth century, Charles Babbage",
+    "def fibonacci(n):\n",
+]
+NEW_TOKENS = 20
+
+
+def tiny_model(name):
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(tiny.CONFIGS[name]))
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    for tensor, parameter in model.named_parameters():
+        parameter.data = torch.from_numpy(tiny.seeded_tensor(tensor, tuple(parameter.shape)))
+    return model.eval()
+
+
+@torch.no_grad()
+def tiny_logits(name):
+    ids, positions = tiny.prompt_of(name)
+    return tiny_model(name)(torch.tensor([ids])).logits[0, positions].numpy()
+
+
+@torch.no_grad()
+def greedy(model, ids, **options):
+    tokens = model.generate(
+        torch.tensor([ids]),
+        attention_mask=torch.ones(1, len(ids), dtype=torch.long),
+        do_sample=False,
+        max_new_tokens=NEW_TOKENS,
+        eos_token_id=None,
+        pad_token_id=0,
+        **options,
+    )
+    return tokens[0, len(ids) :].tolist()
+
+
+def real(name):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    cases = []
+    for prompt in PROMPTS:
+        ids = tokenizer.encode(prompt)
+        tokens = greedy(model, ids)
+        with torch.no_grad():
+            logits = model(torch.tensor([ids + tokens])).logits[0, len(ids) - 1 : -1]
+        logprobs = logits.log_softmax(-1)[range(NEW_TOKENS), tokens].tolist()
+        case = {"prompt": prompt, "prompt_ids": ids, "tokens": tokens}
+        cases.append(case | {"text": tokenizer.decode(tokens), "logprobs": logprobs})
+    return cases
+
+
+def tiny_facts():
+    models = {name: tiny_model(name) for name in tiny.CONFIGS}
+    return {
+        "tensors": {
+            name: {tensor: list(parameter.shape) for tensor, parameter in model.named_parameters()}
+            for name, model in models.items()
+        },
+        "greedy": {
+            name: greedy(model, tiny.prompt_of(name)[0][:70]) for name, model in models.items()
+        },
+    }
+
+
+if __name__ == "__main__":
+    made_with = {"transformers": transformers.__version__, "torch": torch.__version__}
+    for file, facts in (
+        ("tiny.json", tiny_facts()),
+        ("real.json", {name: real(name) for name in (tiny.SMOLLM, tiny.GPT2)}),
+    ):
+        (tiny.REFERENCE / file).write_text(json.dumps(made_with | facts) + "\n")
+    np.savez(tiny.REFERENCE / "tiny_logits.npz", **{name: tiny_logits(name) for name in tiny.CONFIGS})
