@@ -21,7 +21,7 @@ def take_over_memory_management() -> None:
     """Let JAX grow on demand to nearly the whole card. It reads this when its backend starts."""
     if not any(name in os.environ for name in _MEMORY_VARIABLES):
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.98"
+        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.96"
 
 
 @functools.cache

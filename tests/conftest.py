@@ -10,9 +10,10 @@ if _owns_cache := "ATOM_JAX_TEST_CACHE" not in os.environ:
     os.environ["ATOM_JAX_TEST_CACHE"] = tempfile.mkdtemp(prefix="atom-jax-tests-")
 os.environ["JAX_COMPILATION_CACHE_DIR"] = os.environ["ATOM_JAX_TEST_CACHE"]
 
-import tiny  # noqa: E402
+import tiny
 
-import atom_jax  # noqa: E402
+import atom_jax
+from atom_jax import scheduler
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -49,3 +50,17 @@ def params(folder):
 def llm(params):
     with tiny.engine(params) as engine:
         yield engine
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """Every plan that any engine makes during the test."""
+    made, schedule = [], scheduler.schedule
+
+    def watch(state):
+        state, plan = schedule(state)
+        made.append(plan)
+        return state, plan
+
+    monkeypatch.setattr(scheduler, "schedule", watch)
+    return made

@@ -50,26 +50,11 @@ def race_detector():
 
 @pytest.mark.mosaic
 @pytest.mark.parametrize(("index", "case"), list(enumerate(CASES.values())), ids=CASES)
-def test_mosaic_in_the_interpreter(index, case, capfd):
+def test_mosaic_in_the_interpreter(index, case):
     from atom_jax.kernels.paged_attention import mosaic, mosaic_flash
 
     with race_detector():
         case.check(mosaic.attend, tiles=mosaic_flash.Tiles(max_splits=1 + index % 3))
-    assert "RACE DETECTED" not in capfd.readouterr().out
-
-
-@pytest.mark.mosaic
-def test_the_interpreter_would_report_a_race(capfd):
-    from jax.experimental.pallas import mosaic_gpu as plgpu
-
-    def both_blocks_write(out):
-        out[...] = jnp.zeros(128)
-
-    out_type = jax.ShapeDtypeStruct((128,), jnp.float32)
-    with race_detector():
-        kernel = plgpu.kernel(both_blocks_write, out_type=out_type, num_threads=2, thread_name="t")
-        kernel().block_until_ready()
-    assert "RACE DETECTED" in capfd.readouterr().out
 
 
 @pytest.mark.mosaic
@@ -86,7 +71,9 @@ def test_xla_memory_does_not_follow_the_context():
         lens, ids = jnp.zeros(8, jnp.int32), jax.ShapeDtypeStruct((8 * num_pages,), jnp.int32)
         pages = jax.ShapeDtypeStruct(pages_shape(num_pages, 2, 16, 64), jnp.float32)
         attend = Case(()).jitted(paged_attention, backend="xla")
-        lowered = attend.lower(jnp.zeros((256, 2, 2, 64)), pages, RaggedBatch(lens, lens, lens, ids))
+        lowered = attend.lower(
+            jnp.zeros((256, 2, 2, 64)), pages, RaggedBatch(lens, lens, lens, ids)
+        )
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
     assert temporary_bytes(8192) == temporary_bytes(64)
@@ -111,7 +98,7 @@ def test_a_named_backend_runs_or_raises():
     assert choose_backend("auto", problem).name == "xla"
     with pytest.raises(ValueError, match="Hopper"):
         choose_backend("mosaic", problem)
-    with pytest.raises(ValueError, match="'flash'.*mosaic, xla"):
+    with pytest.raises(ValueError, match=r"'flash'.*mosaic, xla"):
         choose_backend("flash", problem)
 
 
@@ -125,3 +112,17 @@ def test_auto_takes_mosaic_on_hopper_where_it_fits(change):
     assert choose_backend("auto", problem._replace(**change)).name == "xla"
     with pytest.raises(ValueError, match="cannot run"):
         choose_backend("mosaic", problem._replace(**change))
+
+
+@pytest.mark.mosaic
+def test_the_interpreter_would_report_a_race():
+    """Last in the file, because a race leaves the interpreter unusable."""
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    def both_threads_write(out):
+        out[...] = jnp.zeros(128)
+
+    out_type = jax.ShapeDtypeStruct((128,), jnp.float32)
+    with race_detector(), pytest.raises(RuntimeError, match="RACE DETECTED"):
+        kernel = plgpu.kernel(both_threads_write, out_type=out_type, num_threads=2, thread_name="t")
+        kernel().block_until_ready()

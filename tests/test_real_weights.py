@@ -5,7 +5,6 @@ import pytest
 import tiny
 
 import atom_jax
-from atom_jax import scheduler
 
 
 @pytest.fixture(scope="module", params=[tiny.SMOLLM, tiny.GPT2])
@@ -25,24 +24,18 @@ def test_generate(model):
         assert output.prompt_token_ids == case["prompt_ids"]
         assert completion.token_ids == case["tokens"]
         assert str(output) == case["text"]
-        logprobs = [entry[t].logprob for entry, t in zip(completion.logprobs, case["tokens"], strict=True)]
+        logprobs = [
+            entry[t].logprob for entry, t in zip(completion.logprobs, case["tokens"], strict=True)
+        ]
         np.testing.assert_allclose(logprobs, case["logprobs"], atol=1e-3)
 
 
-def test_tiny_chunks_preemption_and_a_warm_cache(model, monkeypatch):
+def test_tiny_chunks_preemption_and_a_warm_cache(model, plans):
     params, cases = model
-    preempted, schedule = [], scheduler.schedule
-
-    def watch(state):
-        state, plan = schedule(state)
-        preempted.extend(plan.preempted)
-        return state, plan
-
-    monkeypatch.setattr(scheduler, "schedule", watch)
     llm = tiny.engine(params, max_num_batched_tokens=7, block_size=4, num_gpu_blocks_override=22)
     outputs = tiny.run(llm, [case["prompt"] for case in cases], max_tokens=20)
     assert tiny.ids(outputs) == [case["tokens"] for case in cases]
-    assert preempted
+    assert any(plan.preempted for plan in plans)
     for _ in range(2):
         (output,) = tiny.run(llm, cases[1]["prompt"], max_tokens=20)
         assert output["token_ids"] == cases[1]["tokens"]

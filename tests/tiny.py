@@ -129,7 +129,7 @@ def byte_ids(text):
 
 
 def write_tokenizer(folder):
-    """Like Llama 2's: a leading space is dropped, unknown text falls back on bytes, BOS is added."""
+    """Like Llama 2's: it drops a leading space, falls back on bytes, and adds BOS."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
     tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in PIECES], 0, True))

@@ -62,7 +62,9 @@ def read_weights(
 ) -> Weights:
     """Check every tensor's name and shape, then move them to the device one weight at a time."""
     family = FAMILIES[config.model_type]
-    sources = {path: family.source(config, path, shape) for path, shape in _layout(config)[0].items()}
+    sources = {
+        path: family.source(config, path, shape) for path, shape in _layout(config)[0].items()
+    }
     wanted = {name: shape for source in sources.values() for name, shape in source.tensors.items()}
     for name, shape in wanted.items():
         stored.check(name, shape)

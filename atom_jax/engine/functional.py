@@ -80,7 +80,9 @@ def release() -> None:
             _engines.popitem()[1].drop_pool()
 
 
-def _engine_for(spec: RunnerSpec, options: EngineOptions, params: Params, jobs: list[Job]) -> Engine:
+def _engine_for(
+    spec: RunnerSpec, options: EngineOptions, params: Params, jobs: list[Job]
+) -> Engine:
     """The kept engine for this model, replaced if its pool is too small or its shapes differ."""
     requests = (sample.request for job in jobs for sample in job.samples)
     needs = [-(-(len(r.prompt) + r.max_tokens) // spec.page_size) for r in requests]

@@ -1,6 +1,7 @@
 """From what a caller passes to checked jobs. Everything is refused here, before any work."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -9,7 +10,7 @@ from atom_jax.engine.job import Job
 from atom_jax.models import Params
 from atom_jax.requests import Request, SamplingParams
 from atom_jax.sampling.controls import request_key
-from atom_jax.text.detokenizer import stream_backend
+from atom_jax.text.detokenizer import Decoder
 from atom_jax.text.prompts import parse_prompt, split_prompts
 
 
@@ -24,7 +25,9 @@ def sampling_for_each(params: Params, given: Any, count: int) -> list[SamplingPa
         given = default_sampling(params)
     if isinstance(given, SamplingParams):
         return [given.clone()] * count
-    each = list(given) if isinstance(given, Iterable) and not isinstance(given, Mapping) else [given]
+    each = (
+        list(given) if isinstance(given, Iterable) and not isinstance(given, Mapping) else [given]
+    )
     if wrong := [item for item in each if not isinstance(item, SamplingParams)]:
         raise TypeError(
             "sampling_params must be an atom_jax.SamplingParams, or a list with one for each "
@@ -32,7 +35,8 @@ def sampling_for_each(params: Params, given: Any, count: int) -> list[SamplingPa
         )
     if len(each) != count:
         raise ValueError(
-            f"There are {count} prompts but {len(each)} SamplingParams. Pass one for all, or one each."
+            f"There are {count} prompts but {len(each)} SamplingParams. "
+            "Pass one for all, or one each."
         )
     return [item.clone() for item in each]
 
@@ -45,6 +49,10 @@ class Intake:
     num_tokens: int  # that can be sampled
     seed: int
     job_numbers: Iterator[int] = dataclasses.field(default_factory=itertools.count)
+
+    @functools.cached_property
+    def _decoder(self) -> Decoder | None:
+        return None if self.params.tokenizer is None else Decoder(self.params.tokenizer)
 
     def jobs(self, prompts: Any, sampling: Any) -> list[Job]:
         prompts = split_prompts(prompts)
@@ -63,7 +71,7 @@ class Intake:
             eos = (*self.params.generation.eos_token_ids, getattr(tokenizer, "eos_token_id", None))
             stop_ids |= {token for token in eos if token is not None and 0 <= token < vocab_size}
         self._check_options(options, stop_ids, label)
-        decoder = stream_backend(tokenizer) if tokenizer is not None and options.detokenize else None
+        decoder = self._decoder if options.detokenize else None
 
         number = next(self.job_numbers)
         address = (self.seed, number) if options.seed is None else (options.seed,)

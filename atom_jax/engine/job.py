@@ -2,12 +2,11 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any
 
 from atom_jax.outputs import CompletionOutput, FinishReason, Logprob, RequestMetrics, RequestOutput
 from atom_jax.requests import Request
 from atom_jax.runner import RowLogprobs
-from atom_jax.text.detokenizer import Detokenizer, token_text
+from atom_jax.text.detokenizer import Decoder, Detokenizer
 from atom_jax.text.prompts import Prompt
 
 NOT_FINITE = (
@@ -20,7 +19,7 @@ class Job:
     """A caller's request. Whenever it changes, it is put in `updates` for its owner to find."""
 
     def __init__(
-        self, request_id: str, prompt: Prompt, requests: Sequence[Request], decoder: Any
+        self, request_id: str, prompt: Prompt, requests: Sequence[Request], decoder: Decoder | None
     ) -> None:
         self.request_id, self.prompt = request_id, prompt
         self.options = requests[0].sampling
@@ -43,15 +42,13 @@ class Job:
         if has_token and self._first_token_at is None:
             self._first_token_at = now
 
-    def logprob_entry(
-        self, before: Sequence[int], token: int, row: RowLogprobs, top: int
-    ) -> dict[int, Logprob]:
+    def logprob_entry(self, token: int, row: RowLogprobs, top: int) -> dict[int, Logprob]:
         """The token itself first, then the `top` likeliest."""
         found = {token: (row.chosen, row.rank)}
         for rank, (other, value) in enumerate(zip(row.top_ids[:top], row.top, strict=False), 1):
             found[other] = value, rank
         return {
-            other: Logprob(value, rank, self.decoder and token_text(self.decoder, before, other))
+            other: Logprob(value, rank, self.decoder.text_of([other]) if self.decoder else None)
             for other, (value, rank) in found.items()
         }
 
@@ -59,8 +56,7 @@ class Job:
         """A preempted prompt is scored again, so entries may be replaced."""
         ids, top = self.prompt.token_ids, self.options.prompt_logprobs or 0
         self.prompt_logprobs[position : position + len(rows)] = [
-            self.logprob_entry(ids[at - 1 : at], ids[at], row, top)
-            for at, row in enumerate(rows, position)
+            self.logprob_entry(ids[at], row, top) for at, row in enumerate(rows, position)
         ]
 
     def output(self) -> RequestOutput:
@@ -111,8 +107,7 @@ class Sample:
         """Accept a token. `reason` is the scheduler's; a stop string comes before it."""
         options, stop = self.job.options, None
         if options.logprobs is not None and row is not None:
-            before = self.token_ids or self.request.prompt
-            self.logprobs.append(self.job.logprob_entry(before, token, row, options.logprobs))
+            self.logprobs.append(self.job.logprob_entry(token, row, options.logprobs))
         self.token_ids.append(token)
         if self.detokenizer is not None:
             may_stop = len(self.token_ids) > options.min_tokens

@@ -116,7 +116,9 @@ class LLMEngine:
         """Complete one prompt or many, as text or token ids. Results are in the same order."""
         if (prompts is None) == (prompt_token_ids is None):
             raise TypeError("Pass either prompts or prompt_token_ids.")
-        jobs = self._intake().jobs(prompt_token_ids if prompts is None else prompts, sampling_params)
+        jobs = self._intake().jobs(
+            prompt_token_ids if prompts is None else prompts, sampling_params
+        )
         return run_jobs(self._engine, jobs, use_tqdm)
 
     def chat(
@@ -145,7 +147,9 @@ class LLMEngine:
         ]
         return self.generate(prompts, sampling_params, use_tqdm)
 
-    def add_request(self, request_id: str, prompt: Any, params: SamplingParams | None = None) -> None:
+    def add_request(
+        self, request_id: str, prompt: Any, params: SamplingParams | None = None
+    ) -> None:
         """Queue one prompt for `step`."""
         with self._engine.lock:
             if request_id in self._by_hand:

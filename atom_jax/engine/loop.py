@@ -6,12 +6,14 @@ import time
 import weakref
 from collections.abc import Callable, Iterable
 
+import jax
+
 from atom_jax import scheduler
 from atom_jax.config import EngineOptions
 from atom_jax.engine import setup
 from atom_jax.engine.job import NOT_FINITE, Job, Sample
 from atom_jax.models.transformer import Weights
-from atom_jax.runner import Launched, Runner, RunnerSpec, warmup
+from atom_jax.runner import Launched, Runner, RunnerSpec, memory, warmup
 from atom_jax.startup import enable_compile_cache
 
 logger = logging.getLogger("atom_jax")
@@ -56,6 +58,8 @@ class Engine:
 
     def warm_up(self) -> None:
         with self.lock:
+            self.ready()  # settles the pool's size
+            self.drop_pool()
             warmup.compile_all(self.spec, self.num_pages, self.weights)
             warmup.rehearse(self.ready(), self.weights)  # loads each program on to the device
 
@@ -72,18 +76,17 @@ class Engine:
                 return self.runner
             self._cut_short = True
             self.drop_pool()
-            self._fit_pool()
+            runner = self._allocate()
             self.state, self._in_flight = self._empty_state(), None
             self._samples = {i: s for i, s in self._samples.items() if not s.finish_reason}
             for sample in self._samples.values():
                 sample.roll_back()
                 self.state = scheduler.add(self.state, sample.request, sample.token_ids)
-            self.runner = Runner(self.spec, self.num_pages)
-            self._cut_short = False
-            return self.runner
+            self.runner, self._cut_short = runner, False
+            return runner
 
-    def _fit_pool(self) -> None:
-        """Keep the size if it still fits, since another size means compiling again."""
+    def _allocate(self) -> Runner:
+        """Keep the pool's size if it still fits, since another size means compiling again."""
 
         def fits() -> bool:
             room = setup.budget(self.spec, self.options, self.weights)
@@ -92,7 +95,21 @@ class Engine:
         if not fits():
             reclaim_idle_pools()
         if not fits():
-            self.num_pages, self.max_model_len = setup.size_pool(self.spec, self.options, self.weights)
+            self._resize()
+        while True:
+            try:
+                size = self.num_pages * memory.page_bytes(self.spec)
+                memory.claim_in_one_piece(self.spec.device, size)
+                return Runner(self.spec, self.num_pages)
+            except jax.errors.JaxRuntimeError as error:
+                if "RESOURCE_EXHAUSTED" not in str(error) or self.options.num_gpu_blocks_override:
+                    raise
+            logger.warning("Free memory is too fragmented for the KV pool; trying a smaller one.")
+            self._resize(at_most=self.num_pages * 4 // 5)
+
+    def _resize(self, at_most: int | None = None) -> None:
+        sizes = setup.size_pool(self.spec, self.options, self.weights, at_most)
+        self.num_pages, self.max_model_len = sizes
 
     def _empty_state(self) -> scheduler.State:
         config = scheduler.SchedulerConfig(

@@ -90,7 +90,9 @@ def budget(spec: RunnerSpec, options: EngineOptions, weights: Any) -> memory.Bud
     return dataclasses.replace(found, utilization=1.0) if options.num_gpu_blocks_override else found
 
 
-def size_pool(spec: RunnerSpec, options: EngineOptions, weights: Any) -> tuple[int, int]:
+def size_pool(
+    spec: RunnerSpec, options: EngineOptions, weights: Any, at_most: int | None = None
+) -> tuple[int, int]:
     """The pages in the pool, and the `max_model_len` that they can serve."""
     room, size = budget(spec, options, weights), spec.page_size
     needed = -(-(options.max_model_len or 2) // size)
@@ -104,6 +106,8 @@ def size_pool(spec: RunnerSpec, options: EngineOptions, weights: Any) -> tuple[i
             logger.warning("%s", shortfall)
     else:
         pages, remedy = memory.cpu_pages(spec), f"Pass num_gpu_blocks_override={needed}."
+    if at_most is not None:
+        pages = min(pages, at_most)
     if pages < needed:
         raise ValueError(
             f"The KV pool holds {pages * size} tokens ({pages} pages of {size}), but one request "
@@ -112,6 +116,8 @@ def size_pool(spec: RunnerSpec, options: EngineOptions, weights: Any) -> tuple[i
     context = int(options.max_model_len or spec.config.context_length)
     if context > pages * size:
         logger.warning(
-            "max_model_len is lowered from %d to %d, which the KV pool holds.", context, pages * size
+            "max_model_len is lowered from %d to %d, which the KV pool holds.",
+            context,
+            pages * size,
         )
     return pages, min(context, pages * size)

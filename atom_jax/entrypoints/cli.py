@@ -8,19 +8,29 @@ from collections.abc import Sequence
 from atom_jax import __version__
 from atom_jax.entrypoints import bench, terminal
 
+_COMMANDS = {
+    "generate": ("complete prompts", terminal.configure_generate),
+    "chat": ("talk to a model", terminal.configure_chat),
+    "bench": ("measure throughput, beside vLLM or transformers", bench.configure),
+}
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """In two passes, since argparse's subcommands take no prompt after a flag."""
+    summary = "; ".join(f"{name}: {text}" for name, (text, _) in _COMMANDS.items())
+    top = argparse.ArgumentParser(prog="atom-jax", description="LLM inference in JAX.")
+    top.add_argument("--version", action="version", version=__version__)
+    top.add_argument("command", choices=_COMMANDS, help=summary)
+    top.add_argument("arguments", nargs=argparse.REMAINDER, help="see `atom-jax COMMAND --help`")
+    chosen = top.parse_args(argv)
+    text, configure = _COMMANDS[chosen.command]
+    parser = argparse.ArgumentParser(f"atom-jax {chosen.command}", description=text)
+    configure(parser)
+    return parser.parse_intermixed_args(chosen.arguments)
+
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="atom-jax", description="LLM inference in JAX.")
-    parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, text, configure in (
-        ("generate", "complete prompts", terminal.configure_generate),
-        ("chat", "talk to a model", terminal.configure_chat),
-        ("bench", "measure throughput, beside vLLM or transformers", bench.configure),
-    ):
-        configure(commands.add_parser(name, help=text, description=text, allow_abbrev=False))
-    arguments = parser.parse_args(argv)
-
+    arguments = _parse(argv)
     logger, handler = logging.getLogger("atom_jax"), logging.StreamHandler()
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

@@ -56,7 +56,9 @@ def add_flags(parser: argparse.ArgumentParser, title: str, table: _Table) -> Non
             how = {"action": "append", "metavar": "TEXT"}
         shown = "--" + name.replace("_", "-")
         group.add_argument(shown, dest=name, help=text, **how)
-        spellings = {f"--{n}" for other in (name, *aliases) for n in (other, other.replace("_", "-"))}
+        spellings = {
+            f"--{n}" for other in (name, *aliases) for n in (other, other.replace("_", "-"))
+        }
         if others := sorted(spellings - {shown}):
             group.add_argument(*others, dest=name, help=argparse.SUPPRESS, **how)
 

@@ -34,7 +34,7 @@ def _add_common(parser: argparse.ArgumentParser) -> None:
 
 def _start(arguments: argparse.Namespace, max_tokens: int | None) -> tuple[LLM, SamplingParams]:
     """Flags replace the checkpoint's sampling defaults one by one."""
-    fields = {"max_tokens": max_tokens} | flags.given(arguments, flags.SAMPLING)
+    fields: dict[str, Any] = {"max_tokens": max_tokens} | flags.given(arguments, flags.SAMPLING)
     SamplingParams(**fields)  # refuse a bad value before the slow part
     # One short job meets few buckets, so compiling them all first would only delay it.
     options = {"enforce_eager": arguments.level is None} | flags.given(arguments, flags.ENGINE)

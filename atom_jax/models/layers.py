@@ -153,7 +153,9 @@ class Head(nnx.Module):
     def __init__(self, config: ModelConfig) -> None:
         embed = "embed", config.hidden_size
         self.norm = Norm(config, embed)
-        self.kernel = None if config.tied_embeddings else weight(("vocab", config.vocab_size), embed)
+        self.kernel = (
+            None if config.tied_embeddings else weight(("vocab", config.vocab_size), embed)
+        )
 
     def __call__(self, x: Hidden, embed: Embed) -> Float[Array, "... vocab"]:
         kernel = embed.tokens if self.kernel is None else self.kernel

@@ -38,7 +38,7 @@ class Rope:
         return cls(kind, tuple(_SCALINGS[kind](plain, parameters).tolist()), magnitude)
 
     def rotation(self, positions: Int[Array, "..."]) -> Rotation:
-        angles = positions[..., None].astype(jnp.float32) * np.float32(self.frequencies)
+        angles = positions[..., None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
         cos, sin = jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude
         # Without the barrier, the compiler may work them out again in every layer.
         return lax.optimization_barrier((cos, jnp.stack([-sin, sin], axis=-2)))

@@ -4,10 +4,13 @@ import ctypes
 import dataclasses
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
+
 from atom_jax.runner.spec import SCORED_ROWS, RunnerSpec
 
 GIB = 1 << 30
 CPU_POOL_BYTES = 2 * GIB
+_DRIVER_RESERVE = GIB // 4  # for loading programs
 _FRAGMENTATION = 0.03  # share of a card that the allocator may be unable to hand out
 
 
@@ -15,6 +18,7 @@ class Card(NamedTuple):
     total: int
     available: int  # what JAX can still allocate
     cap: int  # the most that JAX's allocator was told it may take
+    unclaimed: int = 0  # the part of `available` that the allocator has yet to ask the driver for
 
 
 def _driver_memory(device: Any) -> tuple[int, int] | None:
@@ -44,7 +48,20 @@ def read_card(device: Any) -> Card | None:
     cap, used = stats["bytes_limit"], stats["bytes_in_use"]
     held = max(stats.get("pool_bytes") or 0, used)
     free, total = _driver_memory(device) or (cap - held, cap)
-    return Card(total, min(cap, held + free) - used, cap)
+    unclaimed = min(cap - held, max(free - _DRIVER_RESERVE, 0))
+    return Card(total, held - used + unclaimed, cap, unclaimed)
+
+
+def claim_in_one_piece(device: Any, size: int) -> None:
+    """Have JAX's allocator take room for `size` bytes from the driver at once.
+
+    Left alone it grows by a series of regions, and the end of each is too short for a layer's
+    pages: together those ends can exceed all the slack that the budget leaves.
+    """
+    card = read_card(device)
+    if card is not None and size > card.available - card.unclaimed:
+        gibibytes = min(size, card.unclaimed) // GIB
+        jnp.zeros((gibibytes, GIB // 4), jnp.float32, device=device).block_until_ready().delete()
 
 
 def page_bytes(spec: RunnerSpec) -> int:

@@ -19,6 +19,9 @@ from atom_jax.runner.packing import FROM_DEVICE, ROW_FIELDS
 from atom_jax.runner.spec import Bucket
 from atom_jax.sampling.controls import Logits
 
+# Tuning XLA's own GPU matmuls takes most of a cold start, and they win only at a few rows.
+_CUBLAS = {"xla_gpu_enable_triton_gemm": False}
+
 
 class StepShape(NamedTuple):
     """The static half of a forward pass."""
@@ -98,7 +101,9 @@ def forward_in_parts(
     return Pool(layers, attending.batch.page_ids), x, last
 
 
-forward = jax.jit(forward_in_parts, static_argnames="shape", donate_argnames="pool")
+forward = jax.jit(
+    forward_in_parts, static_argnames="shape", donate_argnames="pool", compiler_options=_CUBLAS
+)
 
 
 @jax.jit
@@ -108,7 +113,7 @@ def take_rows(
     return hidden[index]
 
 
-@functools.partial(jax.jit, static_argnames=("config", "rows"))
+@functools.partial(jax.jit, static_argnames=("config", "rows"), compiler_options=_CUBLAS)
 def head(
     weights: Weights, hidden: Float[Array, "any embed"], *, config: ModelConfig, rows: int
 ) -> tuple[Logits, Bool[Array, " rows"]]:

@@ -19,11 +19,11 @@ class RowLogprobs(NamedTuple):
 
 
 class PromptScores(NamedTuple):
-    """Logprobs of `count` prompt tokens from `position` on."""
+    """Logprobs of `length` prompt tokens from `position` on."""
 
     request_id: int
     position: int
-    count: int
+    length: int
     logprobs: Logprobs
 
 

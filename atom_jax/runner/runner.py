@@ -57,7 +57,8 @@ class Runner:
 
     # The warm-up overrides these two, to compile every program without running it.
     def _zeros(self, shape: tuple[int, ...], dtype: Any) -> Any:
-        return jnp.zeros(shape, dtype, device=self.spec.device)
+        # Waiting makes a lack of memory an error here, not in some later step.
+        return jnp.zeros(shape, dtype, device=self.spec.device).block_until_ready()
 
     def _call(self, program: Callable[..., Any], *arrays: Any, **static: Any) -> Any:
         return program(*arrays, **static)
@@ -94,7 +95,9 @@ class Runner:
         slot, request, tokens, _, _ = admission
         self.records[slot] = controls.record_of(request, slot)
         if controls.needs_history(request):
-            self.set_history(slot, *history.history_row(request, tokens, self.spec.config.vocab_size))
+            self.set_history(
+                slot, *history.history_row(request, tokens, self.spec.config.vocab_size)
+            )
 
     def set_history(
         self, slot: int, marks: Int[np.ndarray, " vocab"], bias: Float[np.ndarray, " vocab"]
@@ -108,7 +111,8 @@ class Runner:
     def forward(
         self, weights: Weights, bucket: Bucket, packed: Int[np.ndarray, " packed"]
     ) -> tuple[Float[Array, "tokens embed"], Float[Array, "slots embed"]]:
-        spec, arrays = self.spec, (weights, self.pool, self.last_tokens, packed)
+        spec = self.spec
+        arrays = weights, self.pool, self.last_tokens, packed
         shape = programs.StepShape(spec.config, bucket, spec.page_size, spec.backend)
         if spec.device.platform == "cpu":  # launches are cheap there, and one layer compiles fast
             results = programs.forward_in_parts(*arrays, shape=shape, call=self._call)
@@ -119,7 +123,11 @@ class Runner:
         return hidden, last_hidden
 
     def sample(
-        self, weights: Weights, hidden: Float[Array, "slots embed"], records: Records, stages: Stages
+        self,
+        weights: Weights,
+        hidden: Float[Array, "slots embed"],
+        records: Records,
+        stages: Stages,
     ) -> Logprobs | None:
         """Draw a token for each row into `last_tokens`, from where the next step reads it."""
         packed, static = controls.pack(records), {"num_tokens": self.spec.num_tokens}

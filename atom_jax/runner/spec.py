@@ -44,18 +44,18 @@ class RunnerSpec:
     max_logprobs: int
     num_tokens: int  # ids from here on only pad the output layer
 
-    @property
-    def _free_rows(self) -> int:
-        """Up to here a step is bound by reading the weights, so padding costs little."""
-        return 16 if self.device.platform == "cpu" else 128
-
+    # A CPU pays for every padding row and compiles fast. On a GPU a small step is bound by reading
+    # the weights, and each bucket adds seconds to the start.
     @functools.cached_property
     def row_counts(self) -> tuple[int, ...]:
-        return ladder(1, self.max_num_seqs, self._free_rows)
+        if self.device.platform == "cpu":
+            return ladder(1, self.max_num_seqs, halves_from=16)
+        return tuple(sorted({1, min(4, self.max_num_seqs), *ladder(16, self.max_num_seqs, 256)}))
 
     @functools.cached_property
     def token_counts(self) -> tuple[int, ...]:
-        return ladder(self._free_rows, self.max_num_batched_tokens, 4 * self._free_rows)
+        lowest, halves_from = (16, 64) if self.device.platform == "cpu" else (128, 1024)
+        return ladder(lowest, self.max_num_batched_tokens, halves_from)
 
     def rows_for(self, num_rows: int) -> int:
         return _round_up(num_rows, self.row_counts)

@@ -1,13 +1,11 @@
 """Compiling every program that a runner can meet, side by side, before the first request."""
 
 import os
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import SingleDeviceSharding
 
 from atom_jax.models.transformer import Weights
 from atom_jax.progress import progress_bar
@@ -38,10 +36,11 @@ class _Tracer(Runner):
 
     def __init__(self, spec: RunnerSpec, num_pages: int) -> None:
         self.traced: dict[Any, Any] = {}
+        self._sharding = jax.device_put(0, spec.device).sharding
         super().__init__(spec, num_pages)
 
     def _zeros(self, shape: tuple[int, ...], dtype: Any) -> Any:
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=SingleDeviceSharding(self.spec.device))
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=self._sharding)
 
     def _call(self, program: Any, *arrays: Any, **static: Any) -> Any:
         traced = program.trace(*arrays, **static)
@@ -50,18 +49,17 @@ class _Tracer(Runner):
 
 
 def compile_all(spec: RunnerSpec, num_pages: int, weights: Weights) -> None:
-    """Call this before the pool exists: XLA needs device memory to tune its matmuls."""
+    """Call this while there is no pool: XLA needs device memory to tune its matmuls."""
     tracer = _Tracer(spec, num_pages)
     rehearse(tracer, weights)
     threads = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "atom_jax-compile")
     with progress_bar("Compiling", len(tracer.traced), unit="program") as bar:
-        advance: Callable[[Future], Any] = lambda _: bar.update()  # noqa: E731
         try:
             # Lowering holds the interpreter lock, so only compiling gains from threads.
             futures = []
             for traced in tracer.traced.values():
                 futures.append(threads.submit(traced.lower().compile))
-                futures[-1].add_done_callback(advance)
+                futures[-1].add_done_callback(lambda _: bar.update())
             for future in futures:
                 future.result()
         finally:

@@ -33,7 +33,9 @@ class Controls(NamedTuple):
 
 
 _TYPES = {"key_high": "u4", "key_low": "u4"}
-_TYPES |= dict.fromkeys(("slot", "position", "top_k", "has_history", "stops_from", "logprobs"), "i4")
+_TYPES |= dict.fromkeys(
+    ("slot", "position", "top_k", "has_history", "stops_from", "logprobs"), "i4"
+)
 RECORD = np.dtype([(name, _TYPES.get(name, "f4")) for name in Controls._fields])
 Records = Shaped[np.ndarray, " rows"]  # of `RECORD`
 

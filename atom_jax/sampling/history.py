@@ -47,7 +47,10 @@ def history_row(
 
 @functools.partial(jax.jit, donate_argnums=0)
 def set_row(
-    history: History, slot: Int[Array, ""], marks: Int[Array, " vocab"], bias: Float[Array, " vocab"]
+    history: History,
+    slot: Int[Array, ""],
+    marks: Int[Array, " vocab"],
+    bias: Float[Array, " vocab"],
 ) -> History:
     return History(history.marks.at[slot].set(marks), history.bias.at[slot].set(bias))
 

@@ -29,7 +29,7 @@ def commit(
 ) -> tuple[State, Events]:
     """Accept one token for each row of `plan`. Plans are committed in the order they were made.
 
-    Rows that were still in prefill, or whose request has ended or been preempted since, are dropped.
+    A row is dropped if it was in prefill, or its request has since ended or been preempted.
     """
     draft = Draft(state)
     lengths, slots = draft.lengths, plan.slots

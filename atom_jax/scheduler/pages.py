@@ -74,7 +74,7 @@ class PagePool(NamedTuple):
         pages = []
         for _ in range(count):
             if free:
-                page, free = free.first, free.drop_first()
+                page, free = next(iter(free)), free.drop_first()
             elif untouched < size:
                 page, untouched = untouched, untouched + 1
             else:

@@ -61,7 +61,11 @@ def render_chat(
             "This model has no chat template. Use generate, load an instruction-tuned model, "
             "or pass chat_template=."
         )
-    if isinstance(conversation, str) or not hasattr(conversation, "__len__") or not len(conversation):
+    if (
+        isinstance(conversation, str)
+        or not hasattr(conversation, "__len__")
+        or not len(conversation)
+    ):
         raise ValueError(f"{label} must be a list of at least one message.")
     messages = [_normalise(m, f"{label}, message {i},") for i, m in enumerate(conversation)]
     try:

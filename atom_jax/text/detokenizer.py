@@ -7,57 +7,51 @@ from tokenizers.decoders import DecodeStream
 
 from atom_jax.requests import SamplingParams
 
-_CONTEXT_TOKENS = 8
 _REPLACEMENT = "\ufffd"
 
 
-def stream_backend(tokenizer: Any) -> Any:
-    """The Rust tokenizer inside a transformers one."""
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise ValueError(
-            f"{type(tokenizer).__name__} cannot decode a stream. Load a tokenizer that has a "
-            "tokenizer.json, or pass detokenize=False."
-        )
-    return tokenizer.backend_tokenizer
+class Decoder:
+    """The Rust tokenizer inside a transformers one, set up to continue a text.
 
-
-def _context(backend: Any, tokens: Sequence[int], skip_special_tokens: bool) -> list[int]:
-    """The last few tokens, which decide whether the next one brings a leading space.
-
-    The stream takes a text that ends in a broken character for unfinished, and would repeat it.
+    SentencePiece drops the space before a text's first word, so continuations are decoded after a
+    fixed `lead`. The prompt's own end would not do: it may begin or end inside a character.
     """
-    context = list(tokens[-_CONTEXT_TOKENS:])
-    while context and backend.decode(context, skip_special_tokens).endswith(_REPLACEMENT):
-        context.pop()
-    return context
 
+    def __init__(self, tokenizer: Any) -> None:
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise ValueError(
+                f"{type(tokenizer).__name__} cannot decode a stream. Load a tokenizer that has a "
+                "tokenizer.json, or pass detokenize=False."
+            )
+        self.backend = tokenizer.backend_tokenizer
+        self.lead: list[int] = tokenizer.encode("!", add_special_tokens=False)
+        self._lead_text = self.backend.decode(self.lead)
 
-def token_text(backend: Any, before: Sequence[int], token: int) -> str:
-    """How `token` reads after the tokens `before`: decoded alone, it could lose its space."""
-    context = _context(backend, before[-1:], False)
-    head, whole = backend.decode(context, False), backend.decode([*context, token], False)
-    return whole[len(head) :] if whole.startswith(head) else backend.decode([token], False)
+    def text_of(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
+        text = self.backend.decode([*self.lead, *tokens], skip_special_tokens)
+        return text[len(self._lead_text) :]
 
 
 class Detokenizer:
     """`text` only grows, until a stop string cuts it; `settled_text` is never taken back."""
 
-    def __init__(self, backend: Any, prompt: Sequence[int], options: SamplingParams) -> None:
+    def __init__(self, decoder: Decoder, prompt: Sequence[int], options: SamplingParams) -> None:
         self.text = ""
-        self._backend, self._skip = backend, options.skip_special_tokens
+        self._decoder, self._skip = decoder, options.skip_special_tokens
         self._stops = list(options.stop or ())
         self._keep_stop = options.include_stop_str_in_output
-        self._stream = DecodeStream(_context(backend, prompt, self._skip), self._skip)
+        follows_text = len(prompt) > 1 or decoder.text_of(prompt, self._skip)  # not a lone BOS
+        self._stream = DecodeStream(decoder.lead if follows_text else [], self._skip)
         self._held: list[int] = []  # tokens that have given no text yet
 
     def push(self, token: int, *, may_stop: bool = True) -> str | None:
         """Add a token. Returns the stop string that it completes, if any."""
         self._held.append(token)
         try:
-            piece = self._stream.step(self._backend, token)
+            piece = self._stream.step(self._decoder.backend, token)
         except Exception:  # a bare Exception: a stray byte changed how earlier ones decode
-            self._stream = DecodeStream([], self._skip)
-            piece = self._stream.step(self._backend, self._held)
+            self._stream = DecodeStream(self._decoder.lead, self._skip)
+            piece = self._stream.step(self._decoder.backend, self._held)
         if piece is None:
             return None
         self._held = []
@@ -65,7 +59,7 @@ class Detokenizer:
 
     def flush(self, *, may_stop: bool = True) -> str | None:
         """At the end, add what was held, less a character that was cut short."""
-        piece = self._backend.decode(self._held, self._skip).rstrip(_REPLACEMENT)
+        piece = self._decoder.text_of(self._held, self._skip).rstrip(_REPLACEMENT)
         self._held = []
         return self._extend(piece, may_stop)
 

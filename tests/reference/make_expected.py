@@ -87,4 +87,6 @@ if __name__ == "__main__":
         ("real.json", {name: real(name) for name in (tiny.SMOLLM, tiny.GPT2)}),
     ):
         (tiny.REFERENCE / file).write_text(json.dumps(made_with | facts) + "\n")
-    np.savez(tiny.REFERENCE / "tiny_logits.npz", **{name: tiny_logits(name) for name in tiny.CONFIGS})
+    np.savez(
+        tiny.REFERENCE / "tiny_logits.npz", **{name: tiny_logits(name) for name in tiny.CONFIGS}
+    )

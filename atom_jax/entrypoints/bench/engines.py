@@ -89,7 +89,9 @@ class Transformers:
             with torch.device(self.device):
                 self.model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
         else:
-            loaded = AutoModelForCausalLM.from_pretrained(model, config=config, dtype=dtype, **source)
+            loaded = AutoModelForCausalLM.from_pretrained(
+                model, config=config, dtype=dtype, **source
+            )
             self.model = loaded.to(self.device)
         self.model.generation_config.eos_token_id = None
         self.facts = {"device": self.device, "batch_size": _TRANSFORMERS_BATCH}

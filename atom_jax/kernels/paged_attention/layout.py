@@ -60,7 +60,9 @@ def pages_shape(num_pages: int, kv_heads: int, page_size: int, head_dim: int) ->
 
 
 def write_pages(
-    pages: Pages, keys_values: Float[Array, "tokens kv_heads 2 head_dim"], slots: Int[Array, " tokens"]
+    pages: Pages,
+    keys_values: Float[Array, "tokens kv_heads 2 head_dim"],
+    slots: Int[Array, " tokens"],
 ) -> Pages:
     """Store each token's key and value in its slot. A negative slot stores nothing."""
     _, kv_heads, _, page_size, head_dim = pages.shape

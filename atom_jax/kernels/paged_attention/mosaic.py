@@ -79,7 +79,9 @@ def _decode(
     splits = min(pl.cdiv(tiles.decode_blocks, seqs * kv_heads), tiles.max_splits)
     padded = jnp.pad(queries, ((0, 0), (0, 0), (0, rows - group), (0, 0)))
 
-    def body(q: Ref, pieces: Ref, page_ids: Ref, page_starts: Ref, lengths: Ref, *rest: Any) -> None:
+    def body(
+        q: Ref, pieces: Ref, page_ids: Ref, page_starts: Ref, lengths: Ref, *rest: Any
+    ) -> None:
         out, log_weights, buffers, staged_weights = rest
         seq, head, split = (lax.axis_index(name) for name in ("seq", "head", "split"))
         length = lengths[seq]

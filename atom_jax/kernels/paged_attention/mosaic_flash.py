@@ -124,7 +124,7 @@ def flash(
                 )
 
     @pl.loop(0, jnp.minimum(stages, end_tile - first_tile))
-    def _(stage: Scalar) -> None:
+    def fill_pipeline(stage: Scalar) -> None:
         fetch(first_tile + stage, stage)
 
     before_first_tile()
@@ -157,7 +157,7 @@ def flash(
 
         # Zero times a stale NaN is NaN, so masking the scores is not enough.
         @pl.when((index + 1) * tile > context.length)
-        def _() -> None:
+        def zero_stale_values() -> None:
             live = iota((tile, head_dim), 0) < context.length - index * tile
             values[...] = jnp.where(live, values[...], jnp.zeros((), dtype))
             plgpu.commit_smem()

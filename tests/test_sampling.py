@@ -1,0 +1,281 @@
+"""The sampler's stages against NumPy, and its options through the engine."""
+
+import collections
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+import tiny
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+from scipy.special import softmax
+
+import atom_jax
+from atom_jax import SamplingParams
+from atom_jax.requests import Request
+from atom_jax.sampling import controls, draw, filters
+
+VOCAB = 24
+
+
+def numpy_distribution(logits, options):
+    """The textbook way, with a sort."""
+    probs = softmax(logits.astype(np.float64) / options.temperature)
+    probs[probs < options.min_p * probs.max()] = 0
+    order = np.argsort(-logits)
+    if options.top_k > 0:
+        probs[order[options.top_k :]] = 0
+    probs /= probs.sum()
+    if options.top_p < 1:
+        probs[order[np.cumsum(probs[order]) - probs[order] >= options.top_p]] = 0
+    return probs / probs.sum()
+
+
+def packed_rows(each):
+    records = controls.blank_records(len(each), len(each))
+    for row, options in enumerate(each):
+        request = Request(row, (0,), 1, sampling=options, key=controls.request_key(row))
+        records[row] = controls.record_of(request, row)
+    return records
+
+
+def filtered(logits, records):
+    logits = filters.keep_top_k(logits, controls.pack(records), num_tokens=VOCAB)
+    return filters.keep_top_p(logits, controls.pack(records), num_tokens=VOCAB)
+
+
+def sample(logits, records):
+    rows = len(records)
+    arrays = filtered(logits, records), np.ones(rows, bool), np.zeros(rows, np.int32)
+    return np.asarray(
+        draw.draw(*arrays, controls.pack(records), num_tokens=VOCAB, all_greedy=False)
+    )
+
+
+@pytest.mark.parametrize("varying", ["key", "position"])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"temperature": 0.5},
+        {"top_k": 5},
+        {"top_p": 0.8, "temperature": 1.5},
+        {"min_p": 0.1},
+        {"temperature": 2, "min_p": 0.2, "top_k": 9, "top_p": 0.7},
+    ],
+    ids=str,
+)
+def test_draws_follow_the_distribution(fields, varying):
+    rows, options = 8000, SamplingParams(**fields)
+    logits = np.random.default_rng(0).normal(size=VOCAB).astype(np.float32)
+    records = packed_rows([options] * rows)
+    if varying == "position":
+        records["key_high"], records["key_low"], records["position"] = 1, 2, np.arange(rows)
+    counts = np.bincount(sample(np.tile(logits, (rows, 1)), records), minlength=VOCAB)
+    expected = numpy_distribution(logits, options) * rows
+    assert not counts[expected == 0].any()
+    assert stats.chisquare(counts[expected > 0], expected[expected > 0]).pvalue > 1e-3
+
+
+filter_options = st.builds(
+    SamplingParams,
+    temperature=st.floats(0.5, 5),
+    top_k=st.integers(-1, VOCAB + 5),
+    top_p=st.one_of(st.just(1), st.floats(1e-9, 0.999)),
+    min_p=st.one_of(st.sampled_from([0, 1]), st.floats(1e-4, 1)),
+)
+
+
+@settings(max_examples=150)
+@given(st.lists(filter_options, min_size=4, max_size=4), st.integers(0, 99), st.floats(-50, 50))
+def test_each_row_keeps_exactly_its_own_tokens(each, seed, shift):
+    logits = (np.random.default_rng(seed).normal(size=(4, VOCAB)) * 2 + shift).astype(np.float32)
+    expected = [numpy_distribution(*row) > 0 for row in zip(logits, each, strict=True)]
+    np.testing.assert_array_equal(np.isfinite(filtered(logits, packed_rows(each))), expected)
+
+
+def test_the_best_token_survives_extreme_options():
+    extremes = [{"top_p": 1e-9}, {"top_p": 1e-300}, {"min_p": 1}, {"top_k": 1}]
+    extremes += [{"temperature": 0}, {"temperature": 3e-5}, {"temperature": 1e-40}]
+    extremes += [{"top_k": 10**12, "temperature": 1e-3}]
+    logits = np.random.default_rng(1).permuted(np.tile(np.arange(VOCAB), (8, 1)), axis=1) * 0.1
+    tokens = sample(logits.astype(np.float32), packed_rows([SamplingParams(**f) for f in extremes]))
+    np.testing.assert_array_equal(tokens, logits.argmax(1))
+
+
+def numpy_greedy(params, prompt, options):
+    """The documented order, on logits from the cache-free pass."""
+    tokens, output = np.zeros((1, 64), int), []
+    for position in range(len(prompt), len(prompt) + options.max_tokens):
+        tokens[0, :position] = prompt + output
+        x = np.array(atom_jax.forward(params, tokens)[0, position - 1], np.float64)
+        x[len(tiny.PIECES) :] = -np.inf
+        if options.allowed_token_ids:
+            x[np.setdiff1d(range(len(x)), options.allowed_token_ids)] = -np.inf
+        for token, bias in (options.logit_bias or {}).items():
+            x[token] += bias
+        for token in set(prompt + output):
+            x[token] *= options.repetition_penalty ** -np.sign(x[token])
+        for token, count in collections.Counter(output).items():
+            x[token] -= count * options.frequency_penalty + options.presence_penalty
+        output.append(int(x.argmax()))
+    return output
+
+
+@pytest.mark.parametrize("pages", [64, 6], ids=["roomy", "preempting"])
+def test_penalties_and_biases(params, pages):
+    few = {"allowed_token_ids": list(range(10, 16))}
+    variants = [
+        {"repetition_penalty": 3.0, **few},
+        {"frequency_penalty": 1.5, **few},
+        {"presence_penalty": 2.0, "logit_bias": {11: 2.5, 200: 50}, **few},
+        {},
+        {"frequency_penalty": -0.5, "presence_penalty": -1, "repetition_penalty": 1.3},
+        {"logit_bias": {"7": 9.0}, "frequency_penalty": 2},
+    ]
+    each = [SamplingParams(temperature=0, max_tokens=30, ignore_eos=True, **v) for v in variants]
+    prompts = [[10, 12, *prompt] for prompt in tiny.random_prompts(3, 9, 30, 5, 12, 1)]
+    outputs = tiny.engine(params, num_gpu_blocks_override=pages).generate(prompts, each)
+    assert tiny.ids(outputs) == [numpy_greedy(params, *r) for r in zip(prompts, each, strict=True)]
+
+
+def test_n_samples_differ_repeat_and_share_the_prompt(llm, plans):
+    (prompt,) = tiny.random_prompts(100)
+    (first,), (again,) = (tiny.run(llm, prompt, n=4, seed=1, temperature=1) for _ in range(2))
+    assert len({tuple(sample.token_ids) for sample in first.outputs}) == 4
+    assert [sample.index for sample in first.outputs] == [0, 1, 2, 3]
+    assert again.outputs == first.outputs
+    prefilled = sum(len(chunk.tokens) for plan in plans for chunk in plan.chunks)
+    assert prefilled == 96 + 8 * 4  # each sample owns its last, partial page
+
+
+def test_seeds(params, llm):
+    low, high, negative = (
+        tiny.ids(tiny.run(llm, [[9]], seed=seed, temperature=1)) for seed in (5, 5 + 2**32, -5)
+    )
+    assert low != high != negative != low
+    engines = [tiny.engine(params, seed=seed) for seed in (0, 0, 1)]
+    a, b, c = (tiny.ids(tiny.run(engine, [[9], [9]], temperature=1)) for engine in engines)
+    assert a[0] != a[1]
+    assert a == b != c
+
+
+def test_batching_preemption_and_running_ahead_do_not_change_a_draw(params, plans):
+    prompts = tiny.random_prompts(4, 20, 9, 14, shared=17)
+    fields = {"seed": 3, "temperature": 1.2, "top_p": 0.9, "top_k": 30, "max_tokens": 40}
+    serial = tiny.engine(params, async_scheduling=False)
+    expected = [tiny.ids(tiny.run(serial, prompt, **fields))[0] for prompt in prompts]
+    cramped = tiny.engine(params, num_gpu_blocks_override=6)
+    assert tiny.ids(tiny.run(cramped, prompts, **fields)) == expected
+    assert any(plan.preempted for plan in plans)
+
+
+def test_logprobs_are_the_models_own(params, llm):
+    (prompt,) = tiny.random_prompts(40)
+    fields = {"temperature": 3, "top_k": 50, "presence_penalty": 2, "seed": 0}
+    (completion,) = tiny.run(llm, prompt, max_tokens=24, logprobs=3, **fields)[0].outputs
+    logits = atom_jax.forward(params, np.array([prompt + completion.token_ids]))[0, 39:-1]
+    total = 0
+    for row, token, entry in zip(
+        np.asarray(jax.nn.log_softmax(logits)),
+        completion.token_ids,
+        completion.logprobs,
+        strict=True,
+    ):
+        order = np.argsort(-row).tolist()
+        assert set(entry) == {token, *order[:3]}
+        for other, found in entry.items():
+            assert found.logprob == pytest.approx(row[other], abs=1e-4)
+            assert found.rank == order.index(other) + 1
+        total += row[token]
+    assert completion.cumulative_logprob == pytest.approx(total, abs=1e-3)
+
+
+def test_prompt_logprobs_when_cached_chunked_or_sliced(params, llm):
+    (prompt,) = tiny.random_prompts(300)
+    logprobs = np.asarray(jax.nn.log_softmax(atom_jax.forward(params, np.array([prompt]))[0]))
+    for engine in (llm, llm, tiny.engine(params, max_num_batched_tokens=512)):
+        _, output = tiny.run(engine, [[4], prompt], prompt_logprobs=0, n=2)
+        assert output.prompt_logprobs[0] is None
+        found = [e[t].logprob for e, t in zip(output.prompt_logprobs[1:], prompt[1:], strict=True)]
+        np.testing.assert_allclose(found, logprobs[range(299), prompt[1:]], atol=1e-4)
+
+
+def test_prompt_logprobs_of_a_long_prompt_over_a_large_vocabulary_come_in_slices(
+    folder, monkeypatch
+):
+    from atom_jax.runner import programs
+
+    rows, head = [], programs.head
+    monkeypatch.setattr(
+        programs, "head", lambda *a, **k: (rows.append(k["rows"]), head(*a, **k))[1]
+    )
+    sizes = {"vocab_size": 150_000, "max_position_embeddings": 8000, "num_hidden_layers": 1}
+    params = tiny.load(folder, load_format="dummy", hf_overrides=sizes)
+    llm = tiny.engine(params, max_num_batched_tokens=4096, num_gpu_blocks_override=500)
+    (output,) = tiny.run(llm, tiny.random_prompts(8000), max_tokens=0, prompt_logprobs=0)
+    assert len(output.prompt_logprobs) == 8000
+    assert max(rows) == 128
+
+
+def test_float16_at_any_temperature(folder):
+    llm = tiny.engine(atom_jax.load(folder, dtype="float16"))
+    each = [SamplingParams(temperature=t, logprobs=0, ignore_eos=True) for t in (0, 3e-5, 1)]
+    greedy, cold, warm = (output.outputs[0] for output in llm.generate([[5, 6, 7]] * 3, each))
+    assert greedy.token_ids == cold.token_ids != warm.token_ids
+    assert np.isfinite([c.cumulative_logprob for c in (greedy, cold, warm)]).all()
+
+
+def test_logits_that_are_not_finite_end_that_request_alone(params, llm, caplog):
+    weights = jax.tree.map(np.array, params.weights)
+    weights["embed"]["tokens"][251] = np.inf
+    broken = tiny.engine(dataclasses.replace(params, weights=weights))
+    good, bad = tiny.run(broken, [[5, 6, 7], [5, 251, 7]], allowed_token_ids=range(250))
+    assert (bad["finish_reason"], bad["token_ids"], bad.text) == ("error", [], "")
+    assert "bfloat16" in bad["stop_reason"]
+    assert "not finite" in caplog.text
+    assert good.outputs == tiny.run(llm, [5, 6, 7], allowed_token_ids=range(250))[0].outputs
+
+
+@pytest.mark.parametrize("fields", [{"temperature": 0}, {"top_k": 1}, {"min_p": 0.9}], ids=str)
+def test_ids_that_pad_the_output_layer_are_never_sampled(params, fields):
+    llm = tiny.engine(tiny.scripted(params, ["ok", tiny.VOCAB - 1]))
+    (output,) = tiny.run(llm, [tiny.ID["ok"]], max_tokens=1, n=8, **{"temperature": 1} | fields)
+    assert all(sample.token_ids[0] < len(tiny.PIECES) for sample in output.outputs)
+    assert {sample.finish_reason for sample in output.outputs} == {"length"}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"temperature": float("nan")},
+        {"temperature": -1},
+        {"temperature": "hot"},
+        {"top_p": 0},
+        {"top_p": 1.1},
+        {"top_k": -2},
+        {"top_k": 1.5},
+        {"min_p": 2},
+        {"n": 0},
+        {"seed": 0.5},
+        {"max_tokens": -1},
+        {"min_tokens": 17},
+        {"presence_penalty": 3},
+        {"repetition_penalty": 0},
+        {"logprobs": True},
+        {"logit_bias": {1: float("inf")}},
+        {"logit_bias": {-1: 1}},
+        {"allowed_token_ids": []},
+        {"stop": [""]},
+        {"stop": [13]},
+        {"stop_token_ids": 13},
+        {"ignore_eos": "no"},
+        {"detokenize": False, "stop": "x"},
+    ],
+    ids=str,
+)
+def test_a_bad_field_is_refused_by_name(fields):
+    with pytest.raises((ValueError, TypeError), match=next(iter(fields))):
+        SamplingParams(**fields)
