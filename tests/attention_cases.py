@@ -22,6 +22,7 @@ class Case:
     window: int | None = None
     dtype: str = "bfloat16"
     shared_pages: int = 0  # that every sequence begins with
+    padding: tuple[int, int] = (1, 5)  # sequences, and tokens
 
     @property
     def scale(self):
@@ -31,8 +32,10 @@ class Case:
         """Returns the op's three arguments and the expected result."""
         rng = np.random.default_rng(seed)
         decode_only = all(queries == 1 for queries, _ in self.sequences)
-        query_lens, context_lens = np.array([*self.sequences, (0, 0)], np.int32).T
-        tokens = len(query_lens) if decode_only else query_lens.sum() + 5
+        query_lens, context_lens = np.array(
+            [*self.sequences, *[(0, 0)] * self.padding[0]], np.int32
+        ).T
+        tokens = len(query_lens) if decode_only else query_lens.sum() + self.padding[1]
         counts = -(-context_lens // self.page_size)
         page_starts = np.cumsum(counts) - counts
         page_ids = rng.permutation(counts.sum() + 2)
@@ -88,6 +91,7 @@ CASES = {
     "mixed-window-float16": Case(MIXED, group=1, window=40, dtype="float16"),
     "mixed-page128": Case(MIXED, group=1, page_size=128),
     "short-prefills": Case(((3, 3), (5, 21), (2, 2)), group=7, window=4),
+    "no-spare-row": Case(((1, 90), (9, 99)), window=20, padding=(0, 182)),
     "decode-shared": Case(((1, 161), (1, 200), (1, 260)), shared_pages=10),
     "mixed-shared": Case(((1, 161), (100, 200), (40, 260)), kv_heads=2, shared_pages=10),
 }

@@ -96,3 +96,12 @@ with pytest.raises(NotImplementedError, match="one device"):
     atom_jax.generate(sharded, [[1]])
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_bfloat16_stays_close_to_float32(folder):
+    ids, positions = tiny.prompt_of("llama")
+    (scored,) = tiny.run(tiny.engine(folder, dtype="bfloat16"), [ids], prompt_logprobs=0)
+    targets = np.take(ids, positions + 1)
+    found = [scored.prompt_logprobs[at + 1][ids[at + 1]].logprob for at in positions]
+    exact = log_softmax(tiny.expected_logits("llama"), axis=-1)[range(len(targets)), targets]
+    assert 1e-4 < np.abs(found - exact).mean() < 0.1

@@ -210,7 +210,7 @@ def test_prompt_logprobs_of_a_long_prompt_over_a_large_vocabulary_come_in_slices
 
     rows, head = [], programs.head
     monkeypatch.setattr(
-        programs, "head", lambda *a, **k: (rows.append(k["rows"]), head(*a, **k))[1]
+        programs, "head", lambda *a, **k: (rows.append(len(a[2])), head(*a, **k))[1]
     )
     sizes = {"vocab_size": 150_000, "max_position_embeddings": 8000, "num_hidden_layers": 1}
     params = tiny.load(folder, load_format="dummy", hf_overrides=sizes)

@@ -44,7 +44,7 @@ class LLMEngine:
         self._job_numbers = itertools.count()
         self._by_hand: dict[str, Job] = {}
         self._updates: dict[Job, None] = {}
-        logger.info("%r", self)
+        logger.info(repr(self))  # as text: a kept log record would keep the engine alive
         if running.compiles_at_startup:
             engine.warm_up()
         engine.ready()

@@ -7,6 +7,8 @@ from atom_jax.engine.loop import Engine
 from atom_jax.outputs import RequestOutput
 from atom_jax.progress import progress_bar
 
+_REDRAW_SECONDS = 0.1
+
 
 def run_jobs(engine: Engine, jobs: list[Job], use_tqdm: bool) -> list[RequestOutput]:
     """However this call ends, none of its jobs stays in the engine."""
@@ -31,7 +33,7 @@ def run_jobs(engine: Engine, jobs: list[Job], use_tqdm: bool) -> list[RequestOut
                 if use_tqdm:
                     tokens |= {job: sum(len(s.token_ids) for s in job.samples) for job in changed}
                     now = time.perf_counter()
-                    if now - shown_at > bar.mininterval or not unfinished:
+                    if now - shown_at > _REDRAW_SECONDS or not unfinished:
                         rate, shown_at = sum(tokens.values()) / (now - started), now
                         bar.set_postfix_str(f"{rate:,.0f} tokens/s, {backend}", refresh=False)
                     bar.update(len(done))

@@ -32,6 +32,13 @@ def pack_step(plan: Plan, bucket: Bucket) -> Int[np.ndarray, " packed"]:
     return packed
 
 
+def row_ends(plan: Plan, rows: int) -> Int[np.ndarray, " rows"]:
+    """Where each row's last token lies among the step's."""
+    index = np.zeros(rows, np.int32)
+    index[: plan.num_rows] = plan.counts.cumsum() - 1
+    return index
+
+
 def pack_controls(plan: Plan, by_slot: Records, rows: int) -> Records:
     """The sampling options of each row. One that is still in prefill samples nothing."""
     records = blank_records(rows, len(by_slot))

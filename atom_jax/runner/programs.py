@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from atom_jax.kernels.paged_attention import AttentionBackend, RaggedBatch
@@ -33,10 +34,16 @@ class StepShape(NamedTuple):
 
 
 class Pool(NamedTuple):
-    """The page table stays on the device, so a step uploads only the entries that are new."""
+    """What a forward pass updates in place.
+
+    The page table stays on the device, so a step uploads only the entries that are new. `hidden`
+    is here so that the pass has no fresh output: XLA uses outputs as scratch space, and must patch
+    its CUDA graph wherever an address differs from the last step's.
+    """
 
     layers: list[Pages]
     page_table: Int[Array, " slots_times_width"]
+    hidden: Float[Array, "max_tokens embed"]  # the last layer's output for the step's tokens
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -70,16 +77,16 @@ def _begin(
     # Decodes come first, so a decode's token and its row have the same index.
     sampled = jnp.pad(last_tokens[slots], (0, bucket.tokens - bucket.rows))
     tokens = jnp.where(tokens == FROM_DEVICE, sampled, tokens)
-    return Paged(batch, kv_slots, backend), *transformer.embed(config, weights, tokens, positions)
+    # The barrier keeps each layer from working these out of `packed` again.
+    attending = lax.optimization_barrier(Paged(batch, kv_slots, backend))
+    return attending, *transformer.embed(config, weights, tokens, positions)
 
 
-@functools.partial(jax.jit, static_argnames="num_slots")
-def _last_of_each_row(
-    x: Float[Array, "tokens embed"], batch: RaggedBatch, *, num_slots: int
-) -> Float[Array, "slots embed"]:
-    """One shape for all buckets, so that the head is compiled by row count alone."""
-    last = x[jnp.maximum(batch.query_starts + batch.query_lens - 1, 0)]
-    return jnp.pad(last, ((0, num_slots - len(last)), (0, 0)))
+@functools.partial(jax.jit, donate_argnums=0)
+def _keep(
+    hidden: Float[Array, "max_tokens embed"], x: Float[Array, "tokens embed"]
+) -> Float[Array, "max_tokens embed"]:
+    return lax.dynamic_update_slice(hidden, x, (0, 0))
 
 
 def forward_in_parts(
@@ -90,15 +97,14 @@ def forward_in_parts(
     *,
     shape: StepShape,
     call: Callable[..., Any] = operator.call,
-) -> tuple[Pool, Float[Array, "tokens embed"], Float[Array, "slots embed"]]:
-    """Run the layers. Returns the pool, every token's hidden state, and each row's last."""
+) -> Pool:
+    """Run the step's tokens through the layers, each part by way of `call`."""
     inputs = {"embed": weights["embed"]}, pool.page_table, last_tokens, packed
     attending, x, rotation = call(_begin, *inputs, shape=shape)
     x, layers = transformer.run_layers(
         shape.config, weights, x, rotation, attending, pool.layers, call=call
     )
-    last = call(_last_of_each_row, x, attending.batch, num_slots=len(last_tokens))
-    return Pool(layers, attending.batch.page_ids), x, last
+    return Pool(layers, attending.batch.page_ids, call(_keep, pool.hidden, x))
 
 
 forward = jax.jit(
@@ -106,17 +112,14 @@ forward = jax.jit(
 )
 
 
-@jax.jit
-def take_rows(
-    hidden: Float[Array, "tokens embed"], index: Int[Array, " rows"]
-) -> Float[Array, "rows embed"]:
-    return hidden[index]
-
-
-@functools.partial(jax.jit, static_argnames=("config", "rows"), compiler_options=_CUBLAS)
+@functools.partial(jax.jit, static_argnames="config", compiler_options=_CUBLAS)
 def head(
-    weights: Weights, hidden: Float[Array, "any embed"], *, config: ModelConfig, rows: int
+    weights: Weights,
+    hidden: Float[Array, "max_tokens embed"],
+    index: Int[Array, " rows"],
+    *,
+    config: ModelConfig,
 ) -> tuple[Logits, Bool[Array, " rows"]]:
-    """The logits of the first `rows`, and whether each row's are all finite."""
-    logits = transformer.head(config, weights, hidden[:rows])
+    """The logits after the step's tokens at `index`, and whether each row's are all finite."""
+    logits = transformer.head(config, weights, hidden[index])
     return logits, jnp.isfinite(logits).all(-1)

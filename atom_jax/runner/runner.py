@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Float, Int
 
-from atom_jax.kernels.paged_attention import pages_shape
+from atom_jax.kernels.paged_attention.layout import pages_dtype, pages_shape
 from atom_jax.models.transformer import Weights
 from atom_jax.runner import packing, programs
 from atom_jax.runner.programs import Pool
@@ -48,8 +48,11 @@ class Runner:
         config, slots = spec.config, spec.max_num_seqs
         self.table_width = min(num_pages, -(-config.context_length // spec.page_size))
         shape = pages_shape(num_pages, config.num_kv_heads, spec.page_size, config.head_dim)
-        layers = [self._zeros(shape, spec.dtype) for _ in config.layers]
-        self.pool = Pool(layers, self._zeros((slots * self.table_width,), np.int32))
+        stored = pages_dtype(spec.dtype, spec.device.platform)
+        layers = [self._zeros(shape, stored) for _ in config.layers]
+        table = self._zeros((slots * self.table_width,), np.int32)
+        hidden = self._zeros((spec.max_num_batched_tokens, config.hidden_size), spec.dtype)
+        self.pool = Pool(layers, table, hidden)
         self.last_tokens = self._zeros((slots,), np.int32)
         self.records = controls.blank_records(slots, slots)
         self.buckets_met: set[Bucket] = set()
@@ -85,10 +88,11 @@ class Runner:
         for writes in packing.pack_table_writes(plan.admitted, self.table_width):
             self.write_table(writes)
         bucket = self.bucket_for(plan)
-        hidden, last_hidden = self.forward(weights, bucket, packing.pack_step(plan, bucket))
-        records = packing.pack_controls(plan, self.records, self.spec.rows_for(plan.num_rows))
-        logprobs = self.sample(weights, last_hidden, records, Stages.of(records))
-        scores = list(self._score_prompts(weights, hidden, plan))
+        self.forward(weights, bucket, packing.pack_step(plan, bucket))
+        rows = self.spec.rows_for(plan.num_rows)
+        records = packing.pack_controls(plan, self.records, rows)
+        logprobs = self.sample(weights, packing.row_ends(plan, rows), records, Stages.of(records))
+        scores = list(self._score_prompts(weights, plan))
         return Launched(plan, self.last_tokens, logprobs, scores)
 
     def _admit(self, admission: Admission) -> None:
@@ -108,30 +112,22 @@ class Runner:
         table = self._call(programs.write_table, self.pool.page_table, writes)
         self.pool = self.pool._replace(page_table=table)
 
-    def forward(
-        self, weights: Weights, bucket: Bucket, packed: Int[np.ndarray, " packed"]
-    ) -> tuple[Float[Array, "tokens embed"], Float[Array, "slots embed"]]:
+    def forward(self, weights: Weights, bucket: Bucket, packed: Int[np.ndarray, " packed"]) -> None:
         spec = self.spec
-        arrays = weights, self.pool, self.last_tokens, packed
+        arrays: tuple[Any, ...] = weights, self.pool, self.last_tokens, packed
         shape = programs.StepShape(spec.config, bucket, spec.page_size, spec.backend)
         if spec.device.platform == "cpu":  # launches are cheap there, and one layer compiles fast
-            results = programs.forward_in_parts(*arrays, shape=shape, call=self._call)
+            self.pool = programs.forward_in_parts(*arrays, shape=shape, call=self._call)
         else:
-            results = self._call(programs.forward, *arrays, shape=shape)
-        self.pool, hidden, last_hidden = results
+            self.pool = self._call(programs.forward, *arrays, shape=shape)
         self.buckets_met.add(bucket)
-        return hidden, last_hidden
 
     def sample(
-        self,
-        weights: Weights,
-        hidden: Float[Array, "slots embed"],
-        records: Records,
-        stages: Stages,
+        self, weights: Weights, index: Int[np.ndarray, " rows"], records: Records, stages: Stages
     ) -> Logprobs | None:
-        """Draw a token for each row into `last_tokens`, from where the next step reads it."""
+        """Draw what follows the tokens at `index` into `last_tokens`, for the next step to read."""
         packed, static = controls.pack(records), {"num_tokens": self.spec.num_tokens}
-        raw, finite = self._head(weights, hidden, len(records))
+        raw, finite = self._head(weights, index)
         logits = raw
         if stages.adjust:
             logits = self._call(history.adjust, logits, self.history, packed)
@@ -147,37 +143,26 @@ class Runner:
             return None
         return self._logprobs(raw, self.last_tokens, records["slot"].copy(), stages.logprobs)
 
-    def score(
-        self,
-        weights: Weights,
-        hidden: Float[Array, "tokens embed"],
-        first: int,
-        targets: tuple[int, ...],
-        top: int,
-    ) -> Logprobs:
-        """Logprobs of up to `SCORED_ROWS` targets, from the hidden states at `first` and after."""
+    def score(self, weights: Weights, first: int, targets: tuple[int, ...], top: int) -> Logprobs:
+        """Logprobs of up to `SCORED_ROWS` targets, after the step's tokens from `first` on."""
         index, padded = np.arange(SCORED_ROWS, dtype=np.int32), np.zeros(SCORED_ROWS, np.int32)
         padded[: len(targets)] = targets
-        rows = self._call(programs.take_rows, hidden, index + first)
-        return self._logprobs(self._head(weights, rows, SCORED_ROWS)[0], padded, index, top)
+        return self._logprobs(self._head(weights, index + first)[0], padded, index, top)
 
-    def _score_prompts(
-        self, weights: Weights, hidden: Float[Array, "tokens embed"], plan: Plan
-    ) -> Iterator[PromptScores]:
+    def _score_prompts(self, weights: Weights, plan: Plan) -> Iterator[PromptScores]:
         first = plan.num_decodes
         for chunk in plan.chunks:
             for offset in range(0, len(chunk.targets), SCORED_ROWS):
                 targets = chunk.targets[offset : offset + SCORED_ROWS]
                 top = chunk.request.sampling.prompt_logprobs or 0
-                scores = self.score(weights, hidden, first + offset, targets, top)
-                if offset:  # each slice in flight holds its logits, so let none pile up
-                    jax.block_until_ready(scores)
+                scores = self.score(weights, first + offset, targets, top)
+                jax.block_until_ready(scores)  # each slice in flight holds its logits
                 yield PromptScores(chunk.request.id, chunk.start + offset + 1, len(targets), scores)
             first += len(chunk.tokens)
 
-    def _head(self, weights: Weights, hidden: Float[Array, "any embed"], rows: int) -> Any:
+    def _head(self, weights: Weights, index: Int[np.ndarray, " rows"]) -> Any:
         ends = {"embed": weights["embed"], "head": weights["head"]}  # each argument costs time
-        return self._call(programs.head, ends, hidden, config=self.spec.config, rows=rows)
+        return self._call(programs.head, ends, self.pool.hidden, index, config=self.spec.config)
 
     def _logprobs(self, logits: Any, tokens: Any, index: Any, top: int) -> Logprobs:
         width = self.spec.max_logprobs if top else 0

@@ -19,16 +19,16 @@ def rehearse(runner: Runner, weights: Weights) -> None:
     """Launch each program on padding alone, which changes no page."""
     spec = runner.spec
     for bucket in spec.buckets():
-        hidden, last_hidden = runner.forward(weights, bucket, packing.blank_step(bucket))
-        runner.score(weights, hidden, 0, (), top=0)
-    runner.score(weights, hidden, 0, (), top=1)
+        runner.forward(weights, bucket, packing.blank_step(bucket))
+    for top in (0, 1):
+        runner.score(weights, 0, (), top)
     runner.write_table(packing.blank_table_writes())
     vocab = spec.config.vocab_size
     runner.set_history(0, np.zeros(vocab, np.int32), np.zeros(vocab, np.float32))
     for rows in spec.row_counts:
-        records = blank_records(rows, spec.max_num_seqs)
-        runner.sample(weights, last_hidden, records, Stages(True, True, True, False, logprobs=1))
-        runner.sample(weights, last_hidden, records, Stages(False, False, False, True, logprobs=0))
+        index, records = np.zeros(rows, np.int32), blank_records(rows, spec.max_num_seqs)
+        runner.sample(weights, index, records, Stages(True, True, True, False, logprobs=1))
+        runner.sample(weights, index, records, Stages(False, False, False, True, logprobs=0))
 
 
 class _Tracer(Runner):

@@ -94,21 +94,25 @@ def _table(engines: dict[str, Any]) -> str:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    task, engines, failed = _task(arguments), {}, []
-    for name in ("atom_jax", *arguments.peer):
+    task, names = _task(arguments), ["atom_jax", *dict.fromkeys(arguments.peer)]
+    engines: dict[str, Any] = {}
+    report = {
+        "date": str(datetime.date.today()),
+        "cpus": os.cpu_count(),
+        **task,
+        "engines": engines,
+    }
+    for name in names:
         if (result := _measure(name, task)) is None:
             print(f"atom-jax: {name} failed; its error is above.", file=sys.stderr)
-            if name == "atom_jax":
+            if not engines:
                 return 1
-            failed.append(name)
             continue
         engines[name] = result
         task["options"]["dtype"] = engines["atom_jax"]["dtype"]  # "auto" differs between engines
-    today = datetime.date.today().isoformat()
-    text = json.dumps({"date": today, "cpus": os.cpu_count(), **task, "engines": engines}, indent=2)
+        if arguments.out:  # after each engine, so that a peer that hangs loses nothing
+            arguments.out.write_text(json.dumps(report, indent=2) + "\n")
     print(_table(engines), file=sys.stderr)
-    if arguments.out:
-        arguments.out.write_text(text + "\n")
-    else:
-        print(text)
-    return int(bool(failed))
+    if not arguments.out:
+        print(json.dumps(report, indent=2))
+    return int(len(engines) < len(names))

@@ -59,6 +59,11 @@ def pages_shape(num_pages: int, kv_heads: int, page_size: int, head_dim: int) ->
     return num_pages, kv_heads, 2, page_size, head_dim
 
 
+def pages_dtype(dtype: jnp.dtype, platform: str) -> jnp.dtype:
+    """A CPU keeps bfloat16 as bits, or XLA would widen the whole pool to update one row."""
+    return jnp.dtype(jnp.uint16) if platform == "cpu" and dtype == jnp.bfloat16 else dtype
+
+
 def write_pages(
     pages: Pages,
     keys_values: Float[Array, "tokens kv_heads 2 head_dim"],
@@ -70,6 +75,9 @@ def write_pages(
     flat = pages.reshape(-1, head_dim)
     page, offset = slots[:, None] // page_size, slots[:, None] % page_size
     rows = (page * 2 * kv_heads + jnp.arange(2 * kv_heads)) * page_size + offset
-    rows = jnp.where(slots[:, None] < 0, len(flat), rows)  # JAX would wrap a negative index
-    updates = keys_values.reshape(-1, head_dim).astype(pages.dtype)
-    return flat.at[rows.ravel()].set(updates, mode="drop").reshape(pages.shape)
+    # Padding goes past the end, each row to a place of its own: JAX would wrap a negative index,
+    # and a GPU needs atomic writes unless the rows are known to differ.
+    nowhere = len(flat) + jnp.arange(rows.size).reshape(rows.shape)
+    rows = jnp.where(slots[:, None] < 0, nowhere, rows).ravel()
+    updates = keys_values.reshape(-1, head_dim).view(pages.dtype)
+    return flat.at[rows].set(updates, mode="drop", unique_indices=True).reshape(pages.shape)

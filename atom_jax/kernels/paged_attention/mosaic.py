@@ -46,7 +46,8 @@ def attend(
     lengths = jnp.where(decoding, batch.context_lens, 0)
     single = queries.at[rows].get(mode="clip")
     decoded = _decode(single, pieces, batch, lengths, scale, window, tiles)
-    return out.at[jnp.where(decoding, rows, len(out))].set(decoded, mode="drop")
+    rows = jnp.where(decoding, rows, len(out) + jnp.arange(len(rows)))
+    return out.at[rows].set(decoded, mode="drop", unique_indices=True)
 
 
 def _first_tile(position: Scalar, window: int | None, tiles: Tiles) -> Scalar:
@@ -144,6 +145,7 @@ def _prefill(
     edges = jnp.arange(blocks, dtype=jnp.int32) * ROWS
     spans = jnp.stack([batch.sequence_of(edges), batch.sequence_of(edges + ROWS - 1) + 1])
     spans = jnp.minimum(spans, jnp.count_nonzero(batch.query_lens))
+    spans = jnp.where(edges < batch.query_lens.sum(), spans, 0)  # blocks of padding visit none
     table = jnp.stack([batch.query_starts, batch.query_lens, batch.context_lens, batch.page_starts])
 
     def body(

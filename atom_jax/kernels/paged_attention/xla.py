@@ -122,7 +122,7 @@ def _flash(
     state: _Softmax,
 ) -> _Softmax:
     """Continue `state` from `first_tile` up to each query's position, which is -1 for padding."""
-    seqs, block, kv_heads, group, head_dim = q.shape
+    seqs, block, kv_heads, group, _ = q.shape
     tile, window = context.tile, context.window
     ends = positions.max(1) + 1
     if window:
@@ -142,7 +142,7 @@ def _flash(
         ids = context.page_ids(page_starts, first_tiles + step)
         key_rows = (ids[:, None, :] * kv_heads + jnp.arange(kv_heads)[:, None]) * 2
         keys, values = (
-            head_pages.at[rows].get(mode="clip").reshape(seqs, kv_heads, tile, head_dim)
+            head_pages.at[rows].get(mode="clip").view(q.dtype).reshape(seqs, kv_heads, tile, -1)
             for rows in (key_rows, key_rows + 1)
         )
         seen = (first_tiles + step)[:, None] * tile + jnp.arange(tile)

@@ -1,0 +1,64 @@
+"""The host's cost of a step of 256 running requests: schedule, pack and commit, with no model.
+
+python benchmarks/scheduler.py
+"""
+
+import random
+import statistics
+import time
+
+import numpy as np
+
+from atom_jax import scheduler
+from atom_jax.requests import Request
+from atom_jax.runner import packing
+from atom_jax.runner.spec import Bucket
+from atom_jax.sampling.controls import blank_records, pack
+
+RUNNING, STEPS, ROUNDS = 256, 200, 5
+SETTINGS = {
+    "256 running": {},
+    "100,000 waiting": {"waiting": 100_000},
+    "pool 10 times larger": {"pages": 1_000_000},
+    "texts 10 times longer": {"pages": 1_000_000, "length": 5000},
+}
+
+
+def decoding_state(waiting: int = 0, pages: int = 100_000, length: int = 500) -> scheduler.State:
+    rng = random.Random(0)
+    state = scheduler.new_state(scheduler.SchedulerConfig(num_pages=pages))
+    for index in range(RUNNING + waiting):
+        size = length + index % 16 if index < RUNNING else 20
+        prompt = tuple(rng.choices(range(10_000), k=size))
+        state = scheduler.add(state, Request(index, prompt, 1000, frozenset({0})))
+    while True:
+        state, plan = scheduler.schedule(state)
+        state, _ = scheduler.commit(state, plan, np.ones(plan.num_rows, np.int32))
+        if plan.num_decodes == RUNNING:
+            return state
+
+
+def milliseconds_a_step(state: scheduler.State) -> float:
+    """The mean, so that garbage collection counts. Commits come a step late, as in the engine."""
+    bucket, records = Bucket(RUNNING, RUNNING, True), blank_records(RUNNING, RUNNING)
+    tokens = np.random.default_rng(0).integers(1, 10_000, (STEPS, RUNNING), np.int32)
+    state, last = scheduler.schedule(state)
+    started = time.perf_counter()
+    for sampled in tokens:
+        state, plan = scheduler.schedule(state)
+        packing.pack_step(plan, bucket)
+        packing.row_ends(plan, RUNNING)
+        pack(packing.pack_controls(plan, records, RUNNING))
+        state, events = scheduler.commit(state, last, sampled)
+        last = plan
+    seconds = time.perf_counter() - started
+    assert len(events.tokens) == RUNNING
+    return seconds / STEPS * 1e3
+
+
+if __name__ == "__main__":
+    states = {name: decoding_state(**setting) for name, setting in SETTINGS.items()}
+    # Taking turns spreads any noise of the machine over all settings.
+    rounds = [{name: milliseconds_a_step(states[name]) for name in states} for _ in range(ROUNDS)]
+    for name in states:
+        print(f"{name:<24}{statistics.median(times[name] for times in rounds):.2f} ms")
