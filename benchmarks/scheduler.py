@@ -21,38 +21,43 @@ SETTINGS = {
     "100,000 waiting": {"waiting": 100_000},
     "pool 10 times larger": {"pages": 1_000_000},
     "texts 10 times longer": {"pages": 1_000_000, "length": 5000},
+    # About every other step, one request ends and a prompt of 500 tokens takes its place.
+    "with turnover": {"waiting": 2000, "turnover": True},
 }
 
 
-def decoding_state(waiting: int = 0, pages: int = 100_000, length: int = 500) -> scheduler.State:
+def decoding_state(
+    waiting: int = 0, pages: int = 100_000, length: int = 500, turnover: bool = False
+) -> scheduler.State:
     rng = random.Random(0)
     state = scheduler.new_state(scheduler.SchedulerConfig(num_pages=pages))
     for index in range(RUNNING + waiting):
-        size = length + index % 16 if index < RUNNING else 20
+        size = length + index % 16 if index < RUNNING or turnover else 20
+        max_tokens = rng.randint(100, 1024) if turnover else 2000
         prompt = tuple(rng.choices(range(10_000), k=size))
-        state = scheduler.add(state, Request(index, prompt, 1000, frozenset({0})))
-    while True:
+        state = scheduler.add(state, Request(index, prompt, max_tokens, frozenset({0})))
+    for _ in range(1000):
         state, plan = scheduler.schedule(state)
-        state, _ = scheduler.commit(state, plan, np.ones(plan.num_rows, np.int32))
-        if plan.num_decodes == RUNNING:
-            return state
+        state, _events = scheduler.commit(state, plan, np.ones(plan.num_rows, np.int32))
+    return state
 
 
 def milliseconds_a_step(state: scheduler.State) -> float:
     """The mean, so that garbage collection counts. Commits come a step late, as in the engine."""
-    bucket, records = Bucket(RUNNING, RUNNING, True), blank_records(RUNNING, RUNNING)
+    records = blank_records(RUNNING + 1, RUNNING)
     tokens = np.random.default_rng(0).integers(1, 10_000, (STEPS, RUNNING), np.int32)
     state, last = scheduler.schedule(state)
     started = time.perf_counter()
     for sampled in tokens:
         state, plan = scheduler.schedule(state)
-        packing.pack_step(plan, bucket)
+        list(packing.pack_table_writes(plan.admitted, width=512))
+        packing.pack_step(plan, Bucket(max(plan.num_tokens, RUNNING), RUNNING, not plan.chunks))
         packing.row_ends(plan, RUNNING)
         pack(packing.pack_controls(plan, records, RUNNING))
-        state, events = scheduler.commit(state, last, sampled)
+        state, events = scheduler.commit(state, last, sampled[: last.num_rows])
         last = plan
     seconds = time.perf_counter() - started
-    assert len(events.tokens) == RUNNING
+    assert len(events.tokens) > RUNNING - 5
     return seconds / STEPS * 1e3
 
 

@@ -68,8 +68,10 @@ def check_pages(state):
     free = [*pool.free, *range(pool.untouched, pool.size)]
     assert sorted([*free, *evictable, *held]) == list(range(pool.size))
     assert pool.available == len(free) + len(evictable)
-    assert all(count == pool.users.get(page, 1) for page, count in held.items())
-    assert set(pool.hash_of.keys()) == {*pool.users.keys(), *evictable}
+    assert all(count == 1 + pool.sharers.get(page, 0) for page, count in held.items())
+    assert not any(pool.sharers.get(page) for page in [*free, *evictable])
+    assert {*evictable, *(page for page in held if held[page] > 1)} <= set(pool.hash_of.keys())
+    assert not any(page in pool.hash_of for page in free)
     assert {page: digest for digest, page in pool.page_of.items()} == dict(pool.hash_of.items())
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Int
 
 from atom_jax.runner.spec import Bucket
-from atom_jax.sampling.controls import Records, blank_records
+from atom_jax.sampling.controls import Records
 from atom_jax.scheduler import Admission, Plan
 
 FROM_DEVICE = -1  # in place of a token: the one last sampled in the row's slot
@@ -40,14 +40,14 @@ def row_ends(plan: Plan, rows: int) -> Int[np.ndarray, " rows"]:
 
 
 def pack_controls(plan: Plan, by_slot: Records, rows: int) -> Records:
-    """The sampling options of each row. One that is still in prefill samples nothing."""
-    records = blank_records(rows, len(by_slot))
-    for_rows = records[: plan.num_rows]
-    for_rows[:] = by_slot[plan.slots]
-    for_rows["position"] = plan.starts + plan.counts
+    """Each row's sampling options. `by_slot` ends in a blank one, for rows that draw nothing."""
+    slots = np.full(rows, -1)
+    slots[: plan.num_rows] = plan.slots
     for row, chunk in enumerate(plan.chunks, plan.num_decodes):
         if not chunk.samples:
-            records[row] = blank_records(1, len(by_slot))[0]
+            slots[row] = -1
+    records = by_slot.take(slots)
+    records["position"][: plan.num_rows] = plan.starts + plan.counts
     return records
 
 

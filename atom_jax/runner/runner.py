@@ -54,7 +54,7 @@ class Runner:
         hidden = self._zeros((spec.max_num_batched_tokens, config.hidden_size), spec.dtype)
         self.pool = Pool(layers, table, hidden)
         self.last_tokens = self._zeros((slots,), np.int32)
-        self.records = controls.blank_records(slots, slots)
+        self.records = controls.blank_records(slots + 1, slots)
         self.buckets_met: set[Bucket] = set()
         self._history: history.History | None = None
 

@@ -4,7 +4,7 @@ A page is in exactly one condition:
 
 - free: in `free`, or at `untouched` and above;
 - private: held by one sequence, and unknown to the pool;
-- shared: published under the hash of its contents, and held by `users[page]` sequences;
+- shared: published under the hash of its contents, and held by one sequence plus any `sharers`;
 - evictable: published, held by none, and linked in `lru`.
 """
 
@@ -20,18 +20,17 @@ from rpds import HashTrieMap, List
 _ENDS = -1  # the node that joins the two ends of the circular LRU list
 
 
-def page_hash(parent: bytes, tokens: Iterable[int]) -> bytes:
-    """Names a whole page and, through `parent`, everything before it."""
-    return hashlib.blake2b(parent + array("i", tokens).tobytes(), digest_size=16).digest()
-
-
 def extend_hashes(
     hashes: Sequence[bytes], tokens: Sequence[int], page_size: int
 ) -> tuple[bytes, ...]:
-    """The hash of every whole page of `tokens`, given those of the first pages."""
+    """The hash of every whole page of `tokens`, given those of the first pages.
+
+    A hash covers the one before it, and so names the whole prefix.
+    """
     chain = list(hashes)
     for end in range((len(chain) + 1) * page_size, len(tokens) + 1, page_size):
-        chain.append(page_hash(chain[-1] if chain else b"", tokens[end - page_size : end]))
+        contents = (chain[-1] if chain else b"") + array("i", tokens[end - page_size : end])
+        chain.append(hashlib.blake2b(contents, digest_size=16).digest())
     return tuple(chain)
 
 
@@ -60,7 +59,7 @@ class PagePool(NamedTuple):
     free: List[int] = List()
     page_of: HashTrieMap[bytes, int] = HashTrieMap()
     hash_of: HashTrieMap[int, bytes] = HashTrieMap()
-    users: HashTrieMap[int, int] = HashTrieMap()
+    sharers: HashTrieMap[int, int] = HashTrieMap()
     lru: Lru = HashTrieMap({_ENDS: (_ENDS, _ENDS)})
 
     @property
@@ -70,7 +69,7 @@ class PagePool(NamedTuple):
 
     def allocate(self, count: int) -> tuple[PagePool, list[int]]:
         """Take private pages, evicting only when none is free. `count` must be available."""
-        size, untouched, free, page_of, hash_of, users, lru = self
+        size, untouched, free, page_of, hash_of, sharers, lru = self
         pages = []
         for _ in range(count):
             if free:
@@ -82,16 +81,13 @@ class PagePool(NamedTuple):
                 lru = _unlink(lru, page)
                 page_of, hash_of = page_of.remove(hash_of[page]), hash_of.remove(page)
             pages.append(page)
-        return PagePool(size, untouched, free, page_of, hash_of, users, lru), pages
+        return PagePool(size, untouched, free, page_of, hash_of, sharers, lru), pages
 
     def publish(self, hashed_pages: Iterable[tuple[bytes, int]]) -> PagePool:
         """Offer full private pages to other sequences. A duplicate stays private."""
-        page_of, hash_of, users = self.page_of, self.hash_of, self.users
-        for digest, page in hashed_pages:
-            if digest not in page_of:
-                page_of, hash_of = page_of.insert(digest, page), hash_of.insert(page, digest)
-                users = users.insert(page, 1)
-        return self._replace(page_of=page_of, hash_of=hash_of, users=users)
+        new = {digest: page for digest, page in hashed_pages if digest not in self.page_of}
+        hash_of = self.hash_of.update({page: digest for digest, page in new.items()})
+        return self._replace(page_of=self.page_of.update(new), hash_of=hash_of)
 
     def lookup(self, hashes: Iterable[bytes]) -> list[int]:
         """The pages of the longest published prefix."""
@@ -104,24 +100,23 @@ class PagePool(NamedTuple):
 
     def share(self, pages: Iterable[int]) -> PagePool:
         """Add a user to each of these published pages."""
-        users, lru = self.users, self.lru
+        sharers, lru = {}, self.lru
         for page in pages:
-            if page in users:
-                users = users.insert(page, users[page] + 1)
+            if page in lru:
+                lru = _unlink(lru, page)
             else:
-                users, lru = users.insert(page, 1), _unlink(lru, page)
-        return self._replace(users=users, lru=lru)
+                sharers[page] = self.sharers.get(page, 0) + 1
+        return self._replace(sharers=self.sharers.update(sharers), lru=lru)
 
     def release(self, pages_last_first: Iterable[int]) -> PagePool:
         """Give up a sequence's pages. In this order its tail is evicted before its head."""
-        free, users, unused = self.free, self.users, []
+        free, sharers, unused = self.free, {}, []
         for page in pages_last_first:
-            count = users.get(page)
-            if count is None:
+            if page not in self.hash_of:
                 free = free.push_front(page)
-            elif count > 1:
-                users = users.insert(page, count - 1)
+            elif count := self.sharers.get(page):
+                sharers[page] = count - 1
             else:
-                users = users.remove(page)
                 unused.append(page)
-        return self._replace(free=free, users=users, lru=_append(self.lru, unused))
+        lru = _append(self.lru, unused)
+        return self._replace(free=free, sharers=self.sharers.update(sharers), lru=lru)

@@ -4,7 +4,6 @@ import numpy as np
 from jaxtyping import Int
 from rpds import List
 
-from atom_jax.scheduler.pages import extend_hashes
 from atom_jax.scheduler.plan import Admission, Chunk, Plan
 from atom_jax.scheduler.state import Draft, Seat, State
 
@@ -47,7 +46,7 @@ def schedule(state: State) -> tuple[State, Plan]:
 
 
 def _decoding_slots(draft: Draft) -> Int[np.ndarray, " decodes"]:
-    _, scheduled, given, limit = draft.lengths
+    *_, scheduled, given, limit = draft.lengths
     return np.flatnonzero((scheduled >= given) & (scheduled < limit - 1))
 
 
@@ -60,14 +59,8 @@ def _make_room(draft: Draft) -> tuple[int, ...]:
     preempted = []
     while len(_at_page_edge(draft, _decoding_slots(draft))) > draft.pool.available:
         _, slot = max((seat.sequence.rank, slot) for slot, seat in enumerate(draft.seats) if seat)
-        # A token still on the device is lost; recomputing draws it again.
-        sequence = draft.seat(slot).sequence
-        tokens = (*sequence.tokens, *reversed(list(draft.generated[slot])))
-        hashes = sequence.hashes
-        if draft.config.enable_prefix_caching:
-            hashes = extend_hashes(hashes, tokens, draft.config.page_size)
-        draft.waiting = draft.waiting.push(sequence._replace(tokens=tokens, hashes=hashes))
-        draft.vacate(slot)
+        sequence = draft.vacate(slot)  # a token still on the device is lost, and drawn again
+        draft.waiting = draft.waiting.push(sequence)
         preempted.append(sequence.request.id)
     return tuple(preempted)
 
@@ -76,8 +69,8 @@ def _open_pages(draft: Draft, decodes: Int[np.ndarray, " decodes"]) -> Int[np.nd
     rows = _at_page_edge(draft, decodes)
     draft.pool, pages = draft.pool.allocate(len(rows))
     for slot, page in zip(decodes[rows].tolist(), pages, strict=True):
-        sequence, held, last_hash = draft.seat(slot)
-        draft.seats[slot] = Seat(sequence, held.push_front(page), last_hash)
+        sequence, held = draft.seat(slot)
+        draft.seats[slot] = Seat(sequence, held.push_front(page))
     new_pages = np.full(len(decodes), -1)
     new_pages[rows] = pages
     return new_pages
@@ -98,7 +91,7 @@ def _admit(draft: Draft, budget: int) -> Admission | None:
     if not draft.config.enable_chunked_prefill and len(tokens) - cached > budget:
         return None
     needed = -(-len(tokens) // size) - len(hits)
-    revived = sum(page not in draft.pool.users for page in hits)
+    revived = sum(page in draft.pool.lru for page in hits)
     # A spare page for each running sequence keeps the newcomer from being preempted at once.
     if needed + revived + num_running > draft.pool.available:
         return None
@@ -108,15 +101,14 @@ def _admit(draft: Draft, budget: int) -> Admission | None:
     slot = int(np.argmin(lengths.ticket))
     draft.last_ticket += 1
     limit = len(request.prompt) + request.max_tokens
-    draft.table[:, slot] = draft.last_ticket, cached, len(tokens), limit
-    last_hash = sequence.hashes[-1] if sequence.hashes else b""
-    draft.seats[slot] = Seat(sequence, List(pages[::-1]), last_hash)
+    draft.table[:, slot] = draft.last_ticket, request.id, cached, len(tokens), limit
+    draft.seats[slot] = Seat(sequence, List(pages[::-1]))
     draft.waiting = draft.waiting.remove(request.id)
     return Admission(slot, request, tokens, pages, cached)
 
 
 def _prefill(draft: Draft, slot: int, budget: int) -> Chunk:
-    sequence, pages, _ = draft.seat(slot)
+    sequence, pages = draft.seat(slot)
     request, tokens, size = sequence.request, sequence.tokens, draft.config.page_size
     start = int(draft.lengths.scheduled[slot])
     end = min(len(tokens), start + budget)

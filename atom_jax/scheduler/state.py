@@ -11,7 +11,7 @@ from jaxtyping import Int
 from rpds import List
 
 from atom_jax.requests import Request
-from atom_jax.scheduler.pages import PagePool
+from atom_jax.scheduler.pages import PagePool, extend_hashes
 from atom_jax.scheduler.queue import Sequence, WaitingQueue
 
 # Ranks a request on arrival: the lowest is admitted first and preempted last.
@@ -39,7 +39,6 @@ class Seat(NamedTuple):
 
     sequence: Sequence
     pages: List[int]  # the last first
-    last_hash: bytes  # of its last whole page of committed tokens
 
 
 class Lengths(NamedTuple):
@@ -50,6 +49,7 @@ class Lengths(NamedTuple):
     """
 
     ticket: Int[np.ndarray, " slots"]  # new at each admission, so stale results can be told
+    request_id: Int[np.ndarray, " slots"]
     scheduled: Int[np.ndarray, " slots"]  # tokens whose keys and values some plan has written
     given: Int[np.ndarray, " slots"]  # tokens known at admission
     limit: Int[np.ndarray, " slots"]  # prompt length plus `max_tokens`
@@ -60,7 +60,7 @@ class State:
     config: SchedulerConfig
     pool: PagePool
     waiting: WaitingQueue
-    table: Int[np.ndarray, "4 slots"]  # read-only; its rows are the fields of `Lengths`
+    table: Int[np.ndarray, "fields slots"]  # read-only; its rows are the fields of `Lengths`
     seats: tuple[Seat | None, ...]  # by slot
     generated: tuple[List[int], ...]  # by slot: tokens committed since admission, the last first
     last_id: int = -1
@@ -114,11 +114,27 @@ class Draft:
         assert seat is not None
         return seat
 
-    def vacate(self, slot: int) -> None:
-        self.pool = self.pool.release(self.seat(slot).pages)
+    def vacate(self, slot: int) -> Sequence:
+        """Free a slot. Returns its sequence with all committed tokens, from which it can resume.
+
+        Its generated pages are published here and not as they fill, so that decoding hashes
+        nothing: another prompt seldom holds an answer that is not finished yet.
+        """
+        (sequence, pages), size = self.seat(slot), self.config.page_size
+        tokens = (*sequence.tokens, *reversed(list(self.generated[slot])))
+        hashes = sequence.hashes
+        if self.config.enable_prefix_caching:
+            hashes = extend_hashes(hashes, tokens, size)
+            written = slice(len(sequence.hashes), self.lengths.scheduled[slot] // size)
+            # The last written page may end in a token that was never committed, and has no hash.
+            self.pool = self.pool.publish(
+                zip(hashes[written], list(pages)[::-1][written], strict=False)
+            )
+        self.pool = self.pool.release(pages)
         self.table[:, slot] = 0
         self.seats[slot] = None
         self.generated[slot] = List()
+        return sequence._replace(tokens=tokens, hashes=hashes)
 
     def freeze(self) -> State:
         self.table.flags.writeable = False
