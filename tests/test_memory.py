@@ -70,6 +70,8 @@ def test_generate_takes_at_most_half_of_what_is_free(params, card):
     card(1.3 + 9.5 / 1024)
     with pytest.raises(ValueError, match="416 tokens, but the device has room for 144"):
         atom_jax.generate(params, [5], max_tokens=400)
+    (output,) = atom_jax.generate(params, [5], max_tokens=None, ignore_eos=True)
+    assert (len(output["token_ids"]), output["finish_reason"]) == (4 * 16 - 1, "length")
 
 
 def test_a_pool_that_fragmentation_defeats_is_tried_smaller(params, card, monkeypatch, caplog):

@@ -4,6 +4,7 @@ import dataclasses
 import heapq
 import inspect
 import itertools
+import logging
 import threading
 from typing import Any
 
@@ -16,9 +17,11 @@ from atom_jax.engine.loop import Engine, reclaim_idle_pools
 from atom_jax.engine.offline import run_jobs
 from atom_jax.models import Params
 from atom_jax.outputs import RequestOutput
-from atom_jax.requests import SamplingParams
+from atom_jax.requests import Request, SamplingParams
 from atom_jax.runner import RunnerSpec, memory
 from atom_jax.text.prompts import split_prompts
+
+logger = logging.getLogger("atom_jax")
 
 _SMALLEST_POOL = 256  # pages; small jobs share one size, and so their compilations
 
@@ -68,6 +71,7 @@ def generate(
             # Nothing can tell whether these are the weights that filled the cache.
             engine.weights = params.weights
             engine.reset_prefix_cache()
+            _shorten_to_fit(jobs, engine.max_model_len)
             return run_jobs(engine, jobs, use_tqdm)
         finally:
             engine.weights = {}
@@ -80,16 +84,24 @@ def release() -> None:
             _engines.popitem()[1].drop_pool()
 
 
+def _shorten_to_fit(jobs: list[Job], limit: int) -> None:
+    """`max_tokens=None` means the rest of the context, or of the pool if that is smaller."""
+    samples = (sample for job in jobs for sample in job.samples)
+    if long := [s for s in samples if len(s.request.prompt) + s.request.max_tokens > limit]:
+        logger.warning("The context is lowered to %d tokens, which the KV pool holds.", limit)
+        for sample in long:
+            sample.request = sample.request._replace(max_tokens=limit - len(sample.request.prompt))
+
+
 def _engine_for(
     spec: RunnerSpec, options: EngineOptions, params: Params, jobs: list[Job]
 ) -> Engine:
     """The kept engine for this model, replaced if its pool is too small or its shapes differ."""
-    requests = (sample.request for job in jobs for sample in job.samples)
-    needs = [-(-(len(r.prompt) + r.max_tokens) // spec.page_size) for r in requests]
+    requests = [sample.request for job in jobs for sample in job.samples]
     key = spec.config, spec.dtype, spec.device
     kept = _engines.get(key)
     has_pool = kept is not None and kept.runner is not None
-    pages = _pool_size(spec, options, params, needs, kept.num_pages if kept else 0, has_pool)
+    pages = _pool_size(spec, options, params, requests, kept.num_pages if kept else 0, has_pool)
     # One that is busy between calls was interrupted again while it cleaned up.
     if kept is not None and (kept.spec, kept.num_pages, kept.busy) == (spec, pages, False):
         return kept
@@ -108,16 +120,23 @@ def _pool_size(
     spec: RunnerSpec,
     options: EngineOptions,
     params: Params,
-    needs: list[int],
+    requests: list[Request],
     current: int,
     allocated: bool,
 ) -> int:
     """A power of two that holds a full batch of the longest requests, within half the free memory.
 
-    Only a single request that needs it makes the pool larger than that.
+    Only a request with a stated length that needs it makes the pool larger than that.
     """
+
+    def pages_for(request: Request, open_ended: int) -> int:
+        output = open_ended if request.sampling.max_tokens is None else request.max_tokens
+        return -(-(len(request.prompt) + output) // spec.page_size)
+
+    needs = [pages_for(request, request.max_tokens) for request in requests]
+    longest = max(pages_for(request, open_ended=1) for request in requests)
     batch = max(sum(heapq.nlargest(spec.max_num_seqs, needs)), _SMALLEST_POOL, current)
-    wanted, longest = 1 << (batch - 1).bit_length(), max(needs)
+    wanted = 1 << (batch - 1).bit_length()
     if allocated and batch == current:
         return current
     room = setup.budget(spec, options, params.weights)

@@ -17,8 +17,9 @@ def run_jobs(engine: Engine, jobs: list[Job], use_tqdm: bool) -> list[RequestOut
         job.updates = updates
     unfinished, started = set(jobs), time.perf_counter()
     backend, shown_at = f"{engine.spec.backend.name} attention", started
-    # miniters=0 lets the rate be redrawn while no prompt finishes.
-    with progress_bar("Generating", len(jobs), show=use_tqdm, unit="prompt", miniters=0) as bar:
+    # Redraw while no prompt finishes, and show the mean rate, since they finish in bursts.
+    style = {"unit": "prompt", "miniters": 0, "smoothing": 0}
+    with progress_bar("Generating", len(jobs), show=use_tqdm, **style) as bar:
         try:
             engine.add(jobs)
             tokens: dict[Job, int] = {}
