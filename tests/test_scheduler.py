@@ -231,6 +231,16 @@ def test_the_same_prompt_twice(together, length, cached):
     assert driver.tokens[0] == driver.tokens[1]
 
 
+@pytest.mark.parametrize("max_tokens", [32, 64, 99])
+def test_long_outputs_survive_preemption(max_tokens):
+    driver = Driver(num_pages=max_tokens // 4 + 6, page_size=4)
+    requests = [driver.add([i, i], max_tokens) for i in range(3)]
+    assert any(plan.preempted for plan in driver.drain().plans)
+    driver.add([*requests[2].prompt, *alone(requests[2])], 1)
+    assert driver.drain().cached[-1] == max_tokens // 4 * 4
+    assert [driver.tokens[request.id] for request in requests] == [alone(r) for r in requests]
+
+
 def test_generated_pages_are_cached():
     driver = Driver(num_pages=20, page_size=4)
     request = driver.add([1, 2, 3], 10)

@@ -42,9 +42,9 @@ def commit(
     reasons: dict[int, FinishReason] = {}
     for row in np.flatnonzero(live & ((tokens == FAILED) | (rooms <= 1))).tolist():
         reasons[int(slots[row])] = "error" if tokens[row] == FAILED else "length"
-    generated, seats = draft.generated, cast(list[Seat], draft.seats)
+    draft.append(taken, tokens[rows])
+    seats = cast(list[Seat], draft.seats)
     for slot, token in zip(taken.tolist(), events.tokens, strict=True):
-        generated[slot] = generated[slot].push_front(token)
         if token in seats[slot].sequence.request.stop_token_ids:
             reasons[slot] = "stop"
     for slot, reason in reasons.items():

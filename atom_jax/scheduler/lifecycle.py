@@ -4,22 +4,22 @@ import dataclasses
 from collections.abc import Iterable
 
 import numpy as np
-from rpds import List
 
 from atom_jax.outputs import FinishReason
 from atom_jax.requests import Request
 from atom_jax.scheduler.commit import Events
 from atom_jax.scheduler.pages import PagePool, extend_hashes
 from atom_jax.scheduler.queue import Sequence, WaitingQueue
-from atom_jax.scheduler.state import Draft, Lengths, SchedulerConfig, State
+from atom_jax.scheduler.state import BLOCK, Draft, Lengths, SchedulerConfig, State
 
 
 def new_state(config: SchedulerConfig) -> State:
     slots = config.max_num_seqs
     table = np.zeros((len(Lengths._fields), slots), np.int64)
-    table.flags.writeable = False
+    recent = np.zeros((slots, BLOCK), np.int32)
+    table.flags.writeable = recent.flags.writeable = False
     pool = PagePool(config.num_pages)
-    return State(config, pool, WaitingQueue(), table, (None,) * slots, (List(),) * slots)
+    return State(config, pool, WaitingQueue(), table, (None,) * slots, recent)
 
 
 def add(state: State, request: Request, generated: Iterable[int] = ()) -> State:

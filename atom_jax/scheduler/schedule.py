@@ -69,8 +69,8 @@ def _open_pages(draft: Draft, decodes: Int[np.ndarray, " decodes"]) -> Int[np.nd
     rows = _at_page_edge(draft, decodes)
     draft.pool, pages = draft.pool.allocate(len(rows))
     for slot, page in zip(decodes[rows].tolist(), pages, strict=True):
-        sequence, held = draft.seat(slot)
-        draft.seats[slot] = Seat(sequence, held.push_front(page))
+        sequence, held, blocks = draft.seat(slot)
+        draft.seats[slot] = Seat(sequence, held.push_front(page), blocks)
     new_pages = np.full(len(decodes), -1)
     new_pages[rows] = pages
     return new_pages
@@ -101,14 +101,14 @@ def _admit(draft: Draft, budget: int) -> Admission | None:
     slot = int(np.argmin(lengths.ticket))
     draft.last_ticket += 1
     limit = len(request.prompt) + request.max_tokens
-    draft.table[:, slot] = draft.last_ticket, request.id, cached, len(tokens), limit
+    draft.table[:, slot] = draft.last_ticket, request.id, 0, cached, len(tokens), limit
     draft.seats[slot] = Seat(sequence, List(pages[::-1]))
     draft.waiting = draft.waiting.remove(request.id)
     return Admission(slot, request, tokens, pages, cached)
 
 
 def _prefill(draft: Draft, slot: int, budget: int) -> Chunk:
-    sequence, pages = draft.seat(slot)
+    sequence, pages, _ = draft.seat(slot)
     request, tokens, size = sequence.request, sequence.tokens, draft.config.page_size
     start = int(draft.lengths.scheduled[slot])
     end = min(len(tokens), start + budget)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from rpds import List
 from atom_jax.requests import Request
 from atom_jax.scheduler.pages import PagePool, extend_hashes
 from atom_jax.scheduler.queue import Sequence, WaitingQueue
+
+BLOCK = 32  # generated tokens gather in an array, and move to their seat this many at a time
 
 # Ranks a request on arrival: the lowest is admitted first and preempted last.
 Policy = Callable[[Request], Any]
@@ -39,6 +42,7 @@ class Seat(NamedTuple):
 
     sequence: Sequence
     pages: List[int]  # the last first
+    blocks: List[list[int]] = List()  # generated tokens that have left `State.recent`, likewise
 
 
 class Lengths(NamedTuple):
@@ -50,6 +54,7 @@ class Lengths(NamedTuple):
 
     ticket: Int[np.ndarray, " slots"]  # new at each admission, so stale results can be told
     request_id: Int[np.ndarray, " slots"]
+    generated: Int[np.ndarray, " slots"]  # tokens committed since admission
     scheduled: Int[np.ndarray, " slots"]  # tokens whose keys and values some plan has written
     given: Int[np.ndarray, " slots"]  # tokens known at admission
     limit: Int[np.ndarray, " slots"]  # prompt length plus `max_tokens`
@@ -62,7 +67,7 @@ class State:
     waiting: WaitingQueue
     table: Int[np.ndarray, "fields slots"]  # read-only; its rows are the fields of `Lengths`
     seats: tuple[Seat | None, ...]  # by slot
-    generated: tuple[List[int], ...]  # by slot: tokens committed since admission, the last first
+    recent: Int[np.ndarray, "slots block"]  # read-only; the latest generated tokens
     last_id: int = -1
     last_ticket: int = 0
 
@@ -85,8 +90,10 @@ class State:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, State):
             return NotImplemented
-        same_table = np.array_equal(self.table, other.table)
-        return same_table and vars(self) | {"table": None} == vars(other) | {"table": None}
+        return all(
+            np.array_equal(ours, theirs) if isinstance(ours, np.ndarray) else ours == theirs
+            for ours, theirs in zip(vars(self).values(), vars(other).values(), strict=True)
+        )
 
     def __repr__(self) -> str:
         return (
@@ -105,7 +112,7 @@ class Draft:
         self.table = state.table.copy()
         self.lengths = Lengths(*self.table)
         self.seats = list(state.seats)
-        self.generated = list(state.generated)
+        self.recent = state.recent.copy()
         self.last_id = state.last_id
         self.last_ticket = state.last_ticket
 
@@ -114,18 +121,29 @@ class Draft:
         assert seat is not None
         return seat
 
+    def append(self, slots: Int[np.ndarray, " rows"], tokens: Int[np.ndarray, " rows"]) -> None:
+        """Add a generated token to each slot. Only a row that fills a block costs Python time."""
+        column = self.lengths.generated[slots] % BLOCK
+        self.recent[slots, column] = tokens
+        self.lengths.generated[slots] += 1
+        for slot in slots[column == BLOCK - 1].tolist():
+            sequence, pages, blocks = self.seat(slot)
+            self.seats[slot] = Seat(sequence, pages, blocks.push_front(self.recent[slot].tolist()))
+
     def vacate(self, slot: int) -> Sequence:
         """Free a slot. Returns its sequence with all committed tokens, from which it can resume.
 
         Its generated pages are published here and not as they fill, so that decoding hashes
         nothing: another prompt seldom holds an answer that is not finished yet.
         """
-        (sequence, pages), size = self.seat(slot), self.config.page_size
-        tokens = (*sequence.tokens, *reversed(list(self.generated[slot])))
+        (sequence, pages, blocks), size = self.seat(slot), self.config.page_size
+        latest = self.recent[slot, : self.lengths.generated[slot] % BLOCK].tolist()
+        tokens = (*sequence.tokens, *itertools.chain(*reversed(list(blocks))), *latest)
         hashes = sequence.hashes
         if self.config.enable_prefix_caching:
             hashes = extend_hashes(hashes, tokens, size)
-            written = slice(len(sequence.hashes), self.lengths.scheduled[slot] // size)
+            # From the start: a page kept private as a duplicate may have outlived its twin.
+            written = slice(self.lengths.scheduled[slot] // size)
             # The last written page may end in a token that was never committed, and has no hash.
             self.pool = self.pool.publish(
                 zip(hashes[written], list(pages)[::-1][written], strict=False)
@@ -133,18 +151,17 @@ class Draft:
         self.pool = self.pool.release(pages)
         self.table[:, slot] = 0
         self.seats[slot] = None
-        self.generated[slot] = List()
         return sequence._replace(tokens=tokens, hashes=hashes)
 
     def freeze(self) -> State:
-        self.table.flags.writeable = False
+        self.table.flags.writeable = self.recent.flags.writeable = False
         return State(
             self.config,
             self.pool,
             self.waiting,
             self.table,
             tuple(self.seats),
-            tuple(self.generated),
+            self.recent,
             self.last_id,
             self.last_ticket,
         )
