@@ -237,7 +237,7 @@ def test_long_outputs_survive_preemption(max_tokens):
     requests = [driver.add([i, i], max_tokens) for i in range(3)]
     assert any(plan.preempted for plan in driver.drain().plans)
     driver.add([*requests[2].prompt, *alone(requests[2])], 1)
-    assert driver.drain().cached[-1] == max_tokens // 4 * 4
+    assert driver.drain().cached[-1] == (max_tokens + 1) // 4 * 4
     assert [driver.tokens[request.id] for request in requests] == [alone(r) for r in requests]
 
 
