@@ -258,6 +258,8 @@ baseline = memory("VmRSS")
 params = atom_jax.load({str(tmp_path)!r}, skip_tokenizer_init=True)
 print(memory("VmHWM") - baseline)
 """
-    growth = int(subprocess.check_output([sys.executable, "-c", script]))
+    # Left to itself, glibc keeps a varying share of what was freed.
+    env = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
+    growth = int(subprocess.check_output([sys.executable, "-c", script], env=env))
     weights = sum(tensor.nbytes for tensor in tensors.values())  # a CPU's device is the host
     assert 0.9 * weights < growth < 1.25 * weights

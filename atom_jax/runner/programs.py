@@ -37,8 +37,8 @@ class Pool(NamedTuple):
     """What a forward pass updates in place.
 
     The page table stays on the device, so a step uploads only the entries that are new. `hidden`
-    is here so that the pass has no fresh output: XLA uses outputs as scratch space, and must patch
-    its CUDA graph wherever an address differs from the last step's.
+    is here so that the pass has no fresh output: XLA may use outputs as scratch space, and must
+    patch its CUDA graph wherever an address differs from the last step's.
     """
 
     layers: list[Pages]
