@@ -47,9 +47,10 @@ def generate(
     refuse_unknown(sampling_fields, inspect.signature(SamplingParams).parameters, "sampling field")
     params, prompts = setup.on_one_device(params), split_prompts(prompts)
     if sampling_fields and sampling_params is None:
-        sampling_params = SamplingParams(**sampling_fields)
+        sampling_params, sampling_fields = SamplingParams(**sampling_fields), {}
     each = sampling_for_each(params, sampling_params, len(prompts))
-    each = [dataclasses.replace(options, **sampling_fields) for options in each]
+    if sampling_fields:
+        each = [dataclasses.replace(options, **sampling_fields) for options in each]
     widest = max((max(o.logprobs or 0, o.prompt_logprobs or 0) for o in each), default=0)
     options = EngineOptions(
         attention_backend=attention_backend, max_logprobs=max(widest, EngineOptions.max_logprobs)

@@ -1,17 +1,14 @@
 """Prompts in every form that callers pass, checked and turned into token ids."""
 
-import numbers
 from collections.abc import Iterable, Mapping, Set
 from typing import Any, NamedTuple
+
+from atom_jax.requests import is_integer
 
 
 class Prompt(NamedTuple):
     text: str | None
     token_ids: tuple[int, ...]
-
-
-def _is_token(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
 def _as_list(values: Any) -> list[Any]:
@@ -29,7 +26,7 @@ def split_prompts(prompts: Any) -> list[Any]:
             f"of strings or token lists; got {type(prompts).__name__}"
         )
     items = _as_list(prompts)
-    return [items] if items and all(_is_token(item) for item in items) else items
+    return [items] if items and all(is_integer(item) for item in items) else items
 
 
 def check_text(text: str, label: str) -> None:
@@ -63,7 +60,7 @@ def parse_prompt(prompt: Any, tokenizer: Any, vocab_size: int, label: str) -> Pr
         raise ValueError(f"{label} is empty. Give it at least one token, or leave it out.")
     if set(map(type, ids)) != {int}:
         for position, token in enumerate(ids):
-            if not _is_token(token):
+            if not is_integer(token):
                 raise TypeError(f"{label} has {token!r} at position {position}, not a token id.")
         ids = [int(token) for token in ids]
     if min(ids) < 0 or max(ids) >= vocab_size:
