@@ -9,7 +9,7 @@ from atom_jax.engine import (
     generate,
     release,
 )
-from atom_jax.kernels.paged_attention import register_backend as register_attention_backend
+from atom_jax.kernels import register_attention_backend, register_backend
 from atom_jax.models import Params, forward
 from atom_jax.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
 from atom_jax.requests import SamplingParams
@@ -33,6 +33,7 @@ __all__ = [
     "generate",
     "load",
     "register_attention_backend",
+    "register_backend",
     "release",
 ]
 

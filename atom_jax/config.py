@@ -89,6 +89,11 @@ class EngineOptions:
     enable_chunked_prefill: bool = True
     async_scheduling: bool = True
     attention_backend: str = "auto"
+    kernel_backends: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    disable_cascade_attn: bool = False
+    enable_command_buffers: bool = True
+    num_scheduler_steps: int | None = None
+    reorder_offline: bool = True
     enforce_eager: bool = False
     level: int = 3
     seed: int = 0
@@ -104,13 +109,27 @@ class EngineOptions:
             "max_logprobs",
             "block_size",
             "num_gpu_blocks_override",
+            "num_scheduler_steps",
         ):
             value = getattr(self, name)
             if value is not None and not (_is_integer(value) and value >= 1):
                 raise ValueError(f"{name} must be a positive integer; got {value!r}")
-        for name in ("enable_prefix_caching", "enable_chunked_prefill", "async_scheduling"):
+        for name in (
+            "enable_prefix_caching",
+            "enable_chunked_prefill",
+            "async_scheduling",
+            "disable_cascade_attn",
+            "enable_command_buffers",
+            "reorder_offline",
+        ):
             if getattr(self, name) not in (True, False):
                 raise TypeError(f"{name} must be True or False; got {getattr(self, name)!r}")
+        if not isinstance(self.kernel_backends, Mapping):
+            raise TypeError("kernel_backends must be a dict, such as {'linear': 'xla'}")
+        if "attention" in self.kernel_backends and self.attention_backend != "auto":
+            raise ValueError(
+                "attention_backend and kernel_backends both name attention's: pass one."
+            )
         if self.level not in (0, 1, 2, 3):
             raise ValueError(f"level must be 0, 1, 2 or 3; got {self.level!r}")
         if not _is_integer(self.seed):

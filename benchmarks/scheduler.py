@@ -12,6 +12,7 @@ import numpy as np
 from atom_jax import scheduler
 from atom_jax.requests import Request
 from atom_jax.runner import packing
+from atom_jax.runner.prefixes import Prefixes
 from atom_jax.runner.spec import Bucket
 from atom_jax.sampling.controls import blank_records, pack
 
@@ -44,14 +45,19 @@ def decoding_state(
 
 def milliseconds_a_step(state: scheduler.State) -> float:
     """The mean, so that garbage collection counts. Commits come a step late, as in the engine."""
-    records = blank_records(RUNNING + 1, RUNNING)
+    records, prefixes = blank_records(RUNNING + 1, RUNNING), Prefixes(RUNNING)
     tokens = np.random.default_rng(0).integers(1, 10_000, (STEPS, RUNNING), np.int32)
     state, last = scheduler.schedule(state)
     started = time.perf_counter()
     for sampled in tokens:
         state, plan = scheduler.schedule(state)
+        for admission in plan.admitted:
+            prefixes.enter(admission.slot, admission.pages)
+        plan, shared = prefixes.arrange(plan)
         list(packing.pack_table_writes(plan.admitted, width=512))
-        packing.pack_step(plan, Bucket(max(plan.num_tokens, RUNNING), RUNNING, not plan.chunks))
+        packing.pack_step(
+            plan, shared, Bucket(max(plan.num_tokens, RUNNING), RUNNING, not plan.chunks)
+        )
         packing.row_ends(plan, RUNNING)
         pack(packing.pack_controls(plan, records, RUNNING))
         state, events = scheduler.commit(state, last, sampled[: last.num_rows])

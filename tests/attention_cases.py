@@ -21,7 +21,8 @@ class Case:
     page_size: int = 16
     window: int | None = None
     dtype: str = "bfloat16"
-    shared_pages: int = 0  # that every sequence begins with
+    shared_pages: tuple[int, ...] = ()  # that each sequence has in common with the one before
+    poisoned: int | None = None  # a sequence whose last value is NaN, and so its last result
     padding: tuple[int, int] = (1, 5)  # sequences, and tokens
 
     @property
@@ -46,16 +47,22 @@ class Case:
         queries = 2 * draw(tokens, self.kv_heads, self.group, self.head_dim)  # peaked attention
         shape = pages_shape(len(page_ids), self.kv_heads, self.page_size, self.head_dim)
         pages, expected, row = np.full(shape, np.nan), np.zeros(queries.shape), 0
-        prefix = draw(self.shared_pages * self.page_size, self.kv_heads, 2, self.head_dim)
-        for (count, length), start in zip(self.sequences, page_starts, strict=False):
-            kv, at = draw(length, self.kv_heads, 2, self.head_dim), np.arange(length)
-            kv[: len(prefix)] = prefix
-            page_ids[start : start + self.shared_pages] = page_ids[: self.shared_pages]
+        shared = np.zeros(len(query_lens), int)
+        shared[1 : 1 + len(self.shared_pages)] = self.shared_pages
+        kv = draw(0, self.kv_heads, 2, self.head_dim)
+        for seq, (count, length) in enumerate(self.sequences):
+            start, before, common = page_starts[seq], page_starts[seq - 1], shared[seq]
+            own = draw(length - common * self.page_size, *kv.shape[1:])
+            kv, at = np.concatenate([kv[: common * self.page_size], own]), np.arange(length)
+            if seq == self.poisoned:
+                kv[-1, :, 1] = np.nan
+            page_ids[start : start + common] = page_ids[before : before + common]
             pages[page_ids[start + at // self.page_size], :, :, at % self.page_size] = kv
             expected[row : row + count] = self.dense(queries[row : row + count], kv)
             row += count
         columns = query_lens, context_lens, page_starts, page_ids
-        batch = RaggedBatch(*(jnp.asarray(x, jnp.int32) for x in columns), decode_only)
+        hint = jnp.asarray(shared * self.page_size, jnp.int32) if shared.any() else None
+        batch = RaggedBatch(*(jnp.asarray(x, jnp.int32) for x in columns), decode_only, hint)
         return (jnp.asarray(queries, self.dtype), jnp.asarray(pages, self.dtype), batch), expected
 
     def dense(self, queries, kv):
@@ -92,8 +99,16 @@ CASES = {
     "mixed-page128": Case(MIXED, group=1, page_size=128),
     "short-prefills": Case(((3, 3), (5, 21), (2, 2)), group=7, window=4),
     "no-spare-row": Case(((1, 90), (9, 99)), window=20, padding=(0, 182)),
-    "decode-shared": Case(((1, 161), (1, 200), (1, 260)), shared_pages=10),
-    "mixed-shared": Case(((1, 161), (100, 200), (40, 260)), kv_heads=2, shared_pages=10),
+    "decode-shared": Case(((1, 161), (1, 200), (1, 260)), shared_pages=(10, 10)),
+    "mixed-shared": Case(((1, 161), (100, 200), (40, 260)), kv_heads=2, shared_pages=(10, 10)),
+    "shared-tree": Case(
+        tuple((1, 260 + 3 * seq) for seq in range(11)),
+        group=8,
+        shared_pages=(16, 5, 12, 16, 0, 9, 4, 16, 16, 8),
+        poisoned=2,
+        padding=(0, 0),
+    ),
+    "mixed-poisoned": Case(((1, 70), (1, 90), (30, 40), (1, 9)), poisoned=1, padding=(0, 7)),
 }
 
 # Too slow for the interpreter. Between them they fill a card, with and without split contexts.
@@ -102,5 +117,12 @@ LARGE_CASES = {
     "many-decodes": Case(_RAGGED, kv_heads=8, group=4, head_dim=128),
     "one-long-decode": Case(((1, 9001),), kv_heads=4, group=7, head_dim=128),
     "long-prefill": Case((*_RAGGED[:9], (900, 1500), (333, 333)), kv_heads=3, group=3),
+    "few-shot": Case(
+        tuple((1, 1050 + 3 * seq) for seq in range(70)),
+        kv_heads=8,
+        head_dim=128,
+        shared_pages=(64,) * 69,
+    ),
+    "many-prefills": Case(((700, 700), (1, 5), (1301, 1400), (90, 2000)), kv_heads=8, head_dim=128),
     "long-window": Case(((1, 3000), (700, 2000)), group=7, head_dim=128, window=512),
 }

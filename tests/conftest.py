@@ -25,6 +25,8 @@ def pytest_configure(config):
         import jax
 
         os.environ["JAX_PLATFORMS"] = "cpu"
+        if config.option.markexpr == "mosaic":
+            os.environ["PJRT_NPROC"] = "4"  # an interpreted warpgroup holds a thread while it waits
         jax.config.update("jax_platforms", "cpu")
 
 

@@ -32,7 +32,7 @@ def test_the_public_surface():
     assert " ".join(atom_jax.__all__) == (
         "LLM CheckpointError CompletionOutput LLMEngine Logprob Params RequestMetrics "
         "RequestOutput SamplingParams destroy_distributed_environment destroy_model_parallel "
-        "forward generate load register_attention_backend release"
+        "forward generate load register_attention_backend register_backend release"
     )
     assert all(hasattr(atom_jax, name) for name in atom_jax.__all__)
     assert " ".join(name for name in dir(atom_jax.LLM) if name[0] != "_") == (
@@ -45,7 +45,7 @@ def test_the_public_surface():
         "trust_remote_code use_tqdm"
     )
     assert arguments(atom_jax.generate) == (
-        "params prompts sampling_params use_tqdm attention_backend sampling_fields"
+        "params prompts sampling_params use_tqdm attention_backend kernel_backends sampling_fields"
     )
     assert arguments(SamplingParams) == (
         "n temperature top_p top_k min_p seed presence_penalty frequency_penalty "

@@ -1,6 +1,8 @@
 """One suite for every backend: XLA anywhere, Mosaic in the interpreter, and both on a GPU."""
 
+import collections
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -9,15 +11,16 @@ import pytest
 from attention_cases import CASES, LARGE_CASES, Case
 
 from atom_jax.kernels.paged_attention import (
+    ATTENTION,
     Problem,
     RaggedBatch,
-    choose_backend,
     paged_attention,
     pages_shape,
     write_pages,
 )
 
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+PREFILLS = [name for name, case in CASES.items() if max(case.sequences)[0] > 1]
 
 
 @every_case
@@ -30,10 +33,27 @@ def test_xla_takes_any_shape():
     Case(((1, 9), (40, 90)), head_dim=24, page_size=5).check(paged_attention, backend="xla")
 
 
+@every_case
+def test_triton_in_the_interpreter(case, monkeypatch):
+    from atom_jax.kernels.paged_attention import triton
+
+    monkeypatch.setattr(triton, "multiprocessors", lambda: 5)
+    case.check(triton.attend, tiles=triton.Tiles(rows=16 if case.window else 64))
+
+
 @pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["mosaic", "triton"])
 @pytest.mark.parametrize("case", (CASES | LARGE_CASES).values(), ids=CASES | LARGE_CASES)
-def test_mosaic_on_the_card(case):
-    case.check(paged_attention, backend="mosaic")
+def test_on_the_card(case, backend):
+    case.check(paged_attention, backend=backend)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", PREFILLS)
+def test_the_prefill_kernel_on_the_card(name):
+    from atom_jax.kernels.paged_attention import mosaic
+
+    CASES[name].check(mosaic.attend, tiles=mosaic.Tiles(prefill_above=0))
 
 
 @pytest.mark.gpu
@@ -45,24 +65,29 @@ def test_xla_on_the_card(dtype):
 def race_detector():
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    return plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True))
+    return functools.partial(plgpu.kernel, interpret=plgpu.InterpretGPUParams(detect_races=True))
 
 
 @pytest.mark.mosaic
-@pytest.mark.parametrize(("index", "case"), list(enumerate(CASES.values())), ids=CASES)
-def test_mosaic_in_the_interpreter(index, case):
-    from atom_jax.kernels.paged_attention import mosaic, mosaic_flash
+@pytest.mark.parametrize(
+    ("name", "prefill_above"), [*((name, 512) for name in CASES), *((name, 0) for name in PREFILLS)]
+)
+def test_mosaic_in_the_interpreter(name, prefill_above, monkeypatch):
+    from atom_jax.kernels.paged_attention import mosaic, mosaic_parts, mosaic_prefill, mosaic_stream
 
-    with race_detector():
-        case.check(mosaic.attend, tiles=mosaic_flash.Tiles(max_splits=1 + index % 3))
+    for kernel in (mosaic_prefill, mosaic_stream):
+        monkeypatch.setattr(kernel, "multiprocessors", lambda: 2 + len(name) % 2)
+    monkeypatch.setattr(mosaic_parts, "kernel", race_detector())
+    CASES[name].check(mosaic.attend, tiles=mosaic.Tiles(prefill_above=prefill_above))
 
 
 @pytest.mark.mosaic
-@every_case
-def test_mosaic_lowers_for_cuda(case):
+@pytest.mark.parametrize("name", ["decode-group12-float16", "mixed-page128", "short-prefills"])
+def test_mosaic_lowers_for_cuda(name):
     from atom_jax.kernels.paged_attention import mosaic
 
-    traced = case.jitted(mosaic.attend).trace(*case.build()[0])
+    attend = CASES[name].jitted(mosaic.attend, tiles=mosaic.Tiles(prefill_above=0))
+    traced = attend.trace(*CASES[name].build()[0])
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
@@ -89,40 +114,49 @@ def test_padding_leaves_the_last_slot_intact():
     np.testing.assert_array_equal(write_pages(pages, -jnp.ones((4, 2, 2, 8)), slots), expected)
 
 
-class Hopper:
-    compute_capability, device_kind = "9.0", "H100"
+Card = collections.namedtuple("Card", "compute_capability device_kind")
 
 
 def test_a_named_backend_runs_or_raises():
-    problem = Problem(jax.devices()[0], jnp.bfloat16, 128, 4, 16)
-    assert choose_backend("auto", problem).name == "xla"
+    problem = Problem(jax.devices()[0], jnp.bfloat16, 128, 16)
+    assert ATTENTION.choose("auto", problem).name == "xla"
     with pytest.raises(ValueError, match="Hopper"):
-        choose_backend("mosaic", problem)
-    with pytest.raises(ValueError, match=r"'flash'.*mosaic, xla"):
-        choose_backend("flash", problem)
+        ATTENTION.choose("mosaic", problem)
+    with pytest.raises(ValueError, match=r"'flash'.*mosaic, triton, xla"):
+        ATTENTION.choose("flash", problem)
 
 
 @pytest.mark.mosaic
 @pytest.mark.parametrize(
-    "change", [{"dtype": jnp.float32}, {"head_dim": 80}, {"group": 71}, {"page_size": 24}]
+    ("change", "instead"),
+    [
+        ({"dtype": jnp.float32}, "xla"),
+        ({"head_dim": 80}, "xla"),
+        ({"page_size": 24}, "triton"),
+        ({"device": Card("8.0", "A100")}, "triton"),
+        ({"device": Card("12.0", "RTX 5090")}, "triton"),
+        ({"device": Card("7.5", "T4")}, "xla"),
+        ({"device": Card("gfx942", "MI300X")}, "xla"),
+    ],
 )
-def test_auto_takes_mosaic_on_hopper_where_it_fits(change):
-    problem = Problem(Hopper(), jnp.bfloat16, 128, 7, 16)
-    assert choose_backend("auto", problem).name == "mosaic"
-    assert choose_backend("auto", problem._replace(**change)).name == "xla"
+def test_auto_takes_the_fastest_that_fits(change, instead):
+    problem = Problem(Card("9.0", "H100"), jnp.bfloat16, 128, 16)
+    assert ATTENTION.choose("auto", problem).name == "mosaic"
+    assert ATTENTION.choose("auto", problem._replace(**change)).name == instead
     with pytest.raises(ValueError, match="cannot run"):
-        choose_backend("mosaic", problem._replace(**change))
+        ATTENTION.choose("mosaic", problem._replace(**change))
 
 
 @pytest.mark.mosaic
 def test_the_interpreter_would_report_a_race():
     """Last in the file, because a race leaves the interpreter unusable."""
-    from jax.experimental.pallas import mosaic_gpu as plgpu
 
     def both_threads_write(out):
         out[...] = jnp.zeros(128)
 
     out_type = jax.ShapeDtypeStruct((128,), jnp.float32)
-    with race_detector(), pytest.raises(RuntimeError, match="RACE DETECTED"):
-        kernel = plgpu.kernel(both_threads_write, out_type=out_type, num_threads=2, thread_name="t")
+    with pytest.raises(RuntimeError, match="RACE DETECTED"):
+        kernel = race_detector()(
+            both_threads_write, out_type=out_type, num_threads=2, thread_name="t"
+        )
         kernel().block_until_ready()

@@ -1,4 +1,4 @@
-"""The sampler's stages against NumPy, and its options through the engine."""
+"""The sampler's options, through the engine."""
 
 import collections
 import dataclasses
@@ -7,102 +7,9 @@ import jax
 import numpy as np
 import pytest
 import tiny
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from scipy import stats
-from scipy.special import softmax
 
 import atom_jax
 from atom_jax import SamplingParams
-from atom_jax.requests import Request
-from atom_jax.sampling import controls, draw, filters
-
-VOCAB = 24
-
-
-def numpy_distribution(logits, options):
-    """The textbook way, with a sort."""
-    probs = softmax(logits.astype(np.float64) / options.temperature)
-    probs[probs < options.min_p * probs.max()] = 0
-    order = np.argsort(-logits)
-    if options.top_k > 0:
-        probs[order[options.top_k :]] = 0
-    probs /= probs.sum()
-    if options.top_p < 1:
-        probs[order[np.cumsum(probs[order]) - probs[order] >= options.top_p]] = 0
-    return probs / probs.sum()
-
-
-def packed_rows(each):
-    records = controls.blank_records(len(each), len(each))
-    for row, options in enumerate(each):
-        request = Request(row, (0,), 1, sampling=options, key=controls.request_key(row))
-        records[row] = controls.record_of(request, row)
-    return records
-
-
-def filtered(logits, records):
-    logits = filters.keep_top_k(logits, controls.pack(records), num_tokens=VOCAB)
-    return filters.keep_top_p(logits, controls.pack(records), num_tokens=VOCAB)
-
-
-def sample(logits, records):
-    rows = len(records)
-    arrays = filtered(logits, records), np.ones(rows, bool), np.zeros(rows, np.int32)
-    return np.asarray(
-        draw.draw(*arrays, controls.pack(records), num_tokens=VOCAB, all_greedy=False)
-    )
-
-
-@pytest.mark.parametrize("varying", ["key", "position"])
-@pytest.mark.parametrize(
-    "fields",
-    [
-        {},
-        {"temperature": 0.5},
-        {"top_k": 5},
-        {"top_p": 0.8, "temperature": 1.5},
-        {"min_p": 0.1},
-        {"temperature": 2, "min_p": 0.2, "top_k": 9, "top_p": 0.7},
-    ],
-    ids=str,
-)
-def test_draws_follow_the_distribution(fields, varying):
-    rows, options = 8000, SamplingParams(**fields)
-    logits = np.random.default_rng(0).normal(size=VOCAB).astype(np.float32)
-    records = packed_rows([options] * rows)
-    if varying == "position":
-        records["key_high"], records["key_low"], records["position"] = 1, 2, np.arange(rows)
-    counts = np.bincount(sample(np.tile(logits, (rows, 1)), records), minlength=VOCAB)
-    expected = numpy_distribution(logits, options) * rows
-    assert not counts[expected == 0].any()
-    assert stats.chisquare(counts[expected > 0], expected[expected > 0]).pvalue > 1e-3
-
-
-filter_options = st.builds(
-    SamplingParams,
-    temperature=st.floats(0.5, 5),
-    top_k=st.integers(-1, VOCAB + 5),
-    top_p=st.one_of(st.just(1), st.floats(1e-9, 0.999)),
-    min_p=st.one_of(st.sampled_from([0, 1]), st.floats(1e-4, 1)),
-)
-
-
-@settings(max_examples=150)
-@given(st.lists(filter_options, min_size=4, max_size=4), st.integers(0, 99), st.floats(-50, 50))
-def test_each_row_keeps_exactly_its_own_tokens(each, seed, shift):
-    logits = (np.random.default_rng(seed).normal(size=(4, VOCAB)) * 2 + shift).astype(np.float32)
-    expected = [numpy_distribution(*row) > 0 for row in zip(logits, each, strict=True)]
-    np.testing.assert_array_equal(np.isfinite(filtered(logits, packed_rows(each))), expected)
-
-
-def test_the_best_token_survives_extreme_options():
-    extremes = [{"top_p": 1e-9}, {"top_p": 1e-300}, {"min_p": 1}, {"top_k": 1}]
-    extremes += [{"temperature": 0}, {"temperature": 3e-5}, {"temperature": 1e-40}]
-    extremes += [{"top_k": 10**12, "temperature": 1e-3}]
-    logits = np.random.default_rng(1).permuted(np.tile(np.arange(VOCAB), (8, 1)), axis=1) * 0.1
-    tokens = sample(logits.astype(np.float32), packed_rows([SamplingParams(**f) for f in extremes]))
-    np.testing.assert_array_equal(tokens, logits.argmax(1))
 
 
 def numpy_greedy(params, prompt, options):

@@ -1,37 +1,181 @@
-"""The forward pass as one program, which is how a GPU runs it."""
+"""The engine as a GPU runs it: one program a step, bursts, pacing, and stored programs."""
 
+import dataclasses
+import importlib
+
+import jax
+import numpy as np
 import pytest
 import tiny
+from hypothesis import given
+from hypothesis import strategies as st
 
-from atom_jax.kernels.paged_attention import AttentionBackend
-from atom_jax.runner import packing, programs
+import atom_jax
+from atom_jax import SamplingParams
+from atom_jax.engine import planning, setup
+from atom_jax.kernels import OPS, Backend, Kernels
+from atom_jax.models import layers
+from atom_jax.runner import Runner, packing, programs
+from atom_jax.runner.prefixes import Prefixes
+from atom_jax.scheduler import Plan
 
 
-def test_one_program_equals_the_parts(llm, monkeypatch):
+@pytest.fixture
+def fused(params, monkeypatch):
+    """Makes engines with a GPU's buckets and programs."""
+    spec = setup.runner_spec
+
+    def engine(model=params, **options):
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                setup, "runner_spec", lambda *a: dataclasses.replace(spec(*a), fused=True)
+            )
+            return tiny.engine(model, **options)
+
+    return engine
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The plans of each launch."""
+    seen, launch, burst = [], Runner.launch, Runner.launch_burst
+    monkeypatch.setattr(Runner, "launch", lambda *a: (seen.append([a[2]]), launch(*a))[1])
+    monkeypatch.setattr(Runner, "launch_burst", lambda *a: (seen.append(a[2]), burst(*a))[1])
+    return seen
+
+
+def test_one_program_equals_the_parts(llm, fused):
     prompts = tiny.random_prompts(3, 50, 21, shared=20)
-    expected = tiny.ids(tiny.run(llm, prompts))
-    llm.reset_prefix_cache()
-    pool = llm._engine.runner.pool
-
-    def fused(*arrays, shape, call):
-        return programs.forward(*arrays, shape=shape)
-
-    monkeypatch.setattr(programs, "forward_in_parts", fused)
-    assert tiny.ids(tiny.run(llm, prompts)) == expected
+    expected, engine = tiny.ids(tiny.run(llm, prompts)), fused()
+    pool = engine._engine.runner.pool
+    assert tiny.ids(tiny.run(engine, prompts)) == expected
     assert all(array.is_deleted() for array in (*pool.layers, pool.page_table, pool.hidden))
     assert not llm.params.weights["embed"]["tokens"].is_deleted()
 
 
-@pytest.mark.mosaic
-@pytest.mark.parametrize("decode_only", [True, False])
-def test_the_step_lowers_for_cuda(folder, decode_only):
-    from atom_jax.kernels.paged_attention import mosaic
+def test_bursts_change_no_token_and_stop_where_told(llm, fused, launches):
+    prompts = tiny.random_prompts(3, 30, 14)
+    fields = {"seed": 1, "temperature": 1, "top_p": 0.9, "ignore_eos": True}
+    stop = tiny.ids(tiny.run(llm, prompts[0], max_tokens=7, **fields))[0][-1]
+    each = [SamplingParams(max_tokens=n, stop_token_ids=[stop], **fields) for n in (40, 10, 23)]
+    expected = [output.outputs for output in llm.generate(prompts, each)]
+    assert expected[0][0].finish_reason == "stop"
 
+    engine = fused(num_scheduler_steps=4)
+    assert [output.outputs for output in engine.generate(prompts, each)] == expected
+    assert sum(len(plans) == 4 for plans in launches) >= 4
+    assert engine._engine.state.pool.available == 64
+
+    launches.clear()
+    for needs_a_stage in ({"logprobs": 1}, {"presence_penalty": 1}):
+        tiny.run(engine, prompts[0], **needs_a_stage)
+    assert {len(plans) for plans in launches} == {1}
+
+
+def test_prompts_with_slack_ride_in_small_steps(llm, fused, launches, monkeypatch):
+    monkeypatch.setattr(planning, "FREE_TOKENS", 8)
+    prompts = tiny.random_prompts(30, 30, 30, 32)
+    each = [SamplingParams(max_tokens=n, temperature=0, ignore_eos=True) for n in (5, 20, 30, 50)]
+    expected = tiny.ids(llm.generate(prompts, each))
+
+    def steps(sampling, **options):
+        launches.clear()
+        outputs = fused(**options).generate(prompts, sampling)
+        assert sampling is not each or tiny.ids(outputs) == expected
+        return [plan.num_tokens for (plan,) in launches]
+
+    paced, first_come = steps(each), steps(each, reorder_offline=False)
+    assert (len(paced), paced[0], max(paced[1:])) == (50, 32, 8)
+    assert len(first_come) > 50
+    assert first_come[:3] == [32] * 3
+    assert steps(each[1])[:3] == [32] * 3  # equal lengths leave no slack
+
+
+def test_a_step_that_would_be_mostly_padding_is_cut(fused, launches, monkeypatch):
+    monkeypatch.setattr(planning, "FREE_TOKENS", 8)
+    for length in (18, 30):
+        tiny.run(fused(), tiny.random_prompts(length), max_tokens=1)
+    assert [plan.num_tokens for (plan,) in launches] == [16, 2, 30]
+
+
+@given(st.lists(st.tuples(st.integers(0, 5), st.lists(st.integers(0, 2), max_size=4))), st.data())
+def test_neighbours_are_told_exactly_what_they_share(admissions, data):
+    prefixes, pages = Prefixes(6), {}
+    for slot, held in admissions:
+        pages[slot] = tuple(held)
+        prefixes.enter(slot, pages[slot])
+    slots = np.array([slot for slot in pages if data.draw(st.booleans())], int)
+    plan, shared = prefixes.arrange(Plan(slots, slots + 1, slots, slots, slots, (), (), ()))
+    assert sorted(plan.slots) == sorted(slots)
+    np.testing.assert_array_equal(plan.tickets, plan.slots + 1)
+    lists = [pages[slot] for slot in plan.slots]
+    for before, ours, count in zip([(), *lists], lists, shared, strict=False):
+        assert before[:count] == ours[:count]
+    distinct = {held[:end] for held in lists for end in range(1, len(held) + 1)}
+    assert sum(map(len, lists)) - shared.sum() == len(distinct)
+
+
+def test_every_triton_kernel_in_one_engine(folder, fused):
+    hints = []
+
+    def attend(queries, pages, batch, **options):
+        jax.debug.callback(hints.append, batch.shared_lens)
+        triton = importlib.import_module("atom_jax.kernels.paged_attention.triton")
+        return triton.attend(queries, pages, batch, tiles=triton.Tiles(context=16), **options)
+
+    for name, op in OPS.items():
+        run = attend if name == "attention" else op.named("triton").run
+        atom_jax.register_backend(name, "interpreted", run)
+    sizes = {"hidden_size": 96, "intermediate_size": 96, "head_dim": 16, "num_hidden_layers": 1}
+    params = tiny.load(folder, load_format="dummy", hf_overrides=sizes)
+    prompts = tiny.random_prompts(3, 9, shared=36)
+    prompts.insert(1, [7, 8])
+    ours, expected = (
+        tiny.run(fused(params, kernel_backends=backends), prompts, max_tokens=4, logprobs=0)
+        for backends in (dict.fromkeys(OPS, "interpreted"), {})
+    )
+    assert tiny.ids(ours) == tiny.ids(expected)
+    totals = [[output.outputs[0].cumulative_logprob for output in run] for run in (ours, expected)]
+    np.testing.assert_allclose(*totals, atol=1e-4)
+    assert max(hint.max() for hint in hints) == 32
+
+
+def test_stored_programs_are_used_unless_damaged_or_the_model_was_edited(
+    folder, fused, tmp_path, monkeypatch, caplog
+):
+    sizes = {"max_num_batched_tokens": 4, "num_scheduler_steps": 2, "enforce_eager": False}
+
+    def start():
+        jax.clear_caches()
+        with tiny.compilations() as lowered:
+            tokens = tiny.ids(tiny.run(fused(folder, **sizes), [5, 6, 7], logprobs=None))
+        return tokens, any("forward" in name for name in lowered)
+
+    monkeypatch.setattr("atom_jax.runner.store.folder", lambda: tmp_path)
+    expected = tiny.ids(tiny.run(tiny.engine(folder), [5, 6, 7]))
+    assert [start(), start()] == [(expected, True), (expected, False)]
+
+    (stored,) = tmp_path.iterdir()
+    stored.write_bytes(stored.read_bytes()[:-99])
+    assert start() == (expected, True)
+    assert "compiled again" in caplog.text
+
+    monkeypatch.setattr(layers.Mlp, "__call__", lambda self, x, *_: x)
+    try:
+        tokens, compiled = start()
+    finally:
+        jax.clear_caches()
+    assert compiled
+    assert tokens != expected
+
+
+@pytest.mark.mosaic
+def test_the_step_lowers_for_cuda(folder):
     params = tiny.load(folder, dtype="float16", load_format="dummy", hf_overrides={"head_dim": 64})
     runner = tiny.engine(params)._engine.runner
-    spec, backend = runner.spec, AttentionBackend("mosaic", mosaic.attend)
-    bucket = spec.bucket_for(3, decode_only)
-    shape = programs.StepShape(spec.config, bucket, spec.page_size, backend)
+    kernels = Kernels(attention=Backend("mosaic", OPS["attention"].named("mosaic").run))
+    bucket = runner.spec.bucket_for(3, False)
+    model = programs.Model(params.config, 16, kernels, shares_prefixes=True)
     arrays = params.weights, runner.pool, runner.last_tokens, packing.blank_step(bucket)
-    lowered = programs.forward.trace(*arrays, shape=shape).lower(lowering_platforms=("cuda",))
-    assert "mosaic_gpu" in lowered.as_text()
+    traced = programs.whole_model(True)[0].trace(*arrays, model=model, bucket=bucket)
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()

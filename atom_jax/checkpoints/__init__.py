@@ -1,6 +1,6 @@
 """Hugging Face checkpoints to `Params`."""
 
 from atom_jax.checkpoints.files import CheckpointError
-from atom_jax.checkpoints.loader import load, load_with
+from atom_jax.checkpoints.loader import load, open_model
 
-__all__ = ["CheckpointError", "load", "load_with"]
+__all__ = ["CheckpointError", "load", "open_model"]

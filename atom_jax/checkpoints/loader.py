@@ -1,7 +1,9 @@
 """`load`: from a Hub id or a folder to `Params`, with no conversion step."""
 
+import dataclasses
+import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -13,6 +15,7 @@ from atom_jax.checkpoints.tensors import StoredTensors
 from atom_jax.config import LoadOptions
 from atom_jax.models import Params
 from atom_jax.models.families import FAMILIES
+from atom_jax.models.transformer import Weights, map_layout
 from atom_jax.startup import enable_compile_cache
 
 
@@ -42,10 +45,14 @@ def load(
         hf_overrides=hf_overrides,
         trust_remote_code=trust_remote_code,
     )
-    return load_with(model, options, use_tqdm)
+    shapes, load_weights = open_model(model, options, use_tqdm)
+    return dataclasses.replace(shapes, weights=load_weights())
 
 
-def load_with(model: str | os.PathLike[str], options: LoadOptions, use_tqdm: bool) -> Params:
+def open_model(
+    model: str | os.PathLike[str], options: LoadOptions, use_tqdm: bool
+) -> tuple[Params, Callable[[], Weights]]:
+    """`Params` of shapes, which is enough to compile, and a function that loads the weights."""
     files = ModelFiles(model, options.revision)
     hf_config = metadata.read_config(files, options)
     family = FAMILIES[hf_config.model_type]
@@ -57,12 +64,14 @@ def load_with(model: str | os.PathLike[str], options: LoadOptions, use_tqdm: boo
     (device,) = jax.device_put(0).devices()  # honours `jax.default_device`
     dtype = _resolve_dtype(options.dtype, hf_config, device)
     if options.load_format == "dummy":
-        tree = weights.random_weights(config, dtype, device, use_tqdm)
+        fill = functools.partial(weights.random_weights, config, dtype, device, use_tqdm)
     else:
         stored = StoredTensors(files, family.prefix)
         config = weights.settle_tying(config, stored)
-        tree = weights.read_weights(config, stored, dtype, device, use_tqdm)
-    return Params(tree, config, generation, tokenizer)
+        fill = functools.partial(weights.read_weights, config, stored, dtype, device, use_tqdm)
+    place = jax.device_put(0, device).sharding
+    shapes = map_layout(lambda w: jax.ShapeDtypeStruct(w.shape, dtype, sharding=place), config)
+    return Params(shapes, config, generation, tokenizer), fill
 
 
 def _resolve_dtype(name: str, hf_config: Any, device: Any) -> jnp.dtype:

@@ -6,6 +6,7 @@ import inspect
 import itertools
 import logging
 import threading
+from collections.abc import Mapping
 from typing import Any
 
 from atom_jax.config import EngineOptions, refuse_unknown
@@ -37,6 +38,7 @@ def generate(
     *,
     use_tqdm: bool = True,
     attention_backend: str = "auto",
+    kernel_backends: Mapping[str, str] | None = None,
     **sampling_fields: Any,
 ) -> list[RequestOutput]:
     """Complete one prompt or many. Pass a `SamplingParams`, its fields as keywords, or both.
@@ -53,7 +55,9 @@ def generate(
         each = [dataclasses.replace(options, **sampling_fields) for options in each]
     widest = max((max(o.logprobs or 0, o.prompt_logprobs or 0) for o in each), default=0)
     options = EngineOptions(
-        attention_backend=attention_backend, max_logprobs=max(widest, EngineOptions.max_logprobs)
+        attention_backend=attention_backend,
+        kernel_backends=kernel_backends or {},
+        max_logprobs=max(widest, EngineOptions.max_logprobs),
     )
     spec = setup.runner_spec(params, options)
     intake = Intake(

@@ -1,12 +1,13 @@
 """`LLM` and `LLMEngine`: vLLM's and ATOM's offline interface."""
 
+import dataclasses
 import itertools
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from atom_jax.checkpoints import load_with
+from atom_jax.checkpoints import open_model
 from atom_jax.config import LoadOptions, parse_options
 from atom_jax.engine import setup
 from atom_jax.engine.intake import Intake, default_sampling, sampling_for_each
@@ -37,17 +38,22 @@ class LLMEngine:
                 "Pass the others to atom_jax.load."
             )
         reclaim_idle_pools()  # before the weights need the room
-        params = model if isinstance(model, Params) else load_with(model, loading, use_tqdm=True)
-        params = setup.on_one_device(params, loading.dtype)
+        if isinstance(model, Params):
+            params, load_weights = setup.on_one_device(model, loading.dtype), None
+        else:
+            params, load_weights = open_model(model, loading, use_tqdm=True)
         engine = Engine(setup.runner_spec(params, running), running, params.weights)
+        if running.compiles_at_startup:
+            engine.warm_up(load_weights)
+        elif load_weights is not None:
+            engine.weights = load_weights()
+        engine.ready()
+        params = dataclasses.replace(params, weights=engine.weights)
         self._parts: tuple[Engine, Params] | None = engine, params
         self._job_numbers = itertools.count()
         self._by_hand: dict[str, Job] = {}
         self._updates: dict[Job, None] = {}
         logger.info(repr(self))  # as text: a kept log record would keep the engine alive
-        if running.compiles_at_startup:
-            engine.warm_up()
-        engine.ready()
 
     def _open(self) -> tuple[Engine, Params]:
         if self._parts is None:
@@ -72,7 +78,7 @@ class LLMEngine:
 
     @property
     def attention_backend(self) -> str:
-        return self._engine.spec.backend.name
+        return self._engine.spec.attention
 
     def __repr__(self) -> str:
         if self._parts is None:

@@ -12,8 +12,10 @@ from atom_jax import scheduler
 from atom_jax.config import EngineOptions
 from atom_jax.engine import setup
 from atom_jax.engine.job import NOT_FINITE, Job, Sample
+from atom_jax.engine.planning import plan_launch
 from atom_jax.models.transformer import Weights
 from atom_jax.runner import Launched, Runner, RunnerSpec, memory, warmup
+from atom_jax.runner.runner import Compiled
 from atom_jax.startup import enable_compile_cache
 
 logger = logging.getLogger("atom_jax")
@@ -47,7 +49,9 @@ class Engine:
         self.runner: Runner | None = None
         self.state = self._empty_state()
         self._samples: dict[int, Sample] = {}  # the unfinished ones, by request id
-        self._in_flight: Launched | None = None
+        self._in_flight: list[Launched] = []
+        self._compiled: Compiled = {}
+        self._compiled_for = 0  # pages
         self._last_id = -1
         self._cut_short = False
         _engines.add(self)
@@ -56,12 +60,18 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._samples)
 
-    def warm_up(self) -> None:
+    def warm_up(self, load_weights: Callable[[], Weights] | None = None) -> None:
+        """Compile every program. `load_weights` runs meanwhile, and replaces their shapes."""
         with self.lock:
-            self.ready()  # settles the pool's size
-            self.drop_pool()
-            warmup.compile_all(self.spec, self.num_pages, self.weights)
-            warmup.rehearse(self.ready(), self.weights)  # loads each program on to the device
+            while not self.runner or self._compiled_for != self.num_pages:  # the pool may shrink
+                self._compiled_for = self.num_pages
+                with warmup.compiling(self.spec, self.num_pages, self.weights) as finish:
+                    if load_weights is not None:
+                        self.weights, load_weights = load_weights(), None
+                    runner = self.ready()
+                    self._compiled = finish()
+            runner.compiled = self._compiled
+            warmup.rehearse(runner, self.weights)  # loads each program on to the device
 
     def drop_pool(self) -> None:
         with self.lock:
@@ -77,7 +87,8 @@ class Engine:
             self._cut_short = True
             self.drop_pool()
             runner = self._allocate()
-            self.state, self._in_flight = self._empty_state(), None
+            runner.compiled = self._compiled if self._compiled_for == self.num_pages else {}
+            self.state, self._in_flight = self._empty_state(), []
             self._samples = {i: s for i, s in self._samples.items() if not s.finish_reason}
             for sample in self._samples.values():
                 sample.roll_back()
@@ -150,26 +161,27 @@ class Engine:
         with self.lock:
             if self.busy:
                 return False
-            self.state, self._in_flight = self._empty_state(), None
+            self.state, self._in_flight = self._empty_state(), []
             return True
 
-    def step(self, on_compile: Callable[[], object] = lambda: None) -> None:
-        """Launch one step, then take in the one before it while the device is busy."""
+    def step(self, on_compile: Callable[[], object] = lambda: None, paced: bool = False) -> None:
+        """Launch a step or a burst, then take in the one before it while the device is busy."""
         with self.lock:
             runner = self.ready()
             self._cut_short = True
-            self.state, plan = scheduler.schedule(self.state)
-            launched = None
-            if plan.num_rows:
-                if runner.bucket_for(plan) not in runner.buckets_met:
-                    on_compile()
-                launched = runner.launch(self.weights, plan)
+            self.state, plans = plan_launch(self.state, runner, paced)
+            if plans and runner.bucket_for(plans[0]) not in runner.buckets_met:
+                on_compile()
+            if len(plans) > 1:
+                launched = runner.launch_burst(self.weights, plans)
+            else:
+                launched = [runner.launch(self.weights, plan) for plan in plans]
             if self.options.async_scheduling:
                 launched, self._in_flight = self._in_flight, launched
-            if launched is not None:
-                self._commit(launched)
+            for step in launched:
+                self._commit(step)
             if not self.busy:
-                self._in_flight = None  # it ran only for requests that have ended
+                self._in_flight = []  # it ran only for requests that have ended
             self._cut_short = False
 
     def _commit(self, launched: Launched) -> None:

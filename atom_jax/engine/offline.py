@@ -4,6 +4,7 @@ import time
 
 from atom_jax.engine.job import Job
 from atom_jax.engine.loop import Engine
+from atom_jax.engine.planning import can_pace, longest_first
 from atom_jax.outputs import RequestOutput
 from atom_jax.progress import progress_bar
 
@@ -16,17 +17,19 @@ def run_jobs(engine: Engine, jobs: list[Job], use_tqdm: bool) -> list[RequestOut
     for job in jobs:
         job.updates = updates
     unfinished, started = set(jobs), time.perf_counter()
-    backend, shown_at = f"{engine.spec.backend.name} attention", started
+    backend, shown_at = f"{engine.spec.attention} attention", started
     # Redraw while no prompt finishes, and show the mean rate, since they finish in bursts.
     style = {"unit": "prompt", "miniters": 0, "smoothing": 0}
     with progress_bar("Generating", len(jobs), show=use_tqdm, **style) as bar:
         try:
-            engine.add(jobs)
+            reorder = engine.options.reorder_offline
+            engine.add(longest_first(jobs) if reorder else jobs)
+            paced = reorder and can_pace(jobs, engine.spec, engine.num_pages)
             tokens: dict[Job, int] = {}
             while unfinished:
                 with engine.lock:
                     if not updates:  # another thread's steps run these jobs too
-                        engine.step(on_compile=lambda: bar.set_postfix_str("compiling"))
+                        engine.step(lambda: bar.set_postfix_str("compiling"), paced)
                     changed = list(updates)
                     updates.clear()
                     done = [job for job in changed if job.finished]

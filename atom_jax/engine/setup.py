@@ -2,16 +2,21 @@
 
 import dataclasses
 import logging
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 
 from atom_jax.config import EngineOptions
-from atom_jax.kernels.paged_attention import Problem, choose_backend
+from atom_jax.kernels import Kernels
 from atom_jax.models import Params, transformer
 from atom_jax.runner import RunnerSpec, memory
 
 logger = logging.getLogger("atom_jax")
+
+# A card runs a decode step of a smaller model in less time than the host takes to launch it.
+_HOST_BOUND_BYTES = 4 * memory.GIB
+_BURST_STEPS = 4
 
 
 def on_one_device(params: Params, dtype: str = "auto") -> Params:
@@ -49,9 +54,14 @@ def _num_tokens(tokenizer: Any, vocab_size: int) -> int:
     return min(max(len(tokenizer), max(tokenizer.added_tokens_decoder, default=0) + 1), vocab_size)
 
 
+def _bytes(arrays: Iterable[Any]) -> int:
+    return sum(array.size * array.dtype.itemsize for array in arrays)
+
+
 def runner_spec(params: Params, options: EngineOptions) -> RunnerSpec:
+    """The weights may be shapes still."""
     config = params.config
-    (device,) = params.weights["embed"]["tokens"].devices()
+    (device,) = params.weights["embed"]["tokens"].sharding.device_set
     context = options.max_model_len or config.context_length
     if context > config.context_length:
         raise ValueError(
@@ -67,26 +77,36 @@ def runner_spec(params: Params, options: EngineOptions) -> RunnerSpec:
             f"Without chunked prefill a prompt must fit one step, but max_num_batched_tokens="
             f"{tokens} is below max_model_len={context}. Raise the first or lower the second."
         )
-    problem = Problem(device, params.dtype, config.head_dim, config.group, options.block_size)
-    return RunnerSpec(
+    backends = {"attention": options.attention_backend, **options.kernel_backends}
+    on_gpu = device.platform != "cpu"
+    host_bound = on_gpu and _bytes(jax.tree.leaves(params)) < _HOST_BOUND_BYTES
+    spec = RunnerSpec(
         config=config,
         dtype=params.dtype,
         device=device,
-        backend=choose_backend(options.attention_backend, problem),
+        kernels=Kernels.named(device, backends),
         page_size=int(options.block_size),
         max_num_seqs=int(min(options.max_num_seqs or seqs, tokens)),
         max_num_batched_tokens=int(tokens),
         max_logprobs=int(min(options.max_logprobs, config.vocab_size)),
         num_tokens=_num_tokens(params.tokenizer, config.vocab_size),
+        shares_prefixes=options.enable_prefix_caching and not options.disable_cascade_attn,
+        command_buffers=options.enable_command_buffers,
+        burst_steps=int(options.num_scheduler_steps or (_BURST_STEPS if host_bound else 1)),
+        fused=on_gpu,
     )
+    logger.debug("Attention backend: %s", spec.attention)  # raises now if a named one cannot run
+    return spec
 
 
 def budget(spec: RunnerSpec, options: EngineOptions, weights: Any) -> memory.Budget | None:
     """`None` on a CPU. A pool of a stated size may pass `gpu_memory_utilization`."""
     if (card := memory.read_card(spec.device)) is None:
         return None
-    weight_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(weights))
-    found = memory.Budget(spec, card, weight_bytes, options.gpu_memory_utilization)
+    leaves = jax.tree.leaves(weights)
+    to_come = _bytes(leaf for leaf in leaves if isinstance(leaf, jax.ShapeDtypeStruct))
+    card = card._replace(available=card.available - to_come)
+    found = memory.Budget(spec, card, _bytes(leaves), options.gpu_memory_utilization)
     return dataclasses.replace(found, utilization=1.0) if options.num_gpu_blocks_override else found
 
 

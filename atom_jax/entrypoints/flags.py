@@ -25,7 +25,12 @@ ENGINE: _Table = {
     "enable_prefix_caching": (bool, "share the pages of equal prefixes (on)"),
     "enable_chunked_prefill": (bool, "split prompts over steps (on)"),
     "async_scheduling": (bool, "run the host one step ahead (on)"),
-    "attention_backend": (str, "auto, mosaic or xla"),
+    "attention_backend": (str, "auto, mosaic, triton or xla"),
+    "kernel_backends": (json.loads, "JSON object from op (linear, rope_cache, draw) to backend"),
+    "disable_cascade_attn": (bool, "read shared pages once for each sequence, not for the group"),
+    "enable_command_buffers": (bool, "launch the forward pass as a CUDA graph (on)"),
+    "num_scheduler_steps": (int, "decode steps in one launch, when few run and none waits"),
+    "reorder_offline": (bool, "start the longest requests first, and pace the others (on)"),
     "enforce_eager": (bool, "compile each bucket at first use instead of at start-up"),
     "level": (int, "0 is the same as --enforce-eager"),
 }

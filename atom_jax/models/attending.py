@@ -6,13 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from atom_jax.kernels.paged_attention import (
-    AttentionBackend,
-    RaggedBatch,
-    paged_attention,
-    write_pages,
-)
+from atom_jax.kernels import Kernels
+from atom_jax.kernels.paged_attention import RaggedBatch, paged_attention
 from atom_jax.kernels.paged_attention.layout import Pages, Queries
+from atom_jax.kernels.rope_cache import Heads, rope_cache
 from atom_jax.models.config import LayerConfig
 
 
@@ -23,18 +20,21 @@ class Paged:
 
     batch: RaggedBatch
     slots: Int[Array, " tokens"]
-    backend: AttentionBackend = dataclasses.field(metadata={"static": True})
+    kernels: Kernels = dataclasses.field(metadata={"static": True})
 
-    def __call__(
-        self,
-        layer: LayerConfig,
-        pages: Pages,
-        queries: Queries,
-        keys_values: Float[Array, "tokens kv_heads 2 dim"],
-    ) -> tuple[Queries, Pages]:
-        pages = write_pages(pages, keys_values, self.slots)
+    def __call__(self, layer: LayerConfig, pages: Pages, heads: Heads) -> tuple[Queries, Pages]:
+        kernels = self.kernels
+        queries, pages = rope_cache(
+            heads, pages, self.slots, backend=kernels.rope_cache, device=kernels.device
+        )
         attended = paged_attention(
-            queries, pages, self.batch, scale=layer.scale, window=layer.window, backend=self.backend
+            queries,
+            pages,
+            self.batch,
+            scale=layer.scale,
+            window=layer.window,
+            backend=kernels.attention,
+            device=kernels.device,
         )
         return attended, pages
 
@@ -44,13 +44,12 @@ class Paged:
 class Dense:
     """For whole sequences side by side. Differentiable."""
 
+    kernels = Kernels(linear="xla")
+
     def __call__(
-        self,
-        layer: LayerConfig,
-        pages: None,
-        queries: Float[Array, "batch tokens kv_heads group dim"],
-        keys_values: Float[Array, "batch tokens kv_heads 2 dim"],
+        self, layer: LayerConfig, pages: None, heads: Heads
     ) -> tuple[Float[Array, "batch tokens kv_heads group dim"], None]:
+        queries, keys_values = heads.finish()
         batch, tokens, *_, head_dim = queries.shape
         with jax.default_matmul_precision("highest" if queries.dtype == jnp.float32 else None):
             attended = jax.nn.dot_product_attention(

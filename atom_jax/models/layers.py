@@ -3,31 +3,23 @@
 They are built with shapes and logical axis names only; `transformer.bind` supplies the values.
 """
 
-import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 from jaxtyping import Array, Float, Int
 
-from atom_jax.kernels.matmul import matmul
+from atom_jax.kernels import Kernels, norm
+from atom_jax.kernels.linear import ACTIVATIONS, linear
+from atom_jax.kernels.rope_cache import Heads, Rotation
 from atom_jax.models.config import ModelConfig
-from atom_jax.models.rope import Rotation, rotate
 
 Hidden = Float[Array, "... embed"]
 Axis = tuple[str | None, int]  # logical name and size
-
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "silu": jax.nn.silu,
-    "swish": jax.nn.silu,
-    "relu": jax.nn.relu,
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
-    "gelu_new": jax.nn.gelu,
-    "gelu_fast": jax.nn.gelu,
-    "gelu_pytorch_tanh": jax.nn.gelu,
-}
+# Returns the attended queries, and the layer's new cache if it has one.
+Attend = Callable[[Heads], tuple[Array, Array | None]]
 
 
 def weight(*axes: Axis) -> nnx.Param:
@@ -42,25 +34,24 @@ class Linear(nnx.Module):
         self.kernel = weight(*outputs, inputs)
         self.bias = weight(*outputs) if bias else None
 
-    def __call__(self, x: Float[Array, "... inputs"]) -> Array:
-        y = matmul(x, self.kernel[...], x.dtype)
-        return y if self.bias is None else y + self.bias[...].astype(y.dtype)
+    def __call__(self, x: Float[Array, "... inputs"], kernels: Kernels, **around: Any) -> Array:
+        """`around` names what else the op is to do: a norm, an activation, a residual."""
+        bias = None if self.bias is None else self.bias[...]
+        choice = {"backend": kernels.linear, "device": kernels.device}
+        return linear(x, self.kernel[...], bias=bias, **around, **choice)
 
 
 class Norm(nnx.Module):
-    """RMS norm or layer norm, computed in float32."""
+    """The weights of an RMS norm or a layer norm. The op that follows it applies it."""
 
     def __init__(self, config: ModelConfig, axis: Axis) -> None:
         self.eps = config.norm_eps
         self.scale = weight(axis)
         self.bias = weight(axis) if config.norm == "layer" else None
 
-    def __call__(self, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
-        y = x.astype(jnp.float32)
-        if self.bias is not None:
-            y -= y.mean(-1, keepdims=True)
-        y *= lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.eps) * self.scale[...]
-        return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
+    @property
+    def op(self) -> norm.Norm:
+        return norm.Norm(self.scale[...], None if self.bias is None else self.bias[...], self.eps)
 
 
 class Attention(nnx.Module):
@@ -79,20 +70,12 @@ class Attention(nnx.Module):
         self.q_norm = Norm(config, head_dim) if config.qk_norm else None
         self.k_norm = Norm(config, head_dim) if config.qk_norm else None
 
-    def project(
-        self, x: Hidden, rotation: Rotation | None
-    ) -> tuple[Float[Array, "... kv_heads group dim"], Float[Array, "... kv_heads 2 dim"]]:
-        """The queries, and the keys stacked on the values."""
-        fused = self.qkv(x)
-        queries, keys, values = fused[..., :-2, :], fused[..., -2:-1, :], fused[..., -1:, :]
-        if self.q_norm is not None and self.k_norm is not None:
-            queries, keys = self.q_norm(queries), self.k_norm(keys)
-        if rotation is not None:
-            queries, keys = rotate(queries, rotation), rotate(keys, rotation)
-        return queries, jnp.concatenate([keys, values], axis=-2)
-
-    def merge(self, attended: Float[Array, "... kv_heads group dim"]) -> Hidden:
-        return self.out(attended.reshape(*attended.shape[:-3], -1))
+    def __call__(
+        self, x: Hidden, before: Norm, rotation: Rotation | None, attend: Attend, kernels: Kernels
+    ) -> tuple[Hidden, Array | None]:
+        norms = (self.q_norm.op, self.k_norm.op) if self.q_norm and self.k_norm else None
+        attended, cache = attend(Heads(self.qkv(x, kernels, norm=before.op), rotation, norms))
+        return self.out(attended.reshape(*x.shape[:-1], -1), kernels, residual=x), cache
 
 
 class Mlp(nnx.Module):
@@ -110,10 +93,9 @@ class Mlp(nnx.Module):
         self.up = Linear(embed, *outputs, bias=config.mlp_bias)
         self.down = Linear(inner, embed, bias=config.mlp_bias)
 
-    def __call__(self, x: Hidden) -> Hidden:
-        activate, y = ACTIVATIONS[self.activation], self.up(x).astype(jnp.float32)
-        y = activate(y[..., 0, :]) * y[..., 1, :] if self.gated else activate(y)
-        return self.down(y.astype(x.dtype))
+    def __call__(self, x: Hidden, before: Norm, kernels: Kernels) -> Hidden:
+        inner = self.up(x, kernels, norm=before.op, activation=self.activation, gated=self.gated)
+        return self.down(inner, kernels, residual=x)
 
 
 class Block(nnx.Module):
@@ -124,17 +106,13 @@ class Block(nnx.Module):
         self.mlp = Mlp(config)
 
     def __call__(
-        self,
-        x: Hidden,
-        rotation: Rotation | None,
-        attend: Callable[[Array, Array], tuple[Array, Array | None]],
+        self, x: Hidden, rotation: Rotation | None, attend: Attend, kernels: Kernels
     ) -> tuple[Hidden, Array | None]:
-        """`attend(queries, keys_values)` returns its result and the layer's new cache, if any."""
+        """Each half normalises `x`, and adds its result to it."""
         with jax.named_scope("attention"):
-            attended, cache = attend(*self.attention.project(self.attention_norm(x), rotation))
-            x += self.attention.merge(attended)
+            x, cache = self.attention(x, self.attention_norm, rotation, attend, kernels)
         with jax.named_scope("mlp"):
-            return x + self.mlp(self.mlp_norm(x)), cache
+            return self.mlp(x, self.mlp_norm, kernels), cache
 
 
 class Embed(nnx.Module):
@@ -157,6 +135,7 @@ class Head(nnx.Module):
             None if config.tied_embeddings else weight(("vocab", config.vocab_size), embed)
         )
 
-    def __call__(self, x: Hidden, embed: Embed) -> Float[Array, "... vocab"]:
+    def __call__(self, x: Hidden, embed: Embed, kernels: Kernels) -> Float[Array, "... vocab"]:
         kernel = embed.tokens if self.kernel is None else self.kernel
-        return matmul(self.norm(x), kernel[...], jnp.dtype(jnp.float32))
+        choice: dict[str, Any] = {"backend": kernels.linear, "device": kernels.device}
+        return linear(x, kernel[...], norm=self.norm.op, out_dtype=jnp.dtype("float32"), **choice)

@@ -78,4 +78,4 @@ def forward(
     positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
     x, rotation = transformer.embed(config, weights, tokens, positions)
     x, _ = transformer.run_layers(config, weights, x, rotation, Dense())
-    return transformer.head(config, weights, x)
+    return transformer.head(config, weights, x, Dense.kernels)

@@ -10,8 +10,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from atom_jax.kernels.rope_cache import Rotation
+
 Frequencies = Float[np.ndarray, " half_head_dim"]
-Rotation = tuple[Float[Array, "... half_head_dim"], Float[Array, "... 2 half_head_dim"]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,14 +43,6 @@ class Rope:
         cos, sin = jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude
         # Without the barrier, the compiler may work them out again in every layer.
         return lax.optimization_barrier((cos, jnp.stack([-sin, sin], axis=-2)))
-
-
-def rotate(
-    x: Float[Array, "... kv_heads heads head_dim"], rotation: Rotation
-) -> Float[Array, "... kv_heads heads head_dim"]:
-    cos, signed_sin = rotation[0][..., None, None, None, :], rotation[1][..., None, None, :, :]
-    halves = x.astype(jnp.float32).reshape(*x.shape[:-1], 2, -1)
-    return (halves * cos + halves[..., ::-1, :] * signed_sin).reshape(x.shape).astype(x.dtype)
 
 
 def extended_context(parameters: Mapping[str, Any], stated: int) -> int:

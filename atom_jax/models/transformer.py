@@ -13,10 +13,11 @@ import jax
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from atom_jax.kernels import Kernels
+from atom_jax.kernels.rope_cache import Rotation
 from atom_jax.models.attending import Dense, Paged
 from atom_jax.models.config import LayerConfig, ModelConfig
 from atom_jax.models.layers import Block, Embed, Head, Hidden
-from atom_jax.models.rope import Rotation
 
 Weights = dict[str, Any]
 Part = TypeVar("Part", Embed, Block, Head)
@@ -63,7 +64,8 @@ def _layer(
     config: ModelConfig,
     layer: LayerConfig,
 ) -> tuple[Hidden, Array | None]:
-    return bind(Block, config, weights)(x, rotation, functools.partial(attending, layer, cache))
+    attend = functools.partial(attending, layer, cache)
+    return bind(Block, config, weights)(x, rotation, attend, attending.kernels)
 
 
 def run_layers(
@@ -88,7 +90,10 @@ def run_layers(
     return x, updated
 
 
-def head(config: ModelConfig, weights: Weights, x: Hidden) -> Float[Array, "... vocab"]:
+def head(
+    config: ModelConfig, weights: Weights, x: Hidden, kernels: Kernels
+) -> Float[Array, "... vocab"]:
     """Float32 logits."""
     with jax.named_scope("head"):
-        return bind(Head, config, weights["head"])(x, bind(Embed, config, weights["embed"]))
+        tied_to = bind(Embed, config, weights["embed"])
+        return bind(Head, config, weights["head"])(x, tied_to, kernels)

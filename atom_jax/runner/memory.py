@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
+from atom_jax.kernels.draw import DRAW
 from atom_jax.runner.spec import SCORED_ROWS, RunnerSpec
 
 GIB = 1 << 30
@@ -74,10 +75,11 @@ def workspace_bytes(spec: RunnerSpec) -> int:
     """An upper estimate of what steps need beside the weights and the pages."""
     config = spec.config
     qkv = (config.num_heads + 2 * config.num_kv_heads) * config.head_dim
-    per_token = 6 * config.hidden_size + max(4 * config.intermediate_size, 4 * qkv)
+    per_token = 4 * config.hidden_size + max(3 * config.intermediate_size, 4 * qkv)
     activations = spec.max_num_batched_tokens * per_token * spec.dtype.itemsize
-    # The history's two tables, and the sampling stages' logits for two steps in flight.
-    logit_rows = 2 * spec.max_num_seqs + 10 * max(spec.max_num_seqs, SCORED_ROWS)
+    # The history's two tables, and the sampling stages' logits. Drawing in XLA makes more of them.
+    copies = 4 if DRAW.choose(spec.kernels.draw, spec.device).name == "triton" else 8
+    logit_rows = 2 * spec.max_num_seqs + copies * max(spec.max_num_seqs, SCORED_ROWS)
     return activations + logit_rows * config.vocab_size * 4 + GIB // 4
 
 

@@ -10,7 +10,7 @@ from atom_jax.sampling.controls import Records
 from atom_jax.scheduler import Admission, Plan
 
 FROM_DEVICE = -1  # in place of a token: the one last sampled in the row's slot
-ROW_FIELDS = 4  # slots, starts, counts, new pages
+ROW_FIELDS = 5  # slots, starts, counts, new pages, tokens shared with the row before
 TABLE_WRITES = 2048
 
 
@@ -19,11 +19,14 @@ def blank_step(bucket: Bucket) -> Int[np.ndarray, " packed"]:
     return np.zeros(ROW_FIELDS * bucket.rows + bucket.tokens, np.int32)
 
 
-def pack_step(plan: Plan, bucket: Bucket) -> Int[np.ndarray, " packed"]:
+def pack_step(
+    plan: Plan, shared: Int[np.ndarray, " decodes"], bucket: Bucket
+) -> Int[np.ndarray, " packed"]:
     """The rows' fields and then the tokens, in one array, so that a step costs one transfer."""
     packed = blank_step(bucket)
     rows, tokens = packed[: -bucket.tokens].reshape(ROW_FIELDS, -1), packed[-bucket.tokens :]
-    rows[:, : plan.num_rows] = plan.slots, plan.starts, plan.counts, plan.new_pages
+    rows[:4, : plan.num_rows] = plan.slots, plan.starts, plan.counts, plan.new_pages
+    rows[4, : len(shared)] = shared
     end = plan.num_decodes
     tokens[:end] = FROM_DEVICE
     for chunk in plan.chunks:

@@ -8,29 +8,31 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-from atom_jax.kernels.paged_attention import AttentionBackend, RaggedBatch
+from atom_jax.kernels import Kernels
+from atom_jax.kernels.draw import Logits
+from atom_jax.kernels.paged_attention import RaggedBatch
 from atom_jax.kernels.paged_attention.layout import Pages
+from atom_jax.kernels.rope_cache import Rotation
 from atom_jax.models import ModelConfig, transformer
 from atom_jax.models.attending import Paged
-from atom_jax.models.rope import Rotation
 from atom_jax.models.transformer import Weights
 from atom_jax.runner.packing import FROM_DEVICE, ROW_FIELDS
 from atom_jax.runner.spec import Bucket
-from atom_jax.sampling.controls import Logits
+from atom_jax.sampling.draw import draw
 
-# Tuning XLA's own GPU matmuls takes most of a cold start, and they win only at a few rows.
-_CUBLAS = {"xla_gpu_enable_triton_gemm": False}
+# Tuning XLA's own GPU matmuls would take most of a cold start, and memory that the pool has.
+_OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 
 
-class StepShape(NamedTuple):
-    """The static half of a forward pass."""
+class Model(NamedTuple):
+    """With a bucket, the static half of a forward pass."""
 
     config: ModelConfig
-    bucket: Bucket
     page_size: int
-    backend: AttentionBackend
+    kernels: Kernels
+    shares_prefixes: bool
 
 
 class Pool(NamedTuple):
@@ -53,32 +55,34 @@ def write_table(
     return page_table.at[writes[0]].set(writes[1], mode="drop")
 
 
-@functools.partial(jax.jit, static_argnames=("shape",), donate_argnames="table")
+@functools.partial(jax.jit, static_argnames=("model", "bucket"), donate_argnames="table")
 def _begin(
     weights: Weights,
     table: Int[Array, " entries"],
     last_tokens: Int[Array, " slots"],
     packed: Int[Array, " packed"],
     *,
-    shape: StepShape,
+    model: Model,
+    bucket: Bucket,
 ) -> tuple[Paged, Float[Array, "tokens embed"], Rotation | None]:
     """Unpack the step, enter its new pages in the table, and embed its tokens."""
-    config, bucket, page_size, backend = shape
-    slots, starts, counts, new_pages = packed[: -bucket.tokens].reshape(ROW_FIELDS, -1)
+    config, page_size, kernels, shares_prefixes = model
+    slots, starts, counts, new_pages, shared = packed[: -bucket.tokens].reshape(ROW_FIELDS, -1)
     tokens = packed[-bucket.tokens :]
 
     page_starts = slots * (len(table) // len(last_tokens))
     opens_page = (counts > 0) & (new_pages >= 0)
     entries = jnp.where(opens_page, page_starts + starts // page_size, len(table))
     table = table.at[entries].set(new_pages, mode="drop")
-    batch = RaggedBatch(counts, starts + counts, page_starts, table, bucket.decode_only)
+    hint = shared if shares_prefixes else None
+    batch = RaggedBatch(counts, starts + counts, page_starts, table, bucket.decode_only, hint)
     positions, kv_slots = batch.locate(bucket.tokens, page_size)
 
     # Decodes come first, so a decode's token and its row have the same index.
     sampled = jnp.pad(last_tokens[slots], (0, bucket.tokens - bucket.rows))
     tokens = jnp.where(tokens == FROM_DEVICE, sampled, tokens)
     # The barrier keeps each layer from working these out of `packed` again.
-    attending = lax.optimization_barrier(Paged(batch, kv_slots, backend))
+    attending = lax.optimization_barrier(Paged(batch, kv_slots, kernels))
     return attending, *transformer.embed(config, weights, tokens, positions)
 
 
@@ -95,31 +99,60 @@ def forward_in_parts(
     last_tokens: Int[Array, " slots"],
     packed: Int[Array, " packed"],
     *,
-    shape: StepShape,
+    model: Model,
+    bucket: Bucket,
     call: Callable[..., Any] = operator.call,
 ) -> Pool:
     """Run the step's tokens through the layers, each part by way of `call`."""
     inputs = {"embed": weights["embed"]}, pool.page_table, last_tokens, packed
-    attending, x, rotation = call(_begin, *inputs, shape=shape)
+    attending, x, rotation = call(_begin, *inputs, model=model, bucket=bucket)
     x, layers = transformer.run_layers(
-        shape.config, weights, x, rotation, attending, pool.layers, call=call
+        model.config, weights, x, rotation, attending, pool.layers, call=call
     )
     return Pool(layers, attending.batch.page_ids, call(_keep, pool.hidden, x))
 
 
-forward = jax.jit(
-    forward_in_parts, static_argnames="shape", donate_argnames="pool", compiler_options=_CUBLAS
-)
+def _burst(
+    weights: Weights,
+    pool: Pool,
+    last_tokens: Int[Array, " slots"],
+    packed: Int[Array, "steps packed"],
+    controls: Int[Array, "steps rows fields"],
+    *,
+    model: Model,
+    bucket: Bucket,
+    num_tokens: int,
+) -> tuple[Pool, Int[Array, " slots"], Int[Array, "steps slots"]]:
+    """Several whole decode steps. Also returns `last_tokens` as it was after each."""
+
+    def step(state: tuple[Pool, Array], inputs: tuple[Array, Array]) -> tuple[Any, Array]:
+        pool = forward_in_parts(weights, *state, inputs[0], model=model, bucket=bucket)
+        logits = transformer.head(model.config, weights, pool.hidden[: bucket.rows], model.kernels)
+        tokens = draw(logits, state[1], inputs[1], num_tokens=num_tokens, kernels=model.kernels)
+        return (pool, tokens), tokens
+
+    (pool, last_tokens), tokens = lax.scan(step, (pool, last_tokens), (packed, controls))
+    return pool, last_tokens, tokens
 
 
-@functools.partial(jax.jit, static_argnames="config", compiler_options=_CUBLAS)
+@functools.cache
+def whole_model(command_buffers: bool) -> tuple[Any, Any]:
+    """The two programs that hold every layer: a forward pass, and a burst."""
+    options = _OPTIONS if command_buffers else _OPTIONS | {"xla_gpu_enable_command_buffer": ""}
+    jit = functools.partial(jax.jit, donate_argnames="pool", compiler_options=options)
+    return (
+        jit(forward_in_parts, static_argnames=("model", "bucket")),
+        jit(_burst, static_argnames=("model", "bucket", "num_tokens")),
+    )
+
+
+@functools.partial(jax.jit, static_argnames="model", compiler_options=_OPTIONS)
 def head(
     weights: Weights,
     hidden: Float[Array, "max_tokens embed"],
     index: Int[Array, " rows"],
     *,
-    config: ModelConfig,
-) -> tuple[Logits, Bool[Array, " rows"]]:
-    """The logits after the step's tokens at `index`, and whether each row's are all finite."""
-    logits = transformer.head(config, weights, hidden[index])
-    return logits, jnp.isfinite(logits).all(-1)
+    model: Model,
+) -> Logits:
+    """The logits after the step's tokens at `index`."""
+    return transformer.head(model.config, weights, hidden[index], model.kernels)

@@ -33,22 +33,23 @@ def _rows(logprobs: Logprobs, count: int) -> list[RowLogprobs]:
 
 
 class Launched:
-    """Reading any of its results waits for the step."""
+    """Reading any of its results waits for the step. The steps of a burst share one array."""
 
     def __init__(
         self,
         plan: Plan,
-        last_tokens: Int[Array, " slots"],
+        last_tokens: Int[Array, "*steps slots"],
         logprobs: Logprobs | None,
         scores: list[PromptScores],
+        step: int = 0,
     ) -> None:
-        self.plan = plan
+        self.plan, self._step = plan, step
         self._last_tokens, self._logprobs, self._scores = last_tokens, logprobs, scores
         for array in jax.tree.leaves([last_tokens, logprobs, [s.logprobs for s in scores]]):
             array.copy_to_host_async()
 
     def tokens(self) -> Int[np.ndarray, " rows"]:
-        return np.asarray(self._last_tokens)[self.plan.slots]
+        return np.atleast_2d(np.asarray(self._last_tokens))[self._step, self.plan.slots]
 
     def logprobs(self) -> list[RowLogprobs] | None:
         """One for each row, if any row asked."""

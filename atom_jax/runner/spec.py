@@ -3,14 +3,17 @@
 import bisect
 import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from atom_jax.kernels.paged_attention import AttentionBackend
+from atom_jax.kernels import Kernels
+from atom_jax.kernels.paged_attention import ATTENTION, Problem
 from atom_jax.models import ModelConfig
 
 SCORED_ROWS = 128  # prompt logprobs are computed this many positions at a time
+_BURST_ROWS = 16
 
 
 class Bucket(NamedTuple):
@@ -21,7 +24,7 @@ class Bucket(NamedTuple):
     decode_only: bool
 
 
-def ladder(lowest: int, highest: int, halves_from: int) -> tuple[int, ...]:
+def ladder(lowest: int, highest: int, halves_from: float = math.inf) -> tuple[int, ...]:
     """Powers of two, and from `halves_from` on the sizes half-way between them."""
     powers = [1 << bit for bit in range(highest.bit_length())]
     sizes = powers + [size * 3 // 2 for size in powers if size >= halves_from]
@@ -37,33 +40,55 @@ class RunnerSpec:
     config: ModelConfig
     dtype: jnp.dtype
     device: Any
-    backend: AttentionBackend
+    kernels: Kernels
     page_size: int
     max_num_seqs: int
     max_num_batched_tokens: int
     max_logprobs: int
     num_tokens: int  # ids from here on only pad the output layer
+    shares_prefixes: bool  # whether attention is told which pages neighbours have in common
+    command_buffers: bool
+    burst_steps: int  # decode steps in one launch, for the smallest batches
+    # A GPU runs all layers as one program. A CPU launches cheaply, and compiles one layer faster.
+    fused: bool
+
+    @property
+    def attention(self) -> str:
+        """The name of the attention backend."""
+        problem = Problem(self.device, self.dtype, self.config.head_dim, self.page_size)
+        return ATTENTION.choose(self.kernels.attention, problem).name
 
     # A CPU pays for every padding row and compiles fast. On a GPU a small step is bound by reading
-    # the weights, and each bucket adds seconds to the start.
+    # the weights, and each bucket adds to the start-up.
     @functools.cached_property
     def row_counts(self) -> tuple[int, ...]:
-        if self.device.platform == "cpu":
+        if not self.fused:
             return ladder(1, self.max_num_seqs, halves_from=16)
-        return tuple(sorted({1, min(4, self.max_num_seqs), *ladder(16, self.max_num_seqs, 256)}))
+        return tuple(
+            rows
+            for rows in ladder(16, self.max_num_seqs)
+            if rows != 32 or rows == self.max_num_seqs
+        )
 
     @functools.cached_property
     def token_counts(self) -> tuple[int, ...]:
-        lowest, halves_from = (16, 64) if self.device.platform == "cpu" else (128, 1024)
-        return ladder(lowest, self.max_num_batched_tokens, halves_from)
+        if not self.fused:
+            return ladder(16, self.max_num_batched_tokens, halves_from=64)
+        return tuple(sorted({1, *ladder(16, self.max_num_batched_tokens)}))
 
     def rows_for(self, num_rows: int) -> int:
         return _round_up(num_rows, self.row_counts)
 
     def bucket_for(self, num_tokens: int, decode_only: bool) -> Bucket:
+        """On a GPU, decodes take the same buckets as any other step."""
+        decode_only &= not self.fused
         tokens = _round_up(num_tokens, self.row_counts if decode_only else self.token_counts)
         return Bucket(tokens, min(tokens, self.max_num_seqs), decode_only)
 
     def buckets(self) -> list[Bucket]:
         mixed = [self.bucket_for(tokens, False) for tokens in reversed(self.token_counts)]
-        return mixed + [self.bucket_for(rows, True) for rows in reversed(self.row_counts)]
+        decodes = [self.bucket_for(rows, True) for rows in reversed(self.row_counts)]
+        return mixed if self.fused else mixed + decodes
+
+    def bursts(self, bucket: Bucket) -> bool:
+        return self.burst_steps > 1 and bucket.tokens <= _BURST_ROWS

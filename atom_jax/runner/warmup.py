@@ -1,7 +1,9 @@
 """Compiling every program that a runner can meet, side by side, before the first request."""
 
+import contextlib
 import os
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
@@ -9,8 +11,8 @@ import numpy as np
 
 from atom_jax.models.transformer import Weights
 from atom_jax.progress import progress_bar
-from atom_jax.runner import packing
-from atom_jax.runner.runner import Runner, Stages
+from atom_jax.runner import packing, store
+from atom_jax.runner.runner import Compiled, Runner, program_key
 from atom_jax.runner.spec import RunnerSpec
 from atom_jax.sampling.controls import blank_records
 
@@ -19,24 +21,28 @@ def rehearse(runner: Runner, weights: Weights) -> None:
     """Launch each program on padding alone, which changes no page."""
     spec = runner.spec
     for bucket in spec.buckets():
-        runner.forward(weights, bucket, packing.blank_step(bucket))
+        blank = packing.blank_step(bucket)
+        runner.forward(weights, bucket, blank)
+        if spec.bursts(bucket) and (bucket.decode_only or spec.fused):
+            steps = spec.burst_steps
+            records = np.stack([blank_records(bucket.rows, spec.max_num_seqs)] * steps)
+            runner.burst(weights, bucket, np.stack([blank] * steps), records)
+    for rows in spec.row_counts:
+        records = blank_records(rows, spec.max_num_seqs)
+        for records["has_history"], records["logprobs"] in ((1, 1), (0, 0)):
+            runner.sample(weights, np.zeros(rows, np.int32), records.copy())
     for top in (0, 1):
         runner.score(weights, 0, (), top)
     runner.write_table(packing.blank_table_writes())
     vocab = spec.config.vocab_size
     runner.set_history(0, np.zeros(vocab, np.int32), np.zeros(vocab, np.float32))
-    for rows in spec.row_counts:
-        index, records = np.zeros(rows, np.int32), blank_records(rows, spec.max_num_seqs)
-        runner.sample(weights, index, records, Stages(True, True, True, False, logprobs=1))
-        runner.sample(weights, index, records, Stages(False, False, False, True, logprobs=0))
 
 
 class _Tracer(Runner):
-    """A runner of shapes only. It collects the programs that a real one would call."""
+    """A runner of shapes only. It hands over the programs that a real one would call."""
 
-    def __init__(self, spec: RunnerSpec, num_pages: int) -> None:
-        self.traced: dict[Any, Any] = {}
-        self._sharding = jax.device_put(0, spec.device).sharding
+    def __init__(self, spec: RunnerSpec, num_pages: int, take: Callable[[Any, Any], None]) -> None:
+        self._take, self._sharding = take, jax.device_put(0, spec.device).sharding
         super().__init__(spec, num_pages)
 
     def _zeros(self, shape: tuple[int, ...], dtype: Any) -> Any:
@@ -44,23 +50,61 @@ class _Tracer(Runner):
 
     def _call(self, program: Any, *arrays: Any, **static: Any) -> Any:
         traced = program.trace(*arrays, **static)
-        self.traced.setdefault(traced.jaxpr, traced)
+        self._take(
+            program_key(program, arrays, static) if self.spec.fused else traced.jaxpr, traced
+        )
         return jax.tree.map(lambda out: self._zeros(out.shape, out.dtype), traced.out_info)
 
 
-def compile_all(spec: RunnerSpec, num_pages: int, weights: Weights) -> None:
-    """Call this while there is no pool: XLA needs device memory to tune its matmuls."""
-    tracer = _Tracer(spec, num_pages)
-    rehearse(tracer, weights)
-    threads = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "atom_jax-compile")
-    with progress_bar("Compiling", len(tracer.traced), unit="program") as bar:
-        try:
-            # Lowering holds the interpreter lock, so only compiling gains from threads.
-            futures = []
-            for traced in tracer.traced.values():
-                futures.append(threads.submit(traced.lower().compile))
-                futures[-1].add_done_callback(lambda _: bar.update())
-            for future in futures:
-                future.result()
-        finally:
-            threads.shutdown(cancel_futures=True)
+def _sample_of_code(spec: RunnerSpec, num_pages: int, weights: Weights) -> str:
+    """One traced step. It shows changes made to the model at run time, which no file does."""
+    seen: list[str] = []
+    tracer = _Tracer(spec, num_pages, lambda _, traced: seen.append(str(traced.jaxpr)))
+    bucket, rows = spec.buckets()[-1], spec.row_counts[0]
+    tracer.forward(weights, bucket, packing.blank_step(bucket))
+    tracer.sample(weights, np.zeros(rows, np.int32), blank_records(rows, spec.max_num_seqs))
+    return "".join(seen)
+
+
+@contextlib.contextmanager
+def compiling(
+    spec: RunnerSpec, num_pages: int, weights: Weights
+) -> Iterator[Callable[[], Compiled]]:
+    """Compile in the background. Gives a function that waits, and returns the programs.
+
+    A runner that is not fused gets none back: it finds them in JAX's own cache.
+    """
+    threads = ThreadPoolExecutor(min(os.cpu_count() or 1, 16) + 1, "atom_jax-compile")
+    futures: dict[Any, Future[Any]] = {}
+
+    def take(key: Any, traced: Any) -> None:
+        # Lowering holds the interpreter lock, so only compiling gains from more threads.
+        if key not in futures:
+            futures[key] = threads.submit(traced.lower().compile)
+
+    def build() -> Compiled:
+        path = None
+        if spec.fused and spec.kernels.built_in and (folder := store.folder()):
+            traced = _sample_of_code(spec, num_pages, weights)
+            path = folder / store.file_name(spec, num_pages, traced)
+        if path and (found := store.read(path, spec.device, threads)):
+            return found
+        rehearse(_Tracer(spec, num_pages, take), weights)
+        compiled = {key: future.result() for key, future in futures.items()}
+        if path:
+            store.write(path, compiled, threads)
+        return compiled if spec.fused else {}
+
+    def finish() -> Compiled:
+        with progress_bar("Compiling", 0, unit="program") as bar:
+            while not wait([built], timeout=0.1).done:
+                started = list(futures.values())
+                bar.total = len(started)
+                bar.update(sum(future.done() for future in started) - bar.n)
+        return built.result()
+
+    try:
+        built = threads.submit(build)
+        yield finish
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)

@@ -9,7 +9,6 @@ from jaxtyping import Array, Float, Int, Shaped, UInt32
 
 from atom_jax.requests import Request
 
-Logits = Float[Array, "rows vocab"]
 Packed = Int[Array, "rows fields"]
 
 GREEDY_BELOW = 1e-5  # colder than this, dividing by the temperature only magnifies rounding
@@ -87,8 +86,8 @@ def record_of(request: Request, slot: int) -> tuple[float, ...]:
     return tuple(fields[name] for name in Controls._fields)
 
 
-def pack(records: Records) -> Int[np.ndarray, "rows fields"]:
-    return records.view(np.int32).reshape(len(records), -1)
+def pack(records: Records) -> Int[np.ndarray, "*rows fields"]:
+    return records.view(np.int32).reshape(*records.shape, -1)
 
 
 def unpack(packed: Packed) -> Controls:

@@ -6,37 +6,44 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Float, Int
 
-from atom_jax.sampling.controls import Logits, Packed, unpack
-from atom_jax.sampling.filters import sampleable, tempered
+from atom_jax.kernels import Kernels
+from atom_jax.kernels import draw as op
+from atom_jax.kernels.draw import Logits
+from atom_jax.sampling.controls import Packed, unpack
+
+_RUN = 128  # tokens whose best logit stands for them in the search for the likeliest
 
 
-@functools.partial(jax.jit, static_argnames=("num_tokens", "all_greedy"))
+@functools.partial(jax.jit, static_argnames=("num_tokens", "kernels"))
 def draw(
     logits: Logits,
-    finite: Bool[Array, " rows"],
     last_tokens: Int[Array, " slots"],
     packed: Packed,
     *,
     num_tokens: int,
-    all_greedy: bool,
+    kernels: Kernels,
 ) -> Int[Array, " slots"]:
-    """Put each row's token in its slot, or -1 if the model's logits were not `finite`.
+    """Put each row's token in its slot, or -1 if the model's logits were not finite."""
+    controls = unpack(packed)
+    rows = op.Rows(*(getattr(controls, name) for name in op.Rows._fields))
+    tokens = op.draw(
+        logits, rows, num_tokens=num_tokens, backend=kernels.draw, device=kernels.device
+    )
+    return last_tokens.at[controls.slot].set(tokens, mode="drop")
 
-    The noise depends on the row's key and position alone, so batching cannot change a draw.
-    """
-    rows, logits = unpack(packed), sampleable(logits, num_tokens)
 
-    def noise(key_data: UInt32[Array, " 2"], position: Int[Array, ""]) -> Float[Array, " vocab"]:
-        key = jax.random.fold_in(jax.random.wrap_key_data(key_data, impl="threefry2x32"), position)
-        return jax.random.gumbel(key, logits.shape[1:], jnp.float32)
-
-    if not all_greedy:
-        gumbel = jax.vmap(noise)(jnp.stack([rows.key_high, rows.key_low], axis=1), rows.position)
-        logits = tempered(logits, rows.temperature) + (rows.temperature > 0)[:, None] * gumbel
-    tokens = jnp.where(finite, lax.argmax(logits, 1, jnp.int32), -1)
-    return last_tokens.at[rows.slot].set(tokens, mode="drop")
+def _likeliest(logits: Logits, count: int) -> tuple[Float[Array, "rows top"], Array]:
+    """`lax.top_k`, which on a GPU would sort the row, within the runs that have the best logits."""
+    rows, vocab = logits.shape
+    if not 0 < count * _RUN < vocab:
+        return lax.top_k(logits, count)
+    padded = jnp.pad(logits, ((0, 0), (0, -vocab % _RUN)), constant_values=-jnp.inf)
+    runs = padded.reshape(rows, -1, _RUN)
+    _, chosen = lax.top_k(runs.max(-1), count)
+    best, at = lax.top_k(jnp.take_along_axis(runs, chosen[..., None], 1).reshape(rows, -1), count)
+    return best, jnp.take_along_axis(chosen, at // _RUN, 1) * _RUN + at % _RUN
 
 
 class Logprobs(NamedTuple):
@@ -52,6 +59,6 @@ def logprobs(
 ) -> Logprobs:
     """The logprob and rank of `tokens[index]` in each row, and the `top` likeliest tokens."""
     chosen = jnp.take_along_axis(logits, tokens[index][:, None], axis=1, mode="clip")
-    best, ids = lax.top_k(logits, top)
+    best, ids = _likeliest(logits, top)
     total = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
     return Logprobs((chosen - total)[:, 0], (logits > chosen).sum(-1) + 1, ids, best - total)

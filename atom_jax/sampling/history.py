@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from atom_jax.kernels.draw import Logits
 from atom_jax.requests import Request
-from atom_jax.sampling.controls import Logits, Packed, unpack
+from atom_jax.sampling.controls import Packed, unpack
 
 # The low bits of a mark are flags; the rest counts the token's appearances in the output.
 _IS_STOP, _IN_PROMPT, _ONCE = 1, 2, 4
@@ -75,4 +76,5 @@ def adjust(logits: Logits, history: History, packed: Packed) -> Logits:
     counts = marks // _ONCE
     x -= rows.frequency_penalty[:, None] * counts + rows.presence_penalty[:, None] * (counts > 0)
     x = jnp.where(banned, -jnp.inf, jnp.clip(x, -_LARGEST, _LARGEST))
-    return jnp.where(rows.has_history[:, None] > 0, x, logits)
+    # Logits that overflowed stay as they are, for the draw to report.
+    return jnp.where((rows.has_history[:, None] > 0) & (logits < jnp.inf), x, logits)

@@ -2,6 +2,7 @@
 
 from atom_jax.scheduler.commit import FAILED, Events, commit
 from atom_jax.scheduler.lifecycle import add, finish, new_state, reset_prefix_cache
+from atom_jax.scheduler.pacing import prefill_can_wait
 from atom_jax.scheduler.plan import Admission, Chunk, Plan
 from atom_jax.scheduler.schedule import schedule
 from atom_jax.scheduler.state import Policy, SchedulerConfig, State, first_come
@@ -20,6 +21,7 @@ __all__ = [
     "finish",
     "first_come",
     "new_state",
+    "prefill_can_wait",
     "reset_prefix_cache",
     "schedule",
 ]

@@ -55,3 +55,8 @@ class Plan(NamedTuple):
     @property
     def num_tokens(self) -> int:
         return int(self.counts.sum())
+
+    def reordered(self, order: Int[np.ndarray, " rows"]) -> "Plan":
+        """The same step with its decodes in another order."""
+        rows = ("slots", "tickets", "starts", "counts", "new_pages")
+        return self._replace(**{name: getattr(self, name)[order] for name in rows})

@@ -8,11 +8,12 @@ from atom_jax.scheduler.plan import Admission, Chunk, Plan
 from atom_jax.scheduler.state import Draft, Seat, State
 
 
-def schedule(state: State) -> tuple[State, Plan]:
+def schedule(state: State, max_tokens: int | None = None) -> tuple[State, Plan]:
     """Plan the next step. It may be called again before the last plan is committed.
 
     A sequence is admitted only while tokens are left in the step, so there are never more running
     than a step has tokens, and at most one is left part-way through its prefill.
+    `max_tokens` holds this step's prefill to fewer tokens than the config allows, or to none.
     """
     draft = Draft(state)
     lengths = draft.lengths
@@ -22,11 +23,13 @@ def schedule(state: State) -> tuple[State, Plan]:
     decode_starts = lengths.scheduled[decodes]
     lengths.scheduled[decodes] += 1
 
-    budget = draft.config.max_num_batched_tokens - len(decodes)
+    limit = draft.config.max_num_batched_tokens
+    budget = max(min(max_tokens or limit, limit) - len(decodes), 0)
     chunks: list[Chunk] = []
     for slot in np.flatnonzero(lengths.scheduled < lengths.given).tolist():
-        chunks.append(_prefill(draft, slot, budget))
-        budget -= len(chunks[-1].tokens)
+        if budget:
+            chunks.append(_prefill(draft, slot, budget))
+            budget -= len(chunks[-1].tokens)
 
     admitted: list[Admission] = []
     while budget and not preempted and (admission := _admit(draft, budget)):

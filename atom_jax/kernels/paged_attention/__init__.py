@@ -1,21 +1,6 @@
 """Causal attention of a ragged batch over a paged KV cache."""
 
 from atom_jax.kernels.paged_attention.layout import RaggedBatch, pages_shape, write_pages
-from atom_jax.kernels.paged_attention.op import (
-    AttentionBackend,
-    Problem,
-    choose_backend,
-    paged_attention,
-    register_backend,
-)
+from atom_jax.kernels.paged_attention.op import ATTENTION, Problem, paged_attention
 
-__all__ = [
-    "AttentionBackend",
-    "Problem",
-    "RaggedBatch",
-    "choose_backend",
-    "paged_attention",
-    "pages_shape",
-    "register_backend",
-    "write_pages",
-]
+__all__ = ["ATTENTION", "Problem", "RaggedBatch", "paged_attention", "pages_shape", "write_pages"]

@@ -27,18 +27,22 @@ class RaggedBatch:
     page_ids: Int[Array, " entries"]
     # Promises that no sequence has more than one query, and that there is one token a sequence.
     decode_only: bool = dataclasses.field(default=False, metadata={"static": True})
+    # A hint: how many leading tokens each sequence holds in the same pages as the one before it.
+    shared_lens: Int[Array, " seqs"] | None = None
 
     @property
     def query_starts(self) -> Int[Array, " seqs"]:
         if self.decode_only:
             return jnp.arange(len(self.query_lens), dtype=jnp.int32)
-        return jnp.cumsum(self.query_lens) - self.query_lens
+        # Unlike a cumulative sum, this is one kernel on a GPU.
+        seqs = jnp.arange(len(self.query_lens))
+        return jnp.where(seqs < seqs[:, None], self.query_lens, 0).sum(1)
 
     def sequence_of(self, tokens: Int[Array, " tokens"]) -> Int[Array, " tokens"]:
         """The sequence that each flat index falls in; the last one for padding."""
         if self.decode_only:
             return tokens
-        ends = jnp.cumsum(self.query_lens)
+        ends = self.query_starts + self.query_lens
         found = jnp.searchsorted(ends, tokens, side="right", method="compare_all")
         return jnp.minimum(found, len(ends) - 1)
 

@@ -1,13 +1,28 @@
-"""Activations times weights: XLA's own matmul, in the form that it runs fastest."""
+"""The reference backend: XLA's own matmul, in the form that it runs fastest."""
 
+import functools
+from collections.abc import Callable
+
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from atom_jax.kernels.norm import Norm
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+    "relu": jax.nn.relu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_new": jax.nn.gelu,
+    "gelu_fast": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+}
 _FEW_ROWS = 128
 
 
-def matmul(
+def _matmul(
     x: Float[Array, "... inputs"], kernel: Float[Array, "*outputs inputs"], out_dtype: jnp.dtype
 ) -> Array:
     """`[..., inputs]` by `[*outputs, inputs]` gives `[..., *outputs]`."""
@@ -15,6 +30,8 @@ def matmul(
     precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
 
     def plain(rows: Array, matrix: Array) -> Array:
+        if len(rows) == 1 and out_dtype != x.dtype:  # a GPU would widen the whole matrix first
+            return plain(jnp.pad(rows, ((0, 7), (0, 0))), matrix)[:1]
         return lax.dot_general(rows, matrix, (((1,), (1,)), ((), ())), precision, out_dtype)
 
     def weights_first(rows: Array, matrix: Array) -> Array:
@@ -31,3 +48,23 @@ def matmul(
     else:
         y = plain(rows, matrix)
     return y.reshape(*x.shape[:-1], *kernel.shape[:-1])
+
+
+def linear(
+    x: Float[Array, "... inputs"],
+    kernel: Float[Array, "*outputs inputs"],
+    *,
+    norm: Norm | None,
+    bias: Float[Array, "*outputs"] | None,
+    activation: str | None,
+    gated: bool,
+    residual: Array | None,
+    out_dtype: jnp.dtype,
+) -> Array:
+    y = _matmul(x if norm is None else norm(x), kernel, out_dtype)
+    if bias is not None:
+        y += bias.astype(y.dtype)
+    if activation is not None:
+        activate, y = ACTIVATIONS[activation], y.astype(jnp.float32)
+        y = (activate(y[..., 0, :]) * y[..., 1, :] if gated else activate(y)).astype(out_dtype)
+    return y if residual is None else residual + y

@@ -1,0 +1,55 @@
+"""Fitting the scheduler's steps to the card: how many tokens in a step, how many steps a launch.
+
+The scheduler is pure, so a step that fits badly is simply planned again from the same state.
+"""
+
+from atom_jax import scheduler
+from atom_jax.engine.job import Job
+from atom_jax.runner import Runner, RunnerSpec
+from atom_jax.scheduler import Plan, State
+
+# Up to about here a GPU's step is bound by reading the weights, and more tokens cost little.
+FREE_TOKENS = 256
+_LEAST_FILL = 0.8  # of a large bucket; an emptier step is cut to the bucket below
+
+
+def longest_first(jobs: list[Job]) -> list[Job]:
+    """The longest outputs decide when a job ends, so they should start soonest."""
+    return sorted(jobs, key=lambda job: -job.samples[0].request.max_tokens)
+
+
+def can_pace(jobs: list[Job], spec: RunnerSpec, num_pages: int) -> bool:
+    """Paced requests end together, so all of them must fit at once."""
+    requests = [sample.request for job in jobs for sample in job.samples]
+    pages = sum((len(r.prompt) + r.max_tokens) // spec.page_size + 1 for r in requests)
+    return spec.fused and len(requests) <= spec.max_num_seqs and pages <= num_pages
+
+
+def _plan_step(state: State, runner: Runner, paced: bool) -> tuple[State, Plan]:
+    if not (runner.spec.fused and state.config.enable_chunked_prefill):
+        return scheduler.schedule(state)
+    if paced and scheduler.prefill_can_wait(state):
+        return scheduler.schedule(state, FREE_TOKENS)
+    after, plan = scheduler.schedule(state)
+    tokens = plan.num_tokens
+    below = max((size for size in runner.spec.token_counts if size < tokens), default=0)
+    large = below >= max(2 * FREE_TOKENS, 2 * plan.num_decodes)
+    if large and tokens < _LEAST_FILL * runner.bucket_for(plan).tokens:
+        return scheduler.schedule(state, below)
+    return after, plan
+
+
+def plan_launch(state: State, runner: Runner, paced: bool) -> tuple[State, list[Plan]]:
+    """No step, one, or a burst. If `paced`, prompts that can wait ride in memory-bound steps."""
+    state, first = _plan_step(state, runner, paced)
+    if not first.num_rows:
+        return state, []
+    if not state.num_waiting and runner.can_burst(first):
+        after, plans = state, [first]
+        for _ in range(runner.spec.burst_steps - 1):
+            after, plan = scheduler.schedule(after)
+            plans.append(plan)
+        # Without chunks, later steps have only rows that the first has.
+        if all(plan.num_rows and not plan.chunks and not plan.preempted for plan in plans):
+            return after, plans
+    return state, [first]

@@ -1,0 +1,78 @@
+"""An op's named backends, and the choice among them."""
+
+import dataclasses
+import importlib
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """One way to run an op. Both tests take the op's own description of a problem."""
+
+    name: str
+    run: Callable[..., Any]
+    obstacle: Callable[[Any], str | None] = lambda problem: None  # why it cannot run
+    pays_off: Callable[[Any], bool] = lambda problem: True  # whether "auto" should take it
+
+
+class Op:
+    """The backends of one op. The built-in ones are given fastest first, the reference last."""
+
+    def __init__(self, name: str, *built_in: Backend) -> None:
+        self.name, self.built_in = name, built_in
+        self.backends = {backend.name: backend for backend in built_in}
+
+    def register(self, name: str, run: Callable[..., Any]) -> None:
+        """Registering a name again replaces it in engines made later. "auto" never picks it."""
+        if name == "auto" or any(name == backend.name for backend in self.built_in):
+            raise ValueError(f"{name!r} is a built-in {self.name} backend; choose another name.")
+        self.backends[name] = Backend(name, run)
+
+    def named(self, name: str) -> Backend:
+        if name not in self.backends:
+            known = ", ".join(["auto", *self.backends])
+            raise ValueError(f"Unknown {self.name} backend {name!r}; choose one of {known}.")
+        return self.backends[name]
+
+    def choose(self, wanted: str | Backend, problem: Any) -> Backend:
+        """The fastest that fits for "auto"; otherwise the wanted one, or an error."""
+        if wanted == "auto":
+            return next(b for b in self.built_in if not b.obstacle(problem) and b.pays_off(problem))
+        backend = self.named(wanted) if isinstance(wanted, str) else wanted
+        if obstacle := backend.obstacle(problem):
+            raise ValueError(
+                f"The {backend.name!r} {self.name} backend cannot run: {obstacle}. Use 'auto'."
+            )
+        return backend
+
+
+def lazily(module: str, function: str) -> Callable[..., Any]:
+    """A function of `atom_jax.kernels.<module>`, imported at first use: Pallas is slow to load."""
+
+    def run(*arrays: Any, **options: Any) -> Any:
+        found = getattr(importlib.import_module(f"atom_jax.kernels.{module}"), function)
+        return found(*arrays, **options)
+
+    return run
+
+
+def multiprocessors() -> int:
+    """How many the card has. A CPU, which only interprets or lowers kernels, counts as an H100."""
+    return getattr(jax.devices()[0], "core_count", 132)
+
+
+def triton_obstacle(device: Any, dtype: Any = jnp.bfloat16) -> str | None:
+    """What keeps any Triton kernel from running, if anything does."""
+    capability = getattr(device, "compute_capability", "")
+    if "." not in capability or float(capability) < 8:  # AMD's are names, such as gfx942
+        return f"it needs an NVIDIA GPU from Ampere on, and the device is {device.device_kind}"
+    if importlib.util.find_spec("jax.experimental.pallas.triton") is None:
+        return f"it needs Pallas's Triton backend, which JAX {jax.__version__} does not have"
+    if dtype not in (jnp.bfloat16, jnp.float16):
+        return f"it needs bfloat16 or float16, not {jnp.dtype(dtype)}"
+    return None

@@ -1,0 +1,219 @@
+"""One program a row, which sweeps its logits only as often as the row's options need.
+
+The row is read as a table. Sweeps gather a figure for each column, which takes no talk between
+threads. A draw picks a column by its mass, and then a token in it.
+
+Top-p needs no cutoff: a token is in the nucleus if the mass above it is less than p. One that is
+not is rejected with everything below it, and the sweep that showed this gives the next masses.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as plt
+from jaxtyping import Array, Float, Int, UInt32
+
+from atom_jax.kernels.draw.rows import FAILED, Logits, Rows, float_of_rank, rank_of_float
+from atom_jax.kernels.triton_call import Ref, triton_call
+
+State = TypeVar("State")
+Scalar = Float[Array, ""]
+Columns = Float[Array, " columns"]
+
+_LOWEST, _TINY = float(jnp.finfo(jnp.float32).min), float(jnp.finfo(jnp.float32).tiny)
+_BEST_KEPT = 4  # in each column, as candidates for top-k
+
+
+class Tiles(NamedTuple):
+    """These decide how a key is used, so they change the draws but not their distribution."""
+
+    columns: int = 2048
+    lines: int = 8  # loaded at a time
+    warps: int = 16
+
+
+def threefry(key: tuple[Array, Array], a: Array, b: Array) -> tuple[Array, Array]:
+    """Threefry-2x32 (Salmon et al., 2011). JAX's own has no Triton lowering."""
+
+    def four_rounds(_: Array, carry: tuple) -> tuple:
+        a, b, keys, turns, count = carry
+        for turn in turns[0]:
+            a += b
+            b = a ^ (b << turn | b >> 32 - turn)
+        a, b = a + keys[1], b + keys[2] + count
+        return a, b, (*keys[1:], keys[0]), turns[::-1], count + 1
+
+    keys = *key, key[0] ^ key[1] ^ jnp.uint32(0x1BD11BDA)
+    turns = tuple(tuple(map(jnp.uint32, four)) for four in ((13, 15, 26, 6), (17, 29, 16, 24)))
+    return lax.fori_loop(0, 5, four_rounds, (a + key[0], b + key[1], keys, turns, jnp.uint32(1)))[
+        :2
+    ]
+
+
+def _gumbel(bits: UInt32[Array, " columns"]) -> Columns:
+    uniform = ((bits >> 9).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-23
+    return -jnp.log(-jnp.log(uniform))
+
+
+class _Row(NamedTuple):
+    logits: Ref
+    row: Int[Array, ""]
+    num_tokens: int
+    tiles: Tiles
+
+    def load(self, ids: Array) -> Array:
+        return plt.load(self.logits.at[self.row, ids], mask=ids < self.num_tokens, other=-jnp.inf)
+
+    def sweep(self, take: Callable[[State, list[Columns]], State], state: State) -> State:
+        columns, lines, _ = self.tiles
+        whole, rest = divmod(self.num_tokens, lines * columns)
+
+        def step(index: Array, state: State) -> State:
+            starts = [(index * lines + line) * columns for line in range(lines)]
+            return take(state, [self.logits[self.row, pl.ds(at, columns)] for at in starts])
+
+        state = lax.fori_loop(0, whole, step, state) if whole else state
+        starts = range(self.num_tokens - rest, self.num_tokens, columns)
+        return (
+            take(state, [self.load(at + jnp.arange(columns)) for at in starts]) if rest else state
+        )
+
+    def total(self, of: Callable[[Columns], Columns]) -> Columns:
+        zeros = jnp.zeros(self.tiles.columns, jnp.float32)
+        return self.sweep(lambda sums, lines: sum(map(of, lines), sums), zeros)
+
+
+def _kth_largest(
+    count_from: Callable[[Scalar], Scalar], k: Scalar, low: Scalar, high: Scalar
+) -> Scalar:
+    """A cutoff that keeps what the `k`-th largest value does, given that it is in this range."""
+
+    def halve(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bounds
+        middle = high - (high - low >> 1)
+        count = count_from(float_of_rank(middle))
+        lower_high = jnp.where(count == k, middle, middle - 1)
+        return jnp.where(count >= k, middle, low), jnp.where(count > k, high, lower_high)
+
+    bounds = rank_of_float(low), rank_of_float(high)
+    return float_of_rank(lax.while_loop(lambda b: b[0] < b[1], halve, bounds)[0])
+
+
+def _top_k_cutoff(row: _Row, k: Scalar, peak: Scalar) -> Scalar:
+    """Unless `k` is large, the best few of each column hold the answer, and one sweep does."""
+
+    def insert(best: list[Columns], lines: list[Columns]) -> list[Columns]:
+        for x in lines:
+            for place, held in enumerate(best):
+                best[place], x = jnp.maximum(held, x), jnp.minimum(held, x)
+        return best
+
+    best = row.sweep(insert, [jnp.full(row.tiles.columns, -jnp.inf, jnp.float32)] * _BEST_KEPT)
+
+    def count_best(cutoff: Scalar) -> Scalar:
+        return jnp.sum(sum((x >= cutoff).astype(jnp.float32) for x in best))
+
+    def count_all(cutoff: Scalar) -> Scalar:
+        return row.total(lambda x: (x >= cutoff).astype(jnp.float32)).sum()
+
+    low = _kth_largest(count_best, k, jnp.minimum(peak, _LOWEST), peak)
+    # Nothing that was left out is above the last of its column's best.
+    return _kth_largest(count_all, k, low, best[-1].max())
+
+
+def _draw_row(row: _Row, options: Rows) -> Int[Array, ""]:
+    lanes = jnp.arange(row.tiles.columns)
+    rate = math.log2(math.e) / jnp.where(options.temperature > 0, options.temperature, 1)
+
+    def survey(state: tuple[Columns, Columns], lines: list[Columns]) -> tuple[Columns, Columns]:
+        peaks = state[0]
+        for x in lines:
+            peaks = jnp.maximum(peaks, x)
+        masses = state[1] * jnp.exp2((state[0] - peaks) * rate)
+        return peaks, sum((jnp.exp2((x - peaks) * rate) for x in lines), masses)
+
+    zeros = jnp.zeros(row.tiles.columns, jnp.float32)
+    peaks, masses = row.sweep(survey, (zeros + _LOWEST, zeros))
+    peak = peaks.max()
+    masses *= jnp.exp2((peaks - peak) * rate)
+
+    def first_best(values: Columns) -> Int[Array, ""]:
+        return jnp.where(values == values.max(), lanes, len(lanes) - 1).min()
+
+    def first_peak() -> Int[Array, ""]:
+        def from_column(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            ids = lanes * len(lanes) + carry[0]
+            token = jnp.minimum(carry[1], jnp.where(row.load(ids) == peak, ids, carry[1]).min())
+            return next_column(carry[0]), token
+
+        def next_column(after: Array) -> Array:
+            return jnp.where((peaks == peak) & (lanes > after), lanes, row.num_tokens).min()
+
+        start = next_column(jnp.int32(-1)), jnp.int32(row.num_tokens)
+        return lax.while_loop(lambda carry: carry[0] < carry[1], from_column, start)[1]
+
+    def masses_from(floor: Scalar) -> Columns:
+        return row.total(lambda x: jnp.where(x >= floor, jnp.exp2((x - peak) * rate), 0))
+
+    def attempt(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        tries, floor, masses, _, wanted = carry
+        counts = (tries * len(lanes) + lanes).astype(jnp.uint32)
+        position = jnp.full(len(lanes), options.position).astype(jnp.uint32)
+        outer, inner = map(_gumbel, threefry((options.key_high, options.key_low), position, counts))
+        column = first_best(jnp.log(masses) + outer)
+        x = row.load(lanes * len(lanes) + column)
+        line = first_best(jnp.where(x >= floor, (x - peak) * rate * math.log(2) + inner, -jnp.inf))
+        drawn = jnp.where(lanes == line, x, -jnp.inf).max()
+        # Zero's neighbours may compare equal to it.
+        floor = jnp.where(drawn == 0, _TINY, float_of_rank(rank_of_float(drawn) + 1))
+        in_doubt = (options.top_p < 1) & (drawn < peak)
+        masses = lax.cond(in_doubt, lambda: masses_from(floor), lambda: zeros)
+        token = jnp.where(masses.sum() < wanted, line * len(lanes) + column, FAILED)
+        return tries + 1, floor, masses, token, wanted
+
+    def sample() -> Int[Array, ""]:
+        floor = jnp.maximum(peak + jnp.log(options.min_p) * options.temperature, _LOWEST)
+        k = options.top_k.astype(jnp.float32)
+        limited = (k > 0) & (k < row.num_tokens)
+        floor = jnp.maximum(
+            floor, lax.cond(limited, lambda: _top_k_cutoff(row, k, peak), lambda: floor)
+        )
+        kept = lax.cond(floor > _LOWEST, lambda: masses_from(floor), lambda: masses)
+        # The best token's mass is 1 and there is none above it, so it passes any top-p.
+        start = (
+            jnp.int32(0),
+            floor,
+            kept,
+            jnp.int32(FAILED),
+            jnp.maximum(options.top_p * kept.sum(), 0.5),
+        )
+        return lax.while_loop(lambda carry: carry[3] == FAILED, attempt, start)[3]
+
+    # A NaN or an infinity makes the masses NaN.
+    usable = masses.sum() > 0
+    token = lax.cond(usable & (options.temperature > 0), sample, first_peak)
+    return jnp.where(usable, token, FAILED)
+
+
+def draw(
+    logits: Logits,
+    rows: Rows,
+    *,
+    num_tokens: int,
+    tiles: Tiles = Tiles(),  # noqa: B008
+) -> Int[Array, " rows"]:
+    assert num_tokens <= tiles.columns**2, "a column must fit the lanes"
+
+    def body(logits: Ref, rows: Any, tokens: Ref) -> None:
+        index = pl.program_id(0)
+        options = Rows(*(field[index] for field in rows))
+        tokens[index] = _draw_row(_Row(logits, index, num_tokens, tiles), options)
+
+    out_type = jax.ShapeDtypeStruct(logits.shape[:1], jnp.int32)
+    call = triton_call(body, out_type, name="draw", grid=(len(logits),), warps=tiles.warps)
+    return call(logits, rows)

@@ -1,0 +1,75 @@
+"""The op's one entry point, and its backends."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from atom_jax.kernels.backends import Backend, Op, lazily, triton_obstacle
+from atom_jax.kernels.linear import xla
+from atom_jax.kernels.norm import Norm
+
+
+class Problem(NamedTuple):
+    """What decides whether a backend can run, and whether it should."""
+
+    device: Any
+    dtype: Any
+    rows: int
+    inputs: int
+    weights: int
+    activation: str | None
+
+
+def _triton_obstacle(problem: Problem) -> str | None:
+    if problem.inputs % 32:
+        return f"it needs a multiple of 32 inputs, not {problem.inputs}"
+    if problem.activation == "gelu":
+        return "it has the tanh form of gelu only"
+    return triton_obstacle(problem.device, problem.dtype)
+
+
+def _triton_pays_off(problem: Problem) -> bool:
+    """It saves launches, but cuBLAS is better at arithmetic."""
+    return problem.rows <= 64
+
+
+LINEAR = Op(
+    "linear",
+    Backend("triton", lazily("linear.triton", "linear"), _triton_obstacle, _triton_pays_off),
+    Backend("xla", xla.linear),
+)
+
+
+def linear(
+    x: Float[Array, "... inputs"],
+    kernel: Float[Array, "*outputs inputs"],
+    *,
+    norm: Norm | None = None,
+    bias: Float[Array, "*outputs"] | None = None,
+    activation: str | None = None,
+    gated: bool = False,
+    residual: Array | None = None,
+    out_dtype: jnp.dtype | None = None,
+    backend: str | Backend = "auto",
+    device: Any = None,
+) -> Array:
+    """`residual + activation(norm(x) @ kernel.T + bias)`, of shape `[..., *outputs]`.
+
+    If `gated`, the kernel is `[2, outputs, inputs]`, and the activated first half multiplies the
+    second.
+    """
+    inputs = x.shape[-1]
+    sizes = x.size // inputs, inputs, kernel.size
+    problem = Problem(device or jax.devices()[0], x.dtype, *sizes, activation)
+    return LINEAR.choose(backend, problem).run(
+        x,
+        kernel,
+        norm=norm,
+        bias=bias,
+        activation=activation,
+        gated=gated,
+        residual=residual,
+        out_dtype=jnp.dtype(out_dtype or x.dtype),
+    )

@@ -1,0 +1,25 @@
+"""Normalising the last axis. Other ops take a `Norm`, so that their kernels can fold it in."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Norm:
+    """RMS norm, or with a bias layer norm, computed in float32."""
+
+    scale: Float[Array, " size"]
+    bias: Float[Array, " size"] | None
+    eps: float = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
+        y = x.astype(jnp.float32)
+        if self.bias is not None:
+            y -= y.mean(-1, keepdims=True)
+        y *= lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.eps) * self.scale
+        return (y if self.bias is None else y + self.bias).astype(x.dtype)

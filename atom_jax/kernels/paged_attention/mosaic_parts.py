@@ -1,0 +1,128 @@
+"""What the two Hopper kernels share: tile settings, fetching pages, and the online softmax."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Int
+
+from atom_jax.kernels.paged_attention.merge import NOTHING
+
+ROWS = 64  # the height of a wgmma
+WGMMA = plgpu.Layout.WGMMA
+
+Ref = Any
+Scalar = Int[Array, ""]
+
+kernel = functools.partial(plgpu.kernel, compiler_params=plgpu.CompilerParams(approx_math=True))
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    """Settings that change the kernels' speed but not their result."""
+
+    context: int = 64  # tokens that the streaming kernel fetches and multiplies at a time
+    stages: int = 2  # its tiles in flight
+    workers_per_multiprocessor: int = 2
+    prefill_above: int = 512  # larger steps give their prompts to the prefill kernel
+    prefill_context: int = 128
+    prefill_stages: int = 2
+
+
+def shared_tile(shape: tuple[int, ...], dtype: Any) -> Any:
+    """Shared memory in the swizzled layout that the tensor cores read."""
+    transforms = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def in_pieces(pages: Array, tile: int) -> Float[Array, "pages kv_heads 2 pieces piece head_dim"]:
+    """View pages in pieces that divide a tile; one copy fetches one piece."""
+    *leading, page_size, head_dim = pages.shape
+    return pages.reshape(*leading, -1, math.gcd(page_size, tile), head_dim)
+
+
+def div(a: Any, b: int) -> Any:
+    """For operands that are not negative; `//` would spend instructions on the sign."""
+    return lax.div(a, jnp.int32(b))
+
+
+def rem(a: Any, b: int) -> Any:
+    return lax.rem(a, jnp.int32(b))
+
+
+def iota(shape: tuple[int, ...], axis: int) -> Int[Array, "rows columns"]:
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=WGMMA)
+
+
+def along_rows(column: Array, shape: tuple[int, ...]) -> Array:
+    return lax.broadcast_in_dim(column, shape, [0])
+
+
+class Context(NamedTuple):
+    """One KV head of one sequence."""
+
+    pieces: Ref
+    page_ids: Ref
+    page_start: Scalar
+    head: Scalar
+    length: Scalar
+
+    def find(self, index: Scalar, tile: int) -> list[tuple[Scalar, Scalar]]:
+        """The page and piece of each part of a tile. Past the end the last one is repeated,
+        because a barrier expects a whole tile."""
+        *_, page_pieces, piece, _ = self.pieces.shape
+        last = div(self.length - 1, piece)
+        wanted = [lax.min(index * (tile // piece) + i, last) for i in range(tile // piece)]
+        return [
+            (self.page_ids[self.page_start + div(at, page_pieces)], rem(at, page_pieces))
+            for at in wanted
+        ]
+
+    def fetch(self, found: list[tuple[Scalar, Scalar]], half: int, target: Ref, ready: Ref) -> None:
+        """Start copying keys (`half` 0) or values (1). Each piece signals `ready` once."""
+        piece = self.pieces.shape[-2]
+        for i, (page, at) in enumerate(found):
+            source = self.pieces.at[page, self.head, half, at]
+            plgpu.copy_gmem_to_smem(source, target.at[pl.ds(i * piece, piece)], ready)
+
+
+def zero_stale(values: Ref, live: Scalar) -> None:
+    """Clear the rows from `live` on. Zero times a stale NaN is NaN, so a mask is not enough."""
+    for start in range(0, values.shape[0], ROWS):
+        part = values.at[pl.ds(start, ROWS)]
+        zero = jnp.zeros((), part.dtype)
+        part[...] = jnp.where(iota(part.shape, 0) < live - start, part[...], zero)
+    plgpu.commit_smem()
+
+
+class Softmax(NamedTuple):
+    """What each row has gathered so far, in base 2."""
+
+    total: Float[Array, "rows head_dim"]
+    peak: Float[Array, " rows"]
+    weight: Float[Array, " rows"]
+
+    @classmethod
+    def empty(cls, head_dim: int) -> "Softmax":
+        return cls(
+            plgpu.layout_cast(jnp.zeros((ROWS, head_dim), jnp.float32), WGMMA),
+            plgpu.layout_cast(jnp.full((ROWS,), NOTHING, jnp.float32), WGMMA.reduce(1)),
+            plgpu.layout_cast(jnp.zeros((ROWS,), jnp.float32), WGMMA.reduce(1)),
+        )
+
+    def take(self, scores: Float[Array, "rows tile"], scale: float) -> tuple["Softmax", Array]:
+        """The state rescaled for these scores, and the weights that their values must get."""
+        factor = scale * math.log2(math.e)
+        peak = jnp.maximum(self.peak, scores.max(axis=1) * factor)
+        shrink = jnp.exp2(self.peak - peak)
+        probs = jnp.exp2(scores * factor - along_rows(peak, scores.shape))
+        total = self.total * along_rows(shrink, self.total.shape)
+        return Softmax(total, peak, self.weight * shrink + probs.sum(axis=1)), probs
+
+    def result(self) -> Float[Array, "rows head_dim"]:
+        return self.total * along_rows(1 / jnp.maximum(self.weight, 1e-30), self.total.shape)

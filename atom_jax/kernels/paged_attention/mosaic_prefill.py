@@ -1,0 +1,249 @@
+"""The Hopper kernel for steps that are bound by arithmetic.
+
+An item is one query head of 128 adjacent tokens. It visits each sequence among them, so queries are
+read and written where they lie. A block stays on its multiprocessor and works through many items:
+one warpgroup fetches, and two take turns at the tensor cores, each doing its softmax meanwhile.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Int
+
+from atom_jax.kernels.backends import multiprocessors
+from atom_jax.kernels.paged_attention import mosaic_parts as parts
+from atom_jax.kernels.paged_attention.layout import Pages, Queries, RaggedBatch
+from atom_jax.kernels.paged_attention.mosaic_parts import ROWS, Ref, Scalar, Softmax, Tiles, div
+
+_TOKENS = 2 * ROWS
+
+
+class _Buffers(NamedTuple):
+    queries: Ref  # for each warpgroup, this item's and the next one's
+    results: Ref
+    keys: Ref
+    values: Ref
+    queries_ready: Ref
+    keys_ready: Ref
+    values_ready: Ref
+    keys_used: Ref
+    values_used: Ref
+    turn: Ref
+
+
+class _Segment(NamedTuple):
+    """The part of a sequence in an item. Rows count from the item's first token."""
+
+    first_row: Scalar
+    end_row: Scalar
+    position: Scalar  # of row 0, were it in this sequence
+    first_tile: Scalar
+    end_tile: Scalar
+    page_start: Scalar
+    length: Scalar
+
+
+def _by_cost(batch: RaggedBatch, blocks: int) -> Int[Array, "blocks 3"]:
+    """Each block of tokens with its first and end sequence, the costliest first."""
+    index = jnp.arange(blocks, dtype=jnp.int32)
+    edge, starts = index[:, None] * _TOKENS, batch.query_starts
+    ends, seq = starts + batch.query_lens, jnp.arange(len(starts), dtype=jnp.int32)
+    inside = (batch.query_lens > 1) & (starts < edge + _TOKENS) & (ends > edge)
+    cost = jnp.where(inside, batch.context_lens - jnp.maximum(ends - edge - _TOKENS, 0), 0).sum(1)
+    spans = jnp.where(inside, seq, len(seq)).min(1), jnp.where(inside, seq + 1, 0).max(1)
+    # Counting ranks compiles much faster than a sort.
+    ahead = (cost > cost[:, None]) | (cost == cost[:, None]) & (index < index[:, None])
+    order = jnp.where(ahead.sum(1) == index[:, None], index, 0).sum(1)
+    return jnp.stack([index, *spans], axis=1)[order]
+
+
+def prefill(
+    queries: Queries,
+    pages: Pages,
+    batch: RaggedBatch,
+    scale: float,
+    window: int | None,
+    tiles: Tiles,
+) -> Queries:
+    """Attend the sequences of more than one query. The other tokens come out as zeros."""
+    tokens, kv_heads, group, head_dim = queries.shape
+    dtype, tile, stages = queries.dtype, tiles.prefill_context, tiles.prefill_stages
+    heads, blocks = kv_heads * group, pl.cdiv(tokens, _TOKENS)
+    workers = min(multiprocessors(), blocks * heads)
+    flat = jnp.pad(queries.reshape(tokens, -1), ((0, -tokens % _TOKENS), (0, 0)))
+    pieces = parts.in_pieces(pages, tile)
+    columns = batch.query_starts, batch.query_lens, batch.context_lens, batch.page_starts
+
+    def prefill_attention(q: Ref, pieces: Ref, page_ids: Ref, *rest: Ref) -> None:
+        sequences, order, out, buffers = rest
+        worker, warpgroup = lax.axis_index("worker"), lax.axis_index("warpgroup")
+
+        def item_in(lap: Scalar) -> Scalar:
+            """Laps go back and forth over the workers, which evens out the falling costs."""
+            return lap * workers + lax.select(parts.rem(lap, 2) == 0, worker, workers - 1 - worker)
+
+        whole_laps = jnp.int32(blocks * heads // workers)
+        laps = whole_laps + (item_in(whole_laps) < blocks * heads).astype(jnp.int32)
+
+        def for_segments(
+            item: Scalar, done: Scalar, work: Callable[[_Segment, Scalar], None]
+        ) -> Scalar:
+            """`done` counts the block's tiles so far, which decides the stage of the next."""
+            rank = div(item, heads)
+
+            def one(seq: Scalar, done: Scalar) -> Scalar:
+                start, count, length, page_start = (sequences[seq, i] for i in range(4))
+                first_row = start - order[rank, 0] * _TOKENS
+                end_row = first_row + count
+                position, first = length - end_row, jnp.int32(0)
+                if window:
+                    first = div(lax.max(position + lax.max(first_row, 0) - window + 1, 0), tile)
+                end = div(position + lax.min(end_row, _TOKENS) + tile - 1, tile)
+                segment = _Segment(first_row, end_row, position, first, end, page_start, length)
+                pl.when(count > 1)(lambda: work(segment, done - first))
+                return lax.select(count > 1, done + end - first, done)
+
+            return lax.fori_loop(order[rank, 1], order[rank, 2], one, done)
+
+        def fetch_item(lap: Scalar, done: Scalar) -> Scalar:
+            kv_head = div(parts.rem(item_in(lap), heads), group)
+
+            def fetch_segment(segment: _Segment, offset: Scalar) -> None:
+                context = parts.Context(
+                    pieces, page_ids, segment.page_start, kv_head, segment.length
+                )
+
+                @pl.loop(segment.first_tile, segment.end_tile)
+                def _(index: Scalar) -> None:
+                    stage, found = parts.rem(index + offset, stages), context.find(index, tile)
+                    plgpu.barrier_wait(buffers.keys_used.at[stage])
+                    context.fetch(found, 0, buffers.keys.at[stage], buffers.keys_ready.at[stage])
+                    plgpu.barrier_wait(buffers.values_used.at[stage])
+                    context.fetch(
+                        found, 1, buffers.values.at[stage], buffers.values_ready.at[stage]
+                    )
+
+            return for_segments(item_in(lap), done, fetch_segment)
+
+        def place(lap: Scalar) -> tuple[pl.Slice, pl.Slice]:
+            item = item_in(lap)
+            first = order[div(item, heads), 0] * _TOKENS + warpgroup * ROWS
+            return pl.ds(first, ROWS), pl.ds(parts.rem(item, heads) * head_dim, head_dim)
+
+        def fetch_queries(lap: Scalar) -> None:
+            slot = warpgroup * 2 + parts.rem(lap, 2)
+            ready = buffers.queries_ready.at[slot]
+            plgpu.copy_gmem_to_smem(q.at[place(lap)], buffers.queries.at[slot], ready)
+
+        def swap_turns() -> None:
+            plgpu.barrier_arrive(buffers.turn)
+            plgpu.barrier_wait(buffers.turn)
+
+        def attend_segment(rows: Ref, segment: _Segment, offset: Scalar) -> Array:
+            position = segment.position + warpgroup * ROWS
+
+            def visit(index: Scalar, state: Softmax) -> Softmax:
+                stage, start = parts.rem(index + offset, stages), index * tile
+                values = buffers.values.at[stage]
+
+                def query_key(accumulator: Ref) -> Array:
+                    plgpu.wgmma(accumulator, rows, buffers.keys.at[stage].transpose((1, 0)))
+                    swap_turns()
+                    return accumulator[...]
+
+                def mask(scores: Array) -> Array:
+                    ahead = parts.iota(scores.shape, 1) - parts.iota(scores.shape, 0)
+                    visible = ahead <= position - start
+                    if window:
+                        visible &= ahead > position - start - window
+                    return jnp.where(visible, scores, -jnp.inf)
+
+                plgpu.barrier_wait(buffers.keys_ready.at[stage])
+                scores = pl.run_scoped(query_key, plgpu.ACC((ROWS, tile), jnp.float32))
+                plgpu.barrier_arrive(buffers.keys_used.at[stage])
+                at_edge = start + tile - 1 > position
+                if window:
+                    at_edge |= start < position + ROWS - window
+                state, probs = state.take(lax.cond(at_edge, mask, lambda x: x, scores), scale)
+                # Without this the compiler lets some of the softmax slip into the next turn.
+                state, probs = lax.optimization_barrier((state, probs.astype(dtype)))
+
+                plgpu.barrier_wait(buffers.values_ready.at[stage])
+                # The first warpgroup is a turn ahead, so it can clear them for both.
+                live = segment.length - start
+                pl.when((warpgroup == 0) & (live < tile))(lambda: parts.zero_stale(values, live))
+                swap_turns()
+                weigh = pl.run_state(lambda total: plgpu.wgmma(total, probs, values))
+                state = state._replace(total=weigh(plgpu.ACC.init(state.total)))
+                plgpu.barrier_arrive(buffers.values_used.at[stage])
+                return state
+
+            span = segment.first_tile, segment.end_tile
+            return lax.fori_loop(*span, visit, Softmax.empty(head_dim)).result()
+
+        def attend_item(lap: Scalar, done: Scalar) -> Scalar:
+            slot, results = warpgroup * 2 + parts.rem(lap, 2), buffers.results.at[warpgroup]
+            pl.when(lap + 1 < laps)(lambda: fetch_queries(lap + 1))
+            plgpu.barrier_wait(buffers.queries_ready.at[slot])
+
+            def keep(segment: _Segment, offset: Scalar) -> None:
+                result = attend_segment(buffers.queries.at[slot], segment, offset).astype(dtype)
+                row = parts.iota(result.shape, 0) + warpgroup * ROWS
+                ours = (row >= segment.first_row) & (row < segment.end_row)
+                results[...] = jnp.where(ours, result, results[...])
+
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            results[...] = jnp.zeros(results.shape, dtype)
+            done = for_segments(item_in(lap), done, keep)
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(results, out.at[place(lap)])
+            return done
+
+        def for_stages(signal: Callable[[Ref], None]) -> None:
+            for stage in range(stages):
+                signal(buffers.keys_used.at[stage])
+                signal(buffers.values_used.at[stage])
+
+        def compute() -> None:
+            plgpu.set_max_registers(232, action="increase")
+            for_stages(plgpu.barrier_arrive)
+            fetch_queries(jnp.int32(0))
+            pl.when(warpgroup == 1)(swap_turns)
+            lax.fori_loop(0, laps, attend_item, jnp.int32(0))
+            pl.when(warpgroup == 0)(swap_turns)
+            plgpu.wait_smem_to_gmem(0)
+
+        def fetch() -> None:
+            plgpu.set_max_registers(40, action="decrease")
+            lax.fori_loop(0, laps, fetch_item, jnp.int32(0))
+            for_stages(plgpu.barrier_wait)
+
+        lax.cond(warpgroup < 2, compute, fetch)
+
+    staged = parts.shared_tile((stages, tile, head_dim), dtype)
+    ready = plgpu.Barrier(num_arrivals=tile // pieces.shape[-2], num_barriers=stages)
+    used = plgpu.Barrier(num_arrivals=2, num_barriers=stages)
+    buffers = _Buffers(
+        parts.shared_tile((4, ROWS, head_dim), dtype),
+        parts.shared_tile((2, ROWS, head_dim), dtype),
+        staged,
+        staged,
+        plgpu.Barrier(num_barriers=4),
+        *(ready, ready, used, used),
+        plgpu.Barrier(num_arrivals=2),
+    )
+    out = parts.kernel(
+        prefill_attention,
+        out_type=jax.ShapeDtypeStruct(flat.shape, dtype),
+        grid=(workers,),
+        grid_names=("worker",),
+        num_threads=3,
+        thread_name="warpgroup",
+        scratch_types=(buffers,),
+    )(flat, pieces, batch.page_ids, jnp.stack(columns, axis=1), _by_cost(batch, blocks))
+    return out[:tokens].reshape(queries.shape)

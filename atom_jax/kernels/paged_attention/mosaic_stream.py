@@ -1,0 +1,151 @@
+"""The Hopper kernel for steps that are bound by reading pages. Each block is a worker of `visits`.
+
+Its fetches run ahead across the ends of sequences, so short contexts leave no gaps.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from atom_jax.kernels.backends import multiprocessors
+from atom_jax.kernels.paged_attention import mosaic_parts as parts
+from atom_jax.kernels.paged_attention.layout import Pages, Queries, RaggedBatch
+from atom_jax.kernels.paged_attention.merge import merge, partial_types
+from atom_jax.kernels.paged_attention.mosaic_parts import ROWS, Ref, Scalar, Softmax, Tiles
+from atom_jax.kernels.paged_attention.visits import (
+    END,
+    LENGTH,
+    NEXT,
+    PAGE_START,
+    TILE_OFFSET,
+    Block,
+    plan_visits,
+)
+
+
+class _Buffers(NamedTuple):
+    rows: Ref  # a block's queries, and afterwards its results
+    log_weights: Ref
+    keys: Ref
+    values: Ref
+    rows_ready: Ref
+    tile_ready: Ref
+
+
+def stream(
+    queries: Queries,
+    pages: Pages,
+    batch: RaggedBatch,
+    scale: float,
+    window: int | None,
+    tiles: Tiles,
+) -> Queries:
+    tokens, kv_heads, group, head_dim = queries.shape
+    dtype, tile, stages = queries.dtype, tiles.context, tiles.stages
+    block = Block.fit(ROWS, group, tokens_in=8)  # copies move whole 8-row tiles
+    head_sets = kv_heads * group // block.heads
+    workers = max(multiprocessors() * tiles.workers_per_multiprocessor // head_sets, 1)
+    visits = plan_visits(batch, tokens, block, tile, workers, window)
+    pieces = parts.in_pieces(pages, tile)
+    copied = min(block.tokens, pl.cdiv(tokens, 8) * 8)
+    flat = jnp.pad(queries.reshape(tokens, -1), ((0, -tokens % copied), (0, 0)))
+
+    def paged_attention(q: Ref, pieces: Ref, page_ids: Ref, *rest: Ref) -> None:
+        segments, reaches, shares, blocks, partial, log_weights, buffers = rest
+        worker, head_set = lax.axis_index("worker"), lax.axis_index("head_set")
+        kv_head = parts.div(head_set, group // block.heads)
+        begin, end, first_segment, _, first_block, end_block = (shares[worker, i] for i in range(6))
+
+        def segment_at(index: Scalar, previous: Scalar) -> Scalar:
+            return lax.select(index < segments[previous, END], previous, segments[previous, NEXT])
+
+        def locate(index: Scalar, segment: Scalar) -> tuple[parts.Context, list]:
+            start, length = segments[segment, PAGE_START], segments[segment, LENGTH]
+            context = parts.Context(pieces, page_ids, start, kv_head, length)
+            return context, context.find(index + segments[segment, TILE_OFFSET], tile)
+
+        def fetch(context: parts.Context, found: list, stage: Scalar) -> None:
+            for half, target in enumerate((buffers.keys, buffers.values)):
+                context.fetch(found, half, target.at[stage], buffers.tile_ready.at[stage])
+
+        def fill_pipeline(index: Scalar, segment: Scalar) -> Scalar:
+            segment = segment_at(index, segment)
+            fetch(*locate(index, segment), index - begin)
+            return segment
+
+        def visit(index: Scalar, carry: tuple[Scalar, Scalar, Softmax]) -> tuple:
+            segment, fetching, state = carry
+            stage = parts.rem(index - begin, stages)
+            keys, values = buffers.keys.at[stage], buffers.values.at[stage]
+            # All that comes from global memory is asked for before the wait, which hides it.
+            segment, ahead = segment_at(index, segment), lax.min(index + stages, end - 1)
+            fetching = segment_at(ahead, fetching)
+            upcoming = locate(ahead, fetching)
+            start = (index + segments[segment, TILE_OFFSET]) * tile
+            live = segments[segment, LENGTH] - start
+            reach = plgpu.load(reaches.at[segment], layout=parts.WGMMA.reduce(1), optimized=False)
+            reach -= start
+            plgpu.barrier_wait(buffers.tile_ready.at[stage])
+
+            def product(a: Ref, b: Ref) -> Array:
+                def multiply(accumulator: Ref) -> Array:
+                    plgpu.wgmma(accumulator, a, b)
+                    return accumulator[...]
+
+                return pl.run_scoped(multiply, plgpu.ACC((ROWS, b.shape[1]), jnp.float32))
+
+            scores = product(buffers.rows, keys.transpose((1, 0)))
+            behind = parts.along_rows(reach, scores.shape) - parts.iota(scores.shape, 1)
+            visible = (behind >= 0) & (behind < window) if window else behind >= 0
+            state, probs = state.take(jnp.where(visible, scores, -jnp.inf), scale)
+            pl.when(live < tile)(lambda: parts.zero_stale(values, live))
+            more = product(probs.astype(dtype), values)
+            pl.when(index + stages < end)(lambda: fetch(*upcoming, stage))
+            # Another sequence's NaN must not reach the rows that take no part.
+            more = jnp.where(parts.along_rows(reach, more.shape) >= 0, more, 0)
+            return segment, fetching, state._replace(total=state.total + more)
+
+        def attend_block(index: Scalar, cursors: tuple[Scalar, Scalar]) -> tuple[Scalar, Scalar]:
+            for head in range(block.heads):
+                columns = pl.ds((head_set * block.heads + head) * head_dim, head_dim)
+                source = q.at[pl.ds(index * block.tokens, copied), columns]
+                target = buffers.rows.at[pl.ds(head * block.tokens, copied)]
+                plgpu.copy_gmem_to_smem(source, target, buffers.rows_ready)
+            span = lax.max(blocks[index, 0], begin), lax.min(blocks[index, 1], end)
+            plgpu.barrier_wait(buffers.rows_ready)
+            segment, fetching, state = lax.fori_loop(
+                *span, visit, (*cursors, Softmax.empty(head_dim))
+            )
+            buffers.rows[...] = state.result().astype(dtype)
+            buffers.log_weights[...] = state.peak + jnp.log(state.weight) * math.log2(math.e)
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(buffers.rows, partial.at[worker + index, head_set])
+            plgpu.copy_smem_to_gmem(buffers.log_weights, log_weights.at[worker + index, head_set])
+            plgpu.wait_smem_to_gmem(0)
+            return segment, fetching
+
+        fetching = lax.fori_loop(begin, lax.min(begin + stages, end), fill_pipeline, first_segment)
+        lax.fori_loop(first_block, end_block, attend_block, (first_segment, fetching))
+
+    staged = parts.shared_tile((stages, tile, head_dim), dtype)
+    buffers = _Buffers(
+        parts.shared_tile((ROWS, head_dim), dtype),
+        plgpu.SMEM((ROWS,), jnp.float32),
+        staged,
+        staged,
+        plgpu.Barrier(num_arrivals=block.heads),
+        plgpu.Barrier(num_arrivals=2 * tile // pieces.shape[-2], num_barriers=stages),
+    )
+    partial, log_weights = parts.kernel(
+        paged_attention,
+        out_type=partial_types(workers + len(visits.blocks), head_sets, block, head_dim, dtype),
+        grid=(workers, head_sets),
+        grid_names=("worker", "head_set"),
+        scratch_types=(buffers,),
+    )(flat, pieces, batch.page_ids, *visits)
+    return merge(partial, log_weights, visits.blocks, block, tokens).reshape(queries.shape)

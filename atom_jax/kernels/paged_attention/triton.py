@@ -1,0 +1,120 @@
+"""The portable backend, for NVIDIA cards from Ampere on: each program is a worker of `visits`."""
+
+import dataclasses
+import math
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as plt
+from jaxtyping import Array
+
+from atom_jax.kernels.backends import multiprocessors
+from atom_jax.kernels.paged_attention.layout import Pages, Queries, RaggedBatch
+from atom_jax.kernels.paged_attention.merge import NOTHING, merge, partial_types
+from atom_jax.kernels.paged_attention.visits import (
+    BEGIN,
+    END,
+    LENGTH,
+    PAGE_START,
+    TILE_OFFSET,
+    Block,
+    plan_visits,
+)
+from atom_jax.kernels.triton_call import Ref, triton_call
+
+_Softmax = tuple[Array, Array, Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    """Settings that change the speed but not the result. These fit 99 KiB of shared memory."""
+
+    rows: int = 64
+    context: int = 64
+    warps: int = 4
+    stages: int = 2
+    workers_per_multiprocessor: int = 2
+
+
+def attend(
+    queries: Queries,
+    pages: Pages,
+    batch: RaggedBatch,
+    *,
+    scale: float,
+    window: int | None,
+    tiles: Tiles = Tiles(),
+) -> Queries:
+    tokens, kv_heads, group, head_dim = queries.shape
+    page_size, block = pages.shape[3], Block.fit(tiles.rows, group, tokens_in=1)
+    head_sets = kv_heads * group // block.heads
+    workers = max(multiprocessors() * tiles.workers_per_multiprocessor // head_sets, 1)
+    visits = plan_visits(batch, tokens, block, tiles.context, workers, window)
+
+    def body(q: Ref, pages: Ref, page_ids: Ref, *rest: Ref) -> None:
+        segments, reaches, shares, blocks, partial, log_weights = rest
+        head_set, worker = pl.program_id(0), pl.program_id(1)
+        kv_head = lax.div(head_set, group // block.heads)
+        begin, end, first_segment, _, first_block, end_block = (shares[worker, i] for i in range(6))
+        row, dims = jnp.arange(block.rows), jnp.arange(head_dim)[None]
+
+        def attend_segment(q: Array, segment: Array, state: _Softmax) -> _Softmax:
+            reach = reaches[segment, :][:, None]
+            offset, page_start, length = (
+                segments[segment, column] for column in (TILE_OFFSET, PAGE_START, LENGTH)
+            )
+
+            def visit(index: Array, state: _Softmax) -> _Softmax:
+                total, peak, weight = state
+                start = (index + offset) * tiles.context
+                seen = start + jnp.arange(tiles.context)
+                # Past the end the last token is read again, since stale slots may hold NaN.
+                read = jnp.minimum(seen, length - 1)
+                page = page_ids[page_start + lax.div(read, page_size)][:, None]
+                keys, values = (
+                    pages[page, kv_head, half, lax.rem(read, page_size)[:, None], dims]
+                    for half in range(2)
+                )
+                visible = (seen <= reach) & (seen > reach - window) if window else seen <= reach
+                scores = jnp.dot(q, keys.T, preferred_element_type=jnp.float32)
+                scores = jnp.where(visible, scores * (scale * math.log2(math.e)), -jnp.inf)
+                new_peak = jnp.maximum(peak, scores.max(1))
+                shrink, probs = jnp.exp2(peak - new_peak), jnp.exp2(scores - new_peak[:, None])
+                more = jnp.dot(probs.astype(q.dtype), values, preferred_element_type=jnp.float32)
+                # Zero times another sequence's NaN is NaN, so masking the scores is not enough.
+                total = jnp.where(reach >= start, total * shrink[:, None] + more, total)
+                return total, new_peak, weight * shrink + probs.sum(1)
+
+            first = jnp.maximum(segments[segment, BEGIN], begin)
+            return lax.fori_loop(first, jnp.minimum(segments[segment, END], end), visit, state)
+
+        def attend_block(index: Array, segment: Array) -> Array:
+            token = (index * block.tokens + lax.rem(row, block.tokens))[:, None]
+            head = lax.div(row, block.tokens)[:, None]
+            real = (token < tokens) & (head < block.heads)
+            rows = plt.load(q.at[token, head_set, head, dims], mask=real, other=0)
+            stop = jnp.minimum(blocks[index, 1], end)
+            zeros = jnp.zeros(block.rows, jnp.float32)
+            segment, (total, peak, weight) = lax.while_loop(
+                lambda loop: segments[loop[0], BEGIN] < stop,
+                lambda loop: (loop[0] + 1, attend_segment(rows, *loop)),
+                (segment, (jnp.zeros(rows.shape, jnp.float32), zeros + NOTHING, zeros)),
+            )
+            result = total / jnp.maximum(weight, 1e-30)[:, None]
+            partial[worker + index, head_set] = result.astype(partial.dtype)
+            log_weights[worker + index, head_set] = peak + jnp.log(weight) * math.log2(math.e)
+            return segment
+
+        lax.fori_loop(first_block, end_block, attend_block, first_segment)
+
+    slots = workers + len(visits.blocks)
+    partial, log_weights = triton_call(
+        body,
+        partial_types(slots, head_sets, block, head_dim, queries.dtype),
+        name="paged_attention",
+        grid=(head_sets, workers),
+        warps=tiles.warps,
+        stages=tiles.stages,
+    )(queries.reshape(tokens, head_sets, block.heads, head_dim), pages, batch.page_ids, *visits)
+    return merge(partial, log_weights, visits.blocks, block, tokens).reshape(queries.shape)

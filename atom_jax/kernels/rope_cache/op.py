@@ -1,0 +1,50 @@
+"""The op's one entry point, and its backends."""
+
+from typing import Any, NamedTuple
+
+import jax
+from jaxtyping import Array, Int
+
+from atom_jax.kernels.backends import Backend, Op, lazily, triton_obstacle
+from atom_jax.kernels.paged_attention.layout import Pages, Queries
+from atom_jax.kernels.rope_cache import xla
+from atom_jax.kernels.rope_cache.xla import Heads
+
+
+class Problem(NamedTuple):
+    """What decides whether a backend can run."""
+
+    device: Any
+    dtype: Any
+    head_dim: int
+    centred: bool  # whether the heads have layer norms
+
+
+def _triton_obstacle(problem: Problem) -> str | None:
+    if problem.head_dim.bit_count() != 1:
+        return f"it needs a head size that is a power of two, not {problem.head_dim}"
+    if problem.centred:
+        return "it has RMS norms only"
+    return triton_obstacle(problem.device, problem.dtype)
+
+
+ROPE_CACHE = Op(
+    "rope_cache",
+    Backend("triton", lazily("rope_cache.triton", "rope_cache"), _triton_obstacle),
+    Backend("xla", xla.rope_cache),
+)
+
+
+def rope_cache(
+    heads: Heads,
+    pages: Pages,
+    slots: Int[Array, " tokens"],
+    *,
+    backend: str | Backend = "auto",
+    device: Any = None,
+) -> tuple[Queries, Pages]:
+    """Finish the heads, and store each token's key and value in its slot unless that is -1."""
+    centred = heads.norms is not None and heads.norms[0].bias is not None
+    problem = Problem(device or jax.devices()[0], heads.fused.dtype, pages.shape[-1], centred)
+    with jax.named_scope("rope_cache"):
+        return ROPE_CACHE.choose(backend, problem).run(heads, pages, slots)

@@ -1,0 +1,60 @@
+"""The whole op as one kernel."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as plt
+from jaxtyping import Array, Int
+
+from atom_jax.kernels.paged_attention.layout import Pages, Queries
+from atom_jax.kernels.rope_cache.xla import Heads
+from atom_jax.kernels.triton_call import Ref, triton_call
+
+
+def rope_cache(
+    heads: Heads, pages: Pages, slots: Int[Array, " tokens"], *, rows: int = 16
+) -> tuple[Queries, Pages]:
+    """A program takes `rows` adjacent heads of the flat projection, of whichever kind."""
+    tokens, kv_heads, width, head_dim = heads.fused.shape
+    group, half, page_size = width - 2, head_dim // 2, pages.shape[3]
+    count = tokens * kv_heads * width
+
+    def body(_: Ref, fused: Ref, slots: Ref, rotation: Any, norms: Any, q: Ref, pages: Ref) -> None:
+        wanted = (pl.program_id(0) * rows + jnp.arange(rows))[:, None]
+        row, dims = jnp.minimum(wanted, count - 1), jnp.arange(half)[None]
+        token, kv_head = lax.div(row, kv_heads * width), lax.rem(lax.div(row, width), kv_heads)
+        kind = lax.rem(row, width) - group  # negative for a query, 0 for a key, 1 for a value
+        slot = slots[token]
+        plain = [fused[row, dims + start] for start in (0, half)]
+        low, high = (x.astype(jnp.float32) for x in plain)
+        if norms is not None:
+            squares = (low * low + high * high).sum(1)[:, None]
+            factor = lax.rsqrt(squares / head_dim + norms[0].eps)
+            low, high = (
+                x * factor * jnp.where(kind < 0, *(norm.scale[dims + start] for norm in norms))
+                for x, start in ((low, 0), (high, half))
+            )
+        if rotation is not None:
+            cos, sin = rotation[0][token, dims], rotation[1][token, 1, dims]
+            low, high = low * cos - high * sin, high * cos + low * sin
+        page, offset = lax.div(slot, page_size), lax.rem(slot, page_size)
+        for x, value, start in zip((low, high), plain, (0, half), strict=True):
+            x = jnp.where(kind == 1, value, x.astype(value.dtype))
+            is_query = (wanted < count) & (kind < 0)
+            plt.store(q.at[token, kv_head, kind + group, dims + start], x, mask=is_query)
+            is_stored = (wanted < count) & (kind >= 0) & (slot >= 0)
+            # A skipped row gets a page past the end, or the interpreter would wrap it round.
+            at = jnp.where(is_stored, page, len(pages)), kv_head, kind, offset, dims + start
+            plt.store(pages.at[at], x, mask=is_stored)
+
+    queries = jax.ShapeDtypeStruct((tokens, kv_heads, group, head_dim), heads.fused.dtype)
+    return triton_call(
+        body,
+        (queries, jax.ShapeDtypeStruct(pages.shape, pages.dtype)),
+        name="rope_cache",
+        grid=(pl.cdiv(count, rows),),
+        aliases={0: 1},
+    )(pages, heads.fused.reshape(count, head_dim), slots, heads.rotation, heads.norms)

@@ -1,0 +1,77 @@
+"""A runner's compiled programs as one file beside JAX's compile cache.
+
+That cache finds a program only after it has been traced and lowered, which is most of a start-up.
+Both hold code that is run as it is found, so the folder must be as trusted as the package.
+"""
+
+import dataclasses
+import hashlib
+import importlib.metadata
+import logging
+import os
+import pickle
+import re
+from concurrent.futures import Executor
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental import serialize_executable
+
+from atom_jax.runner.runner import Compiled
+from atom_jax.runner.spec import RunnerSpec
+
+logger = logging.getLogger("atom_jax")
+
+_KEPT_FILES = 32
+_ADDRESS = re.compile(r"0x[0-9a-f]+")
+
+
+def folder() -> Path | None:
+    """`None` if JAX's cache is off, or not on a local disk."""
+    cache = jax.config.values["jax_compilation_cache_dir"]
+    if not cache or "://" in cache or not jax.config.values["jax_enable_compilation_cache"]:
+        return None
+    return Path(cache) / "atom_jax-programs"
+
+
+def file_name(spec: RunnerSpec, num_pages: int, traced: str) -> str:
+    """It changes with whatever the programs depend on."""
+    versions = [importlib.metadata.version(name) for name in ("jax", "jaxlib", "flax")]
+    card = spec.device.device_kind, spec.device.client.platform_version
+    flags = os.environ.get("XLA_FLAGS"), sorted(jax.config.values.items())
+    model = dataclasses.astuple(spec.config)  # its repr leaves fields out
+    facts = repr((spec, model, num_pages, versions, card, flags, traced))
+    digest = hashlib.sha256(_ADDRESS.sub("", facts).encode())
+    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(source.read_bytes())
+    return f"{digest.hexdigest()}.pickle"
+
+
+def read(path: Path, device: Any, threads: Executor) -> Compiled | None:
+    def load(parts: tuple[Any, ...]) -> Any:
+        return serialize_executable.deserialize_and_load(
+            *parts, backend=device.client, execution_devices=[device]
+        )
+
+    if not path.exists():
+        return None
+    try:
+        stored = pickle.loads(path.read_bytes())
+        return dict(zip(stored, threads.map(load, stored.values()), strict=True))
+    except Exception as error:  # a damaged pickle can raise anything
+        logger.warning("%s could not be loaded (%s), so it is compiled again.", path, error)
+        return None
+
+
+def write(path: Path, compiled: Compiled, threads: Executor) -> None:
+    partial = path.with_suffix(f".{os.getpid()}")
+    try:
+        parts = threads.map(serialize_executable.serialize, compiled.values())  # type: ignore[arg-type]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_bytes(pickle.dumps(dict(zip(compiled, parts, strict=True))))
+        partial.replace(path)
+        for old in sorted(path.parent.iterdir(), key=os.path.getmtime)[:-_KEPT_FILES]:
+            old.unlink()
+    except (OSError, ValueError, NotImplementedError, jax.errors.JaxRuntimeError) as error:
+        logger.warning("The compiled programs could not be kept in %s: %s", path.parent, error)

@@ -1,0 +1,141 @@
+"""Paged attention's shapes, and cuDNN's kernels beside ours."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from atom_jax.kernels.paged_attention import Problem, RaggedBatch, pages_shape
+from benchmarks.ablation.case import CACHE_BYTES, Case, Run
+from benchmarks.ablation.timing import on_gpu, random_array
+
+PAGE = 16
+
+
+def _cudnn_paged(queries: Any, kv: Any, batch: Any, *, scale: float, window: None) -> Any:
+    # JAX has no public name for this one.
+    from jax._src.cudnn.fused_attention_stablehlo import MaskType, paged_attention
+
+    lengths, table = batch
+    flat = queries.reshape(len(queries), 1, -1, queries.shape[-1])
+    sizes = jnp.ones_like(lengths), lengths, table, table
+    out = paged_attention(flat, *kv, *sizes, scale=scale, mask_type=MaskType.PADDING)
+    return out.reshape(queries.shape)
+
+
+def _cudnn_dense(queries: Any, kv: Any, batch: None, *, scale: float, window: None) -> Any:
+    flat = queries.reshape(*kv[0].shape[:2], -1, queries.shape[-1])
+    out = jax.nn.dot_product_attention(
+        flat, *kv, scale=scale, is_causal=True, implementation="cudnn"
+    )
+    return out.reshape(queries.shape)
+
+
+@dataclasses.dataclass
+class Attention(Case):
+    name: str
+    sequences: list[tuple[int, int]]  # (queries, context)
+    group: int = 4
+    kv_heads: int = 8
+    head_dim: int = 128
+    shared: int = 0  # tokens that all begin with
+    hinted: bool = True  # whether the op is told so
+    op = "attention"
+    calls = 16
+
+    def __post_init__(self) -> None:
+        self.queries, self.contexts = np.array(self.sequences, np.int32).T
+        stored = int(self.contexts.sum()) - self.shared * (len(self.contexts) - 1)
+        per_token = self.kv_heads * self.head_dim * 2 * 2
+        self.bytes = (stored + int(self.queries.sum()) * self.group) * per_token
+        pairs = (self.queries * (self.contexts - (self.queries - 1) / 2)).sum()
+        self.flops = float(4 * pairs * self.kv_heads * self.group * self.head_dim)
+
+    def problem(self) -> Problem:
+        return Problem(jax.devices()[0], jnp.bfloat16, self.head_dim, PAGE)
+
+    def inputs(self) -> tuple[Any, ...]:
+        counts, common = -(-self.contexts // PAGE), self.shared // PAGE
+        shuffled = iter(np.random.default_rng(0).permutation(counts.sum()))
+        table = np.zeros((len(counts), counts.max()), np.int32)
+        for row, count in zip(table, counts, strict=True):
+            row[:count] = np.fromiter(shuffled, np.int32, count)
+        table[:, :common] = table[0, :common]
+        starts = np.arange(len(table), dtype=np.int32) * table.shape[1]
+        hint = np.full_like(starts, self.shared) if self.shared and self.hinted else None
+        batch = RaggedBatch(self.queries, self.contexts, starts, table.ravel(), False, hint)
+
+        shape = pages_shape(int(counts.sum()), self.kv_heads, PAGE, self.head_dim)
+        copies = min(CACHE_BYTES // self.bytes + 1, self.calls)
+        pages = [random_array(seed, shape) for seed in range(copies)]
+        shape = int(self.queries.sum()), self.kv_heads, self.group, self.head_dim
+        queries = [random_array(99 + seed, shape, 2.0) for seed in range(self.calls)]
+        return queries, pages, jax.device_put(batch)
+
+    def program(self, run: Run, calls: int, *inputs: Any) -> list[Any]:
+        queries, pages, batch = inputs
+        attend = jax.jit(functools.partial(run, scale=self.head_dim**-0.5, window=None))
+        return [attend(queries[i], pages[i % len(pages)], batch) for i in range(calls)]
+
+    def tile_settings(self, backend: str) -> dict[str, dict[str, Any]]:
+        from atom_jax.kernels.paged_attention import triton
+
+        if backend == "triton":
+            tried = {"rows=16": triton.Tiles(rows=16, workers_per_multiprocessor=4)}
+            return {label: {"tiles": tiles} for label, tiles in tried.items()}
+        if backend != "mosaic":
+            return {}
+        from atom_jax.kernels.paged_attention.mosaic import Tiles
+
+        changes: list[dict[str, int]] = [{"stages": 3}, {"workers_per_multiprocessor": 1}]
+        if self.queries.max() > 1:
+            changes = [{"prefill_above": 0 if self.queries.sum() <= 512 else 1 << 20}]
+        return {
+            ",".join(f"{key}={value}" for key, value in change.items()): {"tiles": Tiles(**change)}
+            for change in changes
+        }
+
+    def peers(self) -> dict[str, Any]:
+        def paged(queries: Any, pages: Any, batch: RaggedBatch) -> tuple[Any, ...]:
+            halves = [tuple(p[:, :, half].swapaxes(1, 2) for half in range(2)) for p in pages]
+            table = batch.page_ids.reshape(len(self.queries), 1, -1, 1)
+            return queries, halves, (batch.context_lens, table)
+
+        def dense(queries: Any, pages: Any, batch: RaggedBatch) -> tuple[Any, ...]:
+            _, halves, (_, table) = paged(queries, pages, batch)
+            shape = len(table), -1, self.kv_heads, self.head_dim
+            return queries, [[x[table.ravel()].reshape(shape) for x in kv] for kv in halves], None
+
+        if on_gpu() and self.queries.max() == 1:
+            return {"cuDNN": (_cudnn_paged, paged)}
+        if on_gpu() and (self.queries == self.contexts.max()).all():
+            return {"cuDNN": (_cudnn_dense, dense)}
+        return {}
+
+
+def _decodes(count: int, shortest: int, longest: int) -> list[tuple[int, int]]:
+    return [(1, n) for n in np.random.default_rng(0).integers(shortest, longest, count).tolist()]
+
+
+def cases(small: bool) -> list[Case]:
+    if small:
+        sizes: dict[str, Any] = {"group": 2, "kv_heads": 1, "head_dim": 64}
+        return [Attention("mixed", [*_decodes(3, 70, 200), (20, 90)], shared=64, **sizes)]
+    few_shot = _decodes(256, 2080, 2276)
+    prompts = [(n, n) for n in (912, 131, 640, 1024, 377, 555, 808, 249, 990, 716, 463, 1327)]
+    return [
+        Attention("decode 256 x 100-1,600", _decodes(256, 100, 1600), group=2),
+        Attention("decode 64 x 500-3,500", _decodes(64, 500, 3500)),
+        Attention("decode 1 x 8,192", [(1, 8192)]),
+        Attention("decode 1 x 512", [(1, 512)], group=2),
+        Attention("few-shot 256", few_shot, shared=2048),
+        Attention("few-shot 256, no hint", few_shot, shared=2048, hinted=False),
+        Attention("mixed 128 + 128", [*_decodes(128, 100, 1600), (128, 640)]),
+        Attention("mixed 128 + 896", [*_decodes(128, 100, 1600), (896, 896)]),
+        Attention("prefill 4 x 2,048", [(2048, 2048)] * 4),
+        Attention("prefill 1 x 8,192", [(8192, 8192)]),
+        Attention("prefill 12 ragged", prompts),
+    ]

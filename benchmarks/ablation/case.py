@@ -1,0 +1,60 @@
+"""What the runner of `ops` needs to know of one op at one shape."""
+
+import abc
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from atom_jax.kernels import OPS
+
+Run = Callable[..., Any]
+CACHE_BYTES = 128 << 20  # a program's inputs must outgrow any card's L2
+
+
+class Case(abc.ABC):
+    op: str
+    name: str
+    bytes: float  # the fewest that one call must move
+    flops: float = 0
+    calls: int = 8  # in one program, each on other inputs, as a model's layers are
+    tolerance = 2e-2
+
+    @abc.abstractmethod
+    def inputs(self) -> tuple[Any, ...]: ...
+
+    @abc.abstractmethod
+    def program(self, run: Run, calls: int, *inputs: Any) -> list[Any]:
+        """The results of `calls` calls of a backend."""
+
+    @abc.abstractmethod
+    def problem(self) -> Any:
+        """What the op's backends judge themselves by."""
+
+    def tile_settings(self, backend: str) -> dict[str, dict[str, Any]]:
+        """Keywords to try beside the backend's defaults, by label."""
+        return {}
+
+    def peers(self) -> dict[str, tuple[Run, Callable[..., tuple[Any, ...]]]]:
+        """Other libraries' kernels, each with a function that lays the inputs out for it."""
+        return {}
+
+    def error(self, result: Any, reference: Any, *inputs: Any) -> float:
+        """The norm of the difference over the norm of the reference. NaN never passes."""
+        result, reference = (
+            jnp.concatenate([leaf.ravel().astype(jnp.float32) for leaf in jax.tree.leaves(tree)])
+            for tree in (result, reference)
+        )
+        return float(jnp.linalg.norm(result - reference) / jnp.linalg.norm(reference))
+
+    def variants(self, tiles: bool) -> dict[str, Run]:
+        """Every backend that can run here, registered ones too."""
+        found: dict[str, Run] = {}
+        for name, backend in OPS[self.op].backends.items():
+            if backend.obstacle(self.problem()) is None:
+                found[name] = backend.run
+                for label, options in self.tile_settings(name).items() if tiles else ():
+                    found[f"{name} {label}"] = functools.partial(backend.run, **options)
+        return found

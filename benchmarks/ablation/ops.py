@@ -1,0 +1,102 @@
+"""Each op's backends and tile settings, checked against the reference and then timed."""
+
+import functools
+import os
+import sys
+from collections.abc import Collection
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+
+from atom_jax.kernels import OPS
+from benchmarks.ablation import attention, small_ops, timing
+from benchmarks.ablation.case import Case
+
+# As in the engine, but without CUDA graphs, whose kernels not every profiler sees.
+_OPTIONS = {
+    "xla_gpu_enable_triton_gemm": False,
+    "xla_gpu_autotune_level": 0,
+    "xla_gpu_enable_command_buffer": "",
+}
+
+
+class Trial(NamedTuple):
+    compiled: Future[Any]
+    inputs: tuple[Any, ...]
+    calls: int
+
+
+def _waits_for_the_host(case: Case, variant: str) -> bool:
+    """These references loop on the host, so the sum of their kernels would flatter them."""
+    return variant == "xla" and case.op in ("attention", "draw")
+
+
+def prepare(case: Case, tiles: bool, threads: Executor) -> dict[str, Trial]:
+    """Make the inputs and start compiling each variant."""
+    inputs, trials = case.inputs(), {}
+    runs = {name: (run, inputs) for name, run in case.variants(tiles).items()}
+    runs |= {name: (run, lay_out(*inputs)) for name, (run, lay_out) in case.peers().items()}
+
+    def build(program: Any, given: tuple[Any, ...]) -> Any:
+        return jax.jit(program, compiler_options=_OPTIONS).lower(*given).compile()
+
+    for name, (run, given) in runs.items():
+        calls = 1 if _waits_for_the_host(case, name) else case.calls
+        program = functools.partial(case.program, run, calls)
+        trials[name] = Trial(threads.submit(build, program, given), given, calls)
+    return trials
+
+
+def measure(
+    case: Case, trials: dict[str, Trial], ceilings: timing.Ceilings
+) -> list[dict[str, Any]]:
+    """A variant that fails or is wrong gets a `failure` and no time."""
+    inputs, rows = trials["xla"].inputs, []
+    reference = trials["xla"].compiled.result()(*inputs)[0]
+    floors = {
+        "read": case.bytes / ceilings.bytes_per_s,
+        "matmul": case.flops / ceilings.flops_per_s,
+    }
+    bound = max(floors, key=floors.__getitem__)
+    for name, (compiled, given, calls) in trials.items():
+        rows.append(row := {"op": case.op, "shape": case.name, "variant": name})
+        try:
+            program = compiled.result()
+            error = case.error(program(*given)[0], reference, *inputs)
+            if not error <= case.tolerance:
+                raise ValueError(f"its error against the reference is {error:.3g}")
+            clock = timing.wall_clock if _waits_for_the_host(case, name) else timing.device_clock
+            seconds, by_kernel = clock(program, *given)
+        except Exception as failure:  # a user's backend can raise anything, and the others go on
+            row["failure"] = f"{type(failure).__name__}: {failure}"[:300]
+            continue
+        longest = sorted(by_kernel, key=by_kernel.__getitem__, reverse=True)[:3]
+        row |= {
+            "error": float(f"{error:.2g}"),
+            "us": round(seconds / calls * 1e6, 2),
+            "bound": bound,
+            "share_of_ceiling": float(f"{floors[bound] * calls / seconds:.3g}"),
+            "kernels_us": {kernel: round(by_kernel[kernel] / calls * 1e6, 2) for kernel in longest},
+        }
+    return rows
+
+
+def run_ops(
+    ops: Collection[str] = tuple(OPS), *, tiles: bool = True, cases: list[Case] | None = None
+) -> dict[str, Any]:
+    """Measure `cases`, or the standard ones of `ops`, which on a CPU are small."""
+    if unknown := set(ops) - set(OPS):
+        raise ValueError(f"Unknown op {unknown.pop()!r}; choose from {', '.join(OPS)}.")
+    if cases is None:
+        small = not timing.on_gpu()
+        cases = [c for c in attention.cases(small) + small_ops.cases(small) if c.op in ops]
+    ceilings, rows = timing.measure_ceilings(), []
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        for case in cases:
+            print(f"{case.op}: {case.name}", file=sys.stderr)
+            trials = prepare(case, tiles, threads)
+            for trial in trials.values():
+                trial.compiled.exception()  # nothing compiles while anything is timed
+            rows += measure(case, trials, ceilings)
+    return {"ceilings": ceilings._asdict(), "ops": rows}

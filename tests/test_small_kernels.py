@@ -1,0 +1,109 @@
+"""`linear` and `rope_cache` against NumPy: Triton in the interpreter, and on a GPU."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.special import expit
+
+from atom_jax.kernels import OPS
+from atom_jax.kernels.norm import Norm
+from atom_jax.kernels.paged_attention import pages_shape
+from atom_jax.kernels.rope_cache import Heads
+
+backends = pytest.mark.parametrize(
+    "backend", ["xla", "triton", pytest.param("triton", marks=pytest.mark.gpu, id="on-the-card")]
+)
+TOLERANCE = {"bfloat16": 2e-2, "float16": 3e-3}
+
+
+def drawer(dtype):
+    rng = np.random.default_rng(0)
+    return lambda *shape, size=1: jnp.asarray(rng.normal(size=shape) * size, dtype)
+
+
+def exact(array):
+    return np.asarray(array, np.float64)
+
+
+def normed(x, norm):
+    if norm.bias is not None:
+        x = x - x.mean(-1, keepdims=True)
+    x = x / np.sqrt((x * x).mean(-1, keepdims=True) + norm.eps) * exact(norm.scale)
+    return x if norm.bias is None else x + exact(norm.bias)
+
+
+def assert_close(actual, expected, dtype):
+    np.testing.assert_allclose(exact(actual), expected, TOLERANCE[dtype], 2 * TOLERANCE[dtype])
+
+
+@backends
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs", "dtype", "parts"),
+    [
+        (1, 2048, (2, 3, 7), "bfloat16", "norm bias wide"),
+        (1, 96, (2, 40), "bfloat16", "norm gated"),
+        (1, 576, (64,), "float16", "residual"),
+        (16, 512, (2, 72), "bfloat16", "norm gated bias"),
+        (37, 96, (50,), "bfloat16", "bias residual"),
+        (100, 256, (2, 64), "float16", "norm large gated"),
+        (16, 128, (64,), "bfloat16", "norm centred bias gelu_new"),
+    ],
+    ids=str,
+)
+def test_linear(rows, inputs, outputs, dtype, parts, backend):
+    draw, gated = drawer(dtype), "gated" in parts
+    x = draw(rows, inputs, size=12_000 if "large" in parts else 1)
+    kernel = draw(*outputs, inputs, size=inputs**-0.5)
+    norm = Norm(1 + draw(inputs, size=0.5), draw(inputs) if "centred" in parts else None, 0.1)
+    options = {
+        "norm": norm if "norm" in parts else None,
+        "bias": draw(*outputs) if "bias" in parts else None,
+        "residual": draw(rows, *outputs) if "residual" in parts else None,
+    }
+    y = np.tensordot(
+        normed(exact(x), norm) if "norm" in parts else exact(x), exact(kernel), (1, -1)
+    )
+    y += exact(options["bias"]) if "bias" in parts else 0
+    if gated:
+        y = y[:, 0] * expit(y[:, 0]) * y[:, 1]
+    if "gelu_new" in parts:
+        y = y * (1 + np.tanh(np.sqrt(2 / np.pi) * (y + 0.044715 * y**3))) / 2
+    y += exact(options["residual"]) if "residual" in parts else 0
+
+    activation = "silu" if gated else "gelu_new" if "gelu_new" in parts else None
+    static = {"activation": activation, "gated": gated}
+    static["out_dtype"] = jnp.dtype("float32" if "wide" in parts else dtype)
+    run = jax.jit(OPS["linear"].named(backend).run, static_argnames=list(static))
+    actual = run(x, kernel, **static, **options)
+    assert actual.dtype == static["out_dtype"]
+    assert_close(actual, y, dtype)
+
+
+@backends
+@pytest.mark.parametrize(
+    ("group", "head_dim", "dtype", "parts"),
+    [(2, 128, "bfloat16", "norms rope"), (7, 64, "float16", "rope"), (1, 32, "bfloat16", "")],
+)
+def test_rope_cache(group, head_dim, dtype, parts, backend):
+    draw, slots = drawer(dtype), np.array([5, -1, 0, 23, 6, -1, -1], np.int32)
+    fused, pages = draw(7, 3, group + 2, head_dim), draw(*pages_shape(6, 3, 4, head_dim))
+    norms = tuple(Norm(1 + draw(head_dim, size=0.3), None, 0.1) for _ in "qk")
+    angles = np.random.default_rng(1).uniform(0, 7, (7, head_dim // 2)).astype(np.float32)
+
+    heads = exact(fused)
+    if "norms" in parts:
+        heads[:, :, :group] = normed(heads[:, :, :group], norms[0])
+        heads[:, :, group] = normed(heads[:, :, group], norms[1])
+    if "rope" in parts:
+        low, high = np.split(heads[:, :, :-1], 2, axis=-1)
+        turned = (low + 1j * high) * np.exp(1j * angles)[:, None, None]
+        heads[:, :, :-1] = np.concatenate([turned.real, turned.imag], axis=-1)
+    expected, real = exact(pages), slots >= 0
+    expected[slots[real] // 4, :, :, slots[real] % 4] = heads[real, :, group:]
+
+    rotation = np.cos(angles), np.stack([-np.sin(angles), np.sin(angles)], axis=1)
+    given = Heads(fused, rotation if "rope" in parts else None, norms if "norms" in parts else None)
+    queries, pages = jax.jit(OPS["rope_cache"].named(backend).run)(given, pages, slots)
+    assert_close(queries, heads[:, :, :group], dtype)
+    assert_close(pages, expected, dtype)
