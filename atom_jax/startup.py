@@ -1,8 +1,11 @@
 """The process-wide JAX settings that the engine needs. None overrides one that the user made."""
 
+import contextlib
 import functools
+import gc
 import logging
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -39,3 +42,17 @@ def enable_compile_cache() -> None:
         compilation_cache.reset_cache()  # an earlier compilation may have found it off
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@contextlib.contextmanager
+def quick_garbage_collection() -> Iterator[None]:
+    """Have the collector pass over what exists already. A full pass over the objects of JAX and
+    transformers takes as long as dozens of steps, and the device would wait for it."""
+    if gc.get_freeze_count():  # the user's doing, or another thread's
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()

@@ -58,7 +58,6 @@ def milliseconds_a_step(state: scheduler.State) -> float:
         packing.pack_step(
             plan, shared, Bucket(max(plan.num_tokens, RUNNING), RUNNING, not plan.chunks)
         )
-        packing.row_ends(plan, RUNNING)
         pack(packing.pack_controls(plan, records, RUNNING))
         state, events = scheduler.commit(state, last, sampled[: last.num_rows])
         last = plan

@@ -90,6 +90,7 @@ CASES = {
     "decode": Case(DECODES, kv_heads=2),
     "decode-group7-head128": Case(DECODES, group=7, head_dim=128),
     "decode-group12-float16": Case(DECODES, group=12, dtype="float16"),
+    "one-token": Case(((1, 300),), kv_heads=2, group=3, padding=(0, 0)),
     "decode-window": Case(DECODES, group=3, window=70),
     "decode-page8": Case(DECODES[2:], group=1, page_size=8),
     "decode-page128": Case(DECODES[2:], page_size=128),

@@ -77,6 +77,7 @@ def test_mosaic_in_the_interpreter(name, prefill_above, monkeypatch):
 
     for kernel in (mosaic_prefill, mosaic_stream):
         monkeypatch.setattr(kernel, "multiprocessors", lambda: 2 + len(name) % 2)
+    mosaic_stream.stream.clear_cache()
     monkeypatch.setattr(mosaic_parts, "kernel", race_detector())
     CASES[name].check(mosaic.attend, tiles=mosaic.Tiles(prefill_above=prefill_above))
 

@@ -59,7 +59,11 @@ class Device:
 def check_pages(state):
     """Each page is free, private to one sequence, shared by a counted number, or evictable."""
     pool = state.pool
-    held = collections.Counter(page for seat in state.seats if seat for page in seat.pages)
+    lists = [(tuple(seat.pages)[::-1], seat.borrowed) for seat in state.seats if seat]
+    loans = collections.Counter(pages[:borrowed] for pages, borrowed in lists if borrowed)
+    assert loans == dict(pool.loans.items())
+    holders = [*loans, *(pages[borrowed:] for pages, borrowed in lists)]
+    held = collections.Counter(page for pages in holders for page in pages)
     evictable, page = [], pool.lru[-1][1]
     while page != -1:
         assert pool.lru[pool.lru[page][1]][0] == page

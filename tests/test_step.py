@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import threading
 
 import jax
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import tiny
 from hypothesis import given
 from hypothesis import strategies as st
+from jax.experimental.compilation_cache import compilation_cache
 
 import atom_jax
 from atom_jax import SamplingParams
@@ -17,6 +19,7 @@ from atom_jax.kernels import OPS, Backend, Kernels
 from atom_jax.models import layers
 from atom_jax.runner import Runner, packing, programs
 from atom_jax.runner.prefixes import Prefixes
+from atom_jax.sampling.controls import blank_records
 from atom_jax.scheduler import Plan
 
 
@@ -33,6 +36,16 @@ def fused(params, monkeypatch):
             return tiny.engine(model, **options)
 
     return engine
+
+
+@pytest.fixture
+def no_compile_cache():
+    """On a CPU, a program that came from JAX's cache cannot be stored again."""
+    for enabled in (False, True):
+        jax.config.update("jax_enable_compilation_cache", enabled)
+        compilation_cache.reset_cache()
+        if not enabled:
+            yield
 
 
 @pytest.fixture
@@ -141,15 +154,18 @@ def test_every_triton_kernel_in_one_engine(folder, fused):
 
 
 def test_stored_programs_are_used_unless_damaged_or_the_model_was_edited(
-    folder, fused, tmp_path, monkeypatch, caplog
+    folder, fused, tmp_path, monkeypatch, caplog, no_compile_cache
 ):
-    sizes = {"max_num_batched_tokens": 4, "num_scheduler_steps": 2, "enforce_eager": False}
+    sizes = {"max_num_batched_tokens": 1, "num_scheduler_steps": 2, "enforce_eager": False}
 
     def start():
         jax.clear_caches()
         with tiny.compilations() as lowered:
             tokens = tiny.ids(tiny.run(fused(folder, **sizes), [5, 6, 7], logprobs=None))
-        return tokens, any("forward" in name for name in lowered)
+        for thread in threading.enumerate():
+            if thread.name == "atom_jax-store":
+                thread.join()
+        return tokens, any("_step" in name for name in lowered)
 
     monkeypatch.setattr("atom_jax.runner.store.folder", lambda: tmp_path)
     expected = tiny.ids(tiny.run(tiny.engine(folder), [5, 6, 7]))
@@ -175,7 +191,8 @@ def test_the_step_lowers_for_cuda(folder):
     runner = tiny.engine(params)._engine.runner
     kernels = Kernels(attention=Backend("mosaic", OPS["attention"].named("mosaic").run))
     bucket = runner.spec.bucket_for(3, False)
-    model = programs.Model(params.config, 16, kernels, shares_prefixes=True)
-    arrays = params.weights, runner.pool, runner.last_tokens, packing.blank_step(bucket)
+    model = programs.Model(params.config, 16, kernels, shares_prefixes=True, num_tokens=9)
+    packed = packing.with_controls(packing.blank_step(bucket), blank_records(bucket.rows, 4))
+    arrays = params.weights, runner.pool, None, runner.last_tokens, packed
     traced = programs.whole_model(True)[0].trace(*arrays, model=model, bucket=bucket)
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()

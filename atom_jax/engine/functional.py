@@ -20,6 +20,7 @@ from atom_jax.models import Params
 from atom_jax.outputs import RequestOutput
 from atom_jax.requests import Request, SamplingParams
 from atom_jax.runner import RunnerSpec, memory
+from atom_jax.startup import quick_garbage_collection
 from atom_jax.text.prompts import split_prompts
 
 logger = logging.getLogger("atom_jax")
@@ -31,6 +32,7 @@ _job_numbers = itertools.count()  # across calls, so that unseeded calls differ
 _lock = threading.Lock()
 
 
+@quick_garbage_collection()
 def generate(
     params: Params,
     prompts: Any,

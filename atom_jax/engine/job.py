@@ -34,7 +34,8 @@ class Job:
 
     @property
     def finished(self) -> bool:
-        return all(sample.finish_reason for sample in self.samples)
+        # Asked after every token, and the first test nearly always settles it.
+        return bool(self.samples[-1].finish_reason) and all(s.finish_reason for s in self.samples)
 
     def touch(self, now: float, *, has_token: bool) -> None:
         self.updates[self] = None

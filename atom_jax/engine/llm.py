@@ -17,6 +17,7 @@ from atom_jax.engine.offline import run_jobs
 from atom_jax.models import Params
 from atom_jax.outputs import RequestOutput
 from atom_jax.requests import SamplingParams
+from atom_jax.startup import quick_garbage_collection
 from atom_jax.text.chat import render_chat, split_conversations
 
 logger = logging.getLogger("atom_jax")
@@ -111,6 +112,7 @@ class LLMEngine:
         """What applies when none are passed: the values in `generation_config.json`."""
         return default_sampling(self.params)
 
+    @quick_garbage_collection()
     def generate(
         self,
         prompts: Any = None,

@@ -16,7 +16,7 @@ from atom_jax.engine.planning import plan_launch
 from atom_jax.models.transformer import Weights
 from atom_jax.runner import Launched, Runner, RunnerSpec, memory, warmup
 from atom_jax.runner.runner import Compiled
-from atom_jax.startup import enable_compile_cache
+from atom_jax.startup import enable_compile_cache, quick_garbage_collection
 
 logger = logging.getLogger("atom_jax")
 
@@ -60,6 +60,7 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._samples)
 
+    @quick_garbage_collection()
     def warm_up(self, load_weights: Callable[[], Weights] | None = None) -> None:
         """Compile every program. `load_weights` runs meanwhile, and replaces their shapes."""
         with self.lock:

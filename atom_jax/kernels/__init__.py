@@ -33,7 +33,7 @@ def register_attention_backend(name: str, run: Callable[..., Any]) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Kernels:
-    """An engine's backend for each op. "auto" is settled at each call, by the shapes."""
+    """An engine's backend for each op. "auto" is settled at each call."""
 
     device: Any = None
     attention: str | Backend = "auto"

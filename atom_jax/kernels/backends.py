@@ -12,12 +12,11 @@ import jax.numpy as jnp
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
-    """One way to run an op. Both tests take the op's own description of a problem."""
+    """One way to run an op. `obstacle` takes the op's own description of a problem."""
 
     name: str
     run: Callable[..., Any]
     obstacle: Callable[[Any], str | None] = lambda problem: None  # why it cannot run
-    pays_off: Callable[[Any], bool] = lambda problem: True  # whether "auto" should take it
 
 
 class Op:
@@ -42,7 +41,7 @@ class Op:
     def choose(self, wanted: str | Backend, problem: Any) -> Backend:
         """The fastest that fits for "auto"; otherwise the wanted one, or an error."""
         if wanted == "auto":
-            return next(b for b in self.built_in if not b.obstacle(problem) and b.pays_off(problem))
+            return next(b for b in self.built_in if not b.obstacle(problem))
         backend = self.named(wanted) if isinstance(wanted, str) else wanted
         if obstacle := backend.obstacle(problem):
             raise ValueError(

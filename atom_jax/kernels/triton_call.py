@@ -18,6 +18,11 @@ def interpreted() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def load(ref: Ref, mask: jax.Array | None) -> jax.Array:
+    """Zeros where the mask, if there is one, is false."""
+    return plt.load(ref, mask=mask, other=None if mask is None else 0)
+
+
 def triton_call(
     body: Callable[..., None],
     out_type: Any,

@@ -18,9 +18,12 @@ from atom_jax.kernels.rope_cache import Rotation
 from atom_jax.models import ModelConfig, transformer
 from atom_jax.models.attending import Paged
 from atom_jax.models.transformer import Weights
-from atom_jax.runner.packing import FROM_DEVICE, ROW_FIELDS
+from atom_jax.runner.packing import FROM_DEVICE, ROW_FIELDS, step_size
 from atom_jax.runner.spec import Bucket
-from atom_jax.sampling.draw import draw
+from atom_jax.sampling import history
+from atom_jax.sampling.controls import Packed, unpack
+from atom_jax.sampling.draw import LastTokens, draw
+from atom_jax.sampling.history import History
 
 # Tuning XLA's own GPU matmuls would take most of a cold start, and memory that the pool has.
 _OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
@@ -33,6 +36,7 @@ class Model(NamedTuple):
     page_size: int
     kernels: Kernels
     shares_prefixes: bool
+    num_tokens: int  # that can be drawn
 
 
 class Pool(NamedTuple):
@@ -59,18 +63,18 @@ def write_table(
 def _begin(
     weights: Weights,
     table: Int[Array, " entries"],
-    last_tokens: Int[Array, " slots"],
+    last_tokens: LastTokens,
     packed: Int[Array, " packed"],
     *,
     model: Model,
     bucket: Bucket,
 ) -> tuple[Paged, Float[Array, "tokens embed"], Rotation | None]:
     """Unpack the step, enter its new pages in the table, and embed its tokens."""
-    config, page_size, kernels, shares_prefixes = model
+    config, page_size, kernels, shares_prefixes, _ = model
     slots, starts, counts, new_pages, shared = packed[: -bucket.tokens].reshape(ROW_FIELDS, -1)
     tokens = packed[-bucket.tokens :]
 
-    page_starts = slots * (len(table) // len(last_tokens))
+    page_starts = slots * (len(table) // (len(last_tokens) - 1))
     opens_page = (counts > 0) & (new_pages >= 0)
     entries = jnp.where(opens_page, page_starts + starts // page_size, len(table))
     table = table.at[entries].set(new_pages, mode="drop")
@@ -96,7 +100,7 @@ def _keep(
 def forward_in_parts(
     weights: Weights,
     pool: Pool,
-    last_tokens: Int[Array, " slots"],
+    last_tokens: LastTokens,
     packed: Int[Array, " packed"],
     *,
     model: Model,
@@ -112,40 +116,6 @@ def forward_in_parts(
     return Pool(layers, attending.batch.page_ids, call(_keep, pool.hidden, x))
 
 
-def _burst(
-    weights: Weights,
-    pool: Pool,
-    last_tokens: Int[Array, " slots"],
-    packed: Int[Array, "steps packed"],
-    controls: Int[Array, "steps rows fields"],
-    *,
-    model: Model,
-    bucket: Bucket,
-    num_tokens: int,
-) -> tuple[Pool, Int[Array, " slots"], Int[Array, "steps slots"]]:
-    """Several whole decode steps. Also returns `last_tokens` as it was after each."""
-
-    def step(state: tuple[Pool, Array], inputs: tuple[Array, Array]) -> tuple[Any, Array]:
-        pool = forward_in_parts(weights, *state, inputs[0], model=model, bucket=bucket)
-        logits = transformer.head(model.config, weights, pool.hidden[: bucket.rows], model.kernels)
-        tokens = draw(logits, state[1], inputs[1], num_tokens=num_tokens, kernels=model.kernels)
-        return (pool, tokens), tokens
-
-    (pool, last_tokens), tokens = lax.scan(step, (pool, last_tokens), (packed, controls))
-    return pool, last_tokens, tokens
-
-
-@functools.cache
-def whole_model(command_buffers: bool) -> tuple[Any, Any]:
-    """The two programs that hold every layer: a forward pass, and a burst."""
-    options = _OPTIONS if command_buffers else _OPTIONS | {"xla_gpu_enable_command_buffer": ""}
-    jit = functools.partial(jax.jit, donate_argnames="pool", compiler_options=options)
-    return (
-        jit(forward_in_parts, static_argnames=("model", "bucket")),
-        jit(_burst, static_argnames=("model", "bucket", "num_tokens")),
-    )
-
-
 @functools.partial(jax.jit, static_argnames="model", compiler_options=_OPTIONS)
 def head(
     weights: Weights,
@@ -156,3 +126,72 @@ def head(
 ) -> Logits:
     """The logits after the step's tokens at `index`."""
     return transformer.head(model.config, weights, hidden[index], model.kernels)
+
+
+def _sample(
+    weights: Weights,
+    hidden: Float[Array, "max_tokens embed"],
+    last_tokens: LastTokens,
+    controls: Packed,
+    *,
+    model: Model,
+) -> tuple[Logits, LastTokens]:
+    logits = transformer.head(model.config, weights, hidden[unpack(controls).source], model.kernels)
+    return logits, draw(logits, last_tokens, controls, model.num_tokens, model.kernels)
+
+
+sample = jax.jit(_sample, static_argnames="model")
+
+
+@functools.partial(jax.jit, static_argnames="model", donate_argnames="seen")
+def sample_with_history(
+    logits: Logits, seen: History, last_tokens: LastTokens, controls: Packed, *, model: Model
+) -> tuple[History, LastTokens]:
+    logits = history.adjust(logits, seen, controls)
+    last_tokens = draw(logits, last_tokens, controls, model.num_tokens, model.kernels)
+    return history.count(seen, last_tokens, controls), last_tokens
+
+
+def _step(
+    weights: Weights,
+    pool: Pool,
+    logits: Logits | None,
+    last_tokens: LastTokens,
+    packed: Int[Array, " all"],
+    *,
+    model: Model,
+    bucket: Bucket,
+) -> tuple[Pool, Logits, LastTokens]:
+    """The forward pass and the draw. `logits` is donated only to lend the new ones its address."""
+    packed, controls = packed[: step_size(bucket)], packed[step_size(bucket) :]
+    pool = forward_in_parts(weights, pool, last_tokens, packed, model=model, bucket=bucket)
+    controls = controls.reshape(bucket.rows, -1)
+    return pool, *_sample(weights, pool.hidden, last_tokens, controls, model=model)
+
+
+def _burst(
+    weights: Weights,
+    pool: Pool,
+    last_tokens: LastTokens,
+    packed: Int[Array, "steps all"],
+    **static: Any,
+) -> tuple[Pool, LastTokens, Int[Array, "steps slots_plus_1"]]:
+    """Several steps. Also returns `last_tokens` as it was after each."""
+
+    def step(state: tuple[Pool, Array], packed: Array) -> tuple[tuple[Pool, Array], Array]:
+        pool, _, tokens = _step(weights, state[0], None, state[1], packed, **static)
+        return (pool, tokens), tokens
+
+    (pool, last_tokens), tokens = lax.scan(step, (pool, last_tokens), packed)
+    return pool, last_tokens, tokens
+
+
+@functools.cache
+def whole_model(command_buffers: bool) -> tuple[Any, Any]:
+    """The two programs that hold every layer: a step, and a burst."""
+    options = _OPTIONS if command_buffers else _OPTIONS | {"xla_gpu_enable_command_buffer": ""}
+    jit = functools.partial(jax.jit, static_argnames=("model", "bucket"), compiler_options=options)
+    return (
+        jit(_step, donate_argnames=("pool", "logits"), keep_unused=True),
+        jit(_burst, donate_argnames="pool"),
+    )

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from atom_jax.kernels.draw import Logits
 from atom_jax.kernels.paged_attention.layout import pages_dtype, pages_shape
 from atom_jax.models.transformer import Weights
 from atom_jax.runner import packing, programs
@@ -30,6 +31,11 @@ def program_key(program: Any, arrays: tuple[Any, ...], static: dict[str, Any]) -
     return program.__name__, *shapes, tuple(static.get("bucket", ())), static.get("top")
 
 
+def _ends(weights: Weights) -> Weights:
+    """What the head needs; each argument costs the host time."""
+    return {"embed": weights["embed"], "head": weights["head"]}
+
+
 class Runner:
     """Owns a KV pool and the other state on the device, but no weights."""
 
@@ -37,9 +43,9 @@ class Runner:
         self.spec, self.num_pages = spec, num_pages
         self.compiled: Compiled = {}
         self._model = programs.Model(
-            spec.config, spec.page_size, spec.kernels, spec.shares_prefixes
+            spec.config, spec.page_size, spec.kernels, spec.shares_prefixes, spec.num_tokens
         )
-        self._forward, self._burst = programs.whole_model(spec.command_buffers)
+        self._step, self._burst = programs.whole_model(spec.command_buffers)
         self._prefixes = Prefixes(spec.max_num_seqs)
         config, slots = spec.config, spec.max_num_seqs
         self.table_width = min(num_pages, -(-config.context_length // spec.page_size))
@@ -49,7 +55,8 @@ class Runner:
         table = self._zeros((slots * self.table_width,), np.int32)
         hidden = self._zeros((spec.max_num_batched_tokens, config.hidden_size), spec.dtype)
         self.pool = Pool(layers, table, hidden)
-        self.last_tokens = self._zeros((slots,), np.int32)
+        self.last_tokens = self._zeros((slots + 1,), np.int32)
+        self._logits: dict[int, Logits] = {}  # the latest of each height
         self.records = controls.blank_records(slots + 1, slots)
         self.buckets_met: set[Bucket] = set()
         self._history: history.History | None = None
@@ -66,7 +73,7 @@ class Runner:
 
     def free(self) -> None:
         """Return the memory now, even if a traceback still refers to the arrays."""
-        for array in jax.tree.leaves([self.pool, self._history]):
+        for array in jax.tree.leaves([self.pool, self._history, self._logits]):
             array.delete()
 
     @property
@@ -86,10 +93,9 @@ class Runner:
         for writes in packing.pack_table_writes(plan.admitted, self.table_width):
             self.write_table(writes)
         bucket, (plan, shared) = self.bucket_for(plan), self._arrange(plan)
-        self.forward(weights, bucket, packing.pack_step(plan, shared, bucket))
-        rows = self.spec.rows_for(plan.num_rows)
+        rows = self.spec.sampled_rows(bucket, plan.num_rows)
         records = packing.pack_controls(plan, self.records, rows)
-        logprobs = self.sample(weights, packing.row_ends(plan, rows), records)
+        logprobs = self.step(weights, bucket, packing.pack_step(plan, shared, bucket), records)
         scores = list(self._score_prompts(weights, plan))
         return Launched(plan, self.last_tokens, logprobs, scores)
 
@@ -102,11 +108,15 @@ class Runner:
 
     def launch_burst(self, weights: Weights, plans: list[Plan]) -> list[Launched]:
         bucket, arranged = self.bucket_for(plans[0]), [self._arrange(plan) for plan in plans]
-        plans = [plan for plan, _ in arranged]
-        packed = np.stack([packing.pack_step(*step, bucket) for step in arranged])
-        records = np.stack([packing.pack_controls(p, self.records, bucket.rows) for p in plans])
-        tokens = self.burst(weights, bucket, packed, records)
-        return [Launched(plan, tokens, None, [], step) for step, plan in enumerate(plans)]
+        steps = [
+            packing.with_controls(
+                packing.pack_step(plan, shared, bucket),
+                packing.pack_controls(plan, self.records, bucket.rows),
+            )
+            for plan, shared in arranged
+        ]
+        tokens = self.burst(weights, bucket, np.stack(steps))
+        return [Launched(plan, tokens, None, [], step) for step, (plan, _) in enumerate(arranged)]
 
     def _arrange(self, plan: Plan) -> tuple[Plan, Int[np.ndarray, " decodes"]]:
         plan, pages = self._prefixes.arrange(plan)
@@ -131,43 +141,60 @@ class Runner:
         table = self._call(programs.write_table, self.pool.page_table, writes)
         self.pool = self.pool._replace(page_table=table)
 
-    def forward(self, weights: Weights, bucket: Bucket, packed: Int[np.ndarray, " packed"]) -> None:
-        arrays: tuple[Any, ...] = weights, self.pool, self.last_tokens, packed
-        static: dict[str, Any] = {"model": self._model, "bucket": bucket}
-        if self.spec.fused:
-            self.pool = self._call(self._forward, *arrays, **static)
-        else:
-            self.pool = programs.forward_in_parts(*arrays, **static, call=self._call)
-        self.buckets_met.add(bucket)
-
-    def burst(
-        self, weights: Weights, bucket: Bucket, packed: Int[np.ndarray, "steps n"], records: Records
-    ) -> Int[Array, "steps slots"]:
-        arrays = weights, self.pool, self.last_tokens, packed, controls.pack(records)
-        static = {"model": self._model, "bucket": bucket, "num_tokens": self.spec.num_tokens}
-        self.pool, self.last_tokens, tokens = self._call(self._burst, *arrays, **static)
-        return tokens
-
-    def sample(
-        self, weights: Weights, index: Int[np.ndarray, " rows"], records: Records
+    def step(
+        self, weights: Weights, bucket: Bucket, packed: Int[np.ndarray, " packed"], records: Records
     ) -> Logprobs | None:
-        """Draw what follows the tokens at `index` into `last_tokens`, for the next step to read."""
-        packed, adjusted = controls.pack(records), records["has_history"].any()
-        raw = self._head(weights, index)
-        logits = self._call(history.adjust, raw, self.history, packed) if adjusted else raw
-        static = {"num_tokens": self.spec.num_tokens, "kernels": self.spec.kernels}
-        self.last_tokens = self._call(draw.draw, logits, self.last_tokens, packed, **static)
-        if adjusted:
-            self._history = self._call(history.count, self.history, self.last_tokens, packed)
+        """Run a step. Its tokens go into `last_tokens`, for the next one to read."""
+        if records["has_history"].any():
+            undrawn = controls.blank_records(len(records), self.spec.max_num_seqs)
+            undrawn["source"] = records["source"]
+            logits = self._run_model(weights, bucket, packed, undrawn)
+            arrays = logits, self.history, self.last_tokens, controls.pack(records)
+            self._history, self.last_tokens = self._call(
+                programs.sample_with_history, *arrays, model=self._model
+            )
+        else:
+            logits = self._run_model(weights, bucket, packed, records)
         if (top := int(records["logprobs"].max())) < 0:
             return None
-        return self._logprobs(raw, self.last_tokens, records["slot"].copy(), top)
+        return self._logprobs(logits, self.last_tokens, records["slot"].copy(), top)
+
+    def _run_model(
+        self, weights: Weights, bucket: Bucket, packed: Int[np.ndarray, " packed"], records: Records
+    ) -> Logits:
+        self.buckets_met.add(bucket)
+        model, rows, tokens = self._model, len(records), self.last_tokens
+        if not self.spec.fused:
+            self.pool = programs.forward_in_parts(
+                weights, self.pool, tokens, packed, model=model, bucket=bucket, call=self._call
+            )
+            inputs = _ends(weights), self.pool.hidden, tokens, controls.pack(records)
+            logits, self.last_tokens = self._call(programs.sample, *inputs, model=model)
+            return logits
+        if rows not in self._logits:
+            self._logits[rows] = self._zeros((rows, model.config.vocab_size), np.float32)
+        arrays = self.pool, self._logits[rows], tokens, packing.with_controls(packed, records)
+        self.pool, self._logits[rows], self.last_tokens = self._call(
+            self._step, weights, *arrays, model=model, bucket=bucket
+        )
+        return self._logits[rows]
+
+    def burst(
+        self, weights: Weights, bucket: Bucket, packed: Int[np.ndarray, "steps all"]
+    ) -> Int[Array, "steps slots_plus_1"]:
+        arrays = weights, self.pool, self.last_tokens, packed
+        self.pool, self.last_tokens, tokens = self._call(
+            self._burst, *arrays, model=self._model, bucket=bucket
+        )
+        return tokens
 
     def score(self, weights: Weights, first: int, targets: tuple[int, ...], top: int) -> Logprobs:
         """Logprobs of up to `SCORED_ROWS` targets, after the step's tokens from `first` on."""
         index, padded = np.arange(SCORED_ROWS, dtype=np.int32), np.zeros(SCORED_ROWS, np.int32)
         padded[: len(targets)] = targets
-        return self._logprobs(self._head(weights, index + first), padded, index, top)
+        arrays = _ends(weights), self.pool.hidden, index + first
+        logits = self._call(programs.head, *arrays, model=self._model)
+        return self._logprobs(logits, padded, index, top)
 
     def _score_prompts(self, weights: Weights, plan: Plan) -> Iterator[PromptScores]:
         first = plan.num_decodes
@@ -179,10 +206,6 @@ class Runner:
                 jax.block_until_ready(scores)  # each slice in flight holds its logits
                 yield PromptScores(chunk.request.id, chunk.start + offset + 1, len(targets), scores)
             first += len(chunk.tokens)
-
-    def _head(self, weights: Weights, index: Int[np.ndarray, " rows"]) -> Any:
-        ends = {"embed": weights["embed"], "head": weights["head"]}  # each argument costs time
-        return self._call(programs.head, ends, self.pool.hidden, index, model=self._model)
 
     def _logprobs(self, logits: Any, tokens: Any, index: Any, top: int) -> Logprobs:
         width = self.spec.max_logprobs if top else 0

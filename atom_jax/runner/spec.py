@@ -64,20 +64,19 @@ class RunnerSpec:
     def row_counts(self) -> tuple[int, ...]:
         if not self.fused:
             return ladder(1, self.max_num_seqs, halves_from=16)
-        return tuple(
-            rows
-            for rows in ladder(16, self.max_num_seqs)
-            if rows != 32 or rows == self.max_num_seqs
-        )
+        return tuple(sorted({min(tokens, self.max_num_seqs) for tokens in self.token_counts}))
 
     @functools.cached_property
     def token_counts(self) -> tuple[int, ...]:
+        most = self.max_num_batched_tokens
         if not self.fused:
-            return ladder(16, self.max_num_batched_tokens, halves_from=64)
-        return tuple(sorted({1, *ladder(16, self.max_num_batched_tokens)}))
+            return ladder(16, most, halves_from=64)
+        # Steps of 2,048 are efficient already, so from there the sizes go up fourfold.
+        sizes = {1, 16, *ladder(64, 2048), *(2048 << 2 * n for n in range(8))}
+        return (*sorted(size for size in sizes if size < most), most)
 
-    def rows_for(self, num_rows: int) -> int:
-        return _round_up(num_rows, self.row_counts)
+    def sampled_rows(self, bucket: Bucket, num_rows: int) -> int:
+        return bucket.rows if self.fused else _round_up(num_rows, self.row_counts)
 
     def bucket_for(self, num_tokens: int, decode_only: bool) -> Bucket:
         """On a GPU, decodes take the same buckets as any other step."""
@@ -91,4 +90,5 @@ class RunnerSpec:
         return mixed if self.fused else mixed + decodes
 
     def bursts(self, bucket: Bucket) -> bool:
-        return self.burst_steps > 1 and bucket.tokens <= _BURST_ROWS
+        small = bucket.tokens <= _BURST_ROWS and (self.fused or bucket.decode_only)
+        return small and self.burst_steps > 1

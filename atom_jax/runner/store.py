@@ -64,10 +64,10 @@ def read(path: Path, device: Any, threads: Executor) -> Compiled | None:
         return None
 
 
-def write(path: Path, compiled: Compiled, threads: Executor) -> None:
+def write(path: Path, compiled: Compiled) -> None:
     partial = path.with_suffix(f".{os.getpid()}")
     try:
-        parts = threads.map(serialize_executable.serialize, compiled.values())  # type: ignore[arg-type]
+        parts = map(serialize_executable.serialize, compiled.values())  # type: ignore[arg-type]
         path.parent.mkdir(parents=True, exist_ok=True)
         partial.write_bytes(pickle.dumps(dict(zip(compiled, parts, strict=True))))
         partial.replace(path)

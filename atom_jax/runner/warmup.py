@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
@@ -13,24 +14,28 @@ from atom_jax.models.transformer import Weights
 from atom_jax.progress import progress_bar
 from atom_jax.runner import packing, store
 from atom_jax.runner.runner import Compiled, Runner, program_key
-from atom_jax.runner.spec import RunnerSpec
+from atom_jax.runner.spec import Bucket, RunnerSpec
 from atom_jax.sampling.controls import blank_records
 
 
 def rehearse(runner: Runner, weights: Weights) -> None:
     """Launch each program on padding alone, which changes no page."""
     spec = runner.spec
-    for bucket in spec.buckets():
-        blank = packing.blank_step(bucket)
-        runner.forward(weights, bucket, blank)
-        if spec.bursts(bucket) and (bucket.decode_only or spec.fused):
-            steps = spec.burst_steps
-            records = np.stack([blank_records(bucket.rows, spec.max_num_seqs)] * steps)
-            runner.burst(weights, bucket, np.stack([blank] * steps), records)
-    for rows in spec.row_counts:
+
+    def step(bucket: Bucket, rows: int, history: bool, logprobs: int) -> None:
         records = blank_records(rows, spec.max_num_seqs)
-        for records["has_history"], records["logprobs"] in ((1, 1), (0, 0)):
-            runner.sample(weights, np.zeros(rows, np.int32), records.copy())
+        records["has_history"], records["logprobs"] = history, logprobs
+        runner.step(weights, bucket, packing.blank_step(bucket), records)
+
+    for bucket in spec.buckets():
+        step(bucket, spec.sampled_rows(bucket, 1), False, -1)
+        if spec.bursts(bucket):
+            records = blank_records(bucket.rows, spec.max_num_seqs)
+            blank = packing.with_controls(packing.blank_step(bucket), records)
+            runner.burst(weights, bucket, np.stack([blank] * spec.burst_steps))
+    for rows in reversed(spec.row_counts):
+        for top in (0, 1):
+            step(spec.bucket_for(rows, decode_only=True), rows, True, top)
     for top in (0, 1):
         runner.score(weights, 0, (), top)
     runner.write_table(packing.blank_table_writes())
@@ -60,9 +65,9 @@ def _sample_of_code(spec: RunnerSpec, num_pages: int, weights: Weights) -> str:
     """One traced step. It shows changes made to the model at run time, which no file does."""
     seen: list[str] = []
     tracer = _Tracer(spec, num_pages, lambda _, traced: seen.append(str(traced.jaxpr)))
-    bucket, rows = spec.buckets()[-1], spec.row_counts[0]
-    tracer.forward(weights, bucket, packing.blank_step(bucket))
-    tracer.sample(weights, np.zeros(rows, np.int32), blank_records(rows, spec.max_num_seqs))
+    bucket = spec.buckets()[-1]
+    records = blank_records(bucket.rows, spec.max_num_seqs)
+    tracer.step(weights, bucket, packing.blank_step(bucket), records)
     return "".join(seen)
 
 
@@ -92,7 +97,10 @@ def compiling(
         rehearse(_Tracer(spec, num_pages, take), weights)
         compiled = {key: future.result() for key, future in futures.items()}
         if path:
-            store.write(path, compiled, threads)
+            # It takes seconds, which the first requests need not wait for.
+            threading.Thread(
+                target=store.write, args=(path, compiled), name="atom_jax-store"
+            ).start()
         return compiled if spec.fused else {}
 
     def finish() -> Compiled:

@@ -1,6 +1,4 @@
-"""Logits to tokens and logprobs, on the device.
+"""Logits to tokens and logprobs, on the device. A step runs only the stages that its rows ask for:
 
-Each stage is a jitted function of its own, and a step launches only those that its rows ask for:
-
-    history.adjust -> draw.draw -> history.count -> draw.logprobs
+history.adjust -> draw.draw -> history.count -> draw.logprobs
 """

@@ -15,7 +15,8 @@ GREEDY_BELOW = 1e-5  # colder than this, dividing by the temperature only magnif
 
 
 class Controls(NamedTuple):
-    slot: Int[Array, " rows"]  # past the last slot in a row that samples nothing
+    source: Int[Array, " rows"]  # where the row's last token lies among the step's
+    slot: Int[Array, " rows"]  # one past the last in a row that samples nothing
     position: Int[Array, " rows"]  # of the token being drawn
     key_high: UInt32[Array, " rows"]
     key_low: UInt32[Array, " rows"]
@@ -33,7 +34,7 @@ class Controls(NamedTuple):
 
 _TYPES = {"key_high": "u4", "key_low": "u4"}
 _TYPES |= dict.fromkeys(
-    ("slot", "position", "top_k", "has_history", "stops_from", "logprobs"), "i4"
+    ("source", "slot", "position", "top_k", "has_history", "stops_from", "logprobs"), "i4"
 )
 RECORD = np.dtype([(name, _TYPES.get(name, "f4")) for name in Controls._fields])
 Records = Shaped[np.ndarray, " rows"]  # of `RECORD`
@@ -68,6 +69,7 @@ def record_of(request: Request, slot: int) -> tuple[float, ...]:
     options = request.sampling
     greedy = options.temperature < GREEDY_BELOW
     fields = {
+        "source": 0,
         "slot": slot,
         "position": len(request.prompt),
         "key_high": request.key[0],

@@ -13,25 +13,23 @@ from atom_jax.kernels import draw as op
 from atom_jax.kernels.draw import Logits
 from atom_jax.sampling.controls import Packed, unpack
 
+# The token last drawn in each slot. Rows that sample nothing write to the entry after them.
+LastTokens = Int[Array, " slots_plus_1"]
+
 _RUN = 128  # tokens whose best logit stands for them in the search for the likeliest
 
 
-@functools.partial(jax.jit, static_argnames=("num_tokens", "kernels"))
+@functools.partial(jax.jit, static_argnames=("num_tokens", "kernels"))  # so it is traced once
 def draw(
-    logits: Logits,
-    last_tokens: Int[Array, " slots"],
-    packed: Packed,
-    *,
-    num_tokens: int,
-    kernels: Kernels,
-) -> Int[Array, " slots"]:
+    logits: Logits, last_tokens: LastTokens, packed: Packed, num_tokens: int, kernels: Kernels
+) -> LastTokens:
     """Put each row's token in its slot, or -1 if the model's logits were not finite."""
     controls = unpack(packed)
     rows = op.Rows(*(getattr(controls, name) for name in op.Rows._fields))
     tokens = op.draw(
         logits, rows, num_tokens=num_tokens, backend=kernels.draw, device=kernels.device
     )
-    return last_tokens.at[controls.slot].set(tokens, mode="drop")
+    return last_tokens.at[controls.slot].set(tokens)
 
 
 def _likeliest(logits: Logits, count: int) -> tuple[Float[Array, "rows top"], Array]:

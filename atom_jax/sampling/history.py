@@ -56,15 +56,13 @@ def set_row(
     return History(history.marks.at[slot].set(marks), history.bias.at[slot].set(bias))
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def count(history: History, last_tokens: Int[Array, " slots"], packed: Packed) -> History:
+def count(history: History, last_tokens: Int[Array, " slots_plus_1"], packed: Packed) -> History:
     """Note the tokens that these rows have just drawn."""
     slots = unpack(packed).slot
     marks = history.marks.at[slots, last_tokens[slots]].add(_ONCE, mode="drop")
     return history._replace(marks=marks)
 
 
-@jax.jit
 def adjust(logits: Logits, history: History, packed: Packed) -> Logits:
     """Allowed ids, bias and `min_tokens`; then repetition; then frequency and presence."""
     rows = unpack(packed)

@@ -1,5 +1,6 @@
 """How a state begins, and how requests enter and leave it between steps."""
 
+import bisect
 import dataclasses
 from collections.abc import Iterable
 
@@ -22,6 +23,16 @@ def new_state(config: SchedulerConfig) -> State:
     return State(config, pool, WaitingQueue(), table, (None,) * slots, recent)
 
 
+def _known_hashes(state: State, tokens: tuple[int, ...]) -> tuple[bytes, ...]:
+    """Those in common with the last arrival. Comparing tokens is much faster than hashing them."""
+    last, size = state.waiting.by_id.get(state.last_id), state.config.page_size
+    if last is None or last.tokens[:size] != tokens[:size]:
+        return ()
+    ends = range(size, len(last.hashes) * size + 1, size)
+    same = bisect.bisect(ends, False, key=lambda end: last.tokens[:end] != tokens[:end])
+    return last.hashes[:same]
+
+
 def add(state: State, request: Request, generated: Iterable[int] = ()) -> State:
     """Queue a request. With `generated`, it resumes after those tokens."""
     config = state.config
@@ -41,7 +52,9 @@ def add(state: State, request: Request, generated: Iterable[int] = ()) -> State:
             f"{config.max_num_batched_tokens}. Raise max_num_batched_tokens or enable chunking."
         )
     tokens = (*request.prompt, *generated)
-    hashes = extend_hashes((), tokens, config.page_size) if config.enable_prefix_caching else ()
+    hashes: tuple[bytes, ...] = ()
+    if config.enable_prefix_caching:
+        hashes = extend_hashes(_known_hashes(state, tokens), tokens, config.page_size)
     sequence = Sequence(request, (config.policy(request), request.id), tokens, hashes)
     return dataclasses.replace(state, waiting=state.waiting.push(sequence), last_id=request.id)
 

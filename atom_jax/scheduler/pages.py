@@ -4,8 +4,11 @@ A page is in exactly one condition:
 
 - free: in `free`, or at `untouched` and above;
 - private: held by one sequence, and unknown to the pool;
-- shared: published under the hash of its contents, and held by one sequence plus any `sharers`;
+- shared: published under the hash of its contents, and has one holder plus any `sharers`;
 - evictable: published, held by none, and linked in `lru`.
+
+A holder is the sequence that wrote the page, or a loan: all who borrowed the same list of pages.
+So only the first and the last user of a long prefix pay for each of its pages.
 """
 
 from __future__ import annotations
@@ -28,9 +31,11 @@ def extend_hashes(
     A hash covers the one before it, and so names the whole prefix.
     """
     chain = list(hashes)
-    for end in range((len(chain) + 1) * page_size, len(tokens) + 1, page_size):
-        contents = (chain[-1] if chain else b"") + array("i", tokens[end - page_size : end])
-        chain.append(hashlib.blake2b(contents, digest_size=16).digest())
+    digest, rest = chain[-1] if chain else b"", array("i", tokens[len(chain) * page_size :])
+    contents, size = rest.tobytes(), page_size * rest.itemsize
+    for end in range(size, len(contents) + 1, size):
+        digest = hashlib.blake2b(digest + contents[end - size : end], digest_size=16).digest()
+        chain.append(digest)
     return tuple(chain)
 
 
@@ -61,6 +66,7 @@ class PagePool(NamedTuple):
     hash_of: HashTrieMap[int, bytes] = HashTrieMap()
     sharers: HashTrieMap[int, int] = HashTrieMap()
     lru: Lru = HashTrieMap({_ENDS: (_ENDS, _ENDS)})
+    loans: HashTrieMap[tuple[int, ...], int] = HashTrieMap()
 
     @property
     def available(self) -> int:
@@ -69,7 +75,7 @@ class PagePool(NamedTuple):
 
     def allocate(self, count: int) -> tuple[PagePool, list[int]]:
         """Take private pages, evicting only when none is free. `count` must be available."""
-        size, untouched, free, page_of, hash_of, sharers, lru = self
+        size, untouched, free, page_of, hash_of, sharers, lru, loans = self
         pages = []
         for _ in range(count):
             if free:
@@ -81,7 +87,7 @@ class PagePool(NamedTuple):
                 lru = _unlink(lru, page)
                 page_of, hash_of = page_of.remove(hash_of[page]), hash_of.remove(page)
             pages.append(page)
-        return PagePool(size, untouched, free, page_of, hash_of, sharers, lru), pages
+        return PagePool(size, untouched, free, page_of, hash_of, sharers, lru, loans), pages
 
     def publish(self, hashed_pages: Iterable[tuple[bytes, int]]) -> PagePool:
         """Offer full private pages to other sequences. A duplicate stays private."""
@@ -89,29 +95,40 @@ class PagePool(NamedTuple):
         hash_of = self.hash_of.update({page: digest for digest, page in new.items()})
         return self._replace(page_of=self.page_of.update(new), hash_of=hash_of)
 
-    def lookup(self, hashes: Iterable[bytes]) -> list[int]:
+    def lookup(self, hashes: Iterable[bytes]) -> tuple[int, ...]:
         """The pages of the longest published prefix."""
         pages = []
         for digest in hashes:
             if (page := self.page_of.get(digest)) is None:
                 break
             pages.append(page)
-        return pages
+        return tuple(pages)
 
-    def share(self, pages: Iterable[int]) -> PagePool:
-        """Add a user to each of these published pages."""
-        sharers, lru = {}, self.lru
-        for page in pages:
+    def evictable_among(self, pages: tuple[int, ...]) -> int:
+        return 0 if pages in self.loans else sum(page in self.lru for page in pages)
+
+    def lend(self, pages: tuple[int, ...]) -> PagePool:
+        """Add a user to these published pages."""
+        if not pages:
+            return self
+        users = self.loans.get(pages) or 0
+        sharers, lru, loans = {}, self.lru, self.loans.insert(pages, users + 1)
+        for page in () if users else pages:
             if page in lru:
                 lru = _unlink(lru, page)
             else:
                 sharers[page] = self.sharers.get(page, 0) + 1
-        return self._replace(sharers=self.sharers.update(sharers), lru=lru)
+        return self._replace(sharers=self.sharers.update(sharers), lru=lru, loans=loans)
 
-    def release(self, pages_last_first: Iterable[int]) -> PagePool:
-        """Give up a sequence's pages. In this order its tail is evicted before its head."""
+    def release(self, pages: Sequence[int], borrowed: int) -> PagePool:
+        """Give up a sequence's pages, of which the first were lent. Its tail is evicted first."""
+        loans, loan = self.loans, tuple(pages[:borrowed])
+        if loan and loans[loan] > 1:
+            loans, pages = loans.insert(loan, loans[loan] - 1), pages[borrowed:]
+        else:
+            loans = loans.discard(loan)
         free, sharers, unused = self.free, {}, []
-        for page in pages_last_first:
+        for page in reversed(pages):
             if page not in self.hash_of:
                 free = free.push_front(page)
             elif count := self.sharers.get(page):
@@ -119,4 +136,4 @@ class PagePool(NamedTuple):
             else:
                 unused.append(page)
         lru = _append(self.lru, unused)
-        return self._replace(free=free, sharers=self.sharers.update(sharers), lru=lru)
+        return self._replace(free=free, sharers=self.sharers.update(sharers), lru=lru, loans=loans)

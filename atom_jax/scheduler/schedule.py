@@ -72,8 +72,8 @@ def _open_pages(draft: Draft, decodes: Int[np.ndarray, " decodes"]) -> Int[np.nd
     rows = _at_page_edge(draft, decodes)
     draft.pool, pages = draft.pool.allocate(len(rows))
     for slot, page in zip(decodes[rows].tolist(), pages, strict=True):
-        sequence, held, blocks = draft.seat(slot)
-        draft.seats[slot] = Seat(sequence, held.push_front(page), blocks)
+        sequence, held, borrowed, blocks = draft.seat(slot)
+        draft.seats[slot] = Seat(sequence, held.push_front(page), borrowed, blocks)
     new_pages = np.full(len(decodes), -1)
     new_pages[rows] = pages
     return new_pages
@@ -94,24 +94,24 @@ def _admit(draft: Draft, budget: int) -> Admission | None:
     if not draft.config.enable_chunked_prefill and len(tokens) - cached > budget:
         return None
     needed = -(-len(tokens) // size) - len(hits)
-    revived = sum(page in draft.pool.lru for page in hits)
+    revived = draft.pool.evictable_among(hits)
     # A spare page for each running sequence keeps the newcomer from being preempted at once.
     if needed + revived + num_running > draft.pool.available:
         return None
 
-    draft.pool, own = draft.pool.share(hits).allocate(needed)
+    draft.pool, own = draft.pool.lend(hits).allocate(needed)
     pages = (*hits, *own)
     slot = int(np.argmin(lengths.ticket))
     draft.last_ticket += 1
     limit = len(request.prompt) + request.max_tokens
     draft.table[:, slot] = draft.last_ticket, request.id, 0, cached, len(tokens), limit
-    draft.seats[slot] = Seat(sequence, List(pages[::-1]))
+    draft.seats[slot] = Seat(sequence, List(pages[::-1]), len(hits))
     draft.waiting = draft.waiting.remove(request.id)
     return Admission(slot, request, tokens, pages, cached)
 
 
 def _prefill(draft: Draft, slot: int, budget: int) -> Chunk:
-    sequence, pages, _ = draft.seat(slot)
+    sequence, pages, *_ = draft.seat(slot)
     request, tokens, size = sequence.request, sequence.tokens, draft.config.page_size
     start = int(draft.lengths.scheduled[slot])
     end = min(len(tokens), start + budget)

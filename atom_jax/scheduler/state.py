@@ -42,6 +42,7 @@ class Seat(NamedTuple):
 
     sequence: Sequence
     pages: List[int]  # the last first
+    borrowed: int  # how many of the first pages are on loan
     blocks: List[list[int]] = List()  # generated tokens that have left `State.recent`, likewise
 
 
@@ -127,8 +128,8 @@ class Draft:
         self.recent[slots, column] = tokens
         self.lengths.generated[slots] += 1
         for slot in slots[column == BLOCK - 1].tolist():
-            sequence, pages, blocks = self.seat(slot)
-            self.seats[slot] = Seat(sequence, pages, blocks.push_front(self.recent[slot].tolist()))
+            *held, blocks = self.seat(slot)
+            self.seats[slot] = Seat._make((*held, blocks.push_front(self.recent[slot].tolist())))
 
     def vacate(self, slot: int) -> Sequence:
         """Free a slot. Returns its sequence with all committed tokens, from which it can resume.
@@ -136,19 +137,18 @@ class Draft:
         Its generated pages are published here and not as they fill, so that decoding hashes
         nothing: another prompt seldom holds an answer that is not finished yet.
         """
-        (sequence, pages, blocks), size = self.seat(slot), self.config.page_size
+        (sequence, held, borrowed, blocks), size = self.seat(slot), self.config.page_size
+        pages = list(held)[::-1]
         latest = self.recent[slot, : self.lengths.generated[slot] % BLOCK].tolist()
         tokens = (*sequence.tokens, *itertools.chain(*reversed(list(blocks))), *latest)
         hashes = sequence.hashes
         if self.config.enable_prefix_caching:
             hashes = extend_hashes(hashes, tokens, size)
-            # From the start: a page kept private as a duplicate may have outlived its twin.
-            written = slice(self.lengths.scheduled[slot] // size)
+            # The prompt's too: a page kept private as a duplicate may have outlived its twin.
+            written = slice(borrowed, self.lengths.scheduled[slot] // size)
             # The last written page may end in a token that was never committed, and has no hash.
-            self.pool = self.pool.publish(
-                zip(hashes[written], list(pages)[::-1][written], strict=False)
-            )
-        self.pool = self.pool.release(pages)
+            self.pool = self.pool.publish(zip(hashes[written], pages[written], strict=False))
+        self.pool = self.pool.release(pages, borrowed)
         self.table[:, slot] = 0
         self.seats[slot] = None
         return sequence._replace(tokens=tokens, hashes=hashes)

@@ -59,16 +59,14 @@ class Attention(Case):
 
     def inputs(self) -> tuple[Any, ...]:
         counts, common = -(-self.contexts // PAGE), self.shared // PAGE
-        shuffled = iter(np.random.default_rng(0).permutation(counts.sum()))
-        table = np.zeros((len(counts), counts.max()), np.int32)
-        for row, count in zip(table, counts, strict=True):
-            row[:count] = np.fromiter(shuffled, np.int32, count)
+        size = len(counts), int(counts.max())  # cuDNN wants a page for every entry
+        table = np.random.default_rng(0).permutation(np.prod(size)).reshape(size).astype(np.int32)
         table[:, :common] = table[0, :common]
         starts = np.arange(len(table), dtype=np.int32) * table.shape[1]
         hint = np.full_like(starts, self.shared) if self.shared and self.hinted else None
         batch = RaggedBatch(self.queries, self.contexts, starts, table.ravel(), False, hint)
 
-        shape = pages_shape(int(counts.sum()), self.kv_heads, PAGE, self.head_dim)
+        shape = pages_shape(table.size, self.kv_heads, PAGE, self.head_dim)
         copies = min(CACHE_BYTES // self.bytes + 1, self.calls)
         pages = [random_array(seed, shape) for seed in range(copies)]
         shape = int(self.queries.sum()), self.kv_heads, self.group, self.head_dim
@@ -84,7 +82,7 @@ class Attention(Case):
         from atom_jax.kernels.paged_attention import triton
 
         if backend == "triton":
-            tried = {"rows=16": triton.Tiles(rows=16, workers_per_multiprocessor=4)}
+            tried = {"rows=16": triton.Tiles(rows=16, stages=3, workers_per_multiprocessor=3)}
             return {label: {"tiles": tiles} for label, tiles in tried.items()}
         if backend != "mosaic":
             return {}

@@ -35,8 +35,7 @@ class Linear(Case):
         self.calls = min(CACHE_BYTES // self.bytes + 2, 32)
 
     def problem(self) -> linear.Problem:
-        sizes = self.rows, self.inputs_, math.prod(self.shape)
-        return linear.Problem(jax.devices()[0], jnp.bfloat16, *sizes, self.activation)
+        return linear.Problem(jax.devices()[0], jnp.bfloat16, self.activation)
 
     def inputs(self) -> tuple[Any, ...]:
         def layer(seed: int) -> tuple[Any, ...]:
@@ -54,12 +53,11 @@ class Linear(Case):
         return [apply(x, w, norm=norm, residual=r) for x, w, norm, r in inputs[0][:calls]]
 
     def tile_settings(self, backend: str) -> dict[str, dict[str, Any]]:
-        from atom_jax.kernels.linear.triton import tiles_for
+        from atom_jax.kernels.linear.triton import Tiles
 
-        if backend != "triton":
+        if backend != "triton" or self.rows > 1:
             return {}
-        tiles = tiles_for(self.rows, self.outputs, self.inputs_, self.kind == "gated")
-        return {"twice as wide": {"tiles": tiles._replace(outputs=2 * tiles.outputs, stages=2)}}
+        return {f"outputs={n}": {"tiles": Tiles(n, 1024, 4)} for n in (1, 2, 8)}
 
 
 @dataclasses.dataclass

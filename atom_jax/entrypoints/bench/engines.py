@@ -26,7 +26,7 @@ class Contender(Protocol):
     def empty_cache(self) -> None: ...
 
     def run(self, workload: Workload) -> list[int]:
-        """Returns how many tokens each prompt was given."""
+        """Returns how many tokens each sample was given."""
 
 
 class _OfflineLLM:
@@ -45,7 +45,7 @@ class _OfflineLLM:
         fields = {"ignore_eos": True, "detokenize": False, **workload.sampling}
         each = [self.sampling_params(max_tokens=n, **fields) for n in workload.output_lens]
         outputs = self.llm.generate(prompts, each, use_tqdm=False)
-        return [len(output.outputs[0].token_ids) for output in outputs]
+        return [len(sample.token_ids) for output in outputs for sample in output.outputs]
 
 
 class AtomJax(_OfflineLLM):

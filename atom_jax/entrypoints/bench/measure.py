@@ -17,7 +17,7 @@ def _seconds(engine: Contender, workload: Workload) -> float:
     started = time.perf_counter()
     produced = engine.run(workload)
     seconds = time.perf_counter() - started
-    if produced != workload.output_lens:
+    if produced != [n for n in workload.output_lens for _ in range(workload.sampling.get("n", 1))]:
         raise RuntimeError("The engine did not return the number of tokens asked for.")
     return seconds
 

@@ -1,21 +1,23 @@
 """The workloads: random token ids from a fixed seed, so every engine gets the same ones."""
 
 import random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 STANDARD = ("offline", "offline-top-p", "latency", "prefill", "few-shot")
+GENERAL = ("rollouts", "chat", "long-prompts")
 SMALL = ("small-batch", "small-single")  # sized for a CPU
 
 
 class Workload(NamedTuple):
     prompts: list[list[int]]
     output_lens: list[int]
-    sampling: dict[str, float]
+    sampling: dict[str, Any]
     counts: str = "output"  # which tokens the throughput counts
 
     @property
     def tokens(self) -> dict[str, int]:
-        return {"prompt": sum(map(len, self.prompts)), "output": sum(self.output_lens)}
+        output = sum(self.output_lens) * self.sampling.get("n", 1)
+        return {"prompt": sum(map(len, self.prompts)), "output": output}
 
     def for_warm_up(self) -> "Workload":
         return self._replace(output_lens=[max(1, length // 32) for length in self.output_lens])
@@ -36,6 +38,7 @@ def make_workload(name: str, vocab_size: int, scale: float = 1.0) -> Workload:
         return [prefix + tokens(rng.randint(*own)) for _ in range(size(count))]
 
     greedy = {"temperature": 0.0}
+    sampling: dict[str, Any]
     if name == "latency":
         return Workload([tokens(128)], [size(512)], greedy)
     if name == "prefill":
@@ -43,6 +46,21 @@ def make_workload(name: str, vocab_size: int, scale: float = 1.0) -> Workload:
     if name == "few-shot":
         sampling = {"temperature": 0.2, "min_p": 0.15, "top_p": 0.85}
         return Workload(with_prefix(1024, 2048, (32, 128)), [size(100)] * size(1024), sampling)
+    if name == "rollouts":
+        prompts = [tokens(rng.randint(200, 600)) for _ in range(size(32))]
+        sampling = {"n": 8, "temperature": 1.0, "logprobs": 1}
+        return Workload(prompts, [size(256)] * len(prompts), sampling)
+    if name == "chat":
+
+        def skewed(median: int, longest: int) -> int:
+            return min(max(round(median * rng.lognormvariate(0, 1)), 4), longest)
+
+        prompts = [tokens(skewed(120, 2500)) for _ in range(size(400))]
+        sampling = {"temperature": 0.7, "top_p": 0.9, "top_k": 50}
+        sampling |= {"frequency_penalty": 0.3, "repetition_penalty": 1.1}
+        return Workload(prompts, [size(skewed(80, 600)) for _ in prompts], sampling)
+    if name == "long-prompts":
+        return Workload([tokens(16_000) for _ in range(size(4))], [size(64)] * size(4), greedy)
     if name in SMALL:
         prompts = with_prefix(24 if name == "small-batch" else 1, 200, (40, 100))
         return Workload(prompts, [size(32)] * len(prompts), greedy)

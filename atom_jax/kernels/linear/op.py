@@ -12,32 +12,22 @@ from atom_jax.kernels.norm import Norm
 
 
 class Problem(NamedTuple):
-    """What decides whether a backend can run, and whether it should."""
+    """What decides whether a backend can run."""
 
     device: Any
     dtype: Any
-    rows: int
-    inputs: int
-    weights: int
     activation: str | None
 
 
 def _triton_obstacle(problem: Problem) -> str | None:
-    if problem.inputs % 32:
-        return f"it needs a multiple of 32 inputs, not {problem.inputs}"
     if problem.activation == "gelu":
         return "it has the tanh form of gelu only"
     return triton_obstacle(problem.device, problem.dtype)
 
 
-def _triton_pays_off(problem: Problem) -> bool:
-    """It saves launches, but cuBLAS is better at arithmetic."""
-    return problem.rows <= 64
-
-
 LINEAR = Op(
     "linear",
-    Backend("triton", lazily("linear.triton", "linear"), _triton_obstacle, _triton_pays_off),
+    Backend("triton", lazily("linear.triton", "linear"), _triton_obstacle),
     Backend("xla", xla.linear),
 )
 
@@ -60,9 +50,7 @@ def linear(
     If `gated`, the kernel is `[2, outputs, inputs]`, and the activated first half multiplies the
     second.
     """
-    inputs = x.shape[-1]
-    sizes = x.size // inputs, inputs, kernel.size
-    problem = Problem(device or jax.devices()[0], x.dtype, *sizes, activation)
+    problem = Problem(device or jax.devices()[0], x.dtype, activation)
     return LINEAR.choose(backend, problem).run(
         x,
         kernel,

@@ -1,4 +1,7 @@
-"""The whole op as one kernel, for steps so small that each launch costs as much as a matmul."""
+"""For one row the whole op is one kernel, since there a launch costs as much as a matmul.
+
+For more rows cuBLAS is faster, and only the norm is a kernel of ours: XLA makes it two or three.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -10,28 +13,44 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 from jaxtyping import Array, Float
 
-from atom_jax.kernels.backends import multiprocessors
-from atom_jax.kernels.linear.xla import ACTIVATIONS
+from atom_jax.kernels.linear import xla
 from atom_jax.kernels.norm import Norm
-from atom_jax.kernels.triton_call import Ref, triton_call
+from atom_jax.kernels.triton_call import Ref, load, triton_call
 
 
 class Tiles(NamedTuple):
-    """Settings that change the speed but not the result."""
+    """How a program takes a matrix for one row. It changes the speed but not the result."""
 
-    rows: int  # 1 multiplies without the tensor cores
     outputs: int
     inputs: int
     warps: int
-    stages: int
 
 
-def tiles_for(rows: int, outputs: int, inputs: int, gated: bool) -> Tiles:
-    if rows == 1:
-        return Tiles(1, 4, math.gcd(inputs, 1024), 4, 1)
-    height = min(max(pl.next_power_of_2(rows), 16), 64)
-    width = 16 if outputs < 32 * multiprocessors() else 32
-    return Tiles(height, width, math.gcd(inputs, 128), 4, 4)
+def _tiles_for(outputs: int, inputs: int, halves: int) -> Tiles:
+    """Small programs by the thousand keep the most reads in flight."""
+    width = 1 if outputs < 4096 or halves == 2 else 2 if outputs < 32_768 else 4
+    depth = min(pl.next_power_of_2(inputs), 1024)
+    return Tiles(math.gcd(width, outputs), depth, 4)
+
+
+def _rms_norm(x: Float[Array, "... size"], norm: Norm) -> Float[Array, "... size"]:
+    size = x.shape[-1]
+    padded = pl.next_power_of_2(size)
+
+    def body(x: Ref, scale: Ref, out: Ref) -> None:
+        row, column = pl.program_id(0), jnp.arange(padded)
+        inside = None if padded == size else column < size
+        y, gain = (
+            load(x.at[row, column], inside).astype(jnp.float32),
+            load(scale.at[column], inside),
+        )
+        y *= lax.rsqrt((y * y).sum() / size + norm.eps) * gain
+        plt.store(out.at[row, column], y.astype(out.dtype), mask=inside)
+
+    flat = x.reshape(-1, size)
+    out_type, warps = jax.ShapeDtypeStruct(flat.shape, x.dtype), min(max(padded // 512, 1), 8)
+    call = triton_call(body, out_type, name="rms_norm", grid=(len(flat),), warps=warps)
+    return call(flat, norm.scale).reshape(x.shape)
 
 
 def linear(
@@ -39,72 +58,65 @@ def linear(
     kernel: Float[Array, "*outputs inputs"],
     *,
     norm: Norm | None,
+    tiles: Tiles | None = None,
+    **after: Any,
+) -> Array:
+    if norm is not None and norm.bias is not None:
+        x, norm = norm(x), None
+    if x.size == x.shape[-1]:
+        return _one_row(x, kernel, norm, tiles, **after)
+    return xla.linear(x if norm is None else _rms_norm(x, norm), kernel, norm=None, **after)
+
+
+def _one_row(
+    x: Float[Array, "... inputs"],
+    kernel: Float[Array, "*outputs inputs"],
+    norm: Norm | None,
+    tiles: Tiles | None,
+    *,
     bias: Float[Array, "*outputs"] | None,
     activation: str | None,
     gated: bool,
     residual: Array | None,
     out_dtype: jnp.dtype,
-    tiles: Tiles | None = None,
 ) -> Array:
-    dtype, inputs, halves = x.dtype, x.shape[-1], 1 + gated
-    rows, outputs = x.size // inputs, kernel.size // inputs // halves
-    height, width, depth, warps, stages = tiles or tiles_for(rows, outputs, inputs, gated)
-    # An RMS norm's divisor can wait until after the matmul, unless float16 overflows first.
-    if norm is not None and (norm.bias is not None or dtype == jnp.float16):
-        x, norm = norm(x), None
+    inputs, halves = x.shape[-1], 1 + gated
+    outputs = kernel.size // inputs // halves
+    width, depth, warps = tiles or _tiles_for(outputs, inputs, halves)
 
     def body(x: Ref, kernel: Ref, scale: Ref, bias: Ref, residual: Ref, out: Ref) -> None:
-        row = pl.program_id(0) * height + jnp.arange(height)
-        column = pl.program_id(1) * width + jnp.arange(width)
-        inside = (row < rows)[:, None] & (column < outputs)
-        # Past an edge the last row is read again, so that only the store needs a mask.
-        from_row = jnp.minimum(row, rows - 1) if rows % height else row
-        from_column = jnp.minimum(column, outputs - 1) if outputs % width else column
-        if residual is not None:  # asked for first, so that the loop hides the wait
-            earlier = residual[from_row[:, None], from_column[None]]
+        ours = pl.program_id(0) * width + jnp.arange(width)
+        earlier = None if residual is None else residual[ours]  # early, so the loop hides the wait
 
         def multiply(step: Array, carry: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
-            (totals, squares), part = carry, pl.ds(step * depth, depth)
-            weights = [kernel[half, from_column, part].astype(dtype) for half in range(halves)]
-            left = x[from_row, part]
-            if scale is not None:
-                left = left.astype(jnp.float32)
-                squares, left = squares + left * left, (left * scale[part]).astype(dtype)
-            if height == 1:
-                products = [left.astype(jnp.float32) * right for right in weights]
-            else:
-                products = [jnp.dot(left, w.T, preferred_element_type=jnp.float32) for w in weights]
-            return [a + b for a, b in zip(totals, products, strict=True)], squares
+            (totals, squares), part = carry, (step * depth + jnp.arange(depth))[None]
+            inside = part < inputs if inputs % depth else None
+            rows = [load(kernel.at[half, ours[:, None], part], inside) for half in range(halves)]
+            left = load(x.at[part], inside).astype(jnp.float32)
+            if scale is not None:  # the norm's divisor can wait until after the sum
+                squares, left = squares + left * left, left * load(scale.at[part], inside)
+            return [total + left * row for total, row in zip(totals, rows, strict=True)], squares
 
-        zeros = jnp.zeros((width, depth) if height == 1 else (height, width), jnp.float32)
-        start = [zeros] * halves, jnp.zeros((height, depth), jnp.float32)
-        ys, squares = lax.fori_loop(0, inputs // depth, multiply, start)
-        if height == 1:
-            ys = [y.sum(1)[None] for y in ys]
+        start = (
+            [jnp.zeros((width, depth), jnp.float32)] * halves,
+            jnp.zeros((1, depth), jnp.float32),
+        )
+        totals, squares = lax.fori_loop(0, pl.cdiv(inputs, depth), multiply, start)
+        ys = [total.sum(1) for total in totals]
         if norm is not None:
-            ys = [y * lax.rsqrt(squares.sum(1) / inputs + norm.eps)[:, None] for y in ys]
+            ys = [y * lax.rsqrt(squares.sum(1) / inputs + norm.eps) for y in ys]
         if bias is not None:
-            ys = [y + bias[half, from_column] for half, y in enumerate(ys)]
-        y = ys[0] if activation is None else ACTIVATIONS[activation](ys[0])
+            ys = [y + bias[half, ours] for half, y in enumerate(ys)]
+        y = ys[0] if activation is None else xla.ACTIVATIONS[activation](ys[0])
         y = y * ys[1] if gated else y
-        y = y if residual is None else y + earlier
-        plt.store(out.at[row[:, None], column[None]], y.astype(out_dtype), mask=inside)
+        out[ours] = (y if earlier is None else y + earlier).astype(out_dtype)
 
-    def shaped(array: Array | None, *shape: int) -> Any:
-        return None if array is None else array.reshape(shape)
-
-    out = triton_call(
-        body,
-        jax.ShapeDtypeStruct((rows, outputs), out_dtype),
-        name="linear",
-        grid=(pl.cdiv(rows, height), pl.cdiv(outputs, width)),
-        warps=warps,
-        stages=stages,
-    )(
-        x.reshape(rows, inputs),
+    out_type = jax.ShapeDtypeStruct((outputs,), out_dtype)
+    out = triton_call(body, out_type, name="linear", grid=(outputs // width,), warps=warps)(
+        x.ravel(),
         kernel.reshape(halves, outputs, inputs),
         None if norm is None else norm.scale,
-        shaped(bias, halves, outputs),
-        shaped(residual, rows, outputs),
+        None if bias is None else bias.reshape(halves, outputs),
+        None if residual is None else residual.ravel(),
     )
     return out.reshape(*x.shape[:-1], *kernel.shape[gated:-1])

@@ -11,8 +11,7 @@ from atom_jax.kernels.paged_attention.visits import Block
 from atom_jax.kernels.triton_call import Ref, triton_call
 
 NOTHING = -1e30  # the peak of a row that has seen nothing; finite, so that it makes no NaN
-_SLOTS_AT_ONCE = 8
-_ROWS_AT_ONCE = 8
+_LOADED_AT_ONCE = 64  # rows times slots
 
 
 def partial_types(
@@ -34,7 +33,9 @@ def merge(
     # Only a batch of less than one block has rows to leave out.
     live_tokens = min(tokens, block.tokens)
     live_rows = block.heads * live_tokens
-    at_once = min(_ROWS_AT_ONCE, pl.next_power_of_2(live_rows))
+    # The fewer the blocks, the more workers share each.
+    slots = min(max(pl.next_power_of_2(len(partial) // len(blocks)), 4), _LOADED_AT_ONCE)
+    at_once = _LOADED_AT_ONCE // slots
 
     def body(partial: Ref, log_weights: Ref, blocks: Ref, out: Ref) -> None:
         index, head_set = pl.program_id(0), pl.program_id(2)
@@ -46,7 +47,7 @@ def merge(
 
         def gather(step: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             total, peak, weight = state
-            slot = (first + step * _SLOTS_AT_ONCE + jnp.arange(_SLOTS_AT_ONCE))[:, None]
+            slot = (first + step * slots + jnp.arange(slots))[:, None]
             logs = plt.load(
                 log_weights.at[slot, head_set, row[None]], mask=slot < end, other=-jnp.inf
             )
@@ -59,7 +60,7 @@ def merge(
 
         zeros = jnp.zeros(at_once, jnp.float32)
         start = jnp.zeros((at_once, head_dim), jnp.float32), zeros + NOTHING, zeros
-        steps = lax.div(end - first + _SLOTS_AT_ONCE - 1, _SLOTS_AT_ONCE)
+        steps = lax.div(end - first + slots - 1, slots)
         total, _, weight = lax.fori_loop(0, steps, gather, start)
         token += index * block.tokens
         plt.store(

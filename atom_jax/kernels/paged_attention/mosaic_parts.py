@@ -19,7 +19,9 @@ WGMMA = plgpu.Layout.WGMMA
 Ref = Any
 Scalar = Int[Array, ""]
 
-kernel = functools.partial(plgpu.kernel, compiler_params=plgpu.CompilerParams(approx_math=True))
+# No sum crosses warps, so the shared memory kept for that can go to tiles.
+_SETTINGS = plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0)
+kernel = functools.partial(plgpu.kernel, compiler_params=_SETTINGS)
 
 
 @dataclasses.dataclass(frozen=True)

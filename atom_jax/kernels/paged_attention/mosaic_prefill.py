@@ -184,7 +184,11 @@ def prefill(
                 return state
 
             span = segment.first_tile, segment.end_tile
-            return lax.fori_loop(*span, visit, Softmax.empty(head_dim)).result()
+            # The turns end with the segment, so that both store their results at the same time.
+            pl.when(warpgroup == 1)(swap_turns)
+            state = lax.fori_loop(*span, visit, Softmax.empty(head_dim))
+            pl.when(warpgroup == 0)(swap_turns)
+            return state.result()
 
         def attend_item(lap: Scalar, done: Scalar) -> Scalar:
             slot, results = warpgroup * 2 + parts.rem(lap, 2), buffers.results.at[warpgroup]
@@ -195,14 +199,21 @@ def prefill(
                 result = attend_segment(buffers.queries.at[slot], segment, offset).astype(dtype)
                 row = parts.iota(result.shape, 0) + warpgroup * ROWS
                 ours = (row >= segment.first_row) & (row < segment.end_row)
-                results[...] = jnp.where(ours, result, results[...])
+                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+                earlier = row < (offset + segment.first_tile - done) * _TOKENS  # none at first
+                others = jnp.where(earlier, results[...], jnp.zeros((), dtype))
+                results[...] = jnp.where(ours, result, others)
 
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            results[...] = jnp.zeros(results.shape, dtype)
-            done = for_segments(item_in(lap), done, keep)
+            after = for_segments(item_in(lap), done, keep)
+
+            @pl.when(after == done)
+            def no_segment() -> None:
+                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+                results[...] = jnp.zeros(results.shape, dtype)
+
             plgpu.commit_smem()
             plgpu.copy_smem_to_gmem(results, out.at[place(lap)])
-            return done
+            return after
 
         def for_stages(signal: Callable[[Ref], None]) -> None:
             for stage in range(stages):
@@ -213,9 +224,7 @@ def prefill(
             plgpu.set_max_registers(232, action="increase")
             for_stages(plgpu.barrier_arrive)
             fetch_queries(jnp.int32(0))
-            pl.when(warpgroup == 1)(swap_turns)
             lax.fori_loop(0, laps, attend_item, jnp.int32(0))
-            pl.when(warpgroup == 0)(swap_turns)
             plgpu.wait_smem_to_gmem(0)
 
         def fetch() -> None:

@@ -3,9 +3,11 @@
 Its fetches run ahead across the ends of sequences, so short contexts leave no gaps.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -37,6 +39,7 @@ class _Buffers(NamedTuple):
     tile_ready: Ref
 
 
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))  # so that large buckets share one trace
 def stream(
     queries: Queries,
     pages: Pages,
@@ -52,7 +55,7 @@ def stream(
     workers = max(multiprocessors() * tiles.workers_per_multiprocessor // head_sets, 1)
     visits = plan_visits(batch, tokens, block, tile, workers, window)
     pieces = parts.in_pieces(pages, tile)
-    copied = min(block.tokens, pl.cdiv(tokens, 8) * 8)
+    copied = 1 if tokens == 1 else min(block.tokens, pl.cdiv(tokens, 8) * 8)
     flat = jnp.pad(queries.reshape(tokens, -1), ((0, -tokens % copied), (0, 0)))
 
     def paged_attention(q: Ref, pieces: Ref, page_ids: Ref, *rest: Ref) -> None:
@@ -69,13 +72,15 @@ def stream(
             context = parts.Context(pieces, page_ids, start, kv_head, length)
             return context, context.find(index + segments[segment, TILE_OFFSET], tile)
 
-        def fetch(context: parts.Context, found: list, stage: Scalar) -> None:
-            for half, target in enumerate((buffers.keys, buffers.values)):
-                context.fetch(found, half, target.at[stage], buffers.tile_ready.at[stage])
+        def fetch(context: parts.Context, found: list, stage: Scalar, half: int) -> None:
+            target = (buffers.keys, buffers.values)[half]
+            context.fetch(found, half, target.at[stage], buffers.tile_ready.at[stage])
 
         def fill_pipeline(index: Scalar, segment: Scalar) -> Scalar:
             segment = segment_at(index, segment)
-            fetch(*locate(index, segment), index - begin)
+            upcoming = locate(index, segment)
+            for half in range(2):
+                fetch(*upcoming, index - begin, half)
             return segment
 
         def visit(index: Scalar, carry: tuple[Scalar, Scalar, Softmax]) -> tuple:
@@ -100,24 +105,40 @@ def stream(
                 return pl.run_scoped(multiply, plgpu.ACC((ROWS, b.shape[1]), jnp.float32))
 
             scores = product(buffers.rows, keys.transpose((1, 0)))
+            pl.when(index + stages < end)(lambda: fetch(*upcoming, stage, 0))
             behind = parts.along_rows(reach, scores.shape) - parts.iota(scores.shape, 1)
             visible = (behind >= 0) & (behind < window) if window else behind >= 0
             state, probs = state.take(jnp.where(visible, scores, -jnp.inf), scale)
             pl.when(live < tile)(lambda: parts.zero_stale(values, live))
             more = product(probs.astype(dtype), values)
-            pl.when(index + stages < end)(lambda: fetch(*upcoming, stage))
+            pl.when(index + stages < end)(lambda: fetch(*upcoming, stage, 1))
             # Another sequence's NaN must not reach the rows that take no part.
             more = jnp.where(parts.along_rows(reach, more.shape) >= 0, more, 0)
             return segment, fetching, state._replace(total=state.total + more)
 
+        def load_queries(index: Scalar) -> None:
+            heads = [
+                pl.ds((head_set * block.heads + i) * head_dim, head_dim) for i in range(block.heads)
+            ]
+            if tokens > 1:
+                for i, head in enumerate(heads):
+                    source = q.at[pl.ds(index * block.tokens, copied), head]
+                    target = buffers.rows.at[pl.ds(i * block.tokens, copied)]
+                    plgpu.copy_gmem_to_smem(source, target, buffers.rows_ready)
+                plgpu.barrier_wait(buffers.rows_ready)
+                return
+            # One token is too few to copy, and padding it would be a kernel more.
+            rows = jnp.zeros((ROWS, head_dim), dtype)
+            for i, head in enumerate(heads):
+                query = plgpu.load(q.at[0, head], layout=parts.WGMMA.reduce(0), optimized=False)
+                query = lax.broadcast_in_dim(query, rows.shape, [1])
+                rows = jnp.where(parts.iota(rows.shape, 0) == i * block.tokens, query, rows)
+            buffers.rows[...] = rows
+            plgpu.commit_smem()
+
         def attend_block(index: Scalar, cursors: tuple[Scalar, Scalar]) -> tuple[Scalar, Scalar]:
-            for head in range(block.heads):
-                columns = pl.ds((head_set * block.heads + head) * head_dim, head_dim)
-                source = q.at[pl.ds(index * block.tokens, copied), columns]
-                target = buffers.rows.at[pl.ds(head * block.tokens, copied)]
-                plgpu.copy_gmem_to_smem(source, target, buffers.rows_ready)
             span = lax.max(blocks[index, 0], begin), lax.min(blocks[index, 1], end)
-            plgpu.barrier_wait(buffers.rows_ready)
+            load_queries(index)
             segment, fetching, state = lax.fori_loop(
                 *span, visit, (*cursors, Softmax.empty(head_dim))
             )
