@@ -45,13 +45,15 @@ class Job:
 
     def logprob_entry(self, token: int, row: RowLogprobs, top: int) -> dict[int, Logprob]:
         """The token itself first, then the `top` likeliest."""
-        found = {token: (row.chosen, row.rank)}
-        for rank, (other, value) in enumerate(zip(row.top_ids[:top], row.top, strict=False), 1):
-            found[other] = value, rank
-        return {
-            other: Logprob(value, rank, self.decoder.text_of([other]) if self.decoder else None)
-            for other, (value, rank) in found.items()
+        decoder = self.decoder
+        found = {
+            token: Logprob(row.chosen, row.rank, decoder.text_of([token]) if decoder else None)
         }
+        for rank, other in enumerate(row.top_ids[:top], 1):
+            found[other] = Logprob(
+                row.top[rank - 1], rank, decoder.text_of([other]) if decoder else None
+            )
+        return found
 
     def score_prompt(self, position: int, rows: list[RowLogprobs]) -> None:
         """A preempted prompt is scored again, so entries may be replaced."""

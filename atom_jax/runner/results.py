@@ -1,6 +1,7 @@
 """A launched step's results, which stay on the device until the host asks for them."""
 
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -27,35 +28,36 @@ class PromptScores(NamedTuple):
     logprobs: Logprobs
 
 
-def _rows(logprobs: Logprobs, count: int) -> list[RowLogprobs]:
-    columns = (np.asarray(column)[:count].tolist() for column in logprobs)
-    return [RowLogprobs(*row) for row in zip(*columns, strict=True)]
+def _rows(logprobs: Logprobs, count: int, top: int | None = None) -> list[RowLogprobs]:
+    chosen, rank, ids, values = (np.asarray(column)[:count] for column in logprobs)
+    columns = (column.tolist() for column in (chosen, rank, ids[:, :top], values[:, :top]))
+    return list(map(RowLogprobs._make, zip(*columns, strict=True)))
 
 
+@dataclasses.dataclass
 class Launched:
     """Reading any of its results waits for the step. The steps of a burst share one array."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        last_tokens: Int[Array, "*steps slots"],
-        logprobs: Logprobs | None,
-        scores: list[PromptScores],
-        step: int = 0,
-    ) -> None:
-        self.plan, self._step = plan, step
-        self._last_tokens, self._logprobs, self._scores = last_tokens, logprobs, scores
-        for array in jax.tree.leaves([last_tokens, logprobs, [s.logprobs for s in scores]]):
+    plan: Plan
+    last_tokens: Int[Array, "*steps slots_plus_1"]
+    step: int = 0
+    sampled: Logprobs | None = None
+    top: int = 0  # the most alternatives that a row asked for
+    scores: Sequence[PromptScores] = ()
+
+    def __post_init__(self) -> None:
+        results = [self.last_tokens, self.sampled, [score.logprobs for score in self.scores]]
+        for array in jax.tree.leaves(results):
             array.copy_to_host_async()
 
     def tokens(self) -> Int[np.ndarray, " rows"]:
-        return np.atleast_2d(np.asarray(self._last_tokens))[self._step, self.plan.slots]
+        return np.atleast_2d(np.asarray(self.last_tokens))[self.step, self.plan.slots]
 
     def logprobs(self) -> list[RowLogprobs] | None:
         """One for each row, if any row asked."""
-        return None if self._logprobs is None else _rows(self._logprobs, self.plan.num_rows)
+        return None if self.sampled is None else _rows(self.sampled, self.plan.num_rows, self.top)
 
     def prompt_logprobs(self) -> Iterator[tuple[int, int, list[RowLogprobs]]]:
         """Request id, first position, and one entry a position."""
-        for request_id, position, count, logprobs in self._scores:
+        for request_id, position, count, logprobs in self.scores:
             yield request_id, position, _rows(logprobs, count)

@@ -97,7 +97,8 @@ class Runner:
         records = packing.pack_controls(plan, self.records, rows)
         logprobs = self.step(weights, bucket, packing.pack_step(plan, shared, bucket), records)
         scores = list(self._score_prompts(weights, plan))
-        return Launched(plan, self.last_tokens, logprobs, scores)
+        top = int(records["logprobs"].max())
+        return Launched(plan, self.last_tokens, sampled=logprobs, top=top, scores=scores)
 
     def can_burst(self, plan: Plan) -> bool:
         """Whether this step may be one of several in a launch."""
@@ -116,7 +117,7 @@ class Runner:
             for plan, shared in arranged
         ]
         tokens = self.burst(weights, bucket, np.stack(steps))
-        return [Launched(plan, tokens, None, [], step) for step, (plan, _) in enumerate(arranged)]
+        return [Launched(plan, tokens, step) for step, (plan, _) in enumerate(arranged)]
 
     def _arrange(self, plan: Plan) -> tuple[Plan, Int[np.ndarray, " decodes"]]:
         plan, pages = self._prefixes.arrange(plan)

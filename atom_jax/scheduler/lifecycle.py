@@ -1,6 +1,5 @@
 """How a state begins, and how requests enter and leave it between steps."""
 
-import bisect
 import dataclasses
 from collections.abc import Iterable
 
@@ -26,10 +25,13 @@ def new_state(config: SchedulerConfig) -> State:
 def _known_hashes(state: State, tokens: tuple[int, ...]) -> tuple[bytes, ...]:
     """Those in common with the last arrival. Comparing tokens is much faster than hashing them."""
     last, size = state.waiting.by_id.get(state.last_id), state.config.page_size
-    if last is None or last.tokens[:size] != tokens[:size]:
+    if last is None:
         return ()
-    ends = range(size, len(last.hashes) * size + 1, size)
-    same = bisect.bisect(ends, False, key=lambda end: last.tokens[:end] != tokens[:end])
+    same, most = 0, len(last.hashes)
+    while same < most:
+        middle = (same + most + 1) // 2
+        part = slice(same * size, middle * size)
+        same, most = (middle, most) if last.tokens[part] == tokens[part] else (same, middle - 1)
     return last.hashes[:same]
 
 

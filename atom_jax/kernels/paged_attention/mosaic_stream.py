@@ -32,7 +32,6 @@ from atom_jax.kernels.paged_attention.visits import (
 
 class _Buffers(NamedTuple):
     rows: Ref  # a block's queries, and afterwards its results
-    log_weights: Ref
     keys: Ref
     values: Ref
     rows_ready: Ref
@@ -143,10 +142,10 @@ def stream(
                 *span, visit, (*cursors, Softmax.empty(head_dim))
             )
             buffers.rows[...] = state.result().astype(dtype)
-            buffers.log_weights[...] = state.peak + jnp.log(state.weight) * math.log2(math.e)
             plgpu.commit_smem()
             plgpu.copy_smem_to_gmem(buffers.rows, partial.at[worker + index, head_set])
-            plgpu.copy_smem_to_gmem(buffers.log_weights, log_weights.at[worker + index, head_set])
+            log_weight = state.peak + jnp.log(state.weight) * math.log2(math.e)
+            log_weights[worker + index, head_set] = log_weight
             plgpu.wait_smem_to_gmem(0)
             return segment, fetching
 
@@ -156,7 +155,6 @@ def stream(
     staged = parts.shared_tile((stages, tile, head_dim), dtype)
     buffers = _Buffers(
         parts.shared_tile((ROWS, head_dim), dtype),
-        plgpu.SMEM((ROWS,), jnp.float32),
         staged,
         staged,
         plgpu.Barrier(num_arrivals=block.heads),
