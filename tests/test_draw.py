@@ -78,7 +78,7 @@ def test_draws_follow_the_distribution(fields, varying, backend):
     logits = np.random.default_rng(0).normal(size=VOCAB).round(1).astype(np.float32)
     rows = rows_of([options] * count)
     if varying == "position":
-        rows.key_high[:], rows.key_low[:], rows.position[:] = 1, 2, np.arange(count)
+        rows.key_high[:], rows.key_low[:], rows.position[:] = 1, 2, 1 + np.arange(count)
     counts = np.bincount(sample(backend, logits, rows), minlength=VOCAB)
     expected = numpy_distribution(logits, options) * count
     assert not counts[expected == 0].any()

@@ -77,7 +77,8 @@ def test_mosaic_in_the_interpreter(name, prefill_above, monkeypatch):
 
     for kernel in (mosaic_prefill, mosaic_stream):
         monkeypatch.setattr(kernel, "multiprocessors", lambda: 2 + len(name) % 2)
-    mosaic_stream.stream.clear_cache()
+    for traced_with_other_settings in (mosaic.attend, mosaic_stream.stream):
+        traced_with_other_settings.clear_cache()
     monkeypatch.setattr(mosaic_parts, "kernel", race_detector())
     CASES[name].check(mosaic.attend, tiles=mosaic.Tiles(prefill_above=prefill_above))
 

@@ -17,7 +17,7 @@ from atom_jax import SamplingParams
 from atom_jax.engine import planning, setup
 from atom_jax.kernels import OPS, Backend, Kernels
 from atom_jax.models import layers
-from atom_jax.runner import Runner, packing, programs
+from atom_jax.runner import Runner, packing, programs, spec
 from atom_jax.runner.prefixes import Prefixes
 from atom_jax.sampling.controls import blank_records
 from atom_jax.scheduler import Plan
@@ -26,12 +26,12 @@ from atom_jax.scheduler import Plan
 @pytest.fixture
 def fused(params, monkeypatch):
     """Makes engines with a GPU's buckets and programs."""
-    spec = setup.runner_spec
+    plain = setup.runner_spec
 
     def engine(model=params, **options):
         with monkeypatch.context() as patch:
             patch.setattr(
-                setup, "runner_spec", lambda *a: dataclasses.replace(spec(*a), fused=True)
+                setup, "runner_spec", lambda *a: dataclasses.replace(plain(*a), fused=True)
             )
             return tiny.engine(model, **options)
 
@@ -109,6 +109,30 @@ def test_a_step_that_would_be_mostly_padding_is_cut(fused, launches, monkeypatch
     for length in (18, 30):
         tiny.run(fused(), tiny.random_prompts(length), max_tokens=1)
     assert [plan.num_tokens for (plan,) in launches] == [16, 2, 30]
+
+
+def test_the_largest_steps_keep_only_row_ends_and_so_score_no_prompt(
+    llm, fused, launches, monkeypatch
+):
+    for module in (planning, spec):
+        monkeypatch.setattr(module, "EFFICIENT_TOKENS", 16)
+    prompts = tiny.random_prompts(9, 40, 21)
+    for fields, largest in [({}, 32), ({"prompt_logprobs": 0}, 16)]:
+        expected = tiny.run(llm, prompts, max_tokens=3, **fields)
+        launches.clear()
+        engine = fused()
+        outputs = tiny.run(engine, prompts, max_tokens=3, **fields)
+        assert tiny.ids(outputs) == tiny.ids(expected)
+        assert max(plan.num_tokens for (plan,) in launches) == largest
+        assert any(b.row_ends_only for b in engine._engine.runner.buckets_met) == (largest == 32)
+    scores = [
+        [
+            entry[token].logprob
+            for entry, token in zip(run[1].prompt_logprobs[1:], prompts[1][1:], strict=True)
+        ]
+        for run in (outputs, expected)
+    ]
+    np.testing.assert_allclose(*scores, atol=1e-4)
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.lists(st.integers(0, 2), max_size=4))), st.data())

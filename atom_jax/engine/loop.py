@@ -154,7 +154,8 @@ class Engine:
                         sample.roll_back()
                     sample.job.touch(time.perf_counter(), has_token=False)
                     sample.end("abort")
-                if self._samples.pop(sample.request.id, None):
+                if self._samples.get(sample.request.id) is sample:  # it may not have been added
+                    del self._samples[sample.request.id]
                     self.state, _ = scheduler.finish(self.state, sample.request.id, "abort")
             self._cut_short = damaged
 

@@ -4,7 +4,7 @@ import time
 
 from atom_jax.engine.job import Job
 from atom_jax.engine.loop import Engine
-from atom_jax.engine.planning import can_pace, longest_first
+from atom_jax.engine.planning import can_pace, first_step_and_rest, longest_first
 from atom_jax.outputs import RequestOutput
 from atom_jax.progress import progress_bar
 
@@ -23,13 +23,17 @@ def run_jobs(engine: Engine, jobs: list[Job], use_tqdm: bool) -> list[RequestOut
     with progress_bar("Generating", len(jobs), show=use_tqdm, **style) as bar:
         try:
             reorder = engine.options.reorder_offline
-            engine.add(longest_first(jobs) if reorder else jobs)
+            first, rest = first_step_and_rest(longest_first(jobs) if reorder else jobs, engine.spec)
+            engine.add(first)
             paced = reorder and can_pace(jobs, engine.spec, engine.num_pages)
             tokens: dict[Job, int] = {}
             while unfinished:
                 with engine.lock:
                     if not updates:  # another thread's steps run these jobs too
                         engine.step(lambda: bar.set_postfix_str("compiling"), paced)
+                    if rest:  # hashing them overlaps the first step
+                        engine.add(rest)
+                        rest = []
                     changed = list(updates)
                     updates.clear()
                     done = [job for job in changed if job.finished]

@@ -3,9 +3,13 @@
 The scheduler is pure, so a step that fits badly is simply planned again from the same state.
 """
 
+import bisect
+import itertools
+
 from atom_jax import scheduler
 from atom_jax.engine.job import Job
 from atom_jax.runner import Runner, RunnerSpec
+from atom_jax.runner.spec import EFFICIENT_TOKENS
 from atom_jax.scheduler import Plan, State
 
 # Up to about here a GPU's step is bound by reading the weights, and more tokens cost little.
@@ -18,6 +22,13 @@ def longest_first(jobs: list[Job]) -> list[Job]:
     return sorted(jobs, key=lambda job: -job.samples[0].request.max_tokens)
 
 
+def first_step_and_rest(jobs: list[Job], spec: RunnerSpec) -> tuple[list[Job], list[Job]]:
+    """As many jobs as fill a step, and the others."""
+    totals = list(itertools.accumulate(len(job.prompt.token_ids) for job in jobs))
+    count = bisect.bisect_left(totals, spec.max_num_batched_tokens) + 1 if spec.fused else len(jobs)
+    return jobs[:count], jobs[count:]
+
+
 def can_pace(jobs: list[Job], spec: RunnerSpec, num_pages: int) -> bool:
     """Paced requests end together, so all of them must fit at once."""
     requests = [sample.request for job in jobs for sample in job.samples]
@@ -26,15 +37,16 @@ def can_pace(jobs: list[Job], spec: RunnerSpec, num_pages: int) -> bool:
 
 
 def _plan_step(state: State, runner: Runner, paced: bool) -> tuple[State, Plan]:
-    if not (runner.spec.fused and state.config.enable_chunked_prefill):
+    if not (runner.spec.fused and runner.spec.chunked):
         return scheduler.schedule(state)
     if paced and scheduler.prefill_can_wait(state):
         return scheduler.schedule(state, FREE_TOKENS)
     after, plan = scheduler.schedule(state)
-    tokens = plan.num_tokens
+    tokens, bucket = plan.num_tokens, runner.bucket_for(plan)
+    if bucket.row_ends_only and any(chunk.targets for chunk in plan.chunks):
+        return scheduler.schedule(state, EFFICIENT_TOKENS)
     below = max((size for size in runner.spec.token_counts if size < tokens), default=0)
-    large = below >= max(2 * FREE_TOKENS, 2 * plan.num_decodes)
-    if large and tokens < _LEAST_FILL * runner.bucket_for(plan).tokens:
+    if below >= 2 * max(FREE_TOKENS, plan.num_decodes) and tokens < _LEAST_FILL * bucket.tokens:
         return scheduler.schedule(state, below)
     return after, plan
 

@@ -93,6 +93,7 @@ def runner_spec(params: Params, options: EngineOptions) -> RunnerSpec:
         shares_prefixes=options.enable_prefix_caching and not options.disable_cascade_attn,
         command_buffers=options.enable_command_buffers,
         burst_steps=int(options.num_scheduler_steps or (_BURST_STEPS if host_bound else 1)),
+        chunked=options.enable_chunked_prefill,
         fused=on_gpu,
     )
     logger.debug("Attention backend: %s", spec.attention)  # raises now if a named one cannot run

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
@@ -16,6 +17,29 @@ warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
 
 def interpreted() -> bool:
     return jax.default_backend() == "cpu"
+
+
+def own_rows(count: int, axis: int = 0) -> jax.Array:
+    """This program's `count` rows. From Hopper on, asking also lets the next kernel launch.
+
+    XLA has each kernel wait for the one before to finish, so all that overlaps is the launch.
+    """
+    rows = pl.program_id(axis) * count + jnp.arange(count)
+    if interpreted() or not _launches_early():
+        return rows
+    # The rows pass through, because assembly whose result is unused would be dropped.
+    (rows,) = plt.elementwise_inline_asm(
+        "griddepcontrol.launch_dependents; mov.b32 $0, $1;",
+        args=[rows],
+        constraints="=r,r",
+        pack=1,
+        result_shape_dtypes=[jax.ShapeDtypeStruct(rows.shape, rows.dtype)],
+    )
+    return rows
+
+
+def _launches_early() -> bool:
+    return float(jax.devices()[0].compute_capability) >= 9
 
 
 def load(ref: Ref, mask: jax.Array | None) -> jax.Array:

@@ -70,12 +70,16 @@ class Attention(nnx.Module):
         self.q_norm = Norm(config, head_dim) if config.qk_norm else None
         self.k_norm = Norm(config, head_dim) if config.qk_norm else None
 
-    def __call__(
-        self, x: Hidden, before: Norm, rotation: Rotation | None, attend: Attend, kernels: Kernels
-    ) -> tuple[Hidden, Array | None]:
+    def project(
+        self, x: Hidden, before: Norm, rotation: Rotation | None, kernels: Kernels
+    ) -> Heads:
         norms = (self.q_norm.op, self.k_norm.op) if self.q_norm and self.k_norm else None
-        attended, cache = attend(Heads(self.qkv(x, kernels, norm=before.op), rotation, norms))
-        return self.out(attended.reshape(*x.shape[:-1], -1), kernels, residual=x), cache
+        return Heads(self.qkv(x, kernels, norm=before.op), rotation, norms)
+
+    def merge(
+        self, attended: Float[Array, "... kv_heads group dim"], x: Hidden, kernels: Kernels
+    ) -> Hidden:
+        return self.out(attended.reshape(*x.shape[:-1], -1), kernels, residual=x)
 
 
 class Mlp(nnx.Module):
@@ -106,11 +110,20 @@ class Block(nnx.Module):
         self.mlp = Mlp(config)
 
     def __call__(
-        self, x: Hidden, rotation: Rotation | None, attend: Attend, kernels: Kernels
+        self,
+        x: Hidden,
+        rotation: Rotation | None,
+        attend: Attend,
+        kernels: Kernels,
+        only: Int[Array, " wanted"] | None = None,
     ) -> tuple[Hidden, Array | None]:
-        """Each half normalises `x`, and adds its result to it."""
+        """Each half normalises `x` and adds its result to it. `only` picks the tokens to return."""
         with jax.named_scope("attention"):
-            x, cache = self.attention(x, self.attention_norm, rotation, attend, kernels)
+            heads = self.attention.project(x, self.attention_norm, rotation, kernels)
+            attended, cache = attend(heads)
+            if only is not None:
+                x, attended = x[only], attended[only]
+            x = self.attention.merge(attended, x, kernels)
         with jax.named_scope("mlp"):
             return self.mlp(x, self.mlp_norm, kernels), cache
 

@@ -60,12 +60,13 @@ def _layer(
     rotation: Rotation | None,
     attending: Any,
     cache: Array | None,
+    only: Int[Array, " wanted"] | None,
     *,
     config: ModelConfig,
     layer: LayerConfig,
 ) -> tuple[Hidden, Array | None]:
     attend = functools.partial(attending, layer, cache)
-    return bind(Block, config, weights)(x, rotation, attend, attending.kernels)
+    return bind(Block, config, weights)(x, rotation, attend, attending.kernels, only)
 
 
 def run_layers(
@@ -76,16 +77,20 @@ def run_layers(
     attending: Paged | Dense,
     caches: Sequence[Array] | None = None,
     layers: range | None = None,
+    only: Int[Array, " wanted"] | None = None,
     call: Callable[..., Any] = operator.call,
 ) -> tuple[Hidden, list[Array]]:
     """Run `layers` (all by default), each through `call`.
 
-    `Paged` attending takes an array of pages for each layer, and donates it.
+    `Paged` attending takes an array of pages for each layer, and donates it. With `only`, the
+    result is for those tokens alone, which spares the others most of the last layer.
     """
     updated = []
-    for i, index in enumerate(range(len(config.layers)) if layers is None else layers):
+    layers = range(len(config.layers)) if layers is None else layers
+    for i, index in enumerate(layers):
         arrays = weights["layers"][index], x, rotation, attending, caches[i] if caches else None
-        x, cache = call(_layer, *arrays, config=config, layer=config.layers[index])
+        wanted = only if index == layers[-1] else None
+        x, cache = call(_layer, *arrays, wanted, config=config, layer=config.layers[index])
         updated.append(cache)
     return x, updated
 

@@ -110,10 +110,12 @@ def forward_in_parts(
     """Run the step's tokens through the layers, each part by way of `call`."""
     inputs = {"embed": weights["embed"]}, pool.page_table, last_tokens, packed
     attending, x, rotation = call(_begin, *inputs, model=model, bucket=bucket)
+    batch = attending.batch
+    only = batch.query_starts + batch.query_lens - 1 if bucket.row_ends_only else None
     x, layers = transformer.run_layers(
-        model.config, weights, x, rotation, attending, pool.layers, call=call
+        model.config, weights, x, rotation, attending, pool.layers, only=only, call=call
     )
-    return Pool(layers, attending.batch.page_ids, call(_keep, pool.hidden, x))
+    return Pool(layers, batch.page_ids, call(_keep, pool.hidden, x))
 
 
 @functools.partial(jax.jit, static_argnames="model", compiler_options=_OPTIONS)

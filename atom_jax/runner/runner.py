@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from atom_jax.kernels.draw import Logits
 from atom_jax.kernels.paged_attention.layout import pages_dtype, pages_shape
@@ -88,13 +88,13 @@ class Runner:
         return self.spec.bucket_for(tokens, decode_only=tokens == plan.num_rows)
 
     def launch(self, weights: Weights, plan: Plan) -> Launched:
-        for admission in plan.admitted:
-            self._admit(admission)
-        for writes in packing.pack_table_writes(plan.admitted, self.table_width):
-            self.write_table(writes)
+        if plan.admitted:
+            self._admit(plan.admitted)
         bucket, (plan, shared) = self.bucket_for(plan), self._arrange(plan)
         rows = self.spec.sampled_rows(bucket, plan.num_rows)
         records = packing.pack_controls(plan, self.records, rows)
+        if bucket.row_ends_only:
+            records["source"] = np.arange(rows)
         logprobs = self.step(weights, bucket, packing.pack_step(plan, shared, bucket), records)
         scores = list(self._score_prompts(weights, plan))
         top = int(records["logprobs"].max())
@@ -123,20 +123,20 @@ class Runner:
         plan, pages = self._prefixes.arrange(plan)
         return plan, pages * self.spec.page_size
 
-    def _admit(self, admission: Admission) -> None:
-        slot, request, tokens, pages, _ = admission
-        if self.spec.shares_prefixes:
-            self._prefixes.enter(slot, pages)
-        self.records[slot] = controls.record_of(request, slot)
-        if controls.needs_history(request):
-            self.set_history(
-                slot, *history.history_row(request, tokens, self.spec.config.vocab_size)
-            )
+    def _admit(self, admitted: tuple[Admission, ...]) -> None:
+        for slot, request, _, pages, _ in admitted:
+            self.records[slot] = controls.record_of(request, slot)
+            if self.spec.shares_prefixes:
+                self._prefixes.enter(slot, pages)
+        for writes in packing.pack_table_writes(admitted, self.table_width):
+            self.write_table(writes)
+        newcomers = [a[:3] for a in admitted if controls.needs_history(a.request)]
+        sizes = self.spec.max_num_seqs, self.spec.config.vocab_size
+        for entries in history.pack_entries(newcomers, *sizes):
+            self.write_history(entries)
 
-    def set_history(
-        self, slot: int, marks: Int[np.ndarray, " vocab"], bias: Float[np.ndarray, " vocab"]
-    ) -> None:
-        self._history = self._call(history.set_row, self.history, np.int32(slot), marks, bias)
+    def write_history(self, entries: Int[np.ndarray, " packed"]) -> None:
+        self._history = self._call(history.enter, self.history, entries)
 
     def write_table(self, writes: Int[np.ndarray, "2 writes"]) -> None:
         table = self._call(programs.write_table, self.pool.page_table, writes)
@@ -166,8 +166,9 @@ class Runner:
         self.buckets_met.add(bucket)
         model, rows, tokens = self._model, len(records), self.last_tokens
         if not self.spec.fused:
+            given: tuple[Any, ...] = weights, self.pool, tokens, packed
             self.pool = programs.forward_in_parts(
-                weights, self.pool, tokens, packed, model=model, bucket=bucket, call=self._call
+                *given, model=model, bucket=bucket, call=self._call
             )
             inputs = _ends(weights), self.pool.hidden, tokens, controls.pack(records)
             logits, self.last_tokens = self._call(programs.sample, *inputs, model=model)

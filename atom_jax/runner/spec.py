@@ -3,7 +3,6 @@
 import bisect
 import dataclasses
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -13,6 +12,7 @@ from atom_jax.kernels.paged_attention import ATTENTION, Problem
 from atom_jax.models import ModelConfig
 
 SCORED_ROWS = 128  # prompt logprobs are computed this many positions at a time
+EFFICIENT_TOKENS = 2048  # a GPU gains little from larger steps
 _BURST_ROWS = 16
 
 
@@ -22,9 +22,10 @@ class Bucket(NamedTuple):
     tokens: int
     rows: int
     decode_only: bool
+    row_ends_only: bool = False  # the pass keeps one hidden state a row, so it scores no prompt
 
 
-def ladder(lowest: int, highest: int, halves_from: float = math.inf) -> tuple[int, ...]:
+def ladder(lowest: int, highest: int, halves_from: int) -> tuple[int, ...]:
     """Powers of two, and from `halves_from` on the sizes half-way between them."""
     powers = [1 << bit for bit in range(highest.bit_length())]
     sizes = powers + [size * 3 // 2 for size in powers if size >= halves_from]
@@ -48,6 +49,7 @@ class RunnerSpec:
     num_tokens: int  # ids from here on only pad the output layer
     shares_prefixes: bool  # whether attention is told which pages neighbours have in common
     command_buffers: bool
+    chunked: bool  # whether a step can be cut to a smaller bucket
     burst_steps: int  # decode steps in one launch, for the smallest batches
     # A GPU runs all layers as one program. A CPU launches cheaply, and compiles one layer faster.
     fused: bool
@@ -71,8 +73,7 @@ class RunnerSpec:
         most = self.max_num_batched_tokens
         if not self.fused:
             return ladder(16, most, halves_from=64)
-        # Steps of 2,048 are efficient already, so from there the sizes go up fourfold.
-        sizes = {1, 16, *ladder(64, 2048), *(2048 << 2 * n for n in range(8))}
+        sizes = 1, 16, 128, 256, 512, *(EFFICIENT_TOKENS << 2 * n for n in range(8))
         return (*sorted(size for size in sizes if size < most), most)
 
     def sampled_rows(self, bucket: Bucket, num_rows: int) -> int:
@@ -82,7 +83,8 @@ class RunnerSpec:
         """On a GPU, decodes take the same buckets as any other step."""
         decode_only &= not self.fused
         tokens = _round_up(num_tokens, self.row_counts if decode_only else self.token_counts)
-        return Bucket(tokens, min(tokens, self.max_num_seqs), decode_only)
+        row_ends_only = self.fused and self.chunked and tokens > EFFICIENT_TOKENS
+        return Bucket(tokens, min(tokens, self.max_num_seqs), decode_only, row_ends_only)
 
     def buckets(self) -> list[Bucket]:
         mixed = [self.bucket_for(tokens, False) for tokens in reversed(self.token_counts)]

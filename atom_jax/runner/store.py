@@ -49,7 +49,7 @@ def file_name(spec: RunnerSpec, num_pages: int, traced: str) -> str:
 
 
 def read(path: Path, device: Any, threads: Executor) -> Compiled | None:
-    def load(parts: tuple[Any, ...]) -> Any:
+    def load(parts: tuple[Any, Any, Any]) -> Any:
         return serialize_executable.deserialize_and_load(
             *parts, backend=device.client, execution_devices=[device]
         )

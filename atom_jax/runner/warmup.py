@@ -16,6 +16,7 @@ from atom_jax.runner import packing, store
 from atom_jax.runner.runner import Compiled, Runner, program_key
 from atom_jax.runner.spec import Bucket, RunnerSpec
 from atom_jax.sampling.controls import blank_records
+from atom_jax.sampling.history import blank_entries
 
 
 def rehearse(runner: Runner, weights: Weights) -> None:
@@ -39,8 +40,7 @@ def rehearse(runner: Runner, weights: Weights) -> None:
     for top in (0, 1):
         runner.score(weights, 0, (), top)
     runner.write_table(packing.blank_table_writes())
-    vocab = spec.config.vocab_size
-    runner.set_history(0, np.zeros(vocab, np.int32), np.zeros(vocab, np.float32))
+    runner.write_history(blank_entries(spec.max_num_seqs))
 
 
 class _Tracer(Runner):

@@ -1,9 +1,10 @@
 """Penalties, biases and bans. They need a row of the vocabulary for each slot, kept on the device
 because the host has not yet seen the latest token."""
 
+import collections
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,8 @@ from atom_jax.sampling.controls import Packed, unpack
 
 # The low bits of a mark are flags; the rest counts the token's appearances in the output.
 _IS_STOP, _IN_PROMPT, _ONCE = 1, 2, 4
+_KEEP, _ALLOW_ALL, _BAN_ALL = range(3)
+_ENTRIES = 8192
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -28,32 +31,60 @@ def history_types(num_slots: int, vocab_size: int) -> list[tuple[tuple[int, int]
     return [((num_slots, vocab_size), np.int32), ((num_slots, vocab_size), np.float32)]
 
 
-def history_row(
-    request: Request, tokens: Sequence[int], vocab_size: int
-) -> tuple[Int[np.ndarray, " vocab"], Float[np.ndarray, " vocab"]]:
-    """A slot's marks and biases when it starts from `tokens`."""
-    options = request.sampling
-    output = np.array(tokens[len(request.prompt) :], np.int32)
-    marks = np.bincount(output, minlength=vocab_size).astype(np.int32) * _ONCE
-    marks[list(request.prompt)] |= _IN_PROMPT
-    marks[list(request.stop_token_ids)] |= _IS_STOP
-    bias = np.zeros(vocab_size, np.float32)
-    if options.allowed_token_ids:
-        bias[:] = -np.inf
-        bias[list(options.allowed_token_ids)] = 0
-    if options.logit_bias:
-        bias[list(options.logit_bias)] += list(options.logit_bias.values())
-    return marks, bias
+def _marks(request: Request, tokens: Sequence[int]) -> dict[int, int]:
+    counts = collections.Counter(tokens[len(request.prompt) :])
+    marks = collections.Counter({token: count * _ONCE for token, count in counts.items()})
+    marks.update(dict.fromkeys(request.prompt, _IN_PROMPT))
+    marks.update(dict.fromkeys(request.stop_token_ids, _IS_STOP))
+    return marks
+
+
+def _biases(request: Request) -> dict[int, float]:
+    biases, allowed = request.sampling.logit_bias or {}, request.sampling.allowed_token_ids
+    return {token: biases.get(token, 0) for token in allowed or biases}
+
+
+def blank_entries(num_slots: int) -> Int[np.ndarray, " packed"]:
+    """What to clear each slot to; where marks go, and their values; the same for biases."""
+    nowhere = np.full(4 * _ENTRIES, np.iinfo(np.int32).max, np.int32)
+    return np.concatenate([np.full(num_slots, _KEEP, np.int32), nowhere])
+
+
+def pack_entries(
+    newcomers: Sequence[tuple[int, Request, Sequence[int]]], num_slots: int, vocab_size: int
+) -> Iterator[Int[np.ndarray, " packed"]]:
+    """For `enter`, in batches of one shape: each slot, its request and its tokens so far."""
+    marks = {s * vocab_size + t: m for s, r, ids in newcomers for t, m in _marks(r, ids).items()}
+    biases = {s * vocab_size + t: b for s, r, _ in newcomers for t, b in _biases(r).items()}
+    bias_bits = np.array(list(biases.values()), np.float32).view(np.int32)
+    columns: tuple[Any, ...] = list(marks), list(marks.values()), list(biases), bias_bits
+    for start in range(0, max(len(marks), len(biases)), _ENTRIES):
+        packed = blank_entries(num_slots)
+        for slot, request, _ in newcomers if start == 0 else ():
+            packed[slot] = _BAN_ALL if request.sampling.allowed_token_ids else _ALLOW_ALL
+        for target, column in zip(packed[num_slots:].reshape(4, -1), columns, strict=True):
+            part = column[start : start + _ENTRIES]
+            target[: len(part)] = part
+        yield packed
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def set_row(
-    history: History,
-    slot: Int[Array, ""],
-    marks: Int[Array, " vocab"],
-    bias: Float[Array, " vocab"],
-) -> History:
-    return History(history.marks.at[slot].set(marks), history.bias.at[slot].set(bias))
+def enter(history: History, packed: Int[Array, " packed"]) -> History:
+    slots = len(history.marks)
+    clear, (mark_at, marks, bias_at, bias_bits) = (
+        packed[:slots, None],
+        packed[slots:].reshape(4, -1),
+    )
+
+    def write(table: Array, cleared: Any, at: Array, values: Array) -> Array:
+        flat = jnp.where(clear == _KEEP, table, cleared).ravel()
+        return flat.at[at].set(values, mode="drop").reshape(table.shape)
+
+    no_bias = jnp.where(clear == _BAN_ALL, -jnp.inf, 0)
+    return History(
+        write(history.marks, 0, mark_at, marks),
+        write(history.bias, no_bias, bias_at, bias_bits.view(jnp.float32)),
+    )
 
 
 def count(history: History, last_tokens: Int[Array, " slots_plus_1"], packed: Packed) -> History:

@@ -1,7 +1,10 @@
 """Prompts in every form that callers pass, checked and turned into token ids."""
 
+from array import array
 from collections.abc import Iterable, Mapping, Set
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from atom_jax.requests import is_integer
 
@@ -45,6 +48,14 @@ def encode(tokenizer: Any, text: str, *, add_special_tokens: bool = True) -> tup
     return tuple(tokenizer(text, add_special_tokens=add, verbose=False)["input_ids"])
 
 
+def _all_below(ids: list[int], limit: int) -> bool:
+    """And none negative. The device waits for this, and `min` and `max` take thrice as long."""
+    try:
+        return bool(np.frombuffer(array("I", ids), np.uintc).max() < limit)
+    except OverflowError:
+        return False
+
+
 def parse_prompt(prompt: Any, tokenizer: Any, vocab_size: int, label: str) -> Prompt:
     """Errors begin with `label`, which says which of the caller's prompts this is."""
     text, ids = _text_or_ids(prompt, label)
@@ -63,7 +74,7 @@ def parse_prompt(prompt: Any, tokenizer: Any, vocab_size: int, label: str) -> Pr
             if not is_integer(token):
                 raise TypeError(f"{label} has {token!r} at position {position}, not a token id.")
         ids = [int(token) for token in ids]
-    if min(ids) < 0 or max(ids) >= vocab_size:
+    if not _all_below(ids, vocab_size):
         position = next(i for i, token in enumerate(ids) if not 0 <= token < vocab_size)
         raise ValueError(
             f"{label} has token id {ids[position]} at position {position}, but the model's ids "

@@ -88,8 +88,10 @@ class Attention(Case):
             return {}
         from atom_jax.kernels.paged_attention.mosaic import Tiles
 
-        changes: list[dict[str, int]] = [{"stages": 3}, {"workers_per_multiprocessor": 1}]
-        if self.queries.max() > 1:
+        changes: list[dict[str, int]] = [{"stages": 3}]
+        if self.queries.min() > 1:
+            changes = [{"prefill_context": 64, "prefill_stages": 4}]
+        elif self.queries.max() > 1:  # the other kernel
             changes = [{"prefill_above": 0 if self.queries.sum() <= 512 else 1 << 20}]
         return {
             ",".join(f"{key}={value}" for key, value in change.items()): {"tiles": Tiles(**change)}

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import jax
 
-from atom_jax.kernels import OPS
 from benchmarks.ablation import attention, small_ops, timing
 from benchmarks.ablation.case import Case
 
@@ -82,18 +81,14 @@ def measure(
     return rows
 
 
-def run_ops(
-    ops: Collection[str] = tuple(OPS), *, tiles: bool = True, cases: list[Case] | None = None
-) -> dict[str, Any]:
-    """Measure `cases`, or the standard ones of `ops`, which on a CPU are small."""
-    if unknown := set(ops) - set(OPS):
-        raise ValueError(f"Unknown op {unknown.pop()!r}; choose from {', '.join(OPS)}.")
+def run_ops(ops: Collection[str], *, tiles: bool, cases: list[Case] | None) -> dict[str, Any]:
+    """Without `cases` it takes the standard ones, which on a CPU are small."""
     if cases is None:
         small = not timing.on_gpu()
-        cases = [c for c in attention.cases(small) + small_ops.cases(small) if c.op in ops]
+        cases = attention.cases(small) + small_ops.cases(small)
     ceilings, rows = timing.measure_ceilings(), []
     with ThreadPoolExecutor(os.cpu_count()) as threads:
-        for case in cases:
+        for case in (case for case in cases if case.op in ops):
             print(f"{case.op}: {case.name}", file=sys.stderr)
             trials = prepare(case, tiles, threads)
             for trial in trials.values():

@@ -57,7 +57,7 @@ class Linear(Case):
 
         if backend != "triton" or self.rows > 1:
             return {}
-        return {f"outputs={n}": {"tiles": Tiles(n, 1024, 4)} for n in (1, 2, 8)}
+        return {f"outputs={n}": {"tiles": Tiles(n, 1024, 4)} for n in (4, 8)}
 
 
 @dataclasses.dataclass
@@ -155,7 +155,7 @@ def cases(small: bool) -> list[Case]:
     matrices += [(14336, 4096, "gated"), (4096, 14336, "residual")]
     size = 256, 151_936
     return [
-        *(Linear(rows, *matrix) for matrix in matrices for rows in (1, 16, 256)),
+        *(Linear(rows, *matrix) for matrix in matrices for rows in (1, 256)),
         *(RopeCache(tokens) for tokens in (1, 256, 8192)),
         Draw("greedy", 1, size[1], temperature=0),
         Draw("no filter", *size),

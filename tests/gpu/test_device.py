@@ -43,7 +43,7 @@ def test_filters_on_the_card(folder):
         assert {sample.token_ids[0] for sample in output.outputs} == set(order[:kept])
 
 
-@pytest.mark.parametrize("backend", ["mosaic", "xla"])
+@pytest.mark.parametrize("backend", ["mosaic", "triton", "xla"])
 def test_the_last_page_of_an_array_of_over_2_to_the_31_elements(backend):
     params = tiny.load(QWEN, load_format="dummy", hf_overrides={"num_hidden_layers": 1})
     pages = 2**31 // (8 * 2 * 16 * 128) + 64
@@ -84,6 +84,7 @@ sampling = atom_jax.SamplingParams(
 )
 llm = atom_jax.LLM(QWEN, **OPTIONS)
 llm.generate(prompts, sampling)
+llm.generate([list(range(i, i + 8192)) for i in range(3)], atom_jax.SamplingParams(max_tokens=2))
 peak, first = stat("peak_bytes_in_use"), llm
 llm = atom_jax.LLM(QWEN, **OPTIONS)
 pools = [first.kv_cache_tokens, llm.kv_cache_tokens]

@@ -1,4 +1,4 @@
-"""Through `generate`, on the Mosaic kernel: as close to float32 as transformers' own 16 bits.
+"""Through `generate`, on the GPU kernels: as close to float32 as transformers' own 16 bits.
 
 Random weights attend to everything alike and hide mistakes, so each model is first trained for
 some seconds on Python's standard library.
@@ -108,7 +108,12 @@ def test_logprobs(name, tmp_path):
     assert cramped.attention_backend == "mosaic"
     chunked = cramped.generate(texts, sampling, use_tqdm=False)
 
-    for setting, outputs in {"batched": batched, "alone": alone, "chunked": chunked}.items():
+    portable = atom_jax.generate(params, texts, sampling[-1], attention_backend="triton")
+    # Unscored prompts fill the largest bucket, and share their prefix in attention.
+    unscored = atom_jax.generate(params, texts, sampling[-1], use_tqdm=False)
+
+    settings = {"batched": batched, "alone": alone, "chunked": chunked}
+    for setting, outputs in {**settings, "portable": portable, "unscored": unscored}.items():
         sequences = [output.prompt_token_ids + output["token_ids"] for output in outputs]
         exact = transformers_logprobs(tmp_path, "float32", sequences)
         rows = [our_logprobs(output) for output in outputs]
@@ -117,6 +122,11 @@ def test_logprobs(name, tmp_path):
         ours = errors(rows, exact)
         print(json.dumps({name: setting, "ours": ours.tolist(), "transformers": theirs.tolist()}))
         assert (ours <= 2 * theirs).all()
+
+    # Without logprobs, a small model's steps are launched in bursts.
+    plain = {"max_tokens": 48, "seed": 0, "ignore_eos": True, "use_tqdm": False}
+    (in_bursts,) = atom_jax.generate(params, max(texts, key=len), **plain)
+    assert in_bursts["token_ids"] == alone[0]["token_ids"]
 
     # The bound has teeth: cutting the context short misses it by far.
     tails = transformers_logprobs(tmp_path, "float32", [ids[-32:] for ids in sequences])

@@ -16,22 +16,24 @@ from atom_jax.checkpoints.metadata import read_config
 from atom_jax.config import parse_options
 from atom_jax.entrypoints import flags
 from atom_jax.entrypoints.bench.engines import CONTENDERS
-from atom_jax.entrypoints.bench.workloads import SMALL, STANDARD, make_workload
+from atom_jax.entrypoints.bench.workloads import GENERAL, SMALL, STANDARD, make_workload
 from atom_jax.models.families import FAMILIES
 
 _PEERS = [name for name in CONTENDERS if name != "atom_jax"]
 _FLAGS = {name: flag for name, flag in flags.ENGINE.items() if "tokenizer" not in name}
-_MAX_MODEL_LEN = 4096
+_WORKLOADS = STANDARD + GENERAL + SMALL
+_LEAST_CONTEXT = 4096
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", required=True, help="a Hub id, a folder, or a config.json for random weights")
-    add("--workload", nargs="+", choices=STANDARD + SMALL, default=STANDARD, metavar="NAME",
-        help=f"any of {', '.join(STANDARD + SMALL)}; the first five by default")  # fmt: skip
+    add("--workload", nargs="+", choices=_WORKLOADS, default=STANDARD, metavar="NAME",
+        help=f"any of {', '.join(_WORKLOADS)}; the first five by default")  # fmt: skip
     add("--peer", nargs="+", choices=_PEERS, default=[], help="engines to measure beside ours")
     add("--repeats", type=int, default=3, help="timed runs, of which the median counts (3)")
     add("--scale", type=float, default=1.0, help="shrink counts and lengths, for a quick look")
+    add("--restart", action="store_true", help="start each engine again, to time a warm start-up")
     add("--out", type=Path, help="write the JSON here instead of to standard output")
     flags.add_flags(parser, "engine", _FLAGS)
     parser.set_defaults(run=_run)
@@ -53,11 +55,14 @@ def _task(arguments: argparse.Namespace) -> dict[str, Any]:
     loading, _ = parse_options(options)
     hf_config = read_config(ModelFiles(model, loading.revision), loading)
     config = FAMILIES[hf_config.model_type].configure(hf_config)
-    limit = options.setdefault("max_model_len", min(config.context_length, _MAX_MODEL_LEN))
+    workloads = {
+        n: make_workload(n, config.vocab_size, arguments.scale) for n in arguments.workload
+    }
+    lengths = {name: workload.longest for name, workload in workloads.items()}
+    context = max(1 << (max(lengths.values()) - 1).bit_length(), _LEAST_CONTEXT)
+    limit = options.setdefault("max_model_len", min(config.context_length, context))
     options.setdefault("max_num_seqs", 256)
-    for name in arguments.workload:
-        workload = make_workload(name, config.vocab_size, arguments.scale)
-        longest = max(len(p) + n for p, n in zip(*workload[:2], strict=True))
+    for name, longest in lengths.items():
         if longest > limit:
             raise ValueError(
                 f"The {name} workload reaches {longest} tokens, above max_model_len ({limit}). "
@@ -66,6 +71,7 @@ def _task(arguments: argparse.Namespace) -> dict[str, Any]:
     return {
         "model": model,
         "options": options,
+        "model_type": config.model_type,
         "vocab_size": config.vocab_size,
         "workloads": list(arguments.workload),
         "repeats": arguments.repeats,
@@ -109,6 +115,8 @@ def _run(arguments: argparse.Namespace) -> int:
                 return 1
             continue
         engines[name] = result
+        if arguments.restart and (again := _measure(name, task | {"workloads": []})):
+            result["warm_startup_s"] = again["startup_s"]
         task["options"]["dtype"] = engines["atom_jax"]["dtype"]  # "auto" differs between engines
         if arguments.out:  # after each engine, so that a peer that hangs loses nothing
             arguments.out.write_text(json.dumps(report, indent=2) + "\n")

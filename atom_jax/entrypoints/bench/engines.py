@@ -105,6 +105,8 @@ class Transformers:
         sampling: dict[str, Any] = {"do_sample": False}
         if workload.sampling["temperature"]:
             sampling = {"do_sample": True, "top_k": 0, **workload.sampling}
+        if missing := sorted(sampling.keys() & {"n", "logprobs", "frequency_penalty"}):
+            raise ValueError(f"This workload needs {missing[0]}. Run it without this peer.")
         produced = []
         for start in range(0, len(workload.prompts), _TRANSFORMERS_BATCH):
             batch = slice(start, start + _TRANSFORMERS_BATCH)

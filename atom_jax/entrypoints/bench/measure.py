@@ -22,26 +22,39 @@ def _seconds(engine: Contender, workload: Workload) -> float:
     return seconds
 
 
+def time_workload(engine: Contender, workload: Workload, repeats: int) -> dict[str, Any]:
+    _seconds(engine, workload.for_warm_up())
+    seconds = [_seconds(engine, workload) for _ in range(repeats)]
+    return {
+        "tokens": workload.tokens,
+        "counts": workload.counts,
+        "seconds": [round(value, 4) for value in seconds],
+        "tokens_per_s": round(workload.tokens[workload.counts] / statistics.median(seconds), 2),
+    }
+
+
+def _import(packages: tuple[str, ...], model_type: str) -> dict[str, str]:
+    """Set off the imports that the packages put off, which are no part of a start-up."""
+    modules = [importlib.import_module(package) for package in packages]
+    getattr(modules[0], "LLM", None)
+    importlib.import_module("transformers").AutoConfig.for_model(model_type)
+    return {module.__name__: module.__version__ for module in modules}
+
+
 def measure(name: str, task: dict[str, Any]) -> dict[str, Any]:
-    contender, packages = CONTENDERS[name]
-    versions = {package: importlib.import_module(package).__version__ for package in packages}
-    started = time.perf_counter()
+    (contender, packages), began = CONTENDERS[name], time.perf_counter()
+    versions = _import(packages, task["model_type"])
+    imported = time.perf_counter()
     engine = contender(task["model"], task["options"])
-    startup = round(time.perf_counter() - started, 1)
+    seconds = {"late_imports_s": imported - began, "startup_s": time.perf_counter() - imported}
     results = {}
     for title in task["workloads"]:
         workload = make_workload(title, task["vocab_size"], task["scale"])
-        _seconds(engine, workload.for_warm_up())
-        seconds = [_seconds(engine, workload) for _ in range(task["repeats"])]
-        rate = workload.tokens[workload.counts] / statistics.median(seconds)
+        results[title] = time_workload(engine, workload, task["repeats"])
+        rate = results[title]["tokens_per_s"]
         print(f"{name} {title}: {rate:,.1f} {workload.counts} tokens/s", file=sys.stderr)
-        results[title] = {
-            "tokens": workload.tokens,
-            "counts": workload.counts,
-            "seconds": [round(value, 4) for value in seconds],
-            "tokens_per_s": round(rate, 2),
-        }
-    return {"versions": versions, **engine.facts, "startup_s": startup, "workloads": results}
+    rounded = {key: round(value, 1) for key, value in seconds.items()}
+    return {"versions": versions, **engine.facts, **rounded, "workloads": results}
 
 
 if __name__ == "__main__":

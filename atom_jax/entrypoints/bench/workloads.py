@@ -19,6 +19,10 @@ class Workload(NamedTuple):
         output = sum(self.output_lens) * self.sampling.get("n", 1)
         return {"prompt": sum(map(len, self.prompts)), "output": output}
 
+    @property
+    def longest(self) -> int:
+        return max(len(p) + n for p, n in zip(self.prompts, self.output_lens, strict=True))
+
     def for_warm_up(self) -> "Workload":
         return self._replace(output_lens=[max(1, length // 32) for length in self.output_lens])
 

@@ -15,7 +15,7 @@ _SIGN = 1 << 31
 class Rows(NamedTuple):
     """A draw depends on the row's key and position alone, so batching cannot change it."""
 
-    position: Int[Array, " rows"]
+    position: Int[Array, " rows"]  # 0: a padding row, whose result means nothing
     key_high: UInt32[Array, " rows"]
     key_low: UInt32[Array, " rows"]
     temperature: Float[Array, " rows"]  # 0: greedy, and then no filter is set

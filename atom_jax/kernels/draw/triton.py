@@ -24,6 +24,7 @@ from atom_jax.kernels.triton_call import Ref, triton_call
 State = TypeVar("State")
 Scalar = Float[Array, ""]
 Columns = Float[Array, " columns"]
+Lines = Float[Array, "lines columns"]
 
 _LOWEST, _TINY = float(jnp.finfo(jnp.float32).min), float(jnp.finfo(jnp.float32).tiny)
 _BEST_KEPT = 4  # in each column, as candidates for top-k
@@ -69,23 +70,18 @@ class _Row(NamedTuple):
     def load(self, ids: Array) -> Array:
         return plt.load(self.logits.at[self.row, ids], mask=ids < self.num_tokens, other=-jnp.inf)
 
-    def sweep(self, take: Callable[[State, list[Columns]], State], state: State) -> State:
+    def sweep(self, take: Callable[[State, Lines], State], state: State) -> State:
         columns, lines, _ = self.tiles
-        whole, rest = divmod(self.num_tokens, lines * columns)
+        within = jnp.arange(lines)[:, None] * columns + jnp.arange(columns)
 
         def step(index: Array, state: State) -> State:
-            starts = [(index * lines + line) * columns for line in range(lines)]
-            return take(state, [self.logits[self.row, pl.ds(at, columns)] for at in starts])
+            return take(state, self.load(index * lines * columns + within))
 
-        state = lax.fori_loop(0, whole, step, state) if whole else state
-        starts = range(self.num_tokens - rest, self.num_tokens, columns)
-        return (
-            take(state, [self.load(at + jnp.arange(columns)) for at in starts]) if rest else state
-        )
+        return lax.fori_loop(0, pl.cdiv(self.num_tokens, lines * columns), step, state)
 
-    def total(self, of: Callable[[Columns], Columns]) -> Columns:
+    def total(self, of: Callable[[Lines], Lines]) -> Columns:
         zeros = jnp.zeros(self.tiles.columns, jnp.float32)
-        return self.sweep(lambda sums, lines: sum(map(of, lines), sums), zeros)
+        return self.sweep(lambda sums, lines: sums + of(lines).sum(0), zeros)
 
 
 def _kth_largest(
@@ -107,13 +103,17 @@ def _kth_largest(
 def _top_k_cutoff(row: _Row, k: Scalar, peak: Scalar) -> Scalar:
     """Unless `k` is large, the best few of each column hold the answer, and one sweep does."""
 
-    def insert(best: list[Columns], lines: list[Columns]) -> list[Columns]:
-        for x in lines:
+    columns, lines, _ = row.tiles
+
+    def insert(index: Array, best: list[Columns]) -> list[Columns]:
+        ids = index * lines * columns + jnp.arange(columns)
+        for x in [row.load(ids + line * columns) for line in range(lines)]:
             for place, held in enumerate(best):
-                best[place], x = jnp.maximum(held, x), jnp.minimum(held, x)
+                best[place], x = lax.max(held, x), lax.min(held, x)
         return best
 
-    best = row.sweep(insert, [jnp.full(row.tiles.columns, -jnp.inf, jnp.float32)] * _BEST_KEPT)
+    nothing = [jnp.full(columns, -jnp.inf, jnp.float32)] * _BEST_KEPT
+    best = lax.fori_loop(0, pl.cdiv(row.num_tokens, lines * columns), insert, nothing)
 
     def count_best(cutoff: Scalar) -> Scalar:
         return jnp.sum(sum((x >= cutoff).astype(jnp.float32) for x in best))
@@ -130,12 +130,10 @@ def _draw_row(row: _Row, options: Rows) -> Int[Array, ""]:
     lanes = jnp.arange(row.tiles.columns)
     rate = math.log2(math.e) / jnp.where(options.temperature > 0, options.temperature, 1)
 
-    def survey(state: tuple[Columns, Columns], lines: list[Columns]) -> tuple[Columns, Columns]:
-        peaks = state[0]
-        for x in lines:
-            peaks = jnp.maximum(peaks, x)
+    def survey(state: tuple[Columns, Columns], lines: Lines) -> tuple[Columns, Columns]:
+        peaks = jnp.maximum(state[0], lines.max(0))
         masses = state[1] * jnp.exp2((state[0] - peaks) * rate)
-        return peaks, sum((jnp.exp2((x - peaks) * rate) for x in lines), masses)
+        return peaks, masses + jnp.exp2((lines - peaks) * rate).sum(0)
 
     zeros = jnp.zeros(row.tiles.columns, jnp.float32)
     peaks, masses = row.sweep(survey, (zeros + _LOWEST, zeros))
@@ -212,7 +210,9 @@ def draw(
     def body(logits: Ref, rows: Any, tokens: Ref) -> None:
         index = pl.program_id(0)
         options = Rows(*(field[index] for field in rows))
-        tokens[index] = _draw_row(_Row(logits, index, num_tokens, tiles), options)
+        row = _Row(logits, index, num_tokens, tiles)
+        wanted = options.position > 0
+        tokens[index] = lax.cond(wanted, lambda: _draw_row(row, options), lambda: options.position)
 
     out_type = jax.ShapeDtypeStruct(logits.shape[:1], jnp.int32)
     call = triton_call(body, out_type, name="draw", grid=(len(logits),), warps=tiles.warps)

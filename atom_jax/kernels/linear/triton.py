@@ -3,7 +3,6 @@
 For more rows cuBLAS is faster, and only the norm is a kernel of ours: XLA makes it two or three.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +14,7 @@ from jaxtyping import Array, Float
 
 from atom_jax.kernels.linear import xla
 from atom_jax.kernels.norm import Norm
-from atom_jax.kernels.triton_call import Ref, load, triton_call
+from atom_jax.kernels.triton_call import Ref, load, own_rows, triton_call
 
 
 class Tiles(NamedTuple):
@@ -26,11 +25,10 @@ class Tiles(NamedTuple):
     warps: int
 
 
-def _tiles_for(outputs: int, inputs: int, halves: int) -> Tiles:
-    """Small programs by the thousand keep the most reads in flight."""
-    width = 1 if outputs < 4096 or halves == 2 else 2 if outputs < 32_768 else 4
-    depth = min(pl.next_power_of_2(inputs), 1024)
-    return Tiles(math.gcd(width, outputs), depth, 4)
+def _tiles_for(outputs: int, inputs: int, with_norm: bool, gated: bool) -> Tiles:
+    """Small programs by the thousand keep the most reads in flight. A norm is shared by two."""
+    width = 2 if with_norm and not gated and outputs % 2 == 0 else 1
+    return Tiles(width, min(pl.next_power_of_2(inputs), 1024), 4)
 
 
 def _rms_norm(x: Float[Array, "... size"], norm: Norm) -> Float[Array, "... size"]:
@@ -82,10 +80,10 @@ def _one_row(
 ) -> Array:
     inputs, halves = x.shape[-1], 1 + gated
     outputs = kernel.size // inputs // halves
-    width, depth, warps = tiles or _tiles_for(outputs, inputs, halves)
+    width, depth, warps = tiles or _tiles_for(outputs, inputs, norm is not None, gated)
 
     def body(x: Ref, kernel: Ref, scale: Ref, bias: Ref, residual: Ref, out: Ref) -> None:
-        ours = pl.program_id(0) * width + jnp.arange(width)
+        ours = own_rows(width)
         earlier = None if residual is None else residual[ours]  # early, so the loop hides the wait
 
         def multiply(step: Array, carry: tuple[list[Array], Array]) -> tuple[list[Array], Array]:

@@ -8,7 +8,7 @@ from jax.experimental.pallas import triton as plt
 from jaxtyping import Array, Float, Int
 
 from atom_jax.kernels.paged_attention.visits import Block
-from atom_jax.kernels.triton_call import Ref, triton_call
+from atom_jax.kernels.triton_call import Ref, own_rows, triton_call
 
 NOTHING = -1e30  # the peak of a row that has seen nothing; finite, so that it makes no NaN
 _LOADED_AT_ONCE = 64  # rows times slots
@@ -39,7 +39,7 @@ def merge(
 
     def body(partial: Ref, log_weights: Ref, blocks: Ref, out: Ref) -> None:
         index, head_set = pl.program_id(0), pl.program_id(2)
-        flat = pl.program_id(1) * at_once + jnp.arange(at_once)
+        flat = own_rows(at_once, axis=1)
         head, token = lax.div(flat, live_tokens), lax.rem(flat, live_tokens)
         row = jnp.minimum(head * block.tokens + token, block.rows - 1)
         first, end = blocks[index, 2] + index, blocks[index, 3] + index

@@ -1,7 +1,9 @@
 """The Hopper backend, in Pallas's Mosaic GPU."""
 
 import dataclasses
+import functools
 
+import jax
 import jax.numpy as jnp
 
 from atom_jax.kernels.paged_attention.layout import Pages, Queries, RaggedBatch
@@ -10,6 +12,7 @@ from atom_jax.kernels.paged_attention.mosaic_prefill import prefill
 from atom_jax.kernels.paged_attention.mosaic_stream import stream
 
 
+@functools.partial(jax.jit, static_argnames=("scale", "window", "tiles"))  # so it is lowered once
 def attend(
     queries: Queries,
     pages: Pages,

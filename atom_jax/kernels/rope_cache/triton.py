@@ -11,7 +11,7 @@ from jaxtyping import Array, Int
 
 from atom_jax.kernels.paged_attention.layout import Pages, Queries
 from atom_jax.kernels.rope_cache.xla import Heads
-from atom_jax.kernels.triton_call import Ref, triton_call
+from atom_jax.kernels.triton_call import Ref, own_rows, triton_call
 
 
 def rope_cache(
@@ -23,7 +23,7 @@ def rope_cache(
     count = tokens * kv_heads * width
 
     def body(_: Ref, fused: Ref, slots: Ref, rotation: Any, norms: Any, q: Ref, pages: Ref) -> None:
-        wanted = (pl.program_id(0) * rows + jnp.arange(rows))[:, None]
+        wanted = own_rows(rows)[:, None]
         row, dims = jnp.minimum(wanted, count - 1), jnp.arange(half)[None]
         token, kv_head = lax.div(row, kv_heads * width), lax.rem(lax.div(row, width), kv_heads)
         kind = lax.rem(row, width) - group  # negative for a query, 0 for a key, 1 for a value

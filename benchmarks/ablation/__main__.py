@@ -1,0 +1,36 @@
+"""python -m benchmarks.ablation --out FILE.json, from the root of the checkout."""
+
+import argparse
+import json
+from pathlib import Path
+
+from benchmarks import ablation
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.ablation")
+    add = parser.add_argument
+    add("--out", type=Path, required=True, help="the JSON; the plots go beside it")
+    add("--parts", nargs="+", choices=ablation.PARTS, default=ablation.PARTS)
+    add("--model", help="a Hub id or a folder for the end-to-end part (Qwen3-0.6B)")
+    add("--no-tiles", action="store_true", help="try each backend's default settings only")
+    add("--commit", help="what to record, where this is not a git checkout")
+    given = parser.parse_args(arguments)
+    if not given.out.parent.is_dir():
+        parser.error(f"--out is in {given.out.parent}, which is not a folder. Create it.")
+
+    report = ablation.run(given.parts, tiles=not given.no_tiles, model=given.model)
+    report["commit"] = given.commit or report["commit"]
+    given.out.write_text(json.dumps(report, indent=1) + "\n")
+    for name, figure in ablation.plot(report).items():
+        figure.savefig(given.out.with_name(f"{given.out.stem}-{name}.png"), dpi=110)
+    failures = [
+        row for row in report.get("ops", []) + report.get("end_to_end", []) if "failure" in row
+    ]
+    for row in failures:
+        print("Not timed:", ", ".join(row.values()))
+    return int(bool(failures))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

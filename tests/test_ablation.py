@@ -1,0 +1,47 @@
+"""The ablation suite, small, as a user runs it."""
+
+import json
+
+import pytest
+
+import atom_jax
+from atom_jax.kernels import OPS
+from atom_jax.kernels.paged_attention import xla
+from benchmarks import ablation
+from benchmarks.ablation.__main__ import main
+
+
+@pytest.fixture(autouse=True)
+def only_built_in_backends(monkeypatch):
+    for op in OPS.values():
+        monkeypatch.setattr(op, "backends", {backend.name: backend for backend in op.built_in})
+
+
+def test_the_command_writes_its_report_and_plots(tmp_path):
+    assert main(["--out", str(tmp_path / "cpu.json")]) == 0
+    report = json.loads((tmp_path / "cpu.json").read_text())
+    assert {"card", "versions", "commit", "ceilings"} <= set(report)
+    assert {row["op"] for row in report["ops"] if row["us"] > 0} == set(OPS)
+    assert len({row["switch"] for row in report["end_to_end"] if row["tokens_per_s"] > 0}) == 6
+    assert {path.stem for path in tmp_path.glob("*.png")} == {f"cpu-{p}" for p in ablation.PARTS}
+
+
+def test_a_users_backend_is_timed_only_if_it_is_right():
+    def unscaled(queries, pages, batch, *, scale, window):
+        return xla.attend(queries, pages, batch, scale=1, window=window)
+
+    atom_jax.register_backend("attention", r"mine $\x$", xla.attend)
+    atom_jax.register_backend("attention", "wrong", unscaled)
+    atom_jax.register_backend("attention", "broken", lambda: None)
+    atom_jax.register_backend("draw", "unfiltered", lambda x, rows, num_tokens: x.argmin(1))
+    cases = [ablation.Attention("two", [(1, 70), (1, 9)], kv_heads=1, head_dim=16)]
+    cases[0].calls = 1
+    report = ablation.run(
+        ["attention", "draw"], cases=[*cases, ablation.Draw("k", 4, 300, top_k=9)]
+    )
+    rows = {row["variant"]: row for row in report["ops"]}
+    assert {name for name, row in rows.items() if "us" in row} == {"xla", r"mine $\x$"}
+    assert "against the reference" in rows["wrong"]["failure"]
+    assert "against the reference" in rows["unfiltered"]["failure"]
+    assert "TypeError" in rows["broken"]["failure"]
+    ablation.plot(report)["attention"].draw_without_rendering()
