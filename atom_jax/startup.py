@@ -13,6 +13,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 logger = logging.getLogger("atom_jax")
 
+_NEVER = 1 << 30
 _MEMORY_VARIABLES = (
     "XLA_PYTHON_CLIENT_PREALLOCATE",
     "XLA_PYTHON_CLIENT_MEM_FRACTION",
@@ -46,13 +47,14 @@ def enable_compile_cache() -> None:
 
 @contextlib.contextmanager
 def quick_garbage_collection() -> Iterator[None]:
-    """Have the collector pass over what exists already. A full pass over the objects of JAX and
-    transformers takes as long as dozens of steps, and the device would wait for it."""
-    if gc.get_freeze_count():  # the user's doing, or another thread's
+    """Put off full collections. One pass over the objects of JAX and transformers takes as long as
+    dozens of steps, and the device would wait for it."""
+    young, middle, old = gc.get_threshold()
+    if old == _NEVER:  # another thread's call, which restores it
         yield
         return
-    gc.freeze()
     try:
+        gc.set_threshold(young, middle, _NEVER)
         yield
     finally:
-        gc.unfreeze()
+        gc.set_threshold(young, middle, old)

@@ -17,6 +17,7 @@ def only_built_in_backends(monkeypatch):
         monkeypatch.setattr(op, "backends", {backend.name: backend for backend in op.built_in})
 
 
+@pytest.mark.slow
 def test_the_command_writes_its_report_and_plots(tmp_path):
     assert main(["--out", str(tmp_path / "cpu.json")]) == 0
     report = json.loads((tmp_path / "cpu.json").read_text())

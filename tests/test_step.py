@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib
-import threading
 
 import jax
 import numpy as np
@@ -15,7 +14,7 @@ from jax.experimental.compilation_cache import compilation_cache
 import atom_jax
 from atom_jax import SamplingParams
 from atom_jax.engine import planning, setup
-from atom_jax.kernels import OPS, Backend, Kernels
+from atom_jax.kernels import OPS, Backend, Kernels, triton_call
 from atom_jax.models import layers
 from atom_jax.runner import Runner, packing, programs, spec
 from atom_jax.runner.prefixes import Prefixes
@@ -152,6 +151,7 @@ def test_neighbours_are_told_exactly_what_they_share(admissions, data):
     assert sum(map(len, lists)) - shared.sum() == len(distinct)
 
 
+@pytest.mark.slow
 def test_every_triton_kernel_in_one_engine(folder, fused):
     hints = []
 
@@ -177,6 +177,7 @@ def test_every_triton_kernel_in_one_engine(folder, fused):
     assert max(hint.max() for hint in hints) == 32
 
 
+@pytest.mark.slow
 def test_stored_programs_are_used_unless_damaged_or_the_model_was_edited(
     folder, fused, tmp_path, monkeypatch, caplog, no_compile_cache
 ):
@@ -186,9 +187,6 @@ def test_stored_programs_are_used_unless_damaged_or_the_model_was_edited(
         jax.clear_caches()
         with tiny.compilations() as lowered:
             tokens = tiny.ids(tiny.run(fused(folder, **sizes), [5, 6, 7], logprobs=None))
-        for thread in threading.enumerate():
-            if thread.name == "atom_jax-store":
-                thread.join()
         return tokens, any("_step" in name for name in lowered)
 
     monkeypatch.setattr("atom_jax.runner.store.folder", lambda: tmp_path)
@@ -209,14 +207,23 @@ def test_stored_programs_are_used_unless_damaged_or_the_model_was_edited(
     assert tokens != expected
 
 
-@pytest.mark.mosaic
-def test_the_step_lowers_for_cuda(folder):
-    params = tiny.load(folder, dtype="float16", load_format="dummy", hf_overrides={"head_dim": 64})
-    runner = tiny.engine(params)._engine.runner
-    kernels = Kernels(attention=Backend("mosaic", OPS["attention"].named("mosaic").run))
-    bucket = runner.spec.bucket_for(3, False)
+@pytest.mark.parametrize("tokens", [1, 16])
+@pytest.mark.parametrize("attention", ["triton", pytest.param("mosaic", marks=pytest.mark.mosaic)])
+def test_the_step_lowers_for_cuda(folder, fused, attention, tokens, monkeypatch):
+    """The interpreters accept much that the compilers do not."""
+    monkeypatch.setattr(triton_call, "interpreted", lambda: False)
+    monkeypatch.setattr(triton_call, "_launches_early", lambda: True)
+    sizes = {"head_dim": 64, "num_hidden_layers": 1, "attention_bias": True}
+    params = tiny.load(folder, dtype="float16", load_format="dummy", hf_overrides=sizes)
+    runner = fused(params)._engine.runner
+    names = dict.fromkeys(OPS, "triton") | {"attention": attention}
+    kernels = Kernels(**{op: Backend(name, OPS[op].named(name).run) for op, name in names.items()})
+    bucket = runner.spec.bucket_for(tokens, False)
     model = programs.Model(params.config, 16, kernels, shares_prefixes=True, num_tokens=9)
     packed = packing.with_controls(packing.blank_step(bucket), blank_records(bucket.rows, 4))
     arrays = params.weights, runner.pool, None, runner.last_tokens, packed
-    traced = programs.whole_model(True)[0].trace(*arrays, model=model, bucket=bucket)
-    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+    with jax.sharding.use_abstract_mesh(tiny.an_h100()):
+        traced = programs.whole_model(True)[0].trace(*arrays, model=model, bucket=bucket)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "xla.gpu.triton" in text
+    assert ("mosaic_gpu" in text) == (attention == "mosaic")

@@ -191,3 +191,9 @@ def compilations():
         yield seen
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def an_h100():
+    """A mesh under which a CPU lowers kernels for that card."""
+    device = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda")
+    return jax.sharding.AbstractMesh((), (), abstract_device=device)

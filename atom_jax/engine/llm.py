@@ -79,7 +79,7 @@ class LLMEngine:
 
     @property
     def attention_backend(self) -> str:
-        return self._engine.spec.attention
+        return self._engine.spec.backends["attention"]
 
     def __repr__(self) -> str:
         if self._parts is None:

@@ -17,7 +17,7 @@ def run_jobs(engine: Engine, jobs: list[Job], use_tqdm: bool) -> list[RequestOut
     for job in jobs:
         job.updates = updates
     unfinished, started = set(jobs), time.perf_counter()
-    backend, shown_at = f"{engine.spec.attention} attention", started
+    backend, shown_at = f"{engine.spec.backends['attention']} attention", started
     # Redraw while no prompt finishes, and show the mean rate, since they finish in bursts.
     style = {"unit": "prompt", "miniters": 0, "smoothing": 0}
     with progress_bar("Generating", len(jobs), show=use_tqdm, **style) as bar:

@@ -96,7 +96,7 @@ def runner_spec(params: Params, options: EngineOptions) -> RunnerSpec:
         chunked=options.enable_chunked_prefill,
         fused=on_gpu,
     )
-    logger.debug("Attention backend: %s", spec.attention)  # raises now if a named one cannot run
+    logger.debug("Backends: %s", spec.backends)  # raises now if a named one cannot run
     return spec
 
 

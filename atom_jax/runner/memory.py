@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from atom_jax.kernels.draw import DRAW
 from atom_jax.runner.spec import SCORED_ROWS, RunnerSpec
 
 GIB = 1 << 30
@@ -78,7 +77,7 @@ def workspace_bytes(spec: RunnerSpec) -> int:
     per_token = 4 * config.hidden_size + max(3 * config.intermediate_size, 4 * qkv)
     activations = spec.max_num_batched_tokens * per_token * spec.dtype.itemsize
     # The history's two tables, and the sampling stages' logits. Drawing in XLA makes more of them.
-    copies = 4 if DRAW.choose(spec.kernels.draw, spec.device).name == "triton" else 8
+    copies = 4 if spec.backends["draw"] == "triton" else 8
     logit_rows = 2 * spec.max_num_seqs + copies * max(spec.max_num_seqs, SCORED_ROWS)
     return activations + logit_rows * config.vocab_size * 4 + GIB // 4
 

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from atom_jax.kernels import Kernels
-from atom_jax.kernels.paged_attention import ATTENTION, Problem
+from atom_jax.kernels import OPS, Kernels, linear, paged_attention, rope_cache
 from atom_jax.models import ModelConfig
 
 SCORED_ROWS = 128  # prompt logprobs are computed this many positions at a time
@@ -54,11 +53,17 @@ class RunnerSpec:
     # A GPU runs all layers as one program. A CPU launches cheaply, and compiles one layer faster.
     fused: bool
 
-    @property
-    def attention(self) -> str:
-        """The name of the attention backend."""
-        problem = Problem(self.device, self.dtype, self.config.head_dim, self.page_size)
-        return ATTENTION.choose(self.kernels.attention, problem).name
+    @functools.cached_property
+    def backends(self) -> dict[str, str]:
+        """Each op's backend for this model. Raises if one that was asked for cannot run."""
+        device, dtype, config = self.device, self.dtype, self.config
+        problems = {
+            "attention": paged_attention.Problem(device, dtype, config.head_dim, self.page_size),
+            "linear": linear.Problem(device, dtype, config.activation),
+            "rope_cache": rope_cache.Problem(device, dtype, config.head_dim, centred=False),
+            "draw": device,
+        }
+        return {op: OPS[op].choose(getattr(self.kernels, op), problems[op]).name for op in OPS}
 
     # A CPU pays for every padding row and compiles fast. On a GPU a small step is bound by reading
     # the weights, and each bucket adds to the start-up.

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
@@ -55,9 +54,8 @@ class _Tracer(Runner):
 
     def _call(self, program: Any, *arrays: Any, **static: Any) -> Any:
         traced = program.trace(*arrays, **static)
-        self._take(
-            program_key(program, arrays, static) if self.spec.fused else traced.jaxpr, traced
-        )
+        key = program_key(program, arrays, static) if self.spec.fused else traced.jaxpr
+        self._take(key, traced)
         return jax.tree.map(lambda out: self._zeros(out.shape, out.dtype), traced.out_info)
 
 
@@ -97,10 +95,7 @@ def compiling(
         rehearse(_Tracer(spec, num_pages, take), weights)
         compiled = {key: future.result() for key, future in futures.items()}
         if path:
-            # It takes seconds, which the first requests need not wait for.
-            threading.Thread(
-                target=store.write, args=(path, compiled), name="atom_jax-store"
-            ).start()
+            store.write(path, compiled)
         return compiled if spec.fused else {}
 
     def finish() -> Compiled:

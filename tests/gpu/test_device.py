@@ -5,6 +5,7 @@ The `memory` tests take the whole card, so each is a process of its own and they
 
 import dataclasses
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -111,3 +112,22 @@ print(json.dumps([share, atom_jax.LLM(params, level=0).kv_cache_tokens]))
     assert share < 0.05
     assert pool > 0
     assert "JAX is capped at 75% of the card" in log
+
+
+def test_stored_programs_give_the_same_tokens(tmp_path, monkeypatch):
+    """The second start stores what JAX's own cache gave it, and the third loads that."""
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path))
+    script = """
+lowered = []
+jax.monitoring.register_event_duration_secs_listener(
+    lambda event, _, fun_name="", **rest: lowered.append("mlir" in event and "_step" in fun_name)
+)
+sizes = dict(max_num_batched_tokens=1, num_gpu_blocks_override=64, max_model_len=64)
+llm = atom_jax.LLM(QWEN, load_format="dummy", hf_overrides={"num_hidden_layers": 2}, **sizes)
+(output,) = llm.generate([5, 6, 7], atom_jax.SamplingParams(seed=0, top_p=0.9, ignore_eos=True))
+print(json.dumps([output["token_ids"], any(lowered)]))
+"""
+    first, _ = in_a_process(script)
+    shutil.rmtree(tmp_path / "atom_jax-programs")
+    assert in_a_process(script)[0] == first == [first[0], True]
+    assert in_a_process(script)[0] == [first[0], False]

@@ -1,5 +1,6 @@
 """Timing one engine. It runs as a process of its own, so that each engine has the whole device."""
 
+import gc
 import importlib
 import json
 import statistics
@@ -14,6 +15,7 @@ from atom_jax.entrypoints.bench.workloads import Workload, make_workload
 
 def _seconds(engine: Contender, workload: Workload) -> float:
     engine.empty_cache()
+    gc.collect()  # or an earlier run's garbage might be collected in this one
     started = time.perf_counter()
     produced = engine.run(workload)
     seconds = time.perf_counter() - started

@@ -3,7 +3,7 @@
 Loops with run-time bounds walk the live context a tile at a time, so time follows the context and
 memory follows the tile. There are three passes, each an online softmax that the next continues:
 
-1. all queries over the pages that all sequences begin with, which are then read only once;
+1. all queries over the pages that all sequences begin with, if the batch hints at sharing;
 2. the sequences of one query, several at a time;
 3. the longer sequences, a block of queries at a time.
 """
@@ -59,7 +59,7 @@ def attend(
     per_query = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
     state = _Softmax(jnp.zeros(queries.shape, jnp.float32), per_query + _MASKED, per_query)
     shared = jnp.int32(0)
-    if window is None and len(batch.query_lens) > 1:
+    if window is None and len(batch.query_lens) > 1 and batch.shared_lens is not None:
         shared = _count_shared_tiles(context)
         last = jnp.full((1, len(queries)), shared * context.tile - 1)
         start = jax.tree.map(lambda x: x[None], state)
