@@ -102,8 +102,9 @@ class Driver:
         self.reasons |= events.finished
         check_pages(state)
 
-    def step(self):
-        self.state, plan = scheduler.schedule(self.state)
+    def step(self, max_tokens=None):
+        self.state, plan = scheduler.schedule(self.state, max_tokens)
+        assert max_tokens is None or plan.num_tokens <= max(max_tokens, plan.num_decodes)
         check_pages(self.state)
         assert plan.num_tokens <= self.state.config.max_num_batched_tokens
         assert (plan.counts > 0).all()
@@ -166,7 +167,7 @@ def test_any_traffic_gives_each_request_its_own_tokens_and_leaks_no_page(scenari
         elif action == "abort" and requests:
             driver.take(*scheduler.finish(driver.state, rng.choice(requests).id, "abort"))
         else:
-            driver.step()
+            driver.step(rng.choice([None, None, 1, 5]))
     driver.drain()
 
     chunks = [chunk for plan in driver.plans for chunk in plan.chunks]

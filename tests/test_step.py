@@ -1,6 +1,7 @@
 """The engine as a GPU runs it: one program a step, bursts, pacing, and stored programs."""
 
 import dataclasses
+import gc
 import importlib
 
 import jax
@@ -132,6 +133,21 @@ def test_the_largest_steps_keep_only_row_ends_and_so_score_no_prompt(
         for run in (outputs, expected)
     ]
     np.testing.assert_allclose(*scores, atol=1e-4)
+
+
+def test_an_interrupt_before_all_prompts_are_queued_spares_other_requests(fused, monkeypatch):
+    engine, thresholds = fused(), gc.get_threshold()
+    engine.add_request("mine", [5, 6], SamplingParams(max_tokens=3, ignore_eos=True))
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Runner, "launch", interrupt)
+        tiny.run(engine, tiny.random_prompts(40, 40))
+    assert gc.get_threshold() == thresholds
+    (*_, last) = (output for _ in range(9) for output in engine.step())
+    assert (last["finish_reason"], len(last["token_ids"])) == ("length", 3)
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.lists(st.integers(0, 2), max_size=4))), st.data())

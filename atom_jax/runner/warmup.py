@@ -100,8 +100,9 @@ def compiling(
 
     def finish() -> Compiled:
         with progress_bar("Compiling", 0, unit="program") as bar:
-            while not wait([built], timeout=0.1).done:
-                started = list(futures.values())
+            done = False
+            while not done:
+                done, started = bool(wait([built], timeout=0.1).done), list(futures.values())
                 bar.total = len(started)
                 bar.update(sum(future.done() for future in started) - bar.n)
         return built.result()

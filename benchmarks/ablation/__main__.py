@@ -1,7 +1,6 @@
 """python -m benchmarks.ablation --out FILE.json, from the root of the checkout."""
 
 import argparse
-import json
 from pathlib import Path
 
 from benchmarks import ablation
@@ -16,20 +15,15 @@ def main(arguments: list[str] | None = None) -> int:
     add("--no-tiles", action="store_true", help="try each backend's default settings only")
     add("--commit", help="what to record, where this is not a git checkout")
     given = parser.parse_args(arguments)
-    if not given.out.parent.is_dir():
-        parser.error(f"--out is in {given.out.parent}, which is not a folder. Create it.")
-
-    report = ablation.run(given.parts, tiles=not given.no_tiles, model=given.model)
-    report["commit"] = given.commit or report["commit"]
-    given.out.write_text(json.dumps(report, indent=1) + "\n")
+    options = {"model": given.model, "out": given.out, "commit": given.commit}
+    try:
+        report = ablation.run(given.parts, tiles=not given.no_tiles, **options)
+    except ValueError as refusal:
+        parser.error(str(refusal))
     for name, figure in ablation.plot(report).items():
         figure.savefig(given.out.with_name(f"{given.out.stem}-{name}.png"), dpi=110)
-    failures = [
-        row for row in report.get("ops", []) + report.get("end_to_end", []) if "failure" in row
-    ]
-    for row in failures:
-        print("Not timed:", ", ".join(row.values()))
-    return int(bool(failures))
+    rows = report.get("ops", []) + report.get("end_to_end", [])
+    return int(any("failure" in row for row in rows))
 
 
 if __name__ == "__main__":

@@ -2,8 +2,7 @@
 
 import functools
 import os
-import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -81,17 +80,16 @@ def measure(
     return rows
 
 
-def run_ops(ops: Collection[str], *, tiles: bool, cases: list[Case] | None) -> dict[str, Any]:
+def run_ops(
+    ops: Collection[str], ceilings: timing.Ceilings, *, tiles: bool, cases: list[Case] | None
+) -> Iterator[dict[str, Any]]:
     """Without `cases` it takes the standard ones, which on a CPU are small."""
     if cases is None:
         small = not timing.on_gpu()
         cases = attention.cases(small) + small_ops.cases(small)
-    ceilings, rows = timing.measure_ceilings(), []
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         for case in (case for case in cases if case.op in ops):
-            print(f"{case.op}: {case.name}", file=sys.stderr)
             trials = prepare(case, tiles, threads)
             for trial in trials.values():
                 trial.compiled.exception()  # nothing compiles while anything is timed
-            rows += measure(case, trials, ceilings)
-    return {"ceilings": ceilings._asdict(), "ops": rows}
+            yield from measure(case, trials, ceilings)
