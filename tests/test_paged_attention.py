@@ -68,17 +68,23 @@ def race_detector():
     return functools.partial(plgpu.kernel, interpret=plgpu.InterpretGPUParams(detect_races=True))
 
 
+@pytest.fixture
+def fresh_traces():
+    """Keeps an interpreted kernel from being taken for a real one, or the other way round."""
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
 @pytest.mark.mosaic
 @pytest.mark.parametrize(
     ("name", "prefill_above"), [*((name, 512) for name in CASES), *((name, 0) for name in PREFILLS)]
 )
-def test_mosaic_in_the_interpreter(name, prefill_above, monkeypatch):
+def test_mosaic_in_the_interpreter(name, prefill_above, monkeypatch, fresh_traces):
     from atom_jax.kernels.paged_attention import mosaic, mosaic_parts, mosaic_prefill, mosaic_stream
 
     for kernel in (mosaic_prefill, mosaic_stream):
         monkeypatch.setattr(kernel, "multiprocessors", lambda: 2 + len(name) % 2)
-    for traced_with_other_settings in (mosaic.attend, mosaic_stream.stream):
-        traced_with_other_settings.clear_cache()
     monkeypatch.setattr(mosaic_parts, "kernel", race_detector())
     CASES[name].check(mosaic.attend, tiles=mosaic.Tiles(prefill_above=prefill_above))
 
