@@ -6,11 +6,7 @@ import numpy as np
 from jaxtyping import Int
 
 from atom_jax.scheduler import Plan
-
-
-def _common_length(a: tuple[int, ...], b: tuple[int, ...]) -> int:
-    differences = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
-    return next(differences, min(len(a), len(b)))
+from atom_jax.scheduler.pages import common_length
 
 
 class Prefixes:
@@ -33,7 +29,7 @@ class Prefixes:
         common[at : at + 2] = [min(common[at : at + 2])]
         at = bisect.bisect_left(entries, (pages, slot))
         sides = (entries[i][0] if 0 <= i < len(entries) else () for i in (at - 1, at))
-        common[at : at + 1] = [_common_length(pages, side) for side in sides]
+        common[at : at + 1] = [common_length(pages, side) for side in sides]
         entries.insert(at, (pages, slot))
         self._pages[slot], self._arrays = pages, None
 

@@ -25,8 +25,11 @@ from atom_jax.sampling.controls import Packed, unpack
 from atom_jax.sampling.draw import LastTokens, draw
 from atom_jax.sampling.history import History
 
-# Tuning XLA's own GPU matmuls would take most of a cold start, and memory that the pool has.
-_OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+
+def compiler_options(command_buffers: bool = True) -> dict[str, Any]:
+    # Tuning XLA's own GPU matmuls would take most of a cold start, and memory that the pool has.
+    options: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+    return options if command_buffers else options | {"xla_gpu_enable_command_buffer": ""}
 
 
 class Model(NamedTuple):
@@ -118,7 +121,7 @@ def forward_in_parts(
     return Pool(layers, batch.page_ids, call(_keep, pool.hidden, x))
 
 
-@functools.partial(jax.jit, static_argnames="model", compiler_options=_OPTIONS)
+@functools.partial(jax.jit, static_argnames="model", compiler_options=compiler_options())
 def head(
     weights: Weights,
     hidden: Float[Array, "max_tokens embed"],
@@ -191,7 +194,7 @@ def _burst(
 @functools.cache
 def whole_model(command_buffers: bool) -> tuple[Any, Any]:
     """The two programs that hold every layer: a step, and a burst."""
-    options = _OPTIONS if command_buffers else _OPTIONS | {"xla_gpu_enable_command_buffer": ""}
+    options = compiler_options(command_buffers)
     jit = functools.partial(jax.jit, static_argnames=("model", "bucket"), compiler_options=options)
     return (
         jit(_step, donate_argnames=("pool", "logits"), keep_unused=True),

@@ -8,7 +8,7 @@ import numpy as np
 from atom_jax.outputs import FinishReason
 from atom_jax.requests import Request
 from atom_jax.scheduler.commit import Events
-from atom_jax.scheduler.pages import PagePool, extend_hashes
+from atom_jax.scheduler.pages import PagePool, common_length, extend_hashes
 from atom_jax.scheduler.queue import Sequence, WaitingQueue
 from atom_jax.scheduler.state import BLOCK, Draft, Lengths, SchedulerConfig, State
 
@@ -27,12 +27,7 @@ def _known_hashes(state: State, tokens: tuple[int, ...]) -> tuple[bytes, ...]:
     last, size = state.waiting.by_id.get(state.last_id), state.config.page_size
     if last is None:
         return ()
-    same, most = 0, len(last.hashes)
-    while same < most:
-        middle = (same + most + 1) // 2
-        part = slice(same * size, middle * size)
-        same, most = (middle, most) if last.tokens[part] == tokens[part] else (same, middle - 1)
-    return last.hashes[:same]
+    return last.hashes[: common_length(last.tokens, tokens) // size]
 
 
 def add(state: State, request: Request, generated: Iterable[int] = ()) -> State:

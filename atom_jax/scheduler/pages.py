@@ -23,6 +23,15 @@ from rpds import HashTrieMap, List
 _ENDS = -1  # the node that joins the two ends of the circular LRU list
 
 
+def common_length(a: tuple[int, ...], b: tuple[int, ...]) -> int:
+    """Of the prefix that both have. Halving leaves the comparing to slices, which are fast."""
+    same, most = 0, min(len(a), len(b))
+    while same < most:
+        middle = (same + most + 1) // 2
+        same, most = (middle, most) if a[same:middle] == b[same:middle] else (same, middle - 1)
+    return same
+
+
 def extend_hashes(
     hashes: Sequence[bytes], tokens: Sequence[int], page_size: int
 ) -> tuple[bytes, ...]:

@@ -8,15 +8,12 @@ from typing import Any, NamedTuple
 
 import jax
 
+from atom_jax.runner.programs import compiler_options
 from benchmarks.ablation import attention, small_ops, timing
 from benchmarks.ablation.case import Case
 
 # As in the engine, but without CUDA graphs, whose kernels not every profiler sees.
-_OPTIONS = {
-    "xla_gpu_enable_triton_gemm": False,
-    "xla_gpu_autotune_level": 0,
-    "xla_gpu_enable_command_buffer": "",
-}
+_OPTIONS = compiler_options(command_buffers=False)
 
 
 class Trial(NamedTuple):
