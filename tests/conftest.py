@@ -1,4 +1,6 @@
 import dataclasses
+import functools
+import itertools
 import os
 import shutil
 import tempfile
@@ -118,3 +120,29 @@ def real_triton(monkeypatch):
 
     monkeypatch.setattr(triton_call, "interpreted", lambda: False)
     monkeypatch.setattr(triton_call, "_launches_early", lambda: True)
+
+
+@pytest.fixture
+def fresh_traces():
+    """Keeps an interpreted kernel from being taken for a real one, or the other way round."""
+    import jax
+
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def interpreted_mosaic(monkeypatch, fresh_traces):
+    """Mosaic kernels run in the interpreter, which reports races."""
+    from jax._src.pallas.mosaic_gpu.interpret.shared_memory import GPUSharedMemory
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    from atom_jax.kernels import mosaic_call
+
+    # Each block would number its registers from the start, and two blocks' would seem to race.
+    ids = itertools.count(-100, -1)
+    monkeypatch.setattr(GPUSharedMemory, "get_next_wgmma_accumulator_id", lambda *_: next(ids))
+    kernel = functools.partial(plgpu.kernel, interpret=plgpu.InterpretGPUParams(detect_races=True))
+    monkeypatch.setattr(mosaic_call, "kernel", kernel)
+    return kernel

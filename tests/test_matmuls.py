@@ -62,7 +62,9 @@ def linear_case(kind, rows, inputs, outputs, groups, dtype, parts):
     y += exact(around.get("bias", 0))
     y = (y[:, 0] * expit(y[:, 0]) * y[:, 1] if gated else y) + exact(around.get("residual", 0))
     static = {"activation": "silu" if gated else None, "gated": gated}
-    backend = unchecked("linear", "fp8" if "w8a8" in parts else "triton")
+    backend = unchecked(
+        "linear", "fp8" if "w8a8" in parts else "mosaic" if "mosaic" in parts else "triton"
+    )
     run = functools.partial(linear, backend=backend, **static)
     return lambda x, kernel, around: run(x, kernel, **around), (x, kernel, around), y
 
@@ -105,7 +107,13 @@ SMALL = [
     (experts_case, "plain", 150, 64, 72, 1, "float16", "skewed"),
     (experts_case, "nf4", 7, 256, 16, 4, "bfloat16", "gated ordered"),
 ]
+HOPPER = [
+    (linear_case, "int4", 3, 256, 256, 2, "bfloat16", "mosaic norm gated bias"),
+    (linear_case, "int4", 130, 768, 256, 3, "float16", "mosaic residual ordered"),
+    (linear_case, "int4", 40, 1280, 768, 1, "float16", "mosaic"),
+]
 LARGE = [
+    *((linear_case, "int4", n, 4096, 9216, 32, "bfloat16", "mosaic") for n in (16, 256, 2048)),
     *(
         (linear_case, kind, rows, 4096, 1024, groups, "bfloat16", "norm gated")
         for kind, groups in (("int4", 32), ("nf4", 64), ("int8", 1), ("fp8", 32))
@@ -132,7 +140,7 @@ def test_in_the_interpreter(case):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", SMALL + LARGE, ids=name)
+@pytest.mark.parametrize("case", SMALL + HOPPER + LARGE, ids=name)
 def test_on_the_card(case):
     check(*case)
 
@@ -142,7 +150,25 @@ def test_it_lowers_for_cuda(case, real_triton):
     run, arguments, _ = case[0](*case[1:])
     with jax.sharding.use_abstract_mesh(tiny.an_h100()):
         text = jax.jit(run).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
-    assert ("xla.gpu.triton" in text) == (case[-1] != "" and "w8a8" not in case[-1])
+    assert ("xla.gpu.triton" in text) == (case[-1] != "")
+
+
+@pytest.mark.mosaic
+@pytest.mark.parametrize("case", HOPPER, ids=name)
+def test_mosaic_in_the_interpreter(case, interpreted_mosaic, monkeypatch):
+    from atom_jax.kernels.linear import mosaic
+
+    monkeypatch.setattr(mosaic, "multiprocessors", lambda: 2)  # so that each has several tiles
+    check(*case)
+
+
+@pytest.mark.mosaic
+@pytest.mark.parametrize("case", HOPPER, ids=name)
+def test_mosaic_lowers_for_cuda(case, real_triton, fresh_traces):
+    run, arguments, _ = case[0](*case[1:])
+    with jax.sharding.use_abstract_mesh(tiny.an_h100()):
+        text = jax.jit(run).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+    assert "mosaic_gpu" in text
 
 
 def test_auto_rounds_the_inputs_only_for_fp8_weights_on_cards_that_have_it():

@@ -2,8 +2,6 @@
 
 import collections
 import dataclasses
-import functools
-import itertools
 
 import jax
 import jax.numpy as jnp
@@ -77,35 +75,15 @@ def test_xla_on_the_card(dtype):
     dataclasses.replace(CASES["mixed-shared"], dtype=dtype).check(paged_attention, backend="xla")
 
 
-def race_detector():
-    from jax.experimental.pallas import mosaic_gpu as plgpu
-
-    return functools.partial(plgpu.kernel, interpret=plgpu.InterpretGPUParams(detect_races=True))
-
-
-@pytest.fixture
-def fresh_traces():
-    """Keeps an interpreted kernel from being taken for a real one, or the other way round."""
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
-
-
 @pytest.mark.mosaic
 @pytest.mark.parametrize(
     ("name", "prefill_above"), [*((name, 512) for name in CASES), *((name, 0) for name in PREFILLS)]
 )
-def test_mosaic_in_the_interpreter(name, prefill_above, monkeypatch, fresh_traces):
-    from jax._src.pallas.mosaic_gpu.interpret.shared_memory import GPUSharedMemory
+def test_mosaic_in_the_interpreter(name, prefill_above, monkeypatch, interpreted_mosaic):
+    from atom_jax.kernels.paged_attention import mosaic, mosaic_prefill, mosaic_stream
 
-    from atom_jax.kernels.paged_attention import mosaic, mosaic_parts, mosaic_prefill, mosaic_stream
-
-    # Each block would number its registers from the start, and two blocks' would seem to race.
-    ids = itertools.count(-100, -1)
-    monkeypatch.setattr(GPUSharedMemory, "get_next_wgmma_accumulator_id", lambda *_: next(ids))
     for kernel in (mosaic_prefill, mosaic_stream):
         monkeypatch.setattr(kernel, "multiprocessors", lambda: 2 + len(name) % 2)
-    monkeypatch.setattr(mosaic_parts, "kernel", race_detector())
     CASES[name].check(mosaic.attend, tiles=mosaic.Tiles(prefill_above=prefill_above))
 
 
@@ -255,7 +233,7 @@ def test_where_triton_takes_fp8(capability, pool_bytes, chosen):
 
 
 @pytest.mark.mosaic
-def test_the_interpreter_would_report_a_race():
+def test_the_interpreter_would_report_a_race(interpreted_mosaic):
     """Last in the file, because a race leaves the interpreter unusable."""
 
     def both_threads_write(out):
@@ -263,7 +241,7 @@ def test_the_interpreter_would_report_a_race():
 
     out_type = jax.ShapeDtypeStruct((128,), jnp.float32)
     with pytest.raises(RuntimeError, match="RACE DETECTED"):
-        kernel = race_detector()(
+        kernel = interpreted_mosaic(
             both_threads_write, out_type=out_type, num_threads=2, thread_name="t"
         )
         kernel().block_until_ready()

@@ -71,6 +71,15 @@ def multiprocessors() -> int:
     return getattr(jax.local_devices()[0], "core_count", 132)
 
 
+def mosaic_obstacle(device: Any) -> str | None:
+    """What keeps any Mosaic kernel from running."""
+    if getattr(device, "compute_capability", None) != "9.0":
+        return f"it needs a Hopper GPU (H100, H200), and the device is {device.device_kind}"
+    if jax.__version_info__ < (0, 11, 2):
+        return f"it needs JAX 0.11.2 or newer (so Python 3.12), and this is {jax.__version__}"
+    return None
+
+
 def triton_obstacle(device: Any, dtype: Any = jnp.bfloat16, fp8_bytes: int = 0) -> str | None:
     """What keeps any Triton kernel from running. `fp8_bytes` is the size of its FP8 array."""
     capability = getattr(device, "compute_capability", "")

@@ -59,6 +59,21 @@ def multiply_add(a: jax.Array, b: jax.Array, c: jax.Array) -> jax.Array:
     return result
 
 
+def widen_fp8(pairs: jax.Array, byte: int) -> jax.Array:
+    """The first or second FP8 number of each `uint16`, as float16."""
+    if interpreted():
+        return (pairs >> 8 * byte).astype(jnp.uint8).view(FP8).astype(jnp.float16)
+    (result,) = plt.elementwise_inline_asm(
+        "{ .reg .b32 sorted; .reg .b16 byte<2>; prmt.b32 sorted, $1, 0, 0x3120;"
+        f" mov.b32 {{byte0, byte1}}, sorted; cvt.rn.f16x2.e4m3x2 $0, byte{byte}; }}",
+        args=[pairs],
+        constraints="=r,r",
+        pack=2,
+        result_shape_dtypes=[jax.ShapeDtypeStruct(pairs.shape, jnp.float16)],
+    )
+    return result
+
+
 def load(ref: Ref, mask: jax.Array | None) -> jax.Array:
     """Zeros where the mask, if there is one, is false."""
     zero = 0.0 if ref.dtype == FP8 else 0  # Triton casts no integer to FP8

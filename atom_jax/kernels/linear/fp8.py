@@ -7,8 +7,9 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from atom_jax.kernels.linear import triton, xla
+from atom_jax.kernels.linear.triton_norm import to_fp8
 from atom_jax.kernels.norm import Norm
-from atom_jax.kernels.quantized import FP8, Matrix, Quantized, scaled_by_row
+from atom_jax.kernels.quantized import Matrix, Quantized, scaled_by_row
 
 EXACT_UP_TO = 16  # rows; so few are bound by reading the weights
 
@@ -21,10 +22,8 @@ def linear(
     if not scaled_by_row(kernel) or len(rows) <= EXACT_UP_TO or after["out_dtype"] != x.dtype:
         return triton.linear(x, kernel, norm=norm, **after)
     assert isinstance(kernel, Quantized)
-    rows = (rows if norm is None else norm(rows)).astype(jnp.float32)
-    steps = jnp.maximum(abs(rows).max(1, keepdims=True), 1e-20) / float(jnp.finfo(FP8).max)
-    codes, matrix = (rows / steps).astype(FP8), kernel.codes.reshape(-1, x.shape[-1])
+    (codes, steps), matrix = to_fp8(rows, norm), kernel.codes.reshape(-1, x.shape[-1])
     # Unscaled sums would overflow float16, and float32 would double what is written.
     y = lax.dot_general(codes, matrix, (((1,), (1,)), ((), ())), None, jnp.bfloat16)
-    y = y * steps * kernel.scales.ravel()
+    y = y * steps[:, None] * kernel.scales.ravel()
     return xla.finish(y.reshape(*x.shape[:-1], *kernel.shape[:-1]), **after)

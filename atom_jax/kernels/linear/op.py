@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from atom_jax.kernels.backends import Backend, Op, lazily, triton_obstacle
+from atom_jax.kernels.backends import Backend, Op, lazily, mosaic_obstacle, triton_obstacle
 from atom_jax.kernels.linear import xla
 from atom_jax.kernels.norm import Norm
 from atom_jax.kernels.quantized import Matrix, Quantized, without_order
@@ -20,11 +20,13 @@ class Problem(NamedTuple):
     dtype: Any
     activation: str | None
     fp8_bytes: int = 0  # the size of the weights, if they are FP8
+    int4: bool = False
 
     @classmethod
     def of(cls, x: Array, kernel: Matrix, activation: str | None, device: Any) -> "Problem":
-        fp8 = isinstance(kernel, Quantized) and kernel.kind == "fp8"
-        return cls(device or jax.devices()[0], x.dtype, activation, math.prod(kernel.shape) * fp8)
+        kind = kernel.kind if isinstance(kernel, Quantized) else None
+        fp8_bytes = math.prod(kernel.shape) if kind == "fp8" else 0
+        return cls(device or jax.devices()[0], x.dtype, activation, fp8_bytes, kind == "int4")
 
 
 def matmul_obstacle(problem: Problem) -> str | None:
@@ -41,6 +43,12 @@ LINEAR = Op(
         lazily("linear.fp8", "linear"),
         lambda problem: matmul_obstacle(problem._replace(fp8_bytes=problem.fp8_bytes or 1)),
         outpaced=lambda problem: not problem.fp8_bytes,
+    ),
+    Backend(
+        "mosaic",
+        lazily("linear.mosaic", "linear"),
+        lambda problem: mosaic_obstacle(problem.device) or matmul_obstacle(problem),
+        outpaced=lambda problem: not problem.int4,
     ),
     Backend("triton", lazily("linear.triton", "linear"), matmul_obstacle),
     Backend("xla", xla.linear),

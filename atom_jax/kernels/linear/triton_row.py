@@ -9,10 +9,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
-from atom_jax.kernels.linear.triton_unpack import Unpacker, as_stack, by_place
+from atom_jax.kernels.linear.triton_runs import Runs, run_length
+from atom_jax.kernels.linear.triton_unpack import as_stack
 from atom_jax.kernels.linear.xla import ACTIVATIONS
 from atom_jax.kernels.norm import Norm
-from atom_jax.kernels.quantized import Matrix, Quantized, codes_a_word
+from atom_jax.kernels.quantized import Matrix, Quantized
 from atom_jax.kernels.triton_call import Ref, load, multiply_add, own_rows, triton_call
 
 _Sums = tuple[list[Array], Array]  # of each half's products, and of the inputs' squares
@@ -22,7 +23,7 @@ class Tiles(NamedTuple):
     """How a program takes a matrix. It changes the speed but not the result."""
 
     outputs: int
-    inputs: int  # or words, if they are packed
+    inputs: int  # or runs, if the matrix is quantised
     warps: int
 
 
@@ -32,13 +33,9 @@ def _tiles_for(kernel: Matrix, with_norm: bool, gated: bool) -> Tiles:
     if not isinstance(kernel, Quantized):
         width = 2 if with_norm and not gated and outputs % 2 == 0 else 1
         return Tiles(width, min(pl.next_power_of_2(kernel.shape[-1]), 1024), 4)
-    if kernel.kind == "fp8":
-        return Tiles(
-            math.gcd(outputs, 2 - gated), min(pl.next_power_of_2(kernel.shape[-1]), 2048), 4
-        )
     # With so few bytes a row, several must share each read of the inputs.
-    depth = min(pl.next_power_of_2(kernel.codes.shape[-1]), 256)
-    return Tiles(math.gcd(outputs, 4 if gated else 8), depth, 2)
+    runs = min(pl.next_power_of_2(kernel.shape[-1] // run_length(kernel)), 128)
+    return Tiles(math.gcd(outputs, 4 if gated else 8), runs, max(runs // 32, 1))
 
 
 def by_row(
@@ -59,16 +56,14 @@ def by_row(
     one = kernel if chosen is None else jax.eval_shape(lambda: jax.tree.map(lambda a: a[0], kernel))
     outputs, pairs_a_row = math.prod(one.shape[gated:-1]), pairs * inputs // x.size
     width, depth, warps = tiles or _tiles_for(one, norm is not None, gated)
-    places = codes_a_word(kernel.kind) if isinstance(kernel, Quantized) else 1
-    if places > 1:  # a kernel more, but reading them with a stride would spill registers
-        x, norm = by_place(x if norm is None else norm(x), places, inputs).astype(jnp.float32), None
+    length = run_length(kernel) if isinstance(kernel, Quantized) else 1
 
     def body(x: Ref, kernel: Any, levels: Ref, chosen: Ref, *rest: Ref) -> None:
         scale, bias, residual, out = rest
         results = ours = own_rows(width)
         row: Any = ()
         matrices: Any = range(halves)
-        steps: Any = pl.cdiv(inputs, depth * places)
+        steps: Any = pl.cdiv(inputs, depth * length)
         if chosen is not None:
             pair = pl.program_id(1)
             row, results = (lax.div(pair, pairs_a_row),), pair * outputs + ours
@@ -76,51 +71,37 @@ def by_row(
             steps *= ((matrices[0] >= 0) & (matrices[0] < kernel.shape[0])).astype(jnp.int32)
         earlier = None if residual is None else residual[ours]  # early, so the loop hides the wait
 
-        def read_inputs(at: Array, inside: Array | None, squares: Array) -> tuple[Array, Array]:
-            left = load(x.at[*row, at], inside).astype(jnp.float32)
-            if scale is None:
-                return left, squares
-            # The norm's divisor can wait until after the sum.
-            squares += left * left
-            return left * load(scale.at[at], inside), squares
-
         def multiply(step: Array, sums: _Sums) -> _Sums:
-            part = (step * depth + jnp.arange(depth))[None]
+            (totals, squares), part = sums, (step * depth + jnp.arange(depth))[None]
             inside = part < inputs if inputs % depth else None
             rows = [load(kernel.at[index, ours[:, None], part], inside) for index in matrices]
-            left, squares = read_inputs(part, inside, sums[1])
-            return [total + left * each for total, each in zip(sums[0], rows, strict=True)], squares
+            left = load(x.at[*row, part], inside).astype(jnp.float32)
+            if scale is not None:  # the norm's divisor can wait until after the sum
+                squares += left * left
+                left *= load(scale.at[part], inside)
+            return [total + left * each for total, each in zip(totals, rows, strict=True)], squares
 
         def multiply_codes(step: Array, sums: _Sums) -> _Sums:
-            (at, inside), squares, lefts, totals = unpacker.where(step), sums[1], [], []
-            codes = [unpacker.places(index, ours, step) for index in matrices]
-            for place in range(places):
-                left, squares = read_inputs(place * (inputs // places) + at, inside, squares)
-                lefts.append(left)
-            for total, index, parts in zip(sums[0], matrices, codes, strict=True):
-                scales, zeros = unpacker.scaling(index, ours, step)
-                dot = parts[0] * lefts[0]
-                for part, left in zip(parts[1:], lefts[1:], strict=True):
-                    dot = multiply_add(part, left, dot)
-                if zeros is not None:
-                    dot = multiply_add(zeros, -sum(lefts[1:], lefts[0]), dot)
-                totals.append(multiply_add(scales, dot, total))
-            return totals, squares
+            (totals, squares), starts = sums, (step * depth + jnp.arange(depth))[None] * length
+            inside = starts < inputs if inputs % (depth * length) else None
+            runs = Runs(kernel, levels, ours, starts, inside)
+            lefts = runs.inputs(x, *row)
+            if scale is not None:
+                for left in lefts:
+                    squares = multiply_add(left, left, squares)
+                lefts = [left * gain for left, gain in zip(lefts, runs.inputs(scale), strict=True)]
+            pairs = zip(matrices, totals, strict=True)
+            return [runs.add_products(index, lefts, total) for index, total in pairs], squares
 
-        shape: tuple[int, ...] = (depth,)
-        visit = multiply
-        if isinstance(kernel, Quantized):
-            unpacker = Unpacker(kernel, levels, depth)
-            shape, visit = unpacker.shape, multiply_codes
+        visit = multiply_codes if isinstance(kernel, Quantized) else multiply
         start = (
-            [jnp.zeros((width, *shape), jnp.float32)] * halves,
-            jnp.zeros((1, *shape), jnp.float32),
+            [jnp.zeros((width, depth), jnp.float32)] * halves,
+            jnp.zeros((1, depth), jnp.float32),
         )
         totals, squares = lax.fori_loop(0, steps, visit, start)
-        along = tuple(range(1, squares.ndim))
-        ys = [total.sum(along) for total in totals]
+        ys = [total.sum(1) for total in totals]
         if norm is not None:
-            ys = [y * lax.rsqrt(squares.sum(along) / inputs + norm.eps) for y in ys]
+            ys = [y * lax.rsqrt(squares.sum(1) / inputs + norm.eps) for y in ys]
         if bias is not None:
             ys = [y + bias[half, ours] for half, y in enumerate(ys)]
         y = ys[0] if activation is None else ACTIVATIONS[activation](ys[0])

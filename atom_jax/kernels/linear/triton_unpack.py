@@ -1,4 +1,4 @@
-"""Reading part of a quantised matrix inside a kernel.
+"""Reading a tile of a quantised matrix inside a Triton kernel.
 
 Codes are not put back into their order, which would move them between threads. The inputs are put
 into the codes' order instead, by `by_place`.
@@ -37,11 +37,10 @@ def by_place(x: Float[Array, "... inputs"], places: int, span: int) -> Float[Arr
     return x.reshape(-1, span // places, places).swapaxes(1, 2).reshape(x.shape)
 
 
-def _to_float(shifted: Array, shift: int = 0, less: Any = 0.0) -> Array:
+def _to_float(codes: Array, less: Any = 0.0) -> Array:
     """A card converts integers slowly. In a float's mantissa, they need only a subtraction."""
-    exponent = 23 - shift  # at which that bit of the mantissa is worth 1
-    bits = shifted.astype(jnp.uint32) | 127 + exponent << 23
-    return lax.bitcast_convert_type(bits, jnp.float32) - (2.0**exponent + less)
+    bits = codes.astype(jnp.uint32) | 127 + 23 << 23
+    return lax.bitcast_convert_type(bits, jnp.float32) - (2.0**23 + less)
 
 
 class Unpacker(NamedTuple):
@@ -65,37 +64,23 @@ class Unpacker(NamedTuple):
         runs, run = self.shape
         return (step * runs + jnp.arange(runs))[None, :, None] * run
 
-    def where(self, step: Array) -> tuple[Int[Array, "1 runs run"], Array | None]:
-        """The step's words, and unless all do, which of them lie in the row."""
+    def _words(self, index: Any, outputs: Outputs, step: Array) -> Array:
         at = self._run_starts(step) + jnp.arange(self.shape[1])[None, None]
         total = self.matrix.codes.shape[-1]
-        return at, at < total if total % self.depth else None
-
-    def _words(self, index: Any, outputs: Outputs, step: Array) -> Array:
-        at, inside = self.where(step)
+        inside = at < total if total % self.depth else None
         return load(self.matrix.codes.at[index, outputs[:, None, None], at], inside)
 
-    def scaling(self, index: Any, outputs: Outputs, step: Array) -> tuple[ByRun, ByRun | None]:
+    def _scaling(self, index: Any, outputs: Outputs, step: Array) -> tuple[ByRun, ByRun | None]:
         """The scales and the zero points."""
         scales, zeros = self.matrix.scales, self.matrix.zeros
         group = jnp.minimum(lax.div(self._run_starts(step), self._group), scales.shape[-1] - 1)
         at = index, outputs[:, None, None], group
         return scales[at].astype(jnp.float32), None if zeros is None else _to_float(zeros[at])
 
-    def places(self, index: Any, outputs: Outputs, step: Array) -> list[Array]:
-        """For each place in a word, its codes' unscaled levels as `[outputs, runs, run]`."""
-        kind, words = self.matrix.kind, self._words(index, outputs, step)
-        if kind == "fp8":
-            return [words.astype(jnp.float32)]
-        if kind in LEVELS:
-            return [self.levels[(words >> at & 15).astype(jnp.int32)] for at in range(0, 32, 4)]
-        mask, shifts = 2 ** BITS[kind] - 1, range(0, 16, BITS[kind])
-        return [_to_float(half & mask << at, at) for half in (words, words >> 16) for at in shifts]
-
     def values(self, index: Any, outputs: Outputs, step: Array) -> Float[Array, "outputs inputs"]:
-        """All places in one array."""
+        """In the order of `by_place`."""
         kind, words = self.matrix.kind, self._words(index, outputs, step)
-        scales, zeros = self.scaling(index, outputs, step)
+        scales, zeros = self._scaling(index, outputs, step)
         if kind == "fp8":
             return (words.astype(jnp.float32) * scales).reshape(len(outputs), -1)
         shifts = (jnp.arange(32 // BITS[kind]) * BITS[kind]).astype(jnp.uint32)

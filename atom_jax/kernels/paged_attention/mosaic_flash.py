@@ -11,9 +11,17 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
+from atom_jax.kernels.mosaic_call import (
+    ROWS,
+    WGMMA,
+    Ref,
+    Scalar,
+    iota,
+    rem,
+)
 from atom_jax.kernels.paged_attention import mosaic_parts as parts
 from atom_jax.kernels.paged_attention.alibi import alibi_bias
-from atom_jax.kernels.paged_attention.mosaic_parts import ROWS, Ref, Scalar, Softmax
+from atom_jax.kernels.paged_attention.mosaic_parts import Softmax
 
 _Carry = tuple[Softmax, Array | None]  # with the weights that the last tile's values must get
 
@@ -63,7 +71,7 @@ class Flash(NamedTuple):
         return state.result()
 
     def _stage(self, index: Scalar) -> Scalar:
-        return parts.rem(index + self.offset, self.keys.tiles.shape[0])
+        return rem(index + self.offset, self.keys.tiles.shape[0])
 
     def _clear_stale(self, tile: Ref, index: Scalar) -> None:
         live = self.segment.length - index * tile.shape[0]
@@ -80,15 +88,15 @@ class Flash(NamedTuple):
         lead = self.segment.position + self.warpgroup * ROWS - index * tile
 
         def edge() -> Array:
-            behind = parts.iota((ROWS, tile), 0) + lead - parts.iota((ROWS, tile), 1)
+            behind = iota((ROWS, tile), 0) + lead - iota((ROWS, tile), 1)
             visible = (behind >= 0) & (behind < window) if window else behind >= 0
             return jnp.where(visible, 0.0 if self.slope is None else inside(), -jnp.inf)
 
         def inside() -> Array:
             if self.slope is not None:
-                seen = index * tile + parts.iota((ROWS, tile), 1)
+                seen = index * tile + iota((ROWS, tile), 1)
                 return alibi_bias(jnp.full(seen.shape, self.slope), seen)
-            return plgpu.layout_cast(jnp.zeros((ROWS, tile), jnp.float32), parts.WGMMA)
+            return plgpu.layout_cast(jnp.zeros((ROWS, tile), jnp.float32), WGMMA)
 
         at_edge = (lead < tile - 1) | (lead + ROWS > window) if window else lead < tile - 1
         return lax.cond(at_edge, edge, inside)

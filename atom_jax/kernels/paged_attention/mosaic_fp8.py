@@ -6,9 +6,14 @@ from typing import NamedTuple
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from atom_jax.kernels.mosaic_call import (
+    Ref,
+    Scalar,
+    rem,
+)
 from atom_jax.kernels.paged_attention.layout import FP8, WIDE_HEAD, WIDENED
 from atom_jax.kernels.paged_attention.mosaic_flash import Stream
-from atom_jax.kernels.paged_attention.mosaic_parts import Ref, Scalar, cuts, rem
+from atom_jax.kernels.paged_attention.mosaic_parts import cuts
 
 
 def widen(source: Ref, target: Ref, few_registers: bool) -> None:

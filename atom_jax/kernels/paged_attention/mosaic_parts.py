@@ -1,29 +1,19 @@
 """What the two Hopper kernels share: tile settings, fetching pages, and the online softmax."""
 
 import dataclasses
-import functools
 import itertools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
+from atom_jax.kernels.mosaic_call import ROWS, WGMMA, Ref, Scalar, along_rows, div, iota, rem
 from atom_jax.kernels.paged_attention.layout import WIDE_HEAD
 from atom_jax.kernels.paged_attention.merge import NOTHING
-
-ROWS = 64  # the height of a wgmma
-WGMMA = plgpu.Layout.WGMMA
-
-Ref = Any
-Scalar = Int[Array, ""]
-
-# No sum crosses warps, so the shared memory kept for that can go to tiles.
-_SETTINGS = plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0)
-kernel = functools.partial(plgpu.kernel, compiler_params=_SETTINGS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,38 +29,10 @@ class Tiles:
     prefill_warpgroups: int | None = None  # that attend; by default 3, if their registers allow
 
 
-def shared_tile(shape: tuple[int, ...], dtype: Any) -> Any:
-    """Shared memory in the swizzled layout that the tensor cores read."""
-    width = math.gcd(shape[-1], 64)
-    transforms = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(2 * width)
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
-
-
 def in_pieces(pages: Array, tile: int) -> Float[Array, "pages kv_heads 2 pieces piece head_dim"]:
     """View pages in pieces that divide a tile; one copy fetches one piece."""
     *leading, page_size, head_dim = pages.shape
     return pages.reshape(*leading, -1, math.gcd(page_size, tile), head_dim)
-
-
-def div(a: Any, b: int) -> Any:
-    """For operands that are not negative; `//` would spend instructions on the sign."""
-    return lax.div(a, jnp.int32(b))
-
-
-def rem(a: Any, b: int) -> Any:
-    return lax.rem(a, jnp.int32(b))
-
-
-def iota(shape: tuple[int, ...], axis: int) -> Int[Array, "rows columns"]:
-    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=WGMMA)
-
-
-def along_rows(column: Array, shape: tuple[int, ...]) -> Array:
-    return lax.broadcast_in_dim(column, shape, [0])
-
-
-def load_by_row(ref: Ref) -> Array:
-    return plgpu.load(ref, layout=WGMMA.reduce(1), optimized=False)
 
 
 class Context(NamedTuple):

@@ -15,7 +15,17 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int
 
+from atom_jax.kernels import mosaic_call
 from atom_jax.kernels.backends import multiprocessors
+from atom_jax.kernels.mosaic_call import (
+    ROWS,
+    Ref,
+    Scalar,
+    div,
+    iota,
+    rem,
+    shared_tile,
+)
 from atom_jax.kernels.paged_attention import mosaic_parts as parts
 from atom_jax.kernels.paged_attention.alibi import Slopes
 from atom_jax.kernels.paged_attention.layout import (
@@ -27,7 +37,7 @@ from atom_jax.kernels.paged_attention.layout import (
 )
 from atom_jax.kernels.paged_attention.mosaic_flash import Flash, Segment, Stream
 from atom_jax.kernels.paged_attention.mosaic_fp8 import Landing
-from atom_jax.kernels.paged_attention.mosaic_parts import ROWS, Ref, Scalar, Tiles, div
+from atom_jax.kernels.paged_attention.mosaic_parts import Tiles
 
 # By the number that attend: the registers of each of them, and of the one that fetches.
 _REGISTERS = {2: (232, 40), 3: (160, 32)}
@@ -87,7 +97,7 @@ def prefill(
 
         def item_in(lap: Scalar) -> Scalar:
             """Laps go back and forth over the workers, which evens out the falling costs."""
-            return lap * workers + lax.select(parts.rem(lap, 2) == 0, worker, workers - 1 - worker)
+            return lap * workers + lax.select(rem(lap, 2) == 0, worker, workers - 1 - worker)
 
         whole_laps = jnp.int32(blocks * heads // workers)
         laps = whole_laps + (item_in(whole_laps) < blocks * heads).astype(jnp.int32)
@@ -113,7 +123,7 @@ def prefill(
             return lax.fori_loop(order[rank, 1], order[rank, 2], one, done)
 
         def fetch_item(lap: Scalar, done: Scalar) -> Scalar:
-            kv_head = div(parts.rem(item_in(lap), heads), group)
+            kv_head = div(rem(item_in(lap), heads), group)
 
             def fetch_segment(segment: Segment, offset: Scalar) -> None:
                 context = parts.Context(
@@ -122,7 +132,7 @@ def prefill(
 
                 @pl.loop(segment.first_tile, segment.end_tile)
                 def _(index: Scalar) -> None:
-                    stage, found = parts.rem(index + offset, stages), context.find(index, tile)
+                    stage, found = rem(index + offset, stages), context.find(index, tile)
                     for half, (staged, ready, used) in enumerate(streams):
                         if landing := buffers.landing:
                             landing.pass_on(half, streams[half], index + offset)
@@ -139,27 +149,27 @@ def prefill(
         def place(lap: Scalar) -> tuple[pl.Slice, pl.Slice]:
             """A warpgroup past the last token reads earlier ones, and writes nothing."""
             first = lax.min(first_token(lap), jnp.int32(len(flat) - ROWS))
-            return pl.ds(first, ROWS), pl.ds(parts.rem(item_in(lap), heads) * head_dim, head_dim)
+            return pl.ds(first, ROWS), pl.ds(rem(item_in(lap), heads) * head_dim, head_dim)
 
         def fetch_queries(lap: Scalar) -> None:
-            slot = warpgroup * slots + parts.rem(lap, slots)
+            slot = warpgroup * slots + rem(lap, slots)
             ready = buffers.queries_ready.at[slot]
             plgpu.copy_gmem_to_smem(q.at[place(lap)], buffers.queries.at[slot], ready)
 
         def attend_item(lap: Scalar, done: Scalar) -> Scalar:
-            slot = warpgroup * slots + parts.rem(lap, slots)
+            slot = warpgroup * slots + rem(lap, slots)
             results = buffers.queries.at[slot] if in_place else buffers.results.at[warpgroup]
             if in_place:
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             pl.when(lap + (slots - 1) < laps)(lambda: fetch_queries(lap + (slots - 1)))
-            slope = None if slopes is None else slopes[parts.rem(item_in(lap), heads)]
+            slope = None if slopes is None else slopes[rem(item_in(lap), heads)]
             plgpu.barrier_wait(buffers.queries_ready.at[slot])
 
             def keep(segment: Segment, offset: Scalar) -> None:
                 refs = buffers.queries.at[slot], *streams, buffers.cleared
                 flash = Flash(*refs, warpgroup, segment, offset, scale, window, slope)
                 result = flash.run().astype(dtype)
-                row = parts.iota(result.shape, 0) + warpgroup * ROWS
+                row = iota(result.shape, 0) + warpgroup * ROWS
                 ours = (row >= segment.first_row) & (row < segment.end_row)
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
                 if in_place:  # all but padding, since later sequences still need their queries
@@ -210,13 +220,13 @@ def prefill(
 
     copies = tile // pieces.shape[-2]
     stream = Stream(
-        parts.shared_tile((stages, tile, head_dim), dtype),
+        shared_tile((stages, tile, head_dim), dtype),
         plgpu.Barrier(num_arrivals=1 if fp8 else copies, num_barriers=stages),
         plgpu.Barrier(num_arrivals=attending, num_barriers=stages),
     )
     buffers = _Buffers(
-        parts.shared_tile((slots * attending, ROWS, head_dim), dtype),
-        None if in_place else parts.shared_tile((attending, ROWS, head_dim), dtype),
+        shared_tile((slots * attending, ROWS, head_dim), dtype),
+        None if in_place else shared_tile((attending, ROWS, head_dim), dtype),
         plgpu.Barrier(num_barriers=slots * attending),
         stream,
         stream,
@@ -224,7 +234,7 @@ def prefill(
         Landing.allocate(tile, head_dim, copies) if fp8 else None,
     )
     tables = jnp.stack(columns, axis=1), _by_cost(batch, blocks, height)
-    out = parts.kernel(
+    out = mosaic_call.kernel(
         prefill_attention,
         out_type=jax.ShapeDtypeStruct(flat.shape, dtype),
         grid=(workers,),

@@ -15,7 +15,20 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
+from atom_jax.kernels import mosaic_call
 from atom_jax.kernels.backends import multiprocessors
+from atom_jax.kernels.mosaic_call import (
+    ROWS,
+    WGMMA,
+    Ref,
+    Scalar,
+    along_rows,
+    div,
+    iota,
+    load_by_row,
+    rem,
+    shared_tile,
+)
 from atom_jax.kernels.paged_attention import mosaic_parts as parts
 from atom_jax.kernels.paged_attention.alibi import Slopes, alibi_bias
 from atom_jax.kernels.paged_attention.layout import (
@@ -29,7 +42,7 @@ from atom_jax.kernels.paged_attention.layout import (
 )
 from atom_jax.kernels.paged_attention.merge import merge, partial_types
 from atom_jax.kernels.paged_attention.mosaic_fp8 import widen
-from atom_jax.kernels.paged_attention.mosaic_parts import ROWS, Ref, Scalar, Softmax, Tiles
+from atom_jax.kernels.paged_attention.mosaic_parts import Softmax, Tiles
 from atom_jax.kernels.paged_attention.visits import (
     END,
     LENGTH,
@@ -88,10 +101,10 @@ def stream(
     def paged_attention(q: Ref, pieces: Ref, page_ids: Ref, *rest: Ref) -> None:
         segments, reaches, shares, blocks, slopes, partial, log_weights, buffers = rest
         worker, head_set = lax.axis_index("worker"), lax.axis_index("head_set")
-        kv_head = parts.div(head_set, group // block.heads)
+        kv_head = div(head_set, group // block.heads)
         begin, end, first_segment, first_block, end_block = (shares[worker, i] for i in range(5))
         if slopes is not None:
-            row_slopes = parts.load_by_row(slopes.at[head_set])
+            row_slopes = load_by_row(slopes.at[head_set])
 
         def segment_at(index: Scalar, previous: Scalar) -> Scalar:
             return lax.select(index < segments[previous, END], previous, segments[previous, NEXT])
@@ -114,7 +127,7 @@ def stream(
 
         def visit(index: Scalar, carry: tuple[Scalar, Scalar, Softmax]) -> tuple:
             segment, fetching, state = carry
-            stage = parts.rem(index - begin, stages)
+            stage = rem(index - begin, stages)
             keys, values = buffers.keys.at[stage], buffers.values.at[stage]
             # All that comes from global memory is asked for before the wait, which hides it.
             segment, ahead = segment_at(index, segment), lax.min(index + stages, end - 1)
@@ -122,7 +135,7 @@ def stream(
             upcoming = locate(ahead, fetching)
             start = (index + segments[segment, TILE_OFFSET]) * tile
             live = segments[segment, LENGTH] - start
-            reach = parts.load_by_row(reaches.at[segment]) - start
+            reach = load_by_row(reaches.at[segment]) - start
             plgpu.barrier_wait(buffers.tile_ready.at[stage])
 
             def refill(half: int) -> None:
@@ -141,9 +154,9 @@ def stream(
                 scores = _product(buffers.rows, keys.transpose((1, 0)))
                 refill(0)
             if slopes is not None:
-                seen = start + parts.iota(scores.shape, 1)
-                scores += alibi_bias(parts.along_rows(row_slopes, scores.shape), seen)
-            behind = parts.along_rows(reach, scores.shape) - parts.iota(scores.shape, 1)
+                seen = start + iota(scores.shape, 1)
+                scores += alibi_bias(along_rows(row_slopes, scores.shape), seen)
+            behind = along_rows(reach, scores.shape) - iota(scores.shape, 1)
             visible = (behind >= 0) & (behind < window) if window else behind >= 0
             counted, probs = state.take(jnp.where(visible, scores, -jnp.inf), scale)
             state = counted.rescaled(state.total, state.peak)
@@ -154,7 +167,7 @@ def stream(
                 if columns.stop == head_dim and not fp8:
                     refill(1)
                 # Another sequence's NaN must not reach the rows that take no part.
-                more = jnp.where(parts.along_rows(reach, more.shape) >= 0, more, 0)
+                more = jnp.where(along_rows(reach, more.shape) >= 0, more, 0)
                 total = state.total[:, columns] + more
                 # The barrier has a strip added before the next takes its registers.
                 totals.append(lax.optimization_barrier(total) if wide else total)
@@ -179,9 +192,9 @@ def stream(
             # One token is too few to copy, and padding it would be a kernel more.
             rows = jnp.zeros((ROWS, head_dim), dtype)
             for i, head in enumerate(heads):
-                query = plgpu.load(q.at[0, head], layout=parts.WGMMA.reduce(0), optimized=False)
+                query = plgpu.load(q.at[0, head], layout=WGMMA.reduce(0), optimized=False)
                 query = lax.broadcast_in_dim(query, rows.shape, [1])
-                rows = jnp.where(parts.iota(rows.shape, 0) == i * block.tokens, query, rows)
+                rows = jnp.where(iota(rows.shape, 0) == i * block.tokens, query, rows)
             buffers.rows[...] = rows
             plgpu.commit_smem()
 
@@ -205,16 +218,16 @@ def stream(
         lax.fori_loop(first_block, end_block, attend_block, (first_segment, fetching))
 
     shape = stages, tile, head_dim
-    staged = plgpu.SMEM(shape, pages.dtype) if fp8 else parts.shared_tile(shape, dtype)
+    staged = plgpu.SMEM(shape, pages.dtype) if fp8 else shared_tile(shape, dtype)
     buffers = _Buffers(
-        parts.shared_tile((ROWS, head_dim), dtype),
+        shared_tile((ROWS, head_dim), dtype),
         staged,
         staged,
         plgpu.Barrier(num_arrivals=1 if block.tokens == 1 else block.heads),
         plgpu.Barrier(num_arrivals=2 * tile // pieces.shape[-2], num_barriers=stages),
-        tuple(parts.shared_tile((n, head_dim), WIDENED) for n in (ROWS, tile, tile) if fp8),
+        tuple(shared_tile((n, head_dim), WIDENED) for n in (ROWS, tile, tile) if fp8),
     )
-    partial, log_weights = parts.kernel(
+    partial, log_weights = mosaic_call.kernel(
         paged_attention,
         out_type=partial_types(workers + len(visits.blocks), head_sets, block, head_dim, dtype),
         grid=(workers, head_sets),

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from atom_jax.kernels.backends import Backend, Op, lazily, triton_obstacle
+from atom_jax.kernels.backends import Backend, Op, lazily, mosaic_obstacle, triton_obstacle
 from atom_jax.kernels.paged_attention import xla
 from atom_jax.kernels.paged_attention.alibi import Slopes
 from atom_jax.kernels.paged_attention.layout import Pages, Queries, RaggedBatch, holds_fp8
@@ -23,10 +23,8 @@ class Problem(NamedTuple):
 
 def _mosaic_obstacle(problem: Problem) -> str | None:
     device, size = problem.device, problem.page_size
-    if getattr(device, "compute_capability", None) != "9.0":
-        return f"it needs a Hopper GPU (H100, H200), and the device is {device.device_kind}"
-    if jax.__version_info__ < (0, 11, 2):
-        return f"it needs JAX 0.11.2 or newer (so Python 3.12), and this is {jax.__version__}"
+    if obstacle := mosaic_obstacle(device):
+        return obstacle
     if problem.head_dim not in range(64, 257, 16):
         return f"it needs a head size of 64 to 256 in steps of 16, not {problem.head_dim}"
     if size not in (8, 16, 32) and size % 64:
@@ -37,6 +35,8 @@ def _mosaic_obstacle(problem: Problem) -> str | None:
 def _triton_obstacle(problem: Problem) -> str | None:
     if problem.head_dim not in range(16, 257, 16):
         return f"it needs a head size of 16 to 256 in steps of 16, not {problem.head_dim}"
+    if problem.fp8_bytes and problem.head_dim == 16:
+        return "with FP8 pages it needs a head size of at least 32"
     return triton_obstacle(problem.device, problem.dtype, problem.fp8_bytes)
 
 

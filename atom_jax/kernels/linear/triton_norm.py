@@ -1,0 +1,54 @@
+"""What comes before a matmul of many rows, as one kernel. XLA makes it two to five."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as plt
+from jaxtyping import Array, Float
+
+from atom_jax.kernels.norm import Norm
+from atom_jax.kernels.quantized import FP8
+from atom_jax.kernels.triton_call import Ref, load, triton_call
+
+
+def _by_row(x: Float[Array, "rows size"], norm: Norm | None, dtype: Any) -> list[Array]:
+    """The rows in `dtype`, and for FP8 their scales."""
+    if norm is not None and norm.bias is not None:
+        return _by_row(norm(x), None, dtype) if dtype == FP8 else [norm(x)]
+    size = x.shape[-1]
+    padded = pl.next_power_of_2(size)
+
+    def body(x: Ref, gains: Ref, out: Ref, scales: Ref = None) -> None:
+        row, column = pl.program_id(0), jnp.arange(padded)
+        inside = None if padded == size else column < size
+        y = load(x.at[row, column], inside).astype(jnp.float32)
+        if norm is not None:
+            gain = load(gains.at[column], inside)
+            y *= lax.rsqrt((y * y).sum() / size + norm.eps) * gain
+        if scales is not None:
+            scales[row] = scale = jnp.maximum(abs(y).max(), 1e-20) / float(jnp.finfo(FP8).max)
+            y *= 1 / scale
+        plt.store(out.at[row, column], y.astype(dtype), mask=inside)
+
+    out_types = [jax.ShapeDtypeStruct(x.shape, dtype)]
+    out_types += [jax.ShapeDtypeStruct((len(x),), jnp.float32)] * (dtype == FP8)
+    name, warps = "to_fp8" if dtype == FP8 else "rms_norm", min(max(padded // 512, 1), 8)
+    call = triton_call(body, out_types, name=name, grid=(len(x),), warps=warps)
+    return call(x, None if norm is None else norm.scale)
+
+
+def normed(x: Float[Array, "... size"], norm: Norm | None) -> Float[Array, "... size"]:
+    if norm is None:
+        return x
+    return _by_row(x.reshape(-1, x.shape[-1]), norm, x.dtype)[0].reshape(x.shape)
+
+
+def to_fp8(
+    x: Float[Array, "rows size"], norm: Norm | None
+) -> tuple[Float[Array, "rows size"], Float[Array, " rows"]]:
+    """The normed rows in FP8, and a scale for each."""
+    codes, scales = _by_row(x, norm, FP8)
+    return codes, scales
