@@ -15,7 +15,7 @@ from atom_jax.kernels import OPS, Backend
 from atom_jax.kernels.experts import experts
 from atom_jax.kernels.linear import LINEAR, Problem, linear
 from atom_jax.kernels.norm import Norm
-from atom_jax.kernels.quantized import BITS, FP8, LEVELS, Quantized
+from atom_jax.kernels.quantized import BITS, FP8, LEVELS, Form, Quantized
 
 
 def random_matrix(kind, shape, groups, dtype, orders=0):
@@ -111,6 +111,8 @@ HOPPER = [
     (linear_case, "int4", 3, 256, 256, 2, "bfloat16", "mosaic norm gated bias"),
     (linear_case, "int4", 130, 768, 256, 3, "float16", "mosaic residual ordered"),
     (linear_case, "int4", 40, 1280, 768, 1, "float16", "mosaic"),
+    (linear_case, "int8", 20, 256, 512, 2, "bfloat16", "mosaic norm"),
+    (linear_case, "fp8", 128, 640, 256, 5, "float16", "mosaic bias"),
 ]
 LARGE = [
     *((linear_case, "int4", n, 4096, 9216, 32, "bfloat16", "mosaic") for n in (16, 256, 2048)),
@@ -171,11 +173,21 @@ def test_mosaic_lowers_for_cuda(case, real_triton, fresh_traces):
     assert "mosaic_gpu" in text
 
 
-def test_auto_rounds_the_inputs_only_for_fp8_weights_on_cards_that_have_it():
-    def chosen(capability, fp8):
-        problem = Problem(Card(capability, "card"), jnp.bfloat16, "silu", fp8)
-        return LINEAR.choose("auto", problem).name
+def auto_for(capability, form, size=1):
+    fp8_bytes = size if form and form.kind == "fp8" else 0
+    problem = Problem(Card(capability, "card"), jnp.bfloat16, "silu", fp8_bytes, form)
+    return LINEAR.choose("auto", problem).name
 
-    assert [chosen("9.0", True), chosen("9.0", False)] == ["fp8", "triton"]
-    assert [chosen("8.0", True), chosen("8.0", False)] == ["xla", "triton"]
-    assert chosen("9.0", 3 << 30) == "xla"
+
+def test_auto_rounds_the_inputs_only_for_fp8_weights_on_cards_that_have_it():
+    by_row, by_block = Form("fp8", 1, "float32"), Form("fp8", 32, "float32")
+    forms = by_row, by_block, None
+    assert [auto_for("8.9", form) for form in forms] == ["fp8", "triton", "triton"]
+    assert [auto_for("8.0", form) for form in forms] == ["xla", "xla", "triton"]
+    assert auto_for("9.0", by_row, 3 << 30) == "xla"
+
+
+@pytest.mark.mosaic
+def test_auto_takes_mosaic_for_other_quantised_weights_on_hopper():
+    forms = Form("int4", 32, "float16"), Form("fp8", 32, "float32"), Form("fp8", 1, "float32"), None
+    assert [auto_for("9.0", form) for form in forms] == ["mosaic", "mosaic", "fp8", "triton"]

@@ -206,12 +206,6 @@ def test_auto_takes_the_fastest_that_fits(change, instead):
         ATTENTION.choose("mosaic", problem._replace(**change))
 
 
-@pytest.mark.mosaic
-def test_mosaic_keeps_fp8_in_narrow_steps():
-    problem = Problem(Card("9.0", "H100"), jnp.bfloat16, 80, 16, narrow=True, fp8_bytes=3 << 30)
-    assert ATTENTION.choose("auto", problem).name == "mosaic"
-
-
 @pytest.mark.parametrize(
     ("capability", "pool_bytes", "chosen"),
     [
@@ -224,12 +218,11 @@ def test_mosaic_keeps_fp8_in_narrow_steps():
 )
 def test_where_triton_takes_fp8(capability, pool_bytes, chosen):
     given = Card(capability, "a card"), jnp.bfloat16, 80
-    for op, problem in (
-        (ATTENTION, Problem(*given, 16)),
-        (rope_cache.ROPE_CACHE, rope_cache.Problem(*given, False)),
-    ):
-        assert op.choose("auto", problem).name == "triton"
-        assert op.choose("auto", problem._replace(fp8_bytes=pool_bytes)).name == chosen
+    assert rope_cache.ROPE_CACHE.choose("auto", rope_cache.Problem(*given, False)).name == "triton"
+    writing = rope_cache.Problem(*given, False, pool_bytes)
+    assert rope_cache.ROPE_CACHE.choose("auto", writing).name == chosen
+    reading = ATTENTION.choose("auto", Problem(*given, 16, fp8=True))
+    assert reading.name == ("triton" if capability == "8.9" else "xla")
 
 
 @pytest.mark.mosaic

@@ -98,6 +98,11 @@ class Form(NamedTuple):
     scale_dtype: str
     ordered: bool = False
 
+    @property
+    def scaled_by_row(self) -> bool:
+        """Whether it is FP8 whose scales can be applied after a matmul."""
+        return self.kind == "fp8" and self.groups == 1
+
     def shapes(self, shape: tuple[int, ...], experts: bool) -> Quantized:
         *outputs, inputs = shape
         by_group, array = (*outputs, self.groups), jax.ShapeDtypeStruct
@@ -114,11 +119,6 @@ class Form(NamedTuple):
 
 def dense(matrix: Matrix, dtype: Any) -> Float[Array, "*outputs inputs"]:
     return matrix.dequantize(dtype) if isinstance(matrix, Quantized) else matrix.astype(dtype)
-
-
-def scaled_by_row(matrix: Matrix) -> bool:
-    """Whether it is FP8 whose scales can be applied after a matmul."""
-    return isinstance(matrix, Quantized) and matrix.form[:2] == ("fp8", 1)
 
 
 def without_order(matrix: Matrix) -> tuple[Matrix, Int[Array, "experts inputs"] | None]:

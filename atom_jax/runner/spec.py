@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from atom_jax.kernels import OPS, Kernels, linear, paged_attention, rope_cache
+from atom_jax.kernels.paged_attention.layout import NARROW_ROWS
 from atom_jax.models import ModelConfig
 from atom_jax.sharding import Layout
 
@@ -64,11 +65,15 @@ class RunnerSpec:
         """One that stands for all."""
         return self.kernels.device
 
+    @property
+    def _fp8_pages(self) -> bool:
+        return self.cache_dtype != self.dtype
+
     @functools.cached_property
     def backends(self) -> dict[str, str]:
         """Each op's backend for this model; where steps differ, their names joined by a plus."""
         device, dtype, config = self.device, self.dtype, self.config
-        fp8 = int(self.cache_dtype != dtype)  # the pool has no size yet
+        fp8 = self._fp8_pages  # the pool has no size yet
         attention = paged_attention.Problem(
             device, dtype, config.head_dim, self.page_size, False, fp8
         )
@@ -118,7 +123,9 @@ class RunnerSpec:
         decode_only &= not self.fused and self._token_ways == 1
         tokens = _round_up(num_tokens, self.row_counts if decode_only else self.token_counts)
         row_ends_only = self.fused and self.chunked and tokens > self._divisible(EFFICIENT_TOKENS)
-        return Bucket(tokens, min(tokens, self.max_num_seqs), decode_only, row_ends_only)
+        narrow = self.fused and self._fp8_pages and tokens <= _BURST_ROWS
+        narrow &= self.config.group <= NARROW_ROWS
+        return Bucket(tokens, min(tokens, self.max_num_seqs), decode_only, row_ends_only, narrow)
 
     def buckets(self) -> list[Bucket]:
         mixed = [self.bucket_for(tokens, False) for tokens in reversed(self.token_counts)]
@@ -127,8 +134,11 @@ class RunnerSpec:
         return list(dict.fromkeys(narrow + mixed + decodes))
 
     def narrows(self, bucket: Bucket) -> bool:
-        """Whether it has a narrow twin. Smaller steps gain nothing, and larger ones are prompts."""
-        return self.fused and _BURST_ROWS < bucket.tokens <= 256
+        """Whether it has a narrow twin. Smaller steps need no choice, and larger ones are prompts.
+
+        Narrow steps gain the most with FP8 pages.
+        """
+        return self.fused and _BURST_ROWS < bucket.tokens <= (512 if self._fp8_pages else 256)
 
     def bursts(self, bucket: Bucket) -> bool:
         small = bucket.tokens <= _BURST_ROWS and (self.fused or bucket.decode_only)

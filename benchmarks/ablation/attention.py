@@ -58,7 +58,7 @@ class Attention(Case):
         self.flops = float(4 * pairs * self.kv_heads * self.group * self.head_dim)
 
     def problem(self) -> Problem:
-        return Problem(jax.devices()[0], jnp.bfloat16, self.head_dim, PAGE, fp8_bytes=int(self.fp8))
+        return Problem(jax.devices()[0], jnp.bfloat16, self.head_dim, PAGE, fp8=self.fp8)
 
     def inputs(self) -> tuple[Any, ...]:
         counts, common = -(-self.contexts // PAGE), self.shared // PAGE

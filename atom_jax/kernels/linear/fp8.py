@@ -9,9 +9,7 @@ from jaxtyping import Array, Float
 from atom_jax.kernels.linear import triton, xla
 from atom_jax.kernels.linear.triton_norm import to_fp8
 from atom_jax.kernels.norm import Norm
-from atom_jax.kernels.quantized import Matrix, Quantized, scaled_by_row
-
-EXACT_UP_TO = 16  # rows; so few are bound by reading the weights
+from atom_jax.kernels.quantized import Matrix, Quantized
 
 
 def linear(
@@ -19,7 +17,8 @@ def linear(
 ) -> Array:
     """Each row gets a scale of its own. What this cannot speed up goes to `triton`."""
     rows = x.reshape(-1, x.shape[-1])
-    if not scaled_by_row(kernel) or len(rows) <= EXACT_UP_TO or after["out_dtype"] != x.dtype:
+    by_row = isinstance(kernel, Quantized) and kernel.form.scaled_by_row
+    if not by_row or len(rows) == 1 or after["out_dtype"] != x.dtype:
         return triton.linear(x, kernel, norm=norm, **after)
     assert isinstance(kernel, Quantized)
     (codes, steps), matrix = to_fp8(rows, norm), kernel.codes.reshape(-1, x.shape[-1])

@@ -1,4 +1,4 @@
-"""The Hopper matmul for int4 weights, which are its left operand and are unpacked in registers.
+"""The Hopper matmul for quantised weights, which are its left operand, unpacked in registers.
 
 A block stays on its multiprocessor and works through many tiles. One warpgroup fetches. Each of
 the other two has two strips of 64 outputs, and unpacks one while the tensor cores do the other.
@@ -18,13 +18,12 @@ from jaxtyping import Array, Float
 from atom_jax.kernels import mosaic_call
 from atom_jax.kernels.backends import multiprocessors
 from atom_jax.kernels.linear import triton, xla
-from atom_jax.kernels.linear.mosaic_int4 import offset, offset_codes
+from atom_jax.kernels.linear.mosaic_unpack import CHUNK, can_unpack, staged_codes, strip_values
 from atom_jax.kernels.linear.triton_norm import normed
 from atom_jax.kernels.mosaic_call import (
     ROWS,
     Ref,
     Scalar,
-    along_rows,
     div,
     load_by_row,
     rem,
@@ -36,32 +35,23 @@ from atom_jax.kernels.quantized import Matrix, Quantized
 UNPACK_UP_TO = 2048  # rows; more pay for a plain copy of the matrix
 _WARPGROUPS, _STRIPS = 2, 2
 _WIDTH = _WARPGROUPS * _STRIPS * ROWS
-_CHUNK = 128  # inputs that are unpacked at a time; they share a scale
+_SHARED_BYTES = 224 << 10
 
 
 class Tiles(NamedTuple):
     """Settings that change the speed, and the result only by rounding."""
 
-    inputs: int = 128
-    stages: int = 3
+    stages: int = 4  # or as many as fit
     splits: int | None = None  # of the inputs among blocks; by default what fills the card best
-    fence: bool = True
 
 
-def fits(kernel: Matrix) -> bool:
-    if not isinstance(kernel, Quantized) or kernel.kind != "int4":
-        return False
-    *outputs, inputs = kernel.shape
-    return math.prod(outputs) % _WIDTH == 0 and inputs % (_CHUNK * kernel.scales.shape[-1]) == 0
-
-
-def _best_splits(tiles: int, steps: int, depth: int) -> int:
+def _best_splits(tiles: int, chunks: int) -> int:
     def cost(splits: int) -> int:
         """In chunks. Starting and ending a tile takes about three, and so does the sum."""
         laps = pl.cdiv(tiles * splits, multiprocessors())
-        return laps * (steps // splits * depth // _CHUNK + 3 + (splits > 1)) + 3 * (splits > 1)
+        return laps * (chunks // splits + 3 + (splits > 1)) + 3 * (splits > 1)
 
-    return min((n for n in range(1, 9) if steps % n == 0), key=cost)
+    return min((n for n in range(1, 9) if chunks % n == 0), key=cost)
 
 
 @functools.partial(jax.jit, static_argnums=2)  # so it is lowered once
@@ -72,26 +62,26 @@ def _matmul(
     kernel = jax.tree.map(lambda part: part.reshape(-1, part.shape[-1]), kernel)
     outputs, groups = kernel.scales.shape
     height = min(max(pl.next_power_of_2(count), 16), 128)
-    depth, stages = math.gcd(tiles.inputs, inputs), tiles.stages
+    codes = staged_codes(kernel)
+    words = codes.shape[1] * CHUNK // inputs  # of a chunk
+    row_bytes = words * codes.dtype.itemsize
+    room = _SHARED_BYTES - _WARPGROUPS * height * ROWS * 2
+    stages = min(tiles.stages, room // (height * CHUNK * 2 + _WIDTH * row_bytes))
     across, down = pl.cdiv(count, height), outputs // _WIDTH
-    splits = tiles.splits or _best_splits(across * down, inputs // depth, depth)
-    steps, items = inputs // depth // splits, across * down * splits
+    splits = tiles.splits or _best_splits(across * down, inputs // CHUNK)
+    steps, items = inputs // CHUNK // splits, across * down * splits
     workers = min(multiprocessors(), items)
 
     def matmul(x: Ref, codes: Ref, scales: Ref, zeros: Ref, out: Ref, *buffers: Ref) -> None:
-        xs, words, results, ready, used = buffers
+        xs, staged, results, ready, used = buffers
         worker, warpgroup = lax.axis_index("worker"), lax.axis_index("warpgroup")
         laps = div(items + workers - 1 - worker, workers)
 
         def place(lap: Scalar) -> tuple[pl.Slice, Scalar, Scalar]:
             """A tile's rows, first output and split. Neighbours read the same weights."""
             item = lap * workers + worker
-            rest = div(item, across)
-            return (
-                pl.ds(rem(item, across) * height, height),
-                div(rest, splits) * _WIDTH,
-                rem(rest, splits),
-            )
+            rows, rest = pl.ds(rem(item, across) * height, height), div(item, across)
+            return rows, div(rest, splits) * _WIDTH, rem(rest, splits)
 
         def fetch_tile(lap: Scalar) -> None:
             rows, first, split = place(lap)
@@ -100,47 +90,37 @@ def _matmul(
             def _(step: Scalar) -> None:
                 stage, at = rem(lap * steps + step, stages), split * steps + step
                 plgpu.barrier_wait(used.at[stage])
-                source = codes.at[pl.ds(first, _WIDTH), pl.ds(at * (depth // 8), depth // 8)]
-                plgpu.copy_gmem_to_smem(source, words.at[stage], ready.at[stage])
-                source = x.at[rows, pl.ds(at * depth, depth)]
+                source = codes.at[pl.ds(first, _WIDTH), pl.ds(at * words, words)]
+                plgpu.copy_gmem_to_smem(source, staged.at[stage], ready.at[stage])
+                source = x.at[rows, pl.ds(at * CHUNK, CHUNK)]
                 plgpu.copy_gmem_to_smem(source, xs.at[stage], ready.at[stage])
 
         def multiply_tile(lap: Scalar, *totals: Ref) -> None:
             rows, first, split = place(lap)
             strips = [(warpgroup * _STRIPS + strip) * ROWS for strip in range(_STRIPS)]
 
-            def scaling(strip: Scalar, step: Scalar, chunk: int) -> tuple[Array, Array]:
-                start = (split * steps + step) * depth + chunk * _CHUNK
-                at = pl.ds(first + strip, ROWS), lax.min(div(start, inputs // groups), groups - 1)
-                return load_by_row(scales.at[at]), load_by_row(zeros.at[at])
-
-            def multiply(step: Scalar, upcoming: list[tuple[Array, Array]]) -> list:
-                stage = rem(lap * steps + step, stages)
-                plgpu.barrier_wait(ready.at[stage])
-                for chunk in range(depth // _CHUNK):
-                    right = xs.at[stage, :, pl.ds(chunk * _CHUNK, _CHUNK)].transpose((1, 0))
-                    for index, (strip, total) in enumerate(zip(strips, totals, strict=True)):
-                        scale, zero = upcoming[index]
-                        zero = zero.astype(jnp.float32) + offset(dtype)
-                        scale, zero = (
-                            along_rows(v.astype(dtype), (ROWS, _CHUNK)) for v in (scale, zero)
-                        )
-                        upcoming[index] = scaling(strip, step, chunk + 1)  # early, to hide the wait
-                        at = stage, pl.ds(strip, ROWS), pl.ds(chunk * _CHUNK // 8, _CHUNK // 8)
-                        plgpu.wgmma(
-                            total, (offset_codes(words.at[at], dtype) - zero) * scale, right
-                        )
-                        plgpu.wgmma_wait(1)
-                        if chunk == index == 0:
-                            pl.when(step > 0)(lambda: release(step - 1))
-                return upcoming
+            def scaling(strip: Scalar, step: Scalar) -> list[Array]:
+                group = div((split * steps + step) * CHUNK, inputs // groups)
+                at = pl.ds(first + strip, ROWS), lax.min(group, groups - 1)
+                return [load_by_row(ref.at[at]) for ref in (scales, zeros) if ref is not None]
 
             def release(step: Scalar) -> None:
-                if tiles.fence:
-                    plgpu.commit_smem()  # orders our reads before the next fetch's writes
+                plgpu.commit_smem()  # orders our reads before the next fetch's writes
                 plgpu.barrier_arrive(used.at[rem(lap * steps + step, stages)])
 
-            lax.fori_loop(0, steps, multiply, [scaling(strip, jnp.int32(0), 0) for strip in strips])
+            def multiply(step: Scalar, scalings: list[list[Array]]) -> list[list[Array]]:
+                stage, upcoming = rem(lap * steps + step, stages), []
+                plgpu.barrier_wait(ready.at[stage])
+                for strip, total, ours in zip(strips, totals, scalings, strict=True):
+                    values = strip_values(staged.at[stage, pl.ds(strip, ROWS)], dtype, *ours)
+                    plgpu.wgmma(total, values, xs.at[stage].transpose((1, 0)))
+                    plgpu.wgmma_wait(1)
+                    if total is totals[0]:
+                        pl.when(step > 0)(lambda: release(step - 1))
+                    upcoming.append(scaling(strip, step + 1))  # early, to hide the wait
+                return upcoming
+
+            lax.fori_loop(0, steps, multiply, [scaling(strip, jnp.int32(0)) for strip in strips])
             plgpu.wgmma_wait(0)
             release(jnp.int32(steps - 1))
             for strip, total in zip(strips, totals, strict=True):
@@ -156,9 +136,11 @@ def _matmul(
             for stage in range(stages):
                 plgpu.barrier_arrive(used.at[stage])
             totals = [plgpu.ACC((ROWS, height), jnp.float32)] * _STRIPS
-            pl.loop(0, laps)(
-                lambda lap: pl.run_scoped(functools.partial(multiply_tile, lap), *totals)
-            )
+
+            @pl.loop(0, laps)
+            def _(lap: Scalar) -> None:
+                pl.run_scoped(functools.partial(multiply_tile, lap), *totals)
+
             plgpu.wait_smem_to_gmem(0)
 
         def fetch() -> None:
@@ -169,10 +151,10 @@ def _matmul(
 
         lax.cond(warpgroup < _WARPGROUPS, compute, fetch)
 
-    by_chunk = plgpu.TilingTransform((8, _CHUNK // 8)), plgpu.SwizzleTransform(_CHUNK // 2)
+    swizzled = plgpu.TilingTransform((8, words)), plgpu.SwizzleTransform(row_bytes)
     buffers = (
-        shared_tile((stages, height, depth), dtype),
-        plgpu.SMEM((stages, _WIDTH, depth // 8), jnp.uint32, transforms=by_chunk),
+        shared_tile((stages, height, CHUNK), dtype),
+        plgpu.SMEM((stages, _WIDTH, words), codes.dtype, transforms=swizzled),
         shared_tile((_WARPGROUPS, height, ROWS), dtype),
         plgpu.Barrier(num_arrivals=2, num_barriers=stages),
         plgpu.Barrier(num_arrivals=_WARPGROUPS, num_barriers=stages),
@@ -185,7 +167,7 @@ def _matmul(
         num_threads=_WARPGROUPS + 1,
         thread_name="warpgroup",
         scratch_types=buffers,
-    )(jnp.pad(x, ((0, -count % height), (0, 0))), kernel.codes, kernel.scales, kernel.zeros)
+    )(jnp.pad(x, ((0, -count % height), (0, 0))), codes, kernel.scales, kernel.zeros)
     return partial[:, :count].sum(0)
 
 
@@ -199,7 +181,8 @@ def linear(
 ) -> Array:
     """What this cannot speed up goes to `triton`."""
     rows = x.reshape(-1, x.shape[-1])
-    if not (fits(kernel) and 1 < len(rows) <= UNPACK_UP_TO and after["out_dtype"] == x.dtype):
+    fits = can_unpack(kernel) and math.prod(kernel.shape[:-1]) % _WIDTH == 0
+    if not (fits and 1 < len(rows) <= UNPACK_UP_TO and after["out_dtype"] == x.dtype):
         return triton.linear(x, kernel, norm=norm, **after)
     y = _matmul(normed(rows, norm), kernel, tiles)
     return xla.finish(y.reshape(*x.shape[:-1], *kernel.shape[:-1]), **after)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from atom_jax.kernels.backends import Backend, Op, lazily, mosaic_obstacle, triton_obstacle
 from atom_jax.kernels.linear import xla
 from atom_jax.kernels.norm import Norm
-from atom_jax.kernels.quantized import Matrix, Quantized, without_order
+from atom_jax.kernels.quantized import Form, Matrix, Quantized, without_order
 
 
 class Problem(NamedTuple):
@@ -20,13 +20,13 @@ class Problem(NamedTuple):
     dtype: Any
     activation: str | None
     fp8_bytes: int = 0  # the size of the weights, if they are FP8
-    int4: bool = False
+    form: Form | None = None  # of the weights, if they are quantised
 
     @classmethod
     def of(cls, x: Array, kernel: Matrix, activation: str | None, device: Any) -> "Problem":
-        kind = kernel.kind if isinstance(kernel, Quantized) else None
-        fp8_bytes = math.prod(kernel.shape) if kind == "fp8" else 0
-        return cls(device or jax.devices()[0], x.dtype, activation, fp8_bytes, kind == "int4")
+        form = kernel.form if isinstance(kernel, Quantized) else None
+        fp8_bytes = math.prod(kernel.shape) if form and form.kind == "fp8" else 0
+        return cls(device or jax.devices()[0], x.dtype, activation, fp8_bytes, form)
 
 
 def matmul_obstacle(problem: Problem) -> str | None:
@@ -42,13 +42,13 @@ LINEAR = Op(
         "fp8",
         lazily("linear.fp8", "linear"),
         lambda problem: matmul_obstacle(problem._replace(fp8_bytes=problem.fp8_bytes or 1)),
-        outpaced=lambda problem: not problem.fp8_bytes,
+        outpaced=lambda problem: not (problem.form and problem.form.scaled_by_row),
     ),
     Backend(
         "mosaic",
         lazily("linear.mosaic", "linear"),
         lambda problem: mosaic_obstacle(problem.device) or matmul_obstacle(problem),
-        outpaced=lambda problem: not problem.int4,
+        outpaced=lambda problem: problem.form is None,
     ),
     Backend("triton", lazily("linear.triton", "linear"), matmul_obstacle),
     Backend("xla", xla.linear),

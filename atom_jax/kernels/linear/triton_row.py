@@ -14,7 +14,7 @@ from atom_jax.kernels.linear.triton_unpack import as_stack
 from atom_jax.kernels.linear.xla import ACTIVATIONS
 from atom_jax.kernels.norm import Norm
 from atom_jax.kernels.quantized import Matrix, Quantized
-from atom_jax.kernels.triton_call import Ref, load, multiply_add, own_rows, triton_call
+from atom_jax.kernels.triton_call import Ref, issue_loads, load, multiply_add, own_rows, triton_call
 
 _Sums = tuple[list[Array], Array]  # of each half's products, and of the inputs' squares
 
@@ -27,15 +27,17 @@ class Tiles(NamedTuple):
     warps: int
 
 
-def _tiles_for(kernel: Matrix, with_norm: bool, gated: bool) -> Tiles:
+def _tiles_for(kernel: Matrix, with_norm: bool, gated: bool, stacked: bool) -> Tiles:
     """Small programs by the thousand keep the most reads in flight. A norm is shared by two."""
     outputs = math.prod(kernel.shape[gated:-1])
     if not isinstance(kernel, Quantized):
+        if stacked and kernel.shape[-1] <= 1024:  # programs of one short row start too slowly
+            return Tiles(math.gcd(outputs, 2 - gated), 256, 1)
         width = 2 if with_norm and not gated and outputs % 2 == 0 else 1
         return Tiles(width, min(pl.next_power_of_2(kernel.shape[-1]), 1024), 4)
     # With so few bytes a row, several must share each read of the inputs.
     runs = min(pl.next_power_of_2(kernel.shape[-1] // run_length(kernel)), 128)
-    return Tiles(math.gcd(outputs, 4 if gated else 8), runs, max(runs // 32, 1))
+    return Tiles(math.gcd(outputs, 4), runs, max(runs // 32, 1))
 
 
 def by_row(
@@ -55,7 +57,7 @@ def by_row(
     inputs, halves, pairs = x.shape[-1], 1 + gated, 1 if chosen is None else len(chosen)
     one = kernel if chosen is None else jax.eval_shape(lambda: jax.tree.map(lambda a: a[0], kernel))
     outputs, pairs_a_row = math.prod(one.shape[gated:-1]), pairs * inputs // x.size
-    width, depth, warps = tiles or _tiles_for(one, norm is not None, gated)
+    width, depth, warps = tiles or _tiles_for(one, norm is not None, gated, chosen is not None)
     length = run_length(kernel) if isinstance(kernel, Quantized) else 1
 
     def body(x: Ref, kernel: Any, levels: Ref, chosen: Ref, *rest: Ref) -> None:
@@ -84,14 +86,15 @@ def by_row(
         def multiply_codes(step: Array, sums: _Sums) -> _Sums:
             (totals, squares), starts = sums, (step * depth + jnp.arange(depth))[None] * length
             inside = starts < inputs if inputs % (depth * length) else None
-            runs = Runs(kernel, levels, ours, starts, inside)
+            runs = Runs(kernel, starts, inside)
+            codes = [runs.codes(index, ours) for index in matrices]
+            issue_loads()
             lefts = runs.inputs(x, *row)
-            if scale is not None:
-                for left in lefts:
-                    squares = multiply_add(left, left, squares)
-                lefts = [left * gain for left, gain in zip(lefts, runs.inputs(scale), strict=True)]
-            pairs = zip(matrices, totals, strict=True)
-            return [runs.add_products(index, lefts, total) for index, total in pairs], squares
+            for place, gain in enumerate([] if scale is None else runs.inputs(scale)):
+                squares = multiply_add(lefts[place], lefts[place], squares)
+                lefts[place] *= gain
+            pairs = zip(codes, totals, strict=True)
+            return [each.add_products(lefts, levels, total) for each, total in pairs], squares
 
         visit = multiply_codes if isinstance(kernel, Quantized) else multiply
         start = (

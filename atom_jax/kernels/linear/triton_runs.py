@@ -39,53 +39,59 @@ def _bits_as_float(bits: Array) -> tuple[Array, float, float]:
     return lax.bitcast_convert_type(bits, jnp.float32), 2.0**75, 2.0**74
 
 
+class Codes(NamedTuple):
+    """Some outputs' runs, as they were loaded."""
+
+    words: Array  # [outputs, runs, words]
+    scales: ByRun
+    zeros: ByRun | None
+    kind: str
+
+    def add_products(self, inputs: list[ByRun], levels: Ref, total: ByRun) -> ByRun:
+        """`total`, plus each run by its inputs."""
+        bits, places, dot = BITS[self.kind], codes_a_word(self.kind), jnp.zeros_like(total)
+        words = _columns(self.words.astype(jnp.float32) if self.kind == "fp8" else self.words)
+        for place, x in enumerate(inputs):
+            level, shift = words[place // places], place % places * bits
+            if self.kind in LEVELS:
+                level = levels[(level >> shift & 15).astype(jnp.int32)]
+            elif self.kind != "fp8":
+                if shift + bits > 24:
+                    level, shift = level >> 8, shift - 8
+                # The code stays where it lies. The input, which all outputs share, makes up for it.
+                level, lift, _ = _bits_as_float(level & 2**bits - 1 << shift)
+                x *= lift / 2**shift
+            dot = multiply_add(level, x, dot)
+        if self.zeros is not None:
+            zeros, lift, rest = _bits_as_float(self.zeros.astype(jnp.uint32))
+            dot = multiply_add(zeros, sum(inputs[1:], inputs[0]) * -lift, dot) * rest
+        return multiply_add(self.scales.astype(jnp.float32), dot, total)
+
+
 class Runs(NamedTuple):
-    """One step's part of the matrices."""
+    """Where one step's runs lie."""
 
     matrix: Any  # a `Quantized` of refs
-    levels: Ref
-    outputs: Int[Array, " outputs"]
     starts: Int[Array, "1 runs"]  # each run's first input
     inside: Array | None  # unless all do, which of them lie in the row
 
-    def _spanning(self, first: Array, count: int) -> tuple[Array, Array | None]:
+    def _load(self, ref: Ref, leading: tuple[Any, ...], first: Array, count: int) -> Array:
         inside = None if self.inside is None else self.inside[..., None]
-        return first[..., None] + jnp.arange(count)[None, None], inside
+        return load(ref.at[*leading, first[..., None] + jnp.arange(count)[None, None]], inside)
 
     def inputs(self, ref: Ref, *row: Array) -> list[ByRun]:
-        """What a vector holds for each place in a run."""
-        length, columns = run_length(self.matrix), []
-        for first in range(0, length, _INPUTS_A_LOAD):
-            at, inside = self._spanning(self.starts + first, min(length, _INPUTS_A_LOAD))
-            columns += _columns(load(ref.at[*row, at], inside).astype(jnp.float32))
-        return columns
+        """What a vector holds for each run's first code, for its second, and so on."""
+        length = run_length(self.matrix)
+        count = min(length, _INPUTS_A_LOAD)
+        loaded = [self._load(ref, row, self.starts + at, count) for at in range(0, length, count)]
+        return [column for each in loaded for column in _columns(each.astype(jnp.float32))]
 
-    def add_products(self, index: Any, inputs: list[ByRun], total: ByRun) -> ByRun:
-        """`total`, plus the runs of matrix `index` by their inputs."""
+    def codes(self, index: Any, outputs: Int[Array, " outputs"]) -> Codes:
         matrix, places = self.matrix, codes_a_word(self.matrix.kind)
-        at, inside = self._spanning(lax.div(self.starts, places), len(inputs) // places)
-        words = load(matrix.codes.at[index, self.outputs[:, None, None], at], inside)
+        first, count = lax.div(self.starts, places), run_length(matrix) // places
+        words = self._load(matrix.codes, (index, outputs[:, None, None]), first, count)
         groups = matrix.scales.shape[-1]
         group = jnp.minimum(lax.div(self.starts, matrix.shape[-1] // groups), groups - 1)
-        where = index, self.outputs[:, None], group
-        scales, dot = matrix.scales[where].astype(jnp.float32), jnp.zeros_like(total)
-        if matrix.kind == "fp8":
-            for level, x in zip(_columns(words.astype(jnp.float32)), inputs, strict=True):
-                dot = multiply_add(level, x, dot)
-            return multiply_add(scales, dot, total)
-
-        bits, columns = BITS[matrix.kind], _columns(words)
-        for place, x in enumerate(inputs):
-            word, shift = columns[place // places], place % places * bits
-            if matrix.kind in LEVELS:
-                dot = multiply_add(self.levels[(word >> shift & 15).astype(jnp.int32)], x, dot)
-                continue
-            if shift + bits > 24:
-                word, shift = word >> 8, shift - 8
-            # The code stays where it lies, and the input, which all outputs share, makes up for it.
-            code, lift, _ = _bits_as_float(word & 2**bits - 1 << shift)
-            dot = multiply_add(code, x * (lift / 2**shift), dot)
-        if matrix.zeros is not None:
-            zeros, lift, rest = _bits_as_float(matrix.zeros[where].astype(jnp.uint32))
-            dot = multiply_add(zeros, sum(inputs[1:], inputs[0]) * -lift, dot) * rest
-        return multiply_add(scales, dot, total)
+        at = index, outputs[:, None], group
+        zeros = None if matrix.zeros is None else matrix.zeros[at]
+        return Codes(words, matrix.scales[at], zeros, matrix.kind)

@@ -18,7 +18,7 @@ class Problem(NamedTuple):
     head_dim: int
     page_size: int
     narrow: bool = False  # the batch's hint
-    fp8_bytes: int = 0  # the size of the pages, if they are FP8
+    fp8: bool = False  # whether the pages are
 
 
 def _mosaic_obstacle(problem: Problem) -> str | None:
@@ -35,9 +35,9 @@ def _mosaic_obstacle(problem: Problem) -> str | None:
 def _triton_obstacle(problem: Problem) -> str | None:
     if problem.head_dim not in range(16, 257, 16):
         return f"it needs a head size of 16 to 256 in steps of 16, not {problem.head_dim}"
-    if problem.fp8_bytes and problem.head_dim == 16:
+    if problem.fp8 and problem.head_dim == 16:
         return "with FP8 pages it needs a head size of at least 32"
-    return triton_obstacle(problem.device, problem.dtype, problem.fp8_bytes)
+    return triton_obstacle(problem.device, problem.dtype, int(problem.fp8))  # read in pairs
 
 
 ATTENTION = Op(
@@ -46,8 +46,7 @@ ATTENTION = Op(
         "mosaic",
         lazily("paged_attention.mosaic", "attend"),
         _mosaic_obstacle,
-        # Its matmuls are never under 64 rows high. But with fewer, Triton reads FP8 byte by byte.
-        outpaced=lambda problem: problem.narrow and not problem.fp8_bytes,
+        outpaced=lambda problem: problem.narrow,  # its matmuls are never under 64 rows high
     ),
     Backend("triton", lazily("paged_attention.triton", "attend"), _triton_obstacle),
     Backend("xla", xla.attend),
@@ -74,8 +73,7 @@ def paged_attention(
     device = device or jax.devices()[0]
     alibi = {} if slopes is None else {"slopes": slopes}
     *_, page_size, head_dim = pages.shape
-    fp8_bytes = pages.size if holds_fp8(pages) else 0
-    problem = Problem(device, queries.dtype, head_dim, page_size, batch.narrow, fp8_bytes)
+    problem = Problem(device, queries.dtype, head_dim, page_size, batch.narrow, holds_fp8(pages))
     with jax.named_scope("paged_attention"):
         run = ATTENTION.choose(backend, problem).run
         return run(queries, pages, batch, scale=scale, window=window, **alibi)

@@ -51,10 +51,12 @@ class Tiles:
     workers_per_multiprocessor: int = 2
 
     def fitted(self, pages: Pages) -> "Tiles":
-        """Wide heads take more registers, so they get smaller tiles."""
-        if pages.shape[-1] <= WIDE_HEAD:
-            return self
-        return dataclasses.replace(self, rows=min(self.rows, 32), context=self.context // 2)
+        """Wide heads take more registers, so they get smaller tiles. FP8 makes room for more."""
+        wide, few_rows = pages.shape[-1] > WIDE_HEAD, self.rows == NARROW_ROWS
+        context = self.context * (1 + (few_rows and holds_fp8(pages))) // (1 + wide)
+        return dataclasses.replace(
+            self, rows=min(self.rows, 32) if wide else self.rows, context=context
+        )
 
 
 NARROW = Tiles(rows=NARROW_ROWS, stages=3, workers_per_multiprocessor=3)

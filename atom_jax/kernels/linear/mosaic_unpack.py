@@ -1,0 +1,97 @@
+"""Turning codes into the registers that Hopper's tensor cores take as their left operand."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, vector
+from jaxtyping import Array, Float
+
+from atom_jax.kernels import triton_call
+from atom_jax.kernels.mosaic_call import WGMMA, Ref, along_rows
+from atom_jax.kernels.quantized import FP8, LEVELS, Matrix, Quantized, unpack
+
+CHUNK = 128  # inputs that are unpacked at a time; they share a scale
+_WHOLE_ROWS = plgpu.Layout.TILED(
+    plgpu.Tiling(((64, 4), (16, 4), (8, 4))),
+    warp_dims=(-6,),
+    lane_dims=(-2, plgpu.Replicated(4)),
+    vector_dim=-1,
+)
+# Take the thread's byte, copy its high code into the upper half, and add both offsets.
+_SPREAD = """{ .reg .b32 byte; prmt.b32 byte, $1, 0, $2; mul.lo.u32 byte, byte, 0x1001;
+lop3.b32 $0, byte, 0x000F000F, $3, 0xEA; }"""
+
+
+def can_unpack(matrix: Matrix) -> bool:
+    if not isinstance(matrix, Quantized) or matrix.kind in LEVELS:
+        return False
+    return matrix.shape[-1] % (CHUNK * matrix.scales.shape[-1]) == 0
+
+
+def staged_codes(matrix: Quantized) -> Array:
+    """The codes in the dtype that `strip_values` takes."""
+    return matrix.codes.view(jnp.uint8) if matrix.kind == "int8" else matrix.codes
+
+
+def strip_values(
+    codes: Ref, dtype: Any, scales: Float[Array, " 64"], zeros: Array | None = None
+) -> Float[Array, "64 chunk"]:
+    """A card converts integers slowly, so they are put into a mantissa, above `_offset`."""
+    wide = dtype if codes.dtype == jnp.uint32 else jnp.float32
+    if codes.dtype == jnp.uint32:
+        levels = _int4_codes(codes, dtype)
+    elif codes.dtype == FP8:
+        levels = plgpu.load(codes, layout=WGMMA).astype(jnp.float16).astype(wide)
+    else:
+        bits = plgpu.load(codes, layout=WGMMA).astype(jnp.uint32)
+        levels = lax.bitcast_convert_type(bits | _offset_bits(wide), wide)
+    if zeros is not None:
+        levels -= along_rows((zeros.astype(jnp.float32) + _offset(wide)).astype(wide), levels.shape)
+    return (levels * along_rows(scales.astype(wide), levels.shape)).astype(dtype)
+
+
+def _offset(dtype: Any) -> int:
+    """From this number on, the last bit of a mantissa is worth 1."""
+    return 2 ** jnp.finfo(dtype).nmant
+
+
+def _offset_bits(dtype: Any) -> int:
+    """32 bits full of offsets."""
+    return int(np.full(2, _offset(dtype), dtype).view(np.uint32)[0])
+
+
+def _int4_codes(words: Ref, dtype: Any) -> Float[Array, "64 chunk"]:
+    """Each code plus the offset.
+
+    A thread holds two adjacent numbers of every eight: one byte of each word. So the four threads
+    of a row all read its words, and the codes keep their order with no exchange between threads.
+    """
+    if triton_call.interpreted():
+        return unpack(words[...], 4).astype(dtype) + _offset(dtype)
+    shape = words.shape[0], words.shape[1] * 8
+
+    @plgpu.inline_mgpu(
+        arg_types=(_WHOLE_ROWS,), return_type=plgpu.ShapeDtypeStruct(shape, dtype, layout=WGMMA)
+    )
+    def spread(_: Any, loaded: Any) -> Any:
+        i32 = ir.IntegerType.get_signless(32)
+        pair = ir.VectorType.get((2,), mgpu.utils.dtype_to_ir_type(dtype))
+        byte = arith.ori(arith.andi(mgpu.thread_idx(), mgpu.c(3, i32)), mgpu.c(0x4440, i32))
+        fours = loaded.registers.reshape(-1, 2)  # by column, then by the thread's two rows
+        pairs = np.empty((words.shape[1], 2), object)
+        for column, row in np.ndindex(pairs.shape):
+            word = vector.extract(fours[column // 4, row], [], [column % 4])
+            operands = [word, byte, mgpu.c(_offset_bits(dtype), i32)]
+            bits = llvm.inline_asm(i32, operands, _SPREAD, "=r,r,r,r")
+            pairs[column, row] = mgpu.utils.bitcast(bits, pair)
+        registers = pairs.reshape(mgpu.WGMMA_LAYOUT.registers_shape(shape))
+        return mgpu.FragmentedArray(
+            _registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None
+        )
+
+    return spread(plgpu.load(words, layout=_WHOLE_ROWS, optimized=False))
