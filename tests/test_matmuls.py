@@ -16,6 +16,7 @@ from atom_jax.kernels.experts import experts
 from atom_jax.kernels.linear import LINEAR, Problem, linear
 from atom_jax.kernels.norm import Norm
 from atom_jax.kernels.quantized import BITS, FP8, LEVELS, Form, Quantized
+from atom_jax.runner.programs import compiler_options
 
 
 def random_matrix(kind, shape, groups, dtype, orders=0):
@@ -145,6 +146,17 @@ def test_in_the_interpreter(case):
 @pytest.mark.parametrize("case", SMALL + HOPPER + LARGE, ids=name)
 def test_on_the_card(case):
     check(*case)
+
+
+@pytest.mark.gpu
+def test_large_steps_hold_one_dequantised_matrix_at_a_time():
+    def layers(x, kernels):
+        return functools.reduce(linear, kernels, x)
+
+    x = jax.ShapeDtypeStruct((4096, 8192), jnp.bfloat16)
+    kernels = [Form("int4", 64, "bfloat16").shapes((8192, 8192), False)] * 16
+    compiled = jax.jit(layers, compiler_options=compiler_options()).lower(x, kernels).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 3 * 8192 * 8192 * 2
 
 
 @pytest.mark.parametrize("case", SMALL, ids=name)

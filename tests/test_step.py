@@ -253,7 +253,8 @@ def test_each_scheme_has_stored_programs_of_its_own(
         (16, None, False),
         (1, "megatron", False),
         (16, "sequence-parallel", False),
-        (16, "megatron", True),
+        (16, "megatron", "mixtral"),
+        (16, "megatron", "llama"),
     ],
 )
 @pytest.mark.parametrize("attention", ["triton", pytest.param("mosaic", marks=pytest.mark.mosaic)])
@@ -263,12 +264,12 @@ def test_the_step_lowers_for_cuda(folder, fused, attention, tokens, rules, packe
     sizes |= {"num_attention_heads": 8}
     mesh = {"rules": rules, "tensor_parallel_size": 4} if rules else {}
     if packed:
-        sizes |= {"model_type": "mixtral", "intermediate_size": 128}
-        mesh |= {"quantization": "int4", "enable_expert_parallel": True}
+        sizes |= {"model_type": packed, "hidden_size": 256, "intermediate_size": 512}
+        mesh |= {"quantization": "int4", "enable_expert_parallel": packed == "mixtral"}
     params = tiny.load(folder, dtype="float16", load_format="dummy", hf_overrides=sizes, **mesh)
     (runner,) = fused(params, kv_cache_dtype="fp8" if packed else "auto")._engine.replicas.runners
     (stage,), bucket = runner.stages, runner.spec.bucket_for(tokens, False)
-    names = dict.fromkeys(OPS, "triton") | {"attention": attention}
+    names = dict.fromkeys(OPS, "triton") | {"attention": attention, "linear": attention}
     kernels = Kernels(**{op: Backend(name, OPS[op].named(name).run) for op, name in names.items()})
     card, split = tiny.an_h100(), stage.layout.split
     if rules:
@@ -282,5 +283,6 @@ def test_the_step_lowers_for_cuda(folder, fused, attention, tokens, rules, packe
         traced = programs.fused(True).step.trace(*arrays, model=model, bucket=bucket)
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert "xla.gpu.triton" in text
-    assert ("mosaic_gpu" in text) == (attention == "mosaic")
+    matmuls = {False: 0, "mixtral": 2, "llama": 3}[packed]  # of shapes that differ
+    assert text.count("@mosaic_gpu") == (1 + matmuls) * (attention == "mosaic")
     assert ("mhlo.num_partitions = 4" in text) == bool(rules)

@@ -117,8 +117,15 @@ class Form(NamedTuple):
         return Quantized(parts[0], parts[1], parts[2], parts[3], self.kind)
 
 
-def dense(matrix: Matrix, dtype: Any) -> Float[Array, "*outputs inputs"]:
-    return matrix.dequantize(dtype) if isinstance(matrix, Quantized) else matrix.astype(dtype)
+def dense_beside(x: Array, matrix: Matrix) -> tuple[Array, Float[Array, "*outputs inputs"]]:
+    """A matmul's operands in the dtype of `x`.
+
+    The copy waits for `x`, or XLA would dequantise many layers ahead and keep them all.
+    """
+    if not isinstance(matrix, Quantized):
+        return x, matrix.astype(x.dtype)
+    x, waiting = jax.lax.optimization_barrier((x, matrix))
+    return x, waiting.dequantize(x.dtype)
 
 
 def without_order(matrix: Matrix) -> tuple[Matrix, Int[Array, "experts inputs"] | None]:

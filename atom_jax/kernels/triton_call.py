@@ -80,12 +80,6 @@ def load(ref: Ref, mask: jax.Array | None) -> jax.Array:
     return plt.load(ref, mask=mask, other=None if mask is None else zero)
 
 
-def issue_loads() -> None:
-    """Start the loads so far before any later one. To save registers, some would be put off."""
-    if not interpreted():
-        plt.debug_barrier()
-
-
 def triton_call(
     body: Callable[..., None],
     out_type: Any,

@@ -29,7 +29,7 @@ def tile_settings(rows: int, quantization: str | None) -> dict[str, dict[str, An
     if rows > 1:
         sizes = (64, 256, 4, 3), (128, 128, 4, 3), (128, 128, 8, 4)
         return {f"tiles={each}": {"tiles": triton_tiles.Tiles(*each)} for each in sizes}
-    if quantization in (None, "fp8"):
+    if quantization is None:
         return {f"outputs={n}": {"tiles": triton_row.Tiles(n, 1024, 4)} for n in (4, 8)}
-    narrow = (2, 256, 2), (4, 128, 1), (4, 512, 4)
-    return {f"tiles={each}": {"tiles": triton_row.Tiles(*each)} for each in narrow}
+    runs = (2, 128, 4), (4, 64, 2), (8, 128, 4)
+    return {f"tiles={each}": {"tiles": triton_row.Tiles(*each)} for each in runs}

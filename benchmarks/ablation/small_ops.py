@@ -47,10 +47,13 @@ class Linear(Case):
         )
 
     def variants(self, tiles: bool) -> dict[str, Run]:
-        found = super().variants(tiles)
-        if self.quantization != "fp8":
-            found.pop("fp8", None)  # it would only call `triton`
-        return found
+        """Without the backends that would only call `triton`."""
+        speeds_up = {"fp8": ("fp8",), "mosaic": ("int4", "int8", "fp8")}
+        idle = [
+            n for n, kinds in speeds_up.items() if self.rows == 1 or self.quantization not in kinds
+        ]
+        found = super().variants(tiles).items()
+        return {name: run for name, run in found if name.split()[0] not in idle}
 
     def inputs(self) -> tuple[Any, ...]:
         def layer(seed: int) -> tuple[Any, ...]:
@@ -70,6 +73,10 @@ class Linear(Case):
     def tile_settings(self, backend: str) -> dict[str, dict[str, Any]]:
         from atom_jax.kernels.linear.triton import UNPACK_UP_TO
 
+        if backend == "mosaic":
+            from atom_jax.kernels.linear.mosaic import Tiles
+
+            return {"stages=2": {"tiles": Tiles(stages=2)}, "splits=1": {"tiles": Tiles(splits=1)}}
         uses_ours = self.rows == 1 or (self.quantization and self.rows <= UNPACK_UP_TO)
         return (
             tile_settings(self.rows, self.quantization) if backend == "triton" and uses_ours else {}

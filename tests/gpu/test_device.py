@@ -139,6 +139,20 @@ print(json.dumps([share, atom_jax.LLM(params, level=0).kv_cache_tokens]))
     assert "JAX is capped at 75% of the card" in log
 
 
+def test_memory_of_quantised_weights_is_their_packed_size():
+    held, _ = in_a_process("""
+held, llama = {}, QWEN.replace("qwen3-0.6b", "llama-3.1-8b")
+for scheme in ("int4", "nf4", "fp8"):
+    params = atom_jax.load(llama, load_format="dummy", quantization=scheme)
+    held[scheme] = stat("bytes_in_use")
+    del params
+print(json.dumps(held))
+""")
+    layers, tables = 32 * 4096 * (6144 + 4096 + 3 * 14336), 2 * 128_256 * 4096
+    for scheme, bits in {"int4": 4, "nf4": 4, "fp8": 8}.items():
+        assert 1 < held[scheme] / (layers * bits / 8 + tables * 2) < 1.1
+
+
 def test_stored_programs_give_the_same_tokens(tmp_path, monkeypatch):
     """The second start stores what JAX's own cache gave it, and the third loads that."""
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path))

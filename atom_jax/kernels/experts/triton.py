@@ -10,7 +10,7 @@ from atom_jax.kernels.linear.triton_row import by_row
 from atom_jax.kernels.linear.triton_tiles import LEAST_ROWS, MOST_ROWS, by_tile
 from atom_jax.kernels.linear.triton_unpack import can_unpack
 from atom_jax.kernels.linear.xla import finish
-from atom_jax.kernels.quantized import Quantized, dense
+from atom_jax.kernels.quantized import Quantized, dense_beside
 
 
 def experts(
@@ -26,7 +26,7 @@ def experts(
     count, rows = kernel.shape[0], x.reshape(-1, x.shape[-1])
     after: dict[str, Any] = {"activation": activation, "gated": gated, "out_dtype": x.dtype}
     if not can_unpack(kernel):
-        kernel = dense(kernel, x.dtype)
+        rows, kernel = dense_beside(rows, kernel)
     if len(chosen) == 1:  # its experts all differ, so sorting would gain nothing
         return by_row(rows, kernel, chosen.ravel(), tiles=tiles, **after).reshape(*chosen.shape, -1)
     # Room for twice the even share keeps most experts to one tile, and so to one read.

@@ -87,7 +87,7 @@ def _int4_codes(words: Ref, dtype: Any) -> Float[Array, "64 chunk"]:
         for column, row in np.ndindex(pairs.shape):
             word = vector.extract(fours[column // 4, row], [], [column % 4])
             operands = [word, byte, mgpu.c(_offset_bits(dtype), i32)]
-            bits = llvm.inline_asm(i32, operands, _SPREAD, "=r,r,r,r")
+            bits: Any = llvm.inline_asm(i32, operands, _SPREAD, "=r,r,r,r")
             pairs[column, row] = mgpu.utils.bitcast(bits, pair)
         registers = pairs.reshape(mgpu.WGMMA_LAYOUT.registers_shape(shape))
         return mgpu.FragmentedArray(

@@ -14,7 +14,7 @@ from atom_jax.kernels.linear.triton_unpack import as_stack
 from atom_jax.kernels.linear.xla import ACTIVATIONS
 from atom_jax.kernels.norm import Norm
 from atom_jax.kernels.quantized import Matrix, Quantized
-from atom_jax.kernels.triton_call import Ref, issue_loads, load, multiply_add, own_rows, triton_call
+from atom_jax.kernels.triton_call import Ref, load, multiply_add, own_rows, triton_call
 
 _Sums = tuple[list[Array], Array]  # of each half's products, and of the inputs' squares
 
@@ -36,7 +36,7 @@ def _tiles_for(kernel: Matrix, with_norm: bool, gated: bool, stacked: bool) -> T
         width = 2 if with_norm and not gated and outputs % 2 == 0 else 1
         return Tiles(width, min(pl.next_power_of_2(kernel.shape[-1]), 1024), 4)
     # With so few bytes a row, several must share each read of the inputs.
-    runs = min(pl.next_power_of_2(kernel.shape[-1] // run_length(kernel)), 128)
+    runs = min(pl.next_power_of_2(kernel.shape[-1] // run_length(kernel)), 128 if gated else 256)
     return Tiles(math.gcd(outputs, 4), runs, max(runs // 32, 1))
 
 
@@ -87,13 +87,11 @@ def by_row(
             (totals, squares), starts = sums, (step * depth + jnp.arange(depth))[None] * length
             inside = starts < inputs if inputs % (depth * length) else None
             runs = Runs(kernel, starts, inside)
-            codes = [runs.codes(index, ours) for index in matrices]
-            issue_loads()
             lefts = runs.inputs(x, *row)
             for place, gain in enumerate([] if scale is None else runs.inputs(scale)):
                 squares = multiply_add(lefts[place], lefts[place], squares)
                 lefts[place] *= gain
-            pairs = zip(codes, totals, strict=True)
+            pairs = zip((runs.codes(index, ours) for index in matrices), totals, strict=True)
             return [each.add_products(lefts, levels, total) for each, total in pairs], squares
 
         visit = multiply_codes if isinstance(kernel, Quantized) else multiply

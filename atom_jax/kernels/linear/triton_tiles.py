@@ -22,7 +22,7 @@ LEAST_ROWS, MOST_ROWS = 16, 128
 
 
 class Tiles(NamedTuple):
-    """Settings that change the speed but not the result. The usual ones fit 99 KiB."""
+    """Settings that change the speed but not the result. The defaults fit 99 KiB."""
 
     outputs: int = 64
     inputs: int = 128
@@ -34,7 +34,10 @@ class Tiles(NamedTuple):
     def usual(cls, rows: int, packed: bool) -> "Tiles":
         if rows < MOST_ROWS:
             return cls()
-        return cls(128, 128, 8, 2, 1) if packed else cls(128, 64, 8, 3, 1)
+        if packed:
+            return cls(128, 128, 8, 2, 1)
+        roomy = getattr(jax.local_devices()[0], "shared_memory_per_block_optin", 0) >= 160 << 10
+        return cls(256 if roomy else 128, 64, 8, 3, 1)
 
 
 def by_tile(

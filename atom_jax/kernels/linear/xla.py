@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from atom_jax.kernels.norm import Norm
-from atom_jax.kernels.quantized import Matrix, dense
+from atom_jax.kernels.quantized import Matrix, dense_beside
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -46,7 +46,7 @@ def _matmul(
         return lax.optimization_barrier(product).T
 
     # Given more than two axes, the CPU compiler transposes the kernel on every call.
-    rows, matrix = x.reshape(-1, x.shape[-1]), dense(kernel, x.dtype).reshape(-1, x.shape[-1])
+    rows, matrix = (each.reshape(-1, x.shape[-1]) for each in dense_beside(x, kernel))
     if len(rows) <= _FEW_ROWS:
         y = lax.platform_dependent(rows, matrix, cpu=weights_first, default=plain)
     else:
