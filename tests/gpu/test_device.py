@@ -149,7 +149,8 @@ for scheme in ("int4", "nf4", "fp8"):
 print(json.dumps(held))
 """)
     layers, tables = 32 * 4096 * (6144 + 4096 + 3 * 14336), 2 * 128_256 * 4096
-    for scheme, bits in {"int4": 4, "nf4": 4, "fp8": 8}.items():
+    # A group has a 16-bit scale, and for int4 a 4-bit zero point, as in a GPTQ checkpoint.
+    for scheme, bits in {"int4": 4 + 20 / 128, "nf4": 4 + 16 / 64, "fp8": 8}.items():
         assert 1 < held[scheme] / (layers * bits / 8 + tables * 2) < 1.1
 
 

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.gpu
 TEXT = "".join(inspect.getsource(module) for module in (argparse, inspect, logging, typing))
 WINDOW = {"use_sliding_window": True, "sliding_window": 48, "max_window_layers": 1}
 EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 128}
+IN_XLA = {"kernel_backends": dict.fromkeys(("attention", "linear", "experts", "rope_cache"), "xla")}
 FALCON = {"ffn_hidden_size": 768}
 MODELS = {
     "llama-group3-head64": ("bfloat16", "llama", 6, 2, {"head_dim": 64}),
@@ -60,6 +61,7 @@ def train(folder: pathlib.Path, model_type, heads, kv_heads, fields):
         optimiser.step()
         optimiser.zero_grad()
     model.to(torch.bfloat16).save_pretrained(folder)
+    torch.cuda.empty_cache()
 
 
 def transformers_logprobs(folder, dtype, sequences):
@@ -83,9 +85,9 @@ def our_logprobs(output):
     return np.array([entry[token].logprob for entry, token in zip(entries, tokens, strict=True)])
 
 
-def errors(rows, exact):
+def errors(rows, exact, quantile=1.0):
     gaps = np.concatenate([a - b[-len(a) :] for a, b in zip(rows, exact, strict=True)])
-    return np.array([np.abs(gaps).mean(), np.abs(gaps).max()])
+    return np.array([np.abs(gaps).mean(), np.quantile(np.abs(gaps), quantile)])
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -113,25 +115,26 @@ def test_logprobs(name, tmp_path):
     # Unscored prompts fill the largest bucket, and share their prefix in attention.
     unscored = atom_jax.generate(params, texts, sampling[-1], use_tqdm=False)
 
+    # Rounding can change a token's experts, so a mixture's largest error is a matter of luck.
+    quantile, found = 0.99 if params.config.experts else 1.0, {}
     settings = {"batched": batched, "alone": alone, "chunked": chunked}
     for setting, outputs in {**settings, "portable": portable, "unscored": unscored}.items():
         sequences = [output.prompt_token_ids + output["token_ids"] for output in outputs]
         exact = transformers_logprobs(tmp_path, "float32", sequences)
         rows = [our_logprobs(output) for output in outputs]
         halved = transformers_logprobs(tmp_path, dtype, sequences)
-        theirs = errors([b[-len(a) :] for a, b in zip(rows, halved, strict=True)], exact)
-        ours = errors(rows, exact)
-        print(json.dumps({name: setting, "ours": ours.tolist(), "transformers": theirs.tolist()}))
-        assert (ours <= 2 * theirs).all()
-
+        theirs = errors([b[-len(a) :] for a, b in zip(rows, halved, strict=True)], exact, quantile)
+        found[setting] = errors(rows, exact, quantile).tolist(), theirs.tolist()
+    tails = transformers_logprobs(tmp_path, "float32", [ids[-32:] for ids in sequences])
+    cut_short = errors(tails, exact)[0]
     # Without logprobs, a small model's steps are launched in bursts.
     plain = {"max_tokens": 48, "seed": 0, "ignore_eos": True, "use_tqdm": False}
     (in_bursts,) = atom_jax.generate(params, max(texts, key=len), **plain)
-    assert in_bursts["token_ids"] == alone[0]["token_ids"]
 
-    # The bound has teeth: cutting the context short misses it by far.
-    tails = transformers_logprobs(tmp_path, "float32", [ids[-32:] for ids in sequences])
-    assert errors(tails, exact)[0] > 10 * theirs[0]
+    print(json.dumps({name: "ours, then transformers'", **found, "cut short": float(cut_short)}))
+    assert in_bursts["token_ids"] == alone[0]["token_ids"]
+    assert all(np.less_equal(ours, np.multiply(2, peer)).all() for ours, peer in found.values())
+    assert cut_short > 10 * theirs[0]  # so the bound has teeth
 
 
 @pytest.fixture(scope="module")
@@ -140,26 +143,35 @@ def trained_mixture(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("scheme", ["int4", "int8", "nf4", "fp8", None])
-def test_quantised_logprobs(scheme, trained_mixture):
-    """The kernels against XLA on the same packed weights. With none, the FP8 cache is tested."""
-    params = atom_jax.load(trained_mixture, quantization=scheme, use_tqdm=False)
+def errors_against_float32(params, engines, **options):
+    """The mean error of the first engine's tokens, as each engine scores them."""
     texts = [TEXT[at : at + size] for at, size in ((0, 1500), (9000, 300), (20_000, 40))]
     sampling = atom_jax.SamplingParams(
         max_tokens=24, temperature=0, logprobs=0, prompt_logprobs=0, ignore_eos=True
     )
-    sizes = {
-        "kv_cache_dtype": "auto" if scheme else "fp8",
-        "num_gpu_blocks_override": 256,
-        "level": 0,
-    }
-    with atom_jax.LLM(params, **sizes) as llm:
+    options |= {"num_gpu_blocks_override": 256, "level": 0}
+    with atom_jax.LLM(params, **options, **engines[0]) as llm:
         outputs = llm.generate(texts, sampling) + llm.generate(texts[2], sampling)
     sequences = [output.prompt_token_ids + output["token_ids"] for output in outputs]
-    backends = dict.fromkeys(("attention", "linear", "experts", "rope_cache"), "xla")
-    with atom_jax.LLM(params, dtype="float32", kernel_backends=backends, **sizes) as llm:
-        scored = llm.generate(sequences, sampling)
-    exact = [our_logprobs(output)[:-24] for output in scored]
-    mean, _ = errors([our_logprobs(output) for output in outputs], exact)
-    print(json.dumps({"scheme": scheme, "mean error": mean}))
-    assert mean < (0.08 if scheme == "fp8" else 0.03)
+    rows = [[our_logprobs(output) for output in outputs]]
+    for engine in [*engines[1:], {"dtype": "float32", **IN_XLA}]:
+        with atom_jax.LLM(params, **options, **engine) as llm:
+            rows.append([our_logprobs(out)[:-24] for out in llm.generate(sequences, sampling)])
+    means = [float(errors(each, rows[-1])[0]) for each in rows[:-1]]
+    print(json.dumps({"mean errors": means}))
+    return means
+
+
+@pytest.mark.parametrize("scheme", ["int4", "int8", "nf4", "fp8"])
+def test_quantised_logprobs(scheme, trained_mixture):
+    """The kernels against XLA on the same packed weights. With FP8, they round the inputs too."""
+    params = atom_jax.load(trained_mixture, quantization=scheme, use_tqdm=False)
+    (error,) = errors_against_float32(params, [{}])
+    assert error < (0.08 if scheme == "fp8" else 0.03)
+
+
+def test_logprobs_with_the_fp8_cache(trained_mixture):
+    """Keys that differ in their 16 bits can round to different FP8 numbers, in XLA too."""
+    params = atom_jax.load(trained_mixture, use_tqdm=False)
+    ours, xla = errors_against_float32(params, [{}, IN_XLA], kv_cache_dtype="fp8")
+    assert ours < 1.5 * xla

@@ -36,8 +36,9 @@ def _tiles_for(kernel: Matrix, with_norm: bool, gated: bool, stacked: bool) -> T
         width = 2 if with_norm and not gated and outputs % 2 == 0 else 1
         return Tiles(width, min(pl.next_power_of_2(kernel.shape[-1]), 1024), 4)
     # With so few bytes a row, several must share each read of the inputs.
-    runs = min(pl.next_power_of_2(kernel.shape[-1] // run_length(kernel)), 128 if gated else 256)
-    return Tiles(math.gcd(outputs, 4), runs, max(runs // 32, 1))
+    inputs, width = kernel.shape[-1], 2 if kernel.kind == "fp8" else 4
+    runs = min(pl.next_power_of_2(inputs // run_length(kernel)), 256 if inputs > 8192 else 128)
+    return Tiles(math.gcd(outputs, width), runs, max(runs // 32, 1))
 
 
 def by_row(
