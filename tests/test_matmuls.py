@@ -185,6 +185,17 @@ def test_mosaic_lowers_for_cuda(case, real_triton, fresh_traces):
     assert "mosaic_gpu" in text
 
 
+@pytest.mark.mosaic
+@pytest.mark.parametrize("settings", [{"stages": 1}, {"splits": 2}])
+def test_mosaic_refuses_tiles_that_would_hang_or_drop_inputs(settings):
+    from atom_jax.kernels.linear import mosaic
+
+    kernel, _ = random_matrix("int4", (256, 384), 3, "bfloat16")
+    tuned = Backend("tuned", functools.partial(mosaic.linear, tiles=mosaic.Tiles(**settings)))
+    with pytest.raises(ValueError, match="at least 2 stages, and splits that divide 3"):
+        linear(jnp.ones((4, 384), jnp.bfloat16), kernel, backend=tuned)
+
+
 def auto_for(capability, form, size=1):
     fp8_bytes = size if form and form.kind == "fp8" else 0
     problem = Problem(Card(capability, "card"), jnp.bfloat16, "silu", fp8_bytes, form)

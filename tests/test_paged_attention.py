@@ -223,6 +223,7 @@ def test_where_triton_takes_fp8(capability, pool_bytes, chosen):
     assert rope_cache.ROPE_CACHE.choose("auto", writing).name == chosen
     reading = ATTENTION.choose("auto", Problem(*given, 16, fp8=True))
     assert reading.name == ("triton" if capability == "8.9" else "xla")
+    assert ATTENTION.choose("auto", Problem(*given[:2], 16, 16, fp8=True)).name == "xla"
 
 
 @pytest.mark.mosaic

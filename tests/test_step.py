@@ -128,6 +128,16 @@ def test_the_largest_steps_keep_only_row_ends_and_so_score_no_prompt(
     np.testing.assert_allclose(tiny.scores(outputs[1]), tiny.scores(expected[1]), atol=1e-4)
 
 
+def test_more_steps_are_narrow_with_fp8_pages(fused):
+    def narrow_sizes(**options):
+        (runner,) = fused(max_num_batched_tokens=2048, **options)._engine.replicas.runners
+        buckets = runner.spec.buckets()
+        return [{b.tokens for b in buckets if b.narrow == narrow} for narrow in (True, False)]
+
+    assert narrow_sizes() == [{128, 256}, {1, 16, 128, 256, 512, 2048}]
+    assert narrow_sizes(kv_cache_dtype="fp8") == [{1, 16, 128, 256, 512}, {128, 256, 512, 2048}]
+
+
 def test_a_step_is_narrow_unless_many_queries_read_the_same_pages(params, fused, monkeypatch):
     seen, step = [], Runner.step
     monkeypatch.setattr(Runner, "step", lambda *a: (seen.append(a[2].narrow), step(*a))[1])

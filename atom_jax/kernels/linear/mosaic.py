@@ -69,6 +69,10 @@ def _matmul(
     stages = min(tiles.stages, room // (height * CHUNK * 2 + _WIDTH * row_bytes))
     across, down = pl.cdiv(count, height), outputs // _WIDTH
     splits = tiles.splits or _best_splits(across * down, inputs // CHUNK)
+    if stages < 2 or inputs // CHUNK % splits:
+        raise ValueError(
+            f"{tiles} needs at least 2 stages, and splits that divide {inputs // CHUNK}."
+        )
     steps, items = inputs // CHUNK // splits, across * down * splits
     workers = min(multiprocessors(), items)
 
