@@ -8,6 +8,7 @@ from atom_jax.engine import (
     AsyncLLMEngine,
     HostLostError,
     LLMEngine,
+    WeightsDonatedError,
     destroy_distributed_environment,
     destroy_model_parallel,
     generate,
@@ -15,15 +16,16 @@ from atom_jax.engine import (
 )
 from atom_jax.kernels import register_attention_backend, register_backend
 from atom_jax.kernels.quantized import Quantized
-from atom_jax.models import Params, dequantize, forward, quantize, register_model, shard
+from atom_jax.models import Params, dequantize, forward, quantize, register_model, shard, unembed
 from atom_jax.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
+from atom_jax.probes import Intervention, LogitsProcessor
 from atom_jax.requests import (
     GuidedDecodingParams,
     GuidedDecodingRequest,
     SamplingParams,
     StructuredOutputsParams,
 )
-from atom_jax.research import plan, rank_plans
+from atom_jax.research import pack, plan, rank_plans, score, score_packed
 from atom_jax.sharding import RULES
 from atom_jax.startup import take_over_memory_management as _take_over_memory_management
 
@@ -40,7 +42,9 @@ __all__ = [
     "GuidedDecodingParams",
     "GuidedDecodingRequest",
     "HostLostError",
+    "Intervention",
     "LLMEngine",
+    "LogitsProcessor",
     "Logprob",
     "Params",
     "Quantized",
@@ -48,12 +52,14 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
+    "WeightsDonatedError",
     "dequantize",
     "destroy_distributed_environment",
     "destroy_model_parallel",
     "forward",
     "generate",
     "load",
+    "pack",
     "plan",
     "quantize",
     "rank_plans",
@@ -62,7 +68,10 @@ __all__ = [
     "register_model",
     "release",
     "save",
+    "score",
+    "score_packed",
     "shard",
+    "unembed",
 ]
 
 _take_over_memory_management()

@@ -5,7 +5,7 @@ import difflib
 import logging
 import numbers
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 logger = logging.getLogger("atom_jax")
@@ -53,6 +53,12 @@ def check_counts(**values: Any) -> None:
     for name, value in values.items():
         if value is not None and not is_count(value):
             raise ValueError(f"{name} must be a positive integer; got {value!r}")
+
+
+def check_switches(**values: Any) -> None:
+    for name, value in values.items():
+        if value not in (True, False):
+            raise TypeError(f"{name} must be True or False; got {value!r}")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -165,6 +171,7 @@ class EngineOptions:
     enable_command_buffers: bool = True
     num_scheduler_steps: int | None = None
     reorder_offline: bool = True
+    scheduling_policy: str | Callable[..., Any] = "fcfs"
     enforce_eager: bool = False
     level: int = 3
     seed: int = 0
@@ -191,8 +198,7 @@ class EngineOptions:
             "enable_command_buffers",
             "reorder_offline",
         ):
-            if getattr(self, name) not in (True, False):
-                raise TypeError(f"{name} must be True or False; got {getattr(self, name)!r}")
+            check_switches(**{name: getattr(self, name)})
         check_choice("kv_cache_dtype", self.kv_cache_dtype, _KV_CACHE_DTYPES)
         if not isinstance(self.kernel_backends, Mapping):
             raise TypeError("kernel_backends must be a dict, such as {'linear': 'xla'}")

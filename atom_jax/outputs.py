@@ -1,9 +1,14 @@
 """What a caller gets back."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, Literal
 
+from atom_jax import display
+
 FinishReason = Literal["stop", "length", "abort", "error"]
+
+_SHOWN = 20  # completions in a notebook
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -36,6 +41,10 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     finish_reason: FinishReason | None
     stop_reason: int | str | None  # the stop string or stop token id; after an error, the advice
+    # By point and layer, a NumPy array with a row for each token but the last, the prompt's too.
+    activations: dict[tuple[str, int], Any] | None = dataclasses.field(
+        default=None, repr=False, compare=False
+    )
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -59,6 +68,14 @@ class RequestOutput:
         """The first completion's text."""
         return self.outputs[0].text
 
+    @property
+    def activations(self) -> dict[tuple[str, int], Any] | None:
+        """The first completion's."""
+        return self.outputs[0].activations
+
+    def _repr_html_(self) -> str:
+        return _table([self])
+
     def __str__(self) -> str:
         return self.text
 
@@ -68,3 +85,27 @@ class RequestOutput:
         if name not in fields:
             raise KeyError(f"{name!r} is not a field of a result; use one of {', '.join(fields)}")
         return fields[name]
+
+
+class RequestOutputs(list[RequestOutput]):
+    """A list that a notebook shows as a table."""
+
+    def _repr_html_(self) -> str:
+        return _table(self)
+
+
+def _table(outputs: Sequence[RequestOutput]) -> str:
+    each = [(i, out, sample) for i, out in enumerate(outputs) for sample in out.outputs]
+    rows = [
+        (
+            f"{index}.{sample.index}" if len(out.outputs) > 1 else index,
+            display.shortened(out.prompt or str(out.prompt_token_ids), 160),
+            display.shortened(sample.text or str(sample.token_ids), 2000),
+            f"{len(out.prompt_token_ids)} + {len(sample.token_ids)}",
+            out.num_cached_tokens,
+            sample.finish_reason or "running",
+        )
+        for index, out, sample in each[:_SHOWN]
+    ]
+    header = "", "Prompt", "Completion", "Tokens", "Cached", "Finish"
+    return display.table("", header, rows, len(each) - len(rows))

@@ -6,6 +6,8 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from atom_jax.probes import Intervention, Layers, LogitsProcessor, Probes, parse_capture, parse_list
+
 
 def is_integer(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
@@ -116,6 +118,9 @@ class SamplingParams:
     skip_special_tokens: bool = True
     structured_outputs: StructuredOutputsParams | None = None
     guided_decoding: dataclasses.InitVar[StructuredOutputsParams | None] = None
+    capture: Mapping[str, Layers] | None = None
+    interventions: Sequence[Intervention] | None = None
+    logits_processors: Sequence[LogitsProcessor] | None = None
 
     def __post_init__(
         self,
@@ -179,6 +184,12 @@ class SamplingParams:
                 f"StructuredOutputsParams(json=schema); got {self.structured_outputs!r:.60}"
             )
 
+        if self.capture is not None:
+            self.capture = parse_capture(self.capture)
+        for name, kind in (("interventions", Intervention), ("logits_processors", LogitsProcessor)):
+            if getattr(self, name) is not None:
+                setattr(self, name, parse_list(name, getattr(self, name), kind))
+
     def clone(self) -> "SamplingParams":
         """An independent copy, validated again in case a field was assigned."""
         return dataclasses.replace(self)
@@ -192,5 +203,9 @@ class Request(NamedTuple):
     max_tokens: int
     stop_token_ids: frozenset[int] = frozenset()  # end-of-sequence ids included
     scores_prompt: bool = False  # needs logits at every prompt position, so skips the cache
-    sampling: SamplingParams = SamplingParams()  # the scheduler only carries these two
+    captures_prompt: bool = False  # likewise for activations
+    priority: int = 0  # for the policy
+    cache_salt: bytes = b""  # pages are shared only where this is equal
+    sampling: SamplingParams = SamplingParams()  # the scheduler only carries these three
     key: tuple[int, int] = (0, 0)  # addresses the request's random draws
+    probes: Probes | None = None

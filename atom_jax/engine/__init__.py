@@ -10,6 +10,7 @@ from atom_jax.engine.llm import (
     destroy_distributed_environment,
     destroy_model_parallel,
 )
+from atom_jax.engine.loop import WeightsDonatedError
 
 __all__ = [
     "LLM",
@@ -18,6 +19,7 @@ __all__ = [
     "AsyncLLMEngine",
     "HostLostError",
     "LLMEngine",
+    "WeightsDonatedError",
     "destroy_distributed_environment",
     "destroy_model_parallel",
     "generate",

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import os
 import threading
 import types
@@ -10,12 +11,13 @@ import weakref
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from typing import Any, Self
 
-from atom_jax.config import OPTION_NAMES, refuse_unknown
+from atom_jax.config import OPTION_NAMES, check_switches, refuse_unknown
 from atom_jax.engine.background import AsyncEngineDeadError, EngineThread, Stream
 from atom_jax.engine.intake import sampling_for_each
 from atom_jax.engine.job import Job
 from atom_jax.engine.llm import ONLY_THE_FIRST, start_engine
 from atom_jax.models import Params
+from atom_jax.models.updating import in_place_of
 from atom_jax.outputs import RequestOutput
 from atom_jax.requests import SamplingParams
 
@@ -57,6 +59,8 @@ class AsyncLLMEngine:
         prompt: Any,
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
+        *,
+        priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Cumulative results, the last of which is `finished`. A slow reader skips some.
 
@@ -74,7 +78,7 @@ class AsyncLLMEngine:
         try:
             # Tokenising and compiling a grammar must hold up neither the engine nor this loop.
             job: Job = await asyncio.to_thread(
-                intake.job, prompt, options, f"Request {name!r}", name
+                intake.job, prompt, options, f"Request {name!r}", name, priority
             )
             async with contextlib.aclosing(self._thread.results(stream, [job])) as results:
                 async for news in results:
@@ -103,6 +107,21 @@ class AsyncLLMEngine:
     async def reset_prefix_cache(self) -> bool:
         """Forget all cached prefixes. While requests are running, it does nothing and says so."""
         return await asyncio.wrap_future(self._thread.call(self._thread.engine.reset_prefix_cache))
+
+    async def update_params(
+        self, params: Params, *, copy: bool = False, recompute: bool = False
+    ) -> None:
+        """As `LLM.update_params`. Steps go on while the weights are moved or copied."""
+        check_switches(copy=copy, recompute=recompute)
+        engine, held = self._thread.engine, self._thread.engine.weights
+        await self.check_health()
+        if engine.channel is not None:
+            raise RuntimeError("The other hosts would keep their weights. Use LLM on every host.")
+        current = dataclasses.replace(self._thread.intake.params, weights=held)
+        weights = (await asyncio.to_thread(in_place_of, current, params, copy)).weights
+        await asyncio.wrap_future(
+            self._thread.call(lambda: engine.update_weights(weights, recompute))
+        )
 
     async def get_tokenizer(self) -> Any:
         return self._thread.intake.params.tokenizer

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import dataclasses
+import functools
 import itertools
 import logging
 import math
@@ -15,8 +16,8 @@ from typing import Any
 
 from atom_jax.engine.intake import Intake
 from atom_jax.engine.job import Job
-from atom_jax.engine.loop import Engine
-from atom_jax.engine.planning import by_length, can_pace
+from atom_jax.engine.loop import Engine, WeightsDonatedError
+from atom_jax.engine.planning import by_length, can_pace, requests_of
 from atom_jax.models import Params
 from atom_jax.outputs import RequestOutput
 from atom_jax.startup import quick_garbage_collection
@@ -85,9 +86,9 @@ class EngineThread:
         self._unstarted: set[Job] = set()
         self._updates: dict[Job, None] = {}
         self._paced: bool | None = False  # None: to be worked out again
-        if engine.options.reorder_offline:
+        if engine.reorders:
             engine.policy = by_length
-            engine.reset_prefix_cache()
+            engine.replicas.reset(by_length)
         if engine.channel is not None:  # an idle engine must hear of it too
             engine.channel.link.on_end.append(lambda: self.call(lambda: engine.add([])))
         self._thread = threading.Thread(target=self._run, name="atom_jax-engine", daemon=True)
@@ -147,7 +148,7 @@ class EngineThread:
         for place, job in enumerate(jobs):
             job.updates, self._readers[job] = self._updates, (stream, place)
         self._unstarted.update(jobs)
-        self._paced = None if self.engine.options.reorder_offline else False
+        self._paced = None if self.engine.reorders else False
         if stream.aborted:
             self.engine.abort(jobs)
         else:
@@ -170,15 +171,25 @@ class EngineThread:
             self._alive = False
         while not self._inbox.empty():
             self._inbox.get()[1].set_exception(self.dead_error())
-        self._deliver({stream: self.dead_error() for stream, _ in self._readers.values()})
-        self._readers.clear()
+        self._fail_readers(self.dead_error)
         self.engine.close()
         self.engine.weights = {}
 
     def _step(self) -> None:
         if self._paced is None:
-            self._paced = can_pace([*self._readers], self.engine.spec, self.engine.num_pages)
-        self.engine.step(paced=self._paced)
+            requests = requests_of(self._readers)
+            self._paced = can_pace(requests, self.engine.spec, self.engine.num_pages)
+        try:
+            self.engine.step(paced=self._paced)
+        except WeightsDonatedError as error:
+            self.engine.abort(self._readers)
+            self._fail_readers(functools.partial(WeightsDonatedError, *error.args))
+
+    def _fail_readers(self, error: Callable[[], BaseException]) -> None:
+        self._deliver({stream: error() for stream, _ in self._readers.values()})
+        self._readers.clear()
+        self._unstarted.clear()
+        self._updates.clear()
 
     def _obey(self, wait: bool) -> None:
         """Those that arrive meanwhile wait a step, so that a flood of them stalls no stream."""

@@ -16,6 +16,7 @@ from atom_jax.engine.job import Job
 from atom_jax.engine.llm import Sampling
 from atom_jax.engine.loop import Engine, reclaim_idle_pools
 from atom_jax.engine.offline import run_jobs
+from atom_jax.engine.planning import requests_of
 from atom_jax.models import Params
 from atom_jax.models.sharded import placed
 from atom_jax.outputs import RequestOutput
@@ -78,6 +79,8 @@ def generate(
         max_logprobs=spec.max_logprobs,
         num_tokens=spec.num_tokens,
         seed=options.seed,
+        dtype=spec.dtype,
+        one_host=len(spec.layout.hosts) == 1,
         job_numbers=_job_numbers,
     )
     if not (jobs := intake.jobs(prompts, each)):
@@ -114,7 +117,7 @@ def _engine_for(
     spec: RunnerSpec, options: EngineOptions, params: Params, jobs: list[Job]
 ) -> Engine:
     """The kept engine for this model, replaced if its pool is too small or its shapes differ."""
-    requests = [sample.request for job in jobs for sample in job.samples]
+    requests = requests_of(jobs)
     key = spec.config, spec.dtype, spec.layout
     kept = _engines.get(key)
     has_pool = kept is not None and bool(kept.replicas.runners)

@@ -9,12 +9,14 @@ from typing import Any
 
 from atom_jax.engine.job import Job
 from atom_jax.engine.loop import Engine
+from atom_jax.engine.probe_intake import cache_salt, probes_of, wire_together
 from atom_jax.models import Params
 from atom_jax.requests import (
     GuidedDecodingRequest,
     Request,
     SamplingParams,
     StructuredOutputsParams,
+    is_integer,
 )
 from atom_jax.sampling.controls import request_key
 from atom_jax.text.detokenizer import Decoder
@@ -56,6 +58,9 @@ class Intake:
     max_logprobs: int
     num_tokens: int  # that can be sampled
     seed: int
+    dtype: Any
+    one_host: bool
+    takes_priority: bool = False
     job_numbers: Iterator[int] = dataclasses.field(default_factory=itertools.count)
 
     @classmethod
@@ -66,6 +71,10 @@ class Intake:
             max_logprobs=engine.spec.max_logprobs,
             num_tokens=engine.spec.num_tokens,
             seed=int(engine.options.seed),
+            dtype=engine.spec.dtype,
+            one_host=engine.channel is None,
+            takes_priority=engine.options.scheduling_policy == "priority"
+            or callable(engine.options.scheduling_policy),
             job_numbers=job_numbers,
         )
 
@@ -94,18 +103,35 @@ class Intake:
             form = StructuredOutputsParams(json_object=True)
             self._grammar(SamplingParams(structured_outputs=form), "")
 
-    def jobs(self, prompts: Any, sampling: Any, guided: Any = None) -> list[Job]:
+    def jobs(
+        self, prompts: Any, sampling: Any, guided: Any = None, priority: Any = None
+    ) -> list[Job]:
         prompts = split_prompts(prompts)
         each = sampling_for_each(self.params, sampling, len(prompts))
         if guided is not None:
             guided = GuidedDecodingRequest(**guided) if isinstance(guided, Mapping) else guided
             each = [dataclasses.replace(options, guided_decoding=guided) for options in each]
-        return [
-            self.job(prompt, options, f"Prompt {index}")
+        priority = 0 if priority is None else priority
+        ranks = list(priority) if isinstance(priority, Iterable) else [priority] * len(prompts)
+        if len(ranks) != len(prompts):
+            raise ValueError(
+                f"There are {len(prompts)} prompts but {len(ranks)} priorities. Pass one each."
+            )
+        jobs = [
+            self.job(prompt, options, f"Prompt {index}", priority=ranks[index])
             for index, (prompt, options) in enumerate(zip(prompts, each, strict=True))
         ]
+        wire_together(jobs)
+        return jobs
 
-    def job(self, given: Any, options: SamplingParams, label: str, name: str | None = None) -> Job:
+    def job(
+        self,
+        given: Any,
+        options: SamplingParams,
+        label: str,
+        name: str | None = None,
+        priority: int = 0,
+    ) -> Job:
         tokenizer, vocab_size = self.params.tokenizer, self.params.config.vocab_size
         prompt = parse_prompt(given, tokenizer, vocab_size, label)
         max_tokens = self._max_tokens(len(prompt.token_ids), options, label)
@@ -115,6 +141,14 @@ class Intake:
         self._check_options(options, stop_ids, label)
         decoder = self.decoder if options.detokenize else None
         grammar = self._grammar(options, label)
+        self._check_priority(priority, label)
+        probes = probes_of(options, self.params.config, self.dtype, label)
+        if probes and not self.one_host:
+            raise ValueError(
+                f"{label}: captures, interventions and logits processors cannot reach other hosts. "
+                "Run the model on one."
+            )
+        salt = cache_salt(probes)
 
         number = next(self.job_numbers)
         address = (self.seed, number) if options.seed is None else (options.seed,)
@@ -125,12 +159,25 @@ class Intake:
                 max_tokens=max_tokens,
                 stop_token_ids=stop_ids,
                 scores_prompt=options.prompt_logprobs is not None and index == 0,
+                captures_prompt=bool(options.capture) and index == 0,
+                priority=int(priority),
+                cache_salt=salt,
                 sampling=options,
                 key=request_key(address, index),
+                probes=probes,
             )
             for index in range(options.n)
         ]
         return Job(str(number) if name is None else name, prompt, requests, decoder, grammar)
+
+    def _check_priority(self, priority: Any, label: str) -> None:
+        if not is_integer(priority):
+            raise TypeError(f"{label}: priority must be an integer; got {priority!r:.60}")
+        if priority and not self.takes_priority:
+            raise ValueError(
+                f"{label} has a priority, which this engine would not heed. Start it with "
+                "scheduling_policy='priority'."
+            )
 
     def _max_tokens(self, length: int, options: SamplingParams, label: str) -> int:
         room = self.max_model_len - length

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from jaxtyping import Int
 
+from atom_jax.engine.activations import Activations
 from atom_jax.outputs import CompletionOutput, FinishReason, Logprob, RequestMetrics, RequestOutput
 from atom_jax.requests import Request
 from atom_jax.runner import RowLogprobs
@@ -15,7 +16,7 @@ from atom_jax.text.prompts import Prompt
 
 NOT_FINITE = (
     "The model's logits were not finite. In float16 that is overflow: use dtype='bfloat16' or "
-    "'float32'. Otherwise look for NaN or infinity in the weights."
+    "'float32'. Otherwise look for NaN or infinity in the weights, or from your own functions."
 )
 
 
@@ -37,6 +38,8 @@ class Job:
         self._prompt_token_ids: list[int] | None = None  # one list for all its snapshots
         self.updates: dict[Job, None] = {}
         self.samples = [Sample(self, request) for request in requests]
+        for sample in self.samples if self.options.capture else ():
+            sample.activations = Activations(sample.request, self.samples[0].activations)
         self.prompt_logprobs: list[dict[int, Logprob] | None] = [None]
         self.num_cached_tokens: int | None = None
         self.arrival_time, self._started = time.time(), time.perf_counter()
@@ -105,6 +108,7 @@ class Sample:
         self.token_ids: list[int] = []
         self.logprobs: list[dict[int, Logprob]] = []
         self.finish_reason: FinishReason | None = None
+        self.activations: Activations | None = None
         self._num_whole = 0  # tokens that `advance` saw through to its end
         self.roll_back()
 
@@ -159,8 +163,10 @@ class Sample:
             text = self.detokenizer.text if self.finish_reason else self.detokenizer.settled_text
         if self.job.options.logprobs is not None:
             logprobs, total = list(self.logprobs), self._total
+        captured = self.activations.output(len(self.token_ids)) if self.activations else None
+        reasons = self.finish_reason, self.stop_reason
         return CompletionOutput(
-            index, text, list(self.token_ids), total, logprobs, self.finish_reason, self.stop_reason
+            index, text, list(self.token_ids), total, logprobs, *reasons, captured
         )
 
 

@@ -8,17 +8,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from atom_jax.checkpoints import open_model
-from atom_jax.config import LoadOptions, parse_options
+from atom_jax.config import LoadOptions, check_switches, parse_options
 from atom_jax.engine import hosts, setup
 from atom_jax.engine.intake import Intake, default_sampling, sampling_for_each
 from atom_jax.engine.job import Job
-from atom_jax.engine.loop import Engine, reclaim_idle_pools
+from atom_jax.engine.loop import UPDATED, Engine, reclaim_idle_pools
 from atom_jax.engine.offline import run_jobs
 from atom_jax.models import Params
 from atom_jax.models.quantizing import cast
 from atom_jax.models.sharded import placed
+from atom_jax.models.updating import in_place_of
 from atom_jax.outputs import RequestOutput
 from atom_jax.requests import GuidedDecodingRequest, SamplingParams
+from atom_jax.scheduler import policy_of
 from atom_jax.startup import quick_garbage_collection
 from atom_jax.text.chat import render_chat, split_conversations
 
@@ -37,6 +39,7 @@ def start_engine(
             "These Params are loaded already, so of the loading options only dtype applies. "
             "Pass the others to atom_jax.load, or use atom_jax.quantize."
         )
+    policy_of(running.scheduling_policy)  # a wrong one is refused before the weights are read
     hosts.join(cluster)
     reclaim_idle_pools()  # before the weights need the room
     if isinstance(model, Params):
@@ -134,6 +137,7 @@ class LLMEngine:
         *,
         prompt_token_ids: Any = None,
         guided_options_request: GuidedDecodingRequest | Mapping[str, Any] | None = None,
+        priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Complete one prompt or many, as text or token ids. Results are in the same order."""
         if (prompts is None) == (prompt_token_ids is None):
@@ -141,7 +145,7 @@ class LLMEngine:
         prompts = prompt_token_ids if prompts is None else prompts
 
         def work() -> list[RequestOutput]:
-            jobs = self._intake().jobs(prompts, sampling_params, guided_options_request)
+            jobs = self._intake().jobs(prompts, sampling_params, guided_options_request, priority)
             return run_jobs(self._engine, jobs, use_tqdm)
 
         return self._engine.together(work)
@@ -150,8 +154,25 @@ class LLMEngine:
         """On any host but the first: run the first one's steps, until it closes its engine."""
         if not self._engine.follows:
             raise RuntimeError("This host takes the requests. Only the others can follow.")
-        while not isinstance(self._engine.follow(), hosts.HostLostError):
-            pass
+        while not isinstance(shared := self._engine.follow(), hosts.HostLostError):
+            if shared == UPDATED:
+                assert self._engine.channel is not None
+                self._engine.channel.link.fail(
+                    "The first host called update_params. Every host must, so none can follow."
+                )
+
+    def update_params(self, params: Params, *, copy: bool = False, recompute: bool = False) -> None:
+        """Use these weights from the next step on, and forget the cached prefixes.
+
+        They are resharded and cast as the engine's are. The others are shared, unless `copy`.
+        Running requests keep their keys and values, unless `recompute`.
+        """
+        check_switches(copy=copy, recompute=recompute)
+        engine, current = self._open()
+        updated = in_place_of(current, params, copy)
+        with engine.lock:
+            engine.update_weights(updated.weights, recompute)
+            self._parts = engine, updated
 
     def _check_leads(self) -> None:
         if self._engine.follows:
@@ -184,7 +205,12 @@ class LLMEngine:
         return self.generate(prompts, sampling_params, use_tqdm)
 
     def add_request(
-        self, request_id: str, prompt: Any, params: SamplingParams | None = None
+        self,
+        request_id: str,
+        prompt: Any,
+        params: SamplingParams | None = None,
+        *,
+        priority: int = 0,
     ) -> None:
         """Queue one prompt for `step`."""
         self._check_leads()
@@ -194,7 +220,8 @@ class LLMEngine:
                     f"Request {request_id!r} is still running. Use another id, or abort it first."
                 )
             (options,) = sampling_for_each(self.params, params, 1)
-            job = self._intake().job(prompt, options, f"Request {request_id!r}", request_id)
+            label = f"Request {request_id!r}"
+            job = self._intake().job(prompt, options, label, request_id, priority)
             job.updates = self._updates
             self._engine.add([job])
             self._by_hand[request_id] = job

@@ -16,6 +16,7 @@ from jaxtyping import Int
 from atom_jax import scheduler
 from atom_jax.config import EngineOptions
 from atom_jax.engine import hosts, setup
+from atom_jax.engine.activations import Captured
 from atom_jax.engine.job import Job, Sample, grammar_masks
 from atom_jax.engine.replicas import Masks, Replicas
 from atom_jax.engine.routing import Router
@@ -28,6 +29,13 @@ from atom_jax.startup import enable_compile_cache, quick_garbage_collection
 logger = logging.getLogger("atom_jax")
 
 _engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+
+
+UPDATED = "the weights were updated"  # what the first host then tells the others
+
+
+class WeightsDonatedError(RuntimeError):
+    """The engine goes on once it is given other weights."""
 
 
 def reclaim_idle_pools() -> None:
@@ -56,7 +64,8 @@ class Engine:
             setup.check_hosts_agree(spec, options, weights)
             self.channel = hosts.Channel()
         self.num_pages, self.max_model_len = setup.size_pool(spec, options, weights)
-        self.policy = scheduler.first_come
+        self.policy = scheduler.policy_of(options.scheduling_policy)
+        self.reorders = options.reorder_offline and self.policy is scheduler.first_come
         self.replicas = Replicas(spec, self._scheduler_config(), self.channel)
         self.weights = weights
         self._router = Router(spec.layout.replicas)
@@ -224,8 +233,23 @@ class Engine:
     def reset_prefix_cache(self) -> bool:
         with self.lock:
             if not self.busy and not self.follows:
-                self.replicas.reset(self.policy)
+                self.replicas.reset()
             return not self.busy
+
+    def update_weights(self, weights: Weights, recompute: bool) -> None:
+        """Every token that is taken in after this was drawn with them. Every host must call it."""
+
+        def leave_the_old() -> str:
+            with self._changing():
+                for index in range(len(self.replicas.runners)):
+                    self._take_in(index, leaving=0)
+                self.replicas.new_epoch(recompute)
+            return UPDATED
+
+        with self.lock:
+            if self.channel is not None or (self.replicas.runners and not self._cut_short):
+                self.together(leave_the_old)  # otherwise the pool is yet to be built, empty
+            self.weights = weights
 
     def together(self, work: Callable[[], Any]) -> Any:
         """The first host does `work`. The others run its steps, and get its result or its error."""
@@ -257,14 +281,27 @@ class Engine:
         """Launch on each replica, then take in the launch before while the devices are busy."""
         replicas = self.replicas
         with self.lock, self._changing():
-            latest = []
-            for index, runner in enumerate(replicas.runners):
-                runner.on_new_bucket = on_compile
-                latest.append(replicas.launch(index, paced, masks=self._masks))
-            for index, count in enumerate(latest):
-                self._take_in(index, leaving=count if self.options.async_scheduling else 0)
+            with jax.profiler.TraceAnnotation("schedule and launch"):
+                latest = [self._launch(i, on_compile, paced) for i in range(len(replicas.runners))]
+            with jax.profiler.TraceAnnotation("wait and commit"):
+                for index, count in enumerate(latest):
+                    self._take_in(index, leaving=count if self.options.async_scheduling else 0)
             if not self.busy:
                 replicas.forget_in_flight()  # they ran only for requests that have ended
+
+    def _launch(self, index: int, on_compile: Callable[[], object], paced: bool) -> int:
+        self.replicas.runners[index].on_new_bucket = on_compile
+        try:
+            return self.replicas.launch(index, paced, masks=self._masks)
+        except (RuntimeError, ValueError) as error:
+            for path, leaf in jax.tree.leaves_with_path(self.weights):
+                if leaf.is_deleted():
+                    raise WeightsDonatedError(
+                        f"The engine shares its weights with the Params that it was given, and "
+                        f"weights{jax.tree_util.keystr(path)} has since been donated or deleted. "
+                        "Call update_params with the new ones: with copy=True, if they too will be."
+                    ) from error
+            raise
 
     def _masks(
         self, index: int, plan: scheduler.Plan, has_grammar: Int[np.ndarray, " rows"]
@@ -281,8 +318,18 @@ class Engine:
         while len(self.replicas.in_flight[index]) > leaving:
             self._commit(index)
 
+    def _keep_activations(self, index: int, captured: Captured) -> None:
+        plan, lengths = self.replicas.in_flight[index][0].plan, self.replicas.states[index].lengths
+        ids, offsets = lengths.request_id[plan.slots], plan.counts.cumsum() - plan.counts
+        rows = np.stack([ids, offsets, plan.starts, plan.starts + plan.counts], axis=1)
+        for request_id, *span in rows[lengths.ticket[plan.slots] == plan.tickets].tolist():
+            if activations := self._samples[request_id].activations:
+                activations.write(captured, *span)
+
     def _commit(self, index: int) -> None:
-        tokens, logprobs, prompt_logprobs = self.replicas.read(index)
+        tokens, logprobs, prompt_logprobs, captured = self.replicas.read(index)
+        if captured:
+            self._keep_activations(index, captured)
         plan, events = self.replicas.commit(index, tokens)
         samples, now, totals = self._samples, time.perf_counter(), self.totals
         totals["generated"] += len(events.tokens)

@@ -4,9 +4,10 @@ import time
 
 from atom_jax.engine.job import Job
 from atom_jax.engine.loop import Engine
-from atom_jax.engine.planning import can_pace, first_step_and_rest, longest_first
-from atom_jax.outputs import RequestOutput
+from atom_jax.engine.planning import can_pace, first_step_and_rest, longest_first, requests_of
+from atom_jax.outputs import RequestOutput, RequestOutputs
 from atom_jax.progress import progress_bar
+from atom_jax.scheduler import first_come
 
 _REDRAW_SECONDS = 0.1
 
@@ -22,10 +23,11 @@ def run_jobs(engine: Engine, jobs: list[Job], use_tqdm: bool) -> list[RequestOut
     style = {"unit": "prompt", "miniters": 0, "smoothing": 0}
     with progress_bar("Generating", len(jobs), show=use_tqdm, **style) as bar:
         try:
-            reorder = engine.options.reorder_offline
-            first, rest = first_step_and_rest(longest_first(jobs) if reorder else jobs, engine.spec)
+            first, rest = longest_first(jobs) if engine.reorders else jobs, list[Job]()
+            if engine.policy is first_come:  # any other must see them all
+                first, rest = first_step_and_rest(first, engine.spec)
             engine.add(first)
-            paced = reorder and can_pace(jobs, engine.spec, engine.num_pages)
+            paced = engine.reorders and can_pace(requests_of(jobs), engine.spec, engine.num_pages)
             tokens: dict[Job, int] = {}
             while unfinished:
                 with engine.lock:
@@ -48,4 +50,4 @@ def run_jobs(engine: Engine, jobs: list[Job], use_tqdm: bool) -> list[RequestOut
         except BaseException:
             engine.abort(jobs)
             raise
-    return [job.output() for job in jobs]
+    return RequestOutputs(job.output() for job in jobs)

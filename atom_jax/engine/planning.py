@@ -5,6 +5,7 @@ The scheduler is pure, so a step that fits badly is simply planned again from th
 
 import bisect
 import itertools
+from collections.abc import Iterable, Sequence
 
 from atom_jax import scheduler
 from atom_jax.engine.job import Job
@@ -33,23 +34,26 @@ def first_step_and_rest(jobs: list[Job], spec: RunnerSpec) -> tuple[list[Job], l
     return jobs[:count], jobs[count:]
 
 
-def can_pace(jobs: list[Job], spec: RunnerSpec, num_pages: int) -> bool:
+def requests_of(jobs: Iterable[Job]) -> list[Request]:
+    return [sample.request for job in jobs for sample in job.samples]
+
+
+def can_pace(requests: Sequence[Request], spec: RunnerSpec, num_pages: int) -> bool:
     """Paced requests end together, so all of them must fit at once."""
-    requests = [sample.request for job in jobs for sample in job.samples]
     pages = sum((len(r.prompt) + r.max_tokens) // spec.page_size + 1 for r in requests)
     return spec.fused and len(requests) <= spec.max_num_seqs and pages <= num_pages
 
 
-def _plan_step(state: State, runner: Runner, paced: bool) -> tuple[State, Plan]:
-    if not (runner.spec.fused and runner.spec.chunked):
+def plan_step(state: State, spec: RunnerSpec, paced: bool) -> tuple[State, Plan]:
+    if not (spec.fused and spec.chunked):
         return scheduler.schedule(state)
     if paced and scheduler.prefill_can_wait(state):
         return scheduler.schedule(state, FREE_TOKENS)
     after, plan = scheduler.schedule(state)
-    tokens, bucket = plan.num_tokens, runner.bucket_for(plan)
+    tokens, bucket = plan.num_tokens, spec.bucket_of(plan)
     if bucket.row_ends_only and any(chunk.targets for chunk in plan.chunks):
         return scheduler.schedule(state, EFFICIENT_TOKENS)
-    below = max((size for size in runner.spec.token_counts if size < tokens), default=0)
+    below = max((size for size in spec.token_counts if size < tokens), default=0)
     # An emptier step is cut to the bucket below, the sooner the more efficient that one is.
     least_fill = 0.9 if below >= EFFICIENT_TOKENS else 0.8
     if below >= 2 * max(FREE_TOKENS, plan.num_decodes) and tokens < least_fill * bucket.tokens:
@@ -59,7 +63,7 @@ def _plan_step(state: State, runner: Runner, paced: bool) -> tuple[State, Plan]:
 
 def plan_launch(state: State, runner: Runner, paced: bool) -> tuple[State, list[Plan]]:
     """No step, one, or a burst. If `paced`, prompts that can wait ride in memory-bound steps."""
-    state, first = _plan_step(state, runner, paced)
+    state, first = plan_step(state, runner.spec, paced)
     if not first.num_rows:
         return state, []
     if not state.num_waiting and runner.can_burst(first):

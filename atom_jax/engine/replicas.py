@@ -7,8 +7,9 @@ order make the same plans everywhere.
 import collections
 import dataclasses
 import functools
+import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 from jaxtyping import Int
@@ -25,6 +26,18 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 Masks = Int[np.ndarray, "rows words"] | None
 Rows = Int[np.ndarray, " rows"]
 MakeMasks = Callable[[int, scheduler.Plan, Rows], Masks]
+
+
+class Entry(NamedTuple):
+    """A call of the scheduler: `function(state, *arguments)`."""
+
+    time: float
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+
+
+def _restart(state: scheduler.State, config: scheduler.SchedulerConfig) -> scheduler.State:
+    return scheduler.new_state(config)
 
 
 def _on_every_host(method: Method) -> Method:
@@ -53,30 +66,51 @@ class Replicas:
         self.spec, self.channel = spec, channel
         self.runners: list[Runner] = []  # none while there is no pool
         self.weights: Sequence[Sequence[Weights]] = ()  # by replica and stage
+        self.journals: dict[int, list[Entry]] = {}  # of the replicas that are being recorded
         self.clear(config)
 
     def clear(self, config: scheduler.SchedulerConfig) -> None:
         self.states = [scheduler.new_state(config)] * self.spec.layout.replicas
         self.in_flight = [collections.deque[Launched]() for _ in self.states]
+        for index in self.journals:
+            self._note(index, _restart, config)
+
+    def _note(self, index: int, function: Callable[..., Any], *arguments: Any) -> None:
+        if index in self.journals:
+            self.journals[index].append(Entry(time.perf_counter(), function, arguments))
+
+    def _apply(self, index: int, function: Callable[..., Any], *arguments: Any) -> Any:
+        result = function(self.states[index], *arguments)
+        self._note(index, function, *arguments)
+        return result
 
     @_on_every_host
-    def reset(self, policy: scheduler.Policy) -> None:
-        self.clear(dataclasses.replace(self.states[0].config, policy=policy))
+    def reset(self, policy: scheduler.Policy | None = None) -> None:
+        config = self.states[0].config
+        self.clear(dataclasses.replace(config, policy=policy or config.policy))
+
+    @_on_every_host
+    def new_epoch(self, recompute: bool) -> None:
+        for index in range(len(self.states)):
+            self.states[index] = self._apply(index, scheduler.new_epoch, recompute)
 
     def add(self, index: int, request: Request, generated: Sequence[int]) -> None:
         if self.channel is not None and self.channel.leads:
             self.channel.send(("add", index, _portable(request), generated))
-        self.states[index] = scheduler.add(self.states[index], request, generated)
+        self.states[index] = self._apply(index, scheduler.add, request, tuple(generated))
 
     @_on_every_host
     def finish(self, index: int, request_id: int, reason: FinishReason) -> None:
-        self.states[index], _ = scheduler.finish(self.states[index], request_id, reason)
+        self.states[index], _ = self._apply(index, scheduler.finish, request_id, reason)
 
     @_on_every_host
     def launch(self, index: int, paced: bool, *, masks: MakeMasks | None = None) -> int:
         """Start a step, a burst, or a pipeline's batches. Returns how many are to be committed."""
         runner, weights = self.runners[index], self.weights[index]
         self.states[index], plans = plan_launch(self.states[index], runner, paced)
+        # Held to the tokens that it came to, a step is planned as it was. An empty one may preempt.
+        for tokens in [plan.num_tokens for plan in plans] or [0]:
+            self._note(index, scheduler.schedule, tokens)
 
         def masks_for(plan: scheduler.Plan, has_grammar: Rows) -> Masks:
             if not has_grammar.any():
@@ -106,7 +140,7 @@ class Replicas:
     @_on_every_host
     def commit(self, index: int, tokens: Rows) -> tuple[scheduler.Plan, scheduler.Events]:
         plan = self.in_flight[index].popleft().plan
-        self.states[index], events = scheduler.commit(self.states[index], plan, tokens)
+        self.states[index], events = self._apply(index, scheduler.commit, plan, tokens)
         return plan, events
 
     @_on_every_host

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from atom_jax.requests import Request
 from atom_jax.scheduler import State
-from atom_jax.scheduler.pages import extend_hashes
+from atom_jax.scheduler.pages import extend_hashes, salt_of
 
 _LIKELY_OUTPUT = 256  # `max_tokens` is often far above what is generated
 # A prefix that is computed twice also takes its pages twice, so it is worth this much imbalance.
@@ -27,7 +27,8 @@ class Router:
             return 0
         config, prompt = states[0].config, request.prompt
         shareable = prompt[:-1] if config.enable_prefix_caching else ()
-        hashes = extend_hashes((), shareable, config.page_size)
+        salt = salt_of(states[0].epoch, request.cache_salt)
+        hashes = extend_hashes((), shareable, config.page_size, salt)
 
         def uncached(index: int) -> int:
             expected, cached = self._expected[index], states[index].pool.page_of

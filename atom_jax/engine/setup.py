@@ -82,6 +82,8 @@ def check_hosts_agree(spec: RunnerSpec, options: EngineOptions, weights: Weights
     del facts["seed"], facts["reorder_offline"]  # only the first host uses them
     facts |= {"tokenizer": spec.num_tokens, "JAX version": jax.__version__}
     facts |= {"quantization": paths.forms_of(weights)}
+    if callable(policy := options.scheduling_policy):  # its repr holds an address
+        facts["scheduling_policy"] = getattr(policy, "__qualname__", type(policy).__qualname__)
     first, *others = hosts.from_all({name: repr(value) for name, value in facts.items()})
     for rank, theirs in enumerate(others, 1):
         if differing := [name for name in first if first[name] != theirs.get(name)]:

@@ -53,6 +53,7 @@ ENGINE: Table = {
     "enable_command_buffers": (bool, "launch the forward pass as a CUDA graph (on)"),
     "num_scheduler_steps": (int, "decode steps in one launch, when few run and none waits"),
     "reorder_offline": (bool, "start the longest requests first, and pace the others (on)"),
+    "scheduling_policy": (str, "fcfs, priority or longest-cached-prefix (fcfs)"),
     "enforce_eager": (bool, "compile each bucket at first use instead of at start-up"),
     "level": (int, "0 is the same as --enforce-eager"),
     **PARALLEL,

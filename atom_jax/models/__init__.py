@@ -2,7 +2,7 @@
 
 from atom_jax.models.config import ExpertsConfig, GenerationDefaults, LayerConfig, ModelConfig
 from atom_jax.models.families import register_model
-from atom_jax.models.params import Params, forward
+from atom_jax.models.params import Params, forward, unembed
 from atom_jax.models.quantizing import dequantize, quantize
 from atom_jax.models.rope import Rope
 from atom_jax.models.sharded import shard
@@ -19,4 +19,5 @@ __all__ = [
     "quantize",
     "register_model",
     "shard",
+    "unembed",
 ]

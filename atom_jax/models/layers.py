@@ -3,6 +3,7 @@
 They are built with shapes and logical axis names only; `transformer.bind` supplies the values.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from atom_jax.kernels.linear import ACTIVATIONS
 from atom_jax.kernels.rope_cache import Heads, Rotation
 from atom_jax.models.config import ModelConfig
 from atom_jax.models.ops import Ops
+from atom_jax.models.taps import Tapping
 
 Hidden = Float[Array, "... embed"]
 Axis = tuple[str | None, int]  # logical name and size
@@ -100,9 +102,9 @@ class Attention(nnx.Module):
         return Heads(self.head_norms(fused) if self.head_norms else fused, rotation, norms)
 
     def merge(
-        self, attended: Float[Array, "... kv_heads group dim"], x: Hidden, ops: Ops
+        self, attended: Float[Array, "... kv_heads group dim"], ops: Ops, residual: Hidden | None
     ) -> Hidden:
-        return self.out(attended.reshape(*x.shape[:-1], -1), ops, residual=x)
+        return self.out(attended.reshape(*attended.shape[:-3], -1), ops, residual=residual)
 
 
 def _activation(config: ModelConfig) -> str:
@@ -127,7 +129,9 @@ class Mlp(nnx.Module):
         self.up = Linear(embed, *_halves(config), inner, bias=config.mlp_bias)
         self.down = Linear(inner, embed, bias=config.mlp_bias)
 
-    def __call__(self, x: Hidden, before: norm.Norm | None, residual: Hidden, ops: Ops) -> Hidden:
+    def __call__(
+        self, x: Hidden, before: norm.Norm | None, ops: Ops, residual: Hidden | None
+    ) -> Hidden:
         inner = self.up(x, ops, norm=before, activation=self.activation, gated=self.gated)
         return self.down(inner, ops, residual=residual)
 
@@ -144,17 +148,24 @@ class Experts(nnx.Module):
         self.up = Linear(embed, each, *_halves(config), inner, bias=False)
         self.down = Linear(inner, each, embed, bias=False)
 
-    def __call__(self, x: Hidden, before: norm.Norm | None, residual: Hidden, ops: Ops) -> Hidden:
-        x = (x if before is None else before(x)).reshape(-1, x.shape[-1])
-        scores = self.router(x, ops, out_dtype=jnp.dtype("float32"))
-        given = x, scores, self._route, self.up.matrix, self.down.matrix
-        mixed = ops.mixture(*given, activation=self.activation, gated=self.gated)
-        return residual + mixed.reshape(residual.shape)
+    def __call__(
+        self, x: Hidden, before: norm.Norm | None, ops: Ops, residual: Hidden | None, tap: Tapping
+    ) -> Hidden:
+        flat = (x if before is None else before(x)).reshape(-1, x.shape[-1])
+        scores, chosen = tap("router", self.router(flat, ops, out_dtype=jnp.dtype("float32"))), None
+        if tap.wants("experts"):
+            chosen = tap("experts", self._route(scores, None)[1]).clip(0, self.routing.total - 1)
+        given = flat, (scores, chosen), self._route, self.up.matrix, self.down.matrix
+        mixed = ops.mixture(*given, activation=self.activation, gated=self.gated).reshape(x.shape)
+        return mixed if residual is None else residual + mixed
 
     def _route(
-        self, scores: Float[Array, "tokens experts"]
+        self, scores: Float[Array, "tokens experts"], chosen: Int[Array, "tokens choices"] | None
     ) -> tuple[Float[Array, "tokens choices"], Int[Array, "tokens choices"]]:
-        shares, chosen = jax.lax.top_k(jax.nn.softmax(scores), self.routing.chosen)
+        if chosen is None:
+            shares, chosen = jax.lax.top_k(jax.nn.softmax(scores), self.routing.chosen)
+        else:
+            shares = jnp.take_along_axis(jax.nn.softmax(scores), chosen, 1)
         return shares / shares.sum(1, keepdims=True) if self.routing.renormalise else shares, chosen
 
 
@@ -173,6 +184,7 @@ class Block(nnx.Module):
         rotation: Rotation | None,
         attend: Attend,
         ops: Ops,
+        tap: Tapping,
         only: Int[Array, " wanted"] | None = None,
     ) -> tuple[Hidden, Array | None]:
         """Each half adds its result to `x`. `only` picks the tokens to return."""
@@ -183,10 +195,14 @@ class Block(nnx.Module):
             attended, cache = attend(heads)
             if only is not None:
                 x, attended = x[only], attended[only]
-            merged = self.attention.merge(attended, x, ops)
+            merge = functools.partial(self.attention.merge, attended, ops)
+            merged = tap.added("attention", merge, x)
         with jax.named_scope("mlp" if self.mlp else "experts"):
-            mlp: Any = self.mlp or self.experts
+            mlp: Any = functools.partial(self.experts, tap=tap) if self.experts else self.mlp
             if post:
                 merged = first(merged)
-                return second(mlp(merged, None, merged, ops)), cache
-            return mlp(merged if self.kind == "pre-norm" else x, second, merged, ops), cache
+                x = second(tap.added("mlp", functools.partial(mlp, merged, None, ops), merged))
+            else:
+                read = merged if self.kind == "pre-norm" else x
+                x = tap.added("mlp", functools.partial(mlp, read, second, ops), merged)
+        return tap("residual", x), cache

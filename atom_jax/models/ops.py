@@ -94,13 +94,13 @@ class Ops:
     def mixture(
         self,
         x: Float[Array, "tokens embed"],
-        scores: Float[Array, "tokens experts"],
-        route: Callable[[Array], tuple[Array, Array]],
+        by_token: tuple[Array | None, ...],
+        route: Callable[..., tuple[Array, Array]],
         up: Float[Array, "experts *halves mlp embed"] | Quantized,
         down: Float[Array, "experts embed mlp"] | Quantized,
         **after: Any,
     ) -> Float[Array, "tokens embed"]:
-        """The sum of each token's experts, with the shares and choices that `route` gives.
+        """The sum of each token's experts, with the shares and choices of `route(*by_token)`.
 
         A device runs its own experts, or its part of each, on all the tokens that chose them.
         """
@@ -111,8 +111,8 @@ class Ops:
         kept = tuple(name for name in tokens if name not in summed)
         scattered = tuple(name for name in tokens if name in summed)
 
-        def local(x: Array, scores: Array, up: Matrix, down: Matrix) -> Array:
-            shares, chosen = route(scores)
+        def local(x: Array, by_token: Any, up: Matrix, down: Matrix) -> Array:
+            shares, chosen = route(*by_token)
             if each:
                 chosen -= lax.axis_index(each) * up.shape[0]
             hidden = run(x[:, None], up, chosen, **after)
@@ -122,7 +122,7 @@ class Ops:
         halves = [()] * after["gated"]
         matrices = _matrix_spec(up, each, *halves, inner, ()), _matrix_spec(down, each, (), inner)
         given, result = (_spec(kept), _spec(kept), *matrices), _spec(kept + scattered)
-        return split.on_shards(local, given, result)(x, scores, up, down)
+        return split.on_shards(local, given, result)(x, by_token, up, down)
 
     def lookup(
         self, table: Float[Array, "entries embed"], axes: Axes, ids: Int[Array, "..."]

@@ -1,17 +1,22 @@
 """`Params`: a model's weights as a pytree that knows which model it is."""
 
+import collections
 import dataclasses
+import functools
 import math
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from atom_jax import display
 from atom_jax.models import paths, transformer
 from atom_jax.models.attending import Dense
 from atom_jax.models.config import GenerationDefaults, ModelConfig
+from atom_jax.models.layers import Hidden
 from atom_jax.models.transformer import Weights
 from atom_jax.sharding import Layout
 
@@ -71,29 +76,76 @@ class Params:
         kinds = paths.kinds_in(paths.forms_of(self.weights))
         return f"Params({summary}, {count:,} {' and '.join([*kinds, str(self.dtype)])} weights)"
 
+    def _repr_html_(self) -> str | None:
+        """A row for each weight, with alike layers together."""
+        if not all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(self.weights)):
+            return None
+        axes, sizes = paths.layout_of(self.config), collections.defaultdict(list)
+        for path, weight in paths.by_path(self.weights).items():
+            leaves = jax.tree.leaves(weight)
+            name = paths.dotted(("layers", "*", *path[2:]) if path[0] == "layers" else path)
+            names = ", ".join(axis or "-" for axis in axes.get(path, ((), ()))[1])
+            split = getattr(getattr(leaves[0], "sharding", None), "spec", ())
+            over = ", ".join("+".join(jax.tree.leaves(part)) or "-" for part in split)
+            row = name, list(weight.shape), names, getattr(weight, "kind", leaves[0].dtype), over
+            sizes[tuple(map(str, row))].append(sum(x.size * x.dtype.itemsize for x in leaves))
+        rows = [(*row, len(each), f"{sum(each) / 2**20:,.1f}") for row, each in sizes.items()]
+        header = "Weight", "Shape", "Axes", "Type", "Split over", "Count", "MiB"
+        place = f" on {self.layout}" if self.layout and self.layout.mesh else ""
+        return display.table(f"{self!r}{place}", header, rows)
+
 
 def forward(
     params: Params, tokens: Int[ArrayLike, "batch tokens"]
 ) -> Float[Array, "batch tokens vocab"]:
     """Logits at every position, from the engine's own layers with no cache. Pad on the right."""
-    leaves = [leaf for leaf in jax.tree.leaves(params) if not isinstance(leaf, jax.core.Tracer)]
-    if len({frozenset(leaf.sharding.device_set) for leaf in leaves if _is_placed(leaf)}) > 1:
-        raise ValueError(
-            "forward is one program, but these weights lie on different devices, as a pipeline's "
-            "do. Lay them out without stages: atom_jax.shard(params, tensor_parallel_size=...)."
-        )
+    check_one_program(params)
     return _forward(params, tokens)
 
 
-def _is_placed(leaf: Any) -> bool:
-    return getattr(leaf, "committed", False)
+def unembed(params: Params, residual: Float[ArrayLike, "... embed"]) -> Float[Array, "... vocab"]:
+    """The logits that the model would give if this were its last layer's output: the logit lens."""
+    x = jnp.asarray(residual, params.dtype)
+    if x.shape[-1:] != (params.config.hidden_size,):
+        raise ValueError(
+            f"residual must be [..., {params.config.hidden_size}]; got shape {x.shape}"
+        )
+    check_one_program(params)
+    return _unembed(params, x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1)
+
+
+def check_one_program(params: Params) -> None:
+    if not isinstance(params, Params):
+        raise TypeError(f"Expected the Params from atom_jax.load; got {type(params).__name__}.")
+    leaves = [leaf for leaf in jax.tree.leaves(params) if not isinstance(leaf, jax.core.Tracer)]
+    placed = [leaf for leaf in leaves if getattr(leaf, "committed", False)]
+    if len({frozenset(leaf.sharding.device_set) for leaf in placed}) > 1:
+        raise ValueError(
+            "This runs as one program, but the weights lie on different devices, as a pipeline's "
+            "do. Lay them out without stages: atom_jax.shard(params, tensor_parallel_size=...)."
+        )
 
 
 @jax.jit
 def _forward(
     params: Params, tokens: Int[ArrayLike, "batch tokens"]
 ) -> Float[Array, "batch tokens vocab"]:
-    config, weights, tokens = params.config, params.weights, jnp.asarray(tokens)
+    return _unembed(params, final_hidden(params, jnp.asarray(tokens)))
+
+
+@jax.jit
+def _unembed(params: Params, x: Hidden) -> Float[Array, "... vocab"]:
+    return transformer.head(params.config, params.weights, x, Dense.ops)
+
+
+def _rematerialised(layer: Callable[..., Any], *arrays: Any, **static: Any) -> Any:
+    return jax.checkpoint(functools.partial(layer, **static))(*arrays)
+
+
+def final_hidden(
+    params: Params, tokens: Int[Array, "batch tokens"], remat: bool = False
+) -> Float[Array, "batch tokens embed"]:
+    config, weights = params.config, params.weights
     if tokens.ndim != 2 or tokens.shape[1] > config.context_length:
         raise ValueError(
             f"tokens must be [batch, at most {config.context_length}]; got shape {tokens.shape}"
@@ -101,5 +153,5 @@ def _forward(
     positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
     x = transformer.embed(config, weights, tokens, positions, Dense.ops)
     rotation, attending = transformer.rotation_at(config, positions), Dense(config.kv_copies)
-    x, _ = transformer.run_layers(config, weights, x, rotation, attending)
-    return transformer.head(config, weights, x, attending.ops)
+    call = _rematerialised if remat else operator.call
+    return transformer.run_layers(config, weights, x, rotation, attending, call=call)[0]

@@ -40,7 +40,7 @@ def shard(
 
 def placed(params: Params, options: ParallelOptions) -> Params:
     """Check the tree, and put each leaf where it belongs; those already there are not copied."""
-    _check(params)
+    check_params(params)
     layout, old = _layout(params, options), params.config
     new = placing.fitted(old, layout)
 
@@ -50,7 +50,7 @@ def placed(params: Params, options: ParallelOptions) -> Params:
     return dataclasses.replace(params, weights=weights, config=new, layout=layout)
 
 
-def _check(params: Params) -> None:
+def check_params(params: Params) -> None:
     if not isinstance(params, Params):
         raise TypeError(f"Expected the Params from atom_jax.load; got {type(params).__name__}.")
     forms = paths.forms_of(params.weights)

@@ -6,7 +6,7 @@ only while a function is traced, so no step walks a Flax graph.
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -20,6 +20,8 @@ from atom_jax.models.config import LayerConfig, ModelConfig
 from atom_jax.models.ends import Embed, Head
 from atom_jax.models.layers import Block, Hidden
 from atom_jax.models.ops import Ops
+from atom_jax.models.taps import Rows, Tapping, Taps
+from atom_jax.probes import Site
 
 Weights = dict[str, Any]
 Part = TypeVar("Part", Embed, Block, Head)
@@ -71,13 +73,15 @@ def _layer(
     attending: Any,
     cache: Array | None,
     only: Int[Array, " wanted"] | None,
+    taps: Taps,
     *,
     config: ModelConfig,
     layer: LayerConfig,
-) -> tuple[Hidden, Array | None]:
+) -> tuple[Hidden, Array | None, dict[str, Rows]]:
     slopes = jnp.array(config.alibi).reshape(-1, config.group) if config.alibi else None
     attend = functools.partial(attending, layer, slopes, cache)
-    return bind(Block, config, weights, layer.sparse)(x, rotation, attend, attending.ops, only)
+    block, tap = bind(Block, config, weights, layer.sparse), Tapping(taps)
+    return *block(x, rotation, attend, attending.ops, tap, only), tap.captured
 
 
 def run_layers(
@@ -90,20 +94,24 @@ def run_layers(
     layers: range | None = None,
     only: Int[Array, " wanted"] | None = None,
     call: Callable[..., Any] = operator.call,
-) -> tuple[Hidden, list[Array]]:
-    """Run `layers` (all by default), each through `call`.
+    taps: Mapping[int, Taps] | None = None,
+) -> tuple[Hidden, list[Array], dict[Site, Rows]]:
+    """Run `layers` (all by default), each through `call`. Also returns what the `taps` kept.
 
     `Paged` attending takes an array of pages for each layer, and donates it. With `only`, the
     result is for those tokens alone, which spares the others most of the last layer.
     """
-    updated = []
+    updated, captured = [], dict[Site, Rows]()
     layers = range(len(config.layers)) if layers is None else layers
     for i, index in enumerate(layers):
         arrays = weights["layers"][index], x, rotation, attending, caches[i] if caches else None
         wanted = only if index == layers[-1] else None
-        x, cache = call(_layer, *arrays, wanted, config=config, layer=config.layers[index])
+        own, layer = (taps or {}).get(index, Taps()), config.layers[index]
+        with jax.named_scope(f"layer_{index}"):
+            x, cache, kept = call(_layer, *arrays, wanted, own, config=config, layer=layer)
         updated.append(cache)
-    return x, updated
+        captured |= {(point, index): rows for point, rows in kept.items()}
+    return x, updated, captured
 
 
 def head(config: ModelConfig, weights: Weights, x: Hidden, ops: Ops) -> Float[Array, "... vocab"]:

@@ -3,7 +3,8 @@
 import html
 from collections.abc import Sequence
 
-_COLOURS = "#4477aa", "#ee7733", "#88ccaa"
+from atom_jax.display import COLOURS
+
 _DEVICE, _HEIGHT, _GAP, _MARGIN = 22, 110, 26, 70
 
 
@@ -18,7 +19,7 @@ def _box(x: float, y: float, width: float, height: float, fill: str, line: str =
 
 
 def _svg(width: float, height: float, legend: Sequence[str], marks: list[str]) -> str:
-    for index, (name, colour) in enumerate(zip(legend, _COLOURS, strict=True)):
+    for index, (name, colour) in enumerate(zip(legend, COLOURS, strict=True)):
         marks += [_box(index * 110, 4, 12, 12, colour), _text(index * 110 + 17, 14, name)]
     size = f'width="{max(width, 340):.0f}" height="{height:.0f}"'
     font = 'font-family="sans-serif" font-size="12"'
@@ -35,7 +36,7 @@ def devices(
         marks.append(_text(left, 40, f"layers {layers.start}-{layers.stop - 1}"))
         for replica, device in ((r, d) for r in range(replicas) for d in range(each)):
             x, top, filled = left + device * _DEVICE, 48 + replica * (_HEIGHT + 10), 0.0
-            for size, colour in zip(sizes, _COLOURS, strict=True):
+            for size, colour in zip(sizes, COLOURS, strict=True):
                 height = min(size / memory * _HEIGHT, _HEIGHT - filled)
                 filled += height
                 marks.append(_box(x, top + _HEIGHT - filled, _DEVICE - 4, height, colour))
@@ -52,7 +53,7 @@ def step_times(bars: Sequence[tuple[str, Sequence[float]]]) -> str:
     for row, (name, parts) in enumerate(bars):
         x, y = float(left), 28 + row * 20
         marks.append(_text(x - 8, y + 11, name, "end"))
-        for seconds, colour in zip(parts, _COLOURS, strict=True):
+        for seconds, colour in zip(parts, COLOURS, strict=True):
             marks.append(_box(x, y, seconds * scale, 14, colour))
             x += seconds * scale
         marks.append(_text(x + 6, y + 11, f"{sum(parts) * 1e3:.1f} ms, predicted"))

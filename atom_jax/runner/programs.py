@@ -17,8 +17,11 @@ from atom_jax.kernels.rope_cache import Rotation
 from atom_jax.models import ModelConfig, transformer
 from atom_jax.models.attending import Paged
 from atom_jax.models.ops import Ops
+from atom_jax.models.taps import Operands, Rows
 from atom_jax.models.transformer import Weights
+from atom_jax.probes import Site, Token
 from atom_jax.runner.packing import FROM_DEVICE, ROW_FIELDS, step_size
+from atom_jax.runner.probing import Probing, Processing
 from atom_jax.runner.spec import Bucket
 from atom_jax.sampling import history
 from atom_jax.sampling.controls import Packed, unpack
@@ -49,6 +52,7 @@ class Model(NamedTuple):
 
 
 Hidden = Float[Array, "tokens embed"]
+Captured = dict[Site, Rows]
 
 
 class Pool(NamedTuple):
@@ -80,7 +84,8 @@ def _begin(
     *,
     model: Model,
     bucket: Bucket,
-) -> tuple[Paged, Hidden | None, Rotation | None]:
+    probing: Probing | None = None,
+) -> tuple[Paged, Hidden | None, Rotation | None, tuple[Token, list[Operands]] | None]:
     """Unpack the step and enter its new pages in the table. The first stage embeds its tokens."""
     config, layers, page_size, ops, shares_prefixes, _ = model
     slots, starts, counts, new_pages, shared = packed[: -bucket.tokens].reshape(ROW_FIELDS, -1)
@@ -101,7 +106,8 @@ def _begin(
     # The barrier keeps each layer from working these out of `packed` again.
     attending = lax.optimization_barrier(Paged(batch, kv_slots, ops))
     x = None if layers.start else transformer.embed(config, weights, tokens, positions, ops)
-    return attending, x, transformer.rotation_at(config, positions)
+    by_token = (Token(tokens, positions), probing.operands()) if probing else None
+    return attending, x, transformer.rotation_at(config, positions), by_token
 
 
 @functools.partial(jax.jit, static_argnames="split", donate_argnums=0)
@@ -128,19 +134,23 @@ def forward_in_parts(
     model: Model,
     bucket: Bucket,
     call: Callable[..., Any] = operator.call,
-) -> tuple[Pool, Hidden]:
+    probing: Probing | None = None,
+) -> tuple[Pool, Hidden, Captured]:
     """Run the step's tokens through a stage's layers, each part by way of `call`."""
     inputs = {"embed": weights["embed"]}, pool.page_table, last_tokens, packed
-    attending, x, rotation = call(_begin, *inputs, model=model, bucket=bucket)
+    attending, x, rotation, by_token = call(
+        _begin, *inputs, model=model, bucket=bucket, probing=probing
+    )
+    taps = probing.taps(*by_token) if probing else None
     x = x if handed_over is None else handed_over
     batch, only = attending.batch, None
     if bucket.row_ends_only and model.is_last:
         only = batch.query_starts + batch.query_lens - 1
-    x, layers = transformer.run_layers(
-        model.config, weights, x, rotation, attending, pool.layers, model.layers, only, call
+    x, layers, captured = transformer.run_layers(
+        model.config, weights, x, rotation, attending, pool.layers, model.layers, only, call, taps
     )
     hidden = call(_keep, pool.hidden, x, split=model.ops.split) if model.is_last else None
-    return Pool(layers, batch.page_ids, hidden), x
+    return Pool(layers, batch.page_ids, hidden), x, captured
 
 
 @functools.partial(jax.jit, static_argnames="model", compiler_options=compiler_options())
@@ -157,9 +167,9 @@ def head(
 
 def _draw(logits: Logits, last_tokens: LastTokens, controls: Packed, model: Model) -> LastTokens:
     static = {"num_tokens": model.num_tokens, "kernels": model.ops.kernels}
-    return model.ops.split.on_shards(functools.partial(draw, **static))(
-        logits, last_tokens, controls
-    )
+    with jax.named_scope("draw"):
+        on_shards = model.ops.split.on_shards(functools.partial(draw, **static))
+        return on_shards(logits, last_tokens, controls)
 
 
 def _sample(
@@ -186,7 +196,9 @@ def sample_with_history(
     controls: Packed,
     *,
     model: Model,
+    probing: Processing | None = None,
 ) -> tuple[History, LastTokens]:
+    logits = logits if probing is None else probing(logits, last_tokens)
     logits = history.adjust(constrain(logits, masks, controls), seen, controls)
     last_tokens = _draw(logits, last_tokens, controls, model)
     return history.count(seen, last_tokens, controls), last_tokens
@@ -202,14 +214,15 @@ def _step(
     *,
     model: Model,
     bucket: Bucket,
-) -> tuple[Pool, Logits, LastTokens]:
+    probing: Probing | None = None,
+) -> tuple[Pool, Logits, LastTokens, Captured]:
     """The forward pass and the draw. `logits` is donated only to lend the new ones its address."""
     packed, controls = packed[: step_size(bucket)], packed[step_size(bucket) :]
     arrays = weights, pool, last_tokens, handed_over, packed
-    pool, _ = forward_in_parts(*arrays, model=model, bucket=bucket)
+    pool, _, captured = forward_in_parts(*arrays, model=model, bucket=bucket, probing=probing)
     assert pool.hidden is not None
     controls = controls.reshape(bucket.rows, -1)
-    return pool, *_sample(weights, pool.hidden, last_tokens, controls, model=model)
+    return pool, *_sample(weights, pool.hidden, last_tokens, controls, model=model), captured
 
 
 def _burst(
@@ -222,7 +235,7 @@ def _burst(
     """Several steps. Also returns `last_tokens` as it was after each."""
 
     def step(state: tuple[Pool, Array], packed: Array) -> tuple[tuple[Pool, Array], Array]:
-        pool, _, tokens = _step(weights, state[0], None, state[1], None, packed, **static)
+        pool, _, tokens, _ = _step(weights, state[0], None, state[1], None, packed, **static)
         return (pool, tokens), tokens
 
     (pool, last_tokens), tokens = lax.scan(step, (pool, last_tokens), packed)

@@ -1,13 +1,14 @@
 """A launched step's results, which stay on the device until the host asks for them."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Array, Int
 
+from atom_jax.probes import Site
 from atom_jax.sampling.draw import Logprobs
 from atom_jax.scheduler import Plan
 
@@ -40,6 +41,7 @@ class Results(NamedTuple):
     tokens: Int[np.ndarray, " rows"]
     logprobs: list[RowLogprobs] | None  # one for each row, if any row asked
     prompt_logprobs: list[tuple[int, int, list[RowLogprobs]]]  # request id, first position, entries
+    captured: dict[Site, np.ndarray]  # a row for each of the step's tokens
 
 
 @dataclasses.dataclass
@@ -52,10 +54,11 @@ class Launched:
     sampled: Logprobs | None = None
     top: int = 0  # the most alternatives that a row asked for
     scores: Sequence[PromptScores] = ()
+    captured: Mapping[Site, Array] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         results = [self.last_tokens, self.sampled, [score.logprobs for score in self.scores]]
-        for array in jax.tree.leaves(results):
+        for array in jax.tree.leaves([results, self.captured]):
             if array.sharding.addressable_devices:  # not if they lie on other hosts
                 array.copy_to_host_async()
 
@@ -65,4 +68,5 @@ class Launched:
             np.atleast_2d(np.asarray(self.last_tokens))[self.step, self.plan.slots],
             None if self.sampled is None else _rows(self.sampled, self.plan.num_rows, self.top),
             [(request, at, _rows(found, count)) for request, at, count, found in self.scores],
+            {site: np.asarray(rows) for site, rows in self.captured.items()},
         )

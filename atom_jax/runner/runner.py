@@ -16,6 +16,7 @@ from atom_jax.models.ops import Ops
 from atom_jax.models.transformer import Weights
 from atom_jax.runner import packing, programs
 from atom_jax.runner.prefixes import Prefixes
+from atom_jax.runner.probing import Prober, StepProbes
 from atom_jax.runner.programs import Pool
 from atom_jax.runner.results import Launched, PromptScores
 from atom_jax.runner.spec import SCORED_ROWS, Bucket, RunnerSpec
@@ -45,6 +46,11 @@ def _ends(weights: Stages) -> Weights:
     return {"embed": weights[-1]["embed"], "head": weights[-1]["head"]}
 
 
+def _given(probing: Any) -> dict[str, Any]:
+    """A program that was compiled ahead of time takes no keyword, not even for `None`."""
+    return {} if probing is None else {"probing": probing}
+
+
 class Runner:
     """Owns one replica's KV pool and the other state on its devices, but no weights."""
 
@@ -69,6 +75,7 @@ class Runner:
         self.on_new_bucket: Callable[[], object] = lambda: None  # it may have to be compiled
         self._buckets_met: set[Bucket] = set()
         self._history: history.History | None = None
+        self._prober = Prober(spec.max_num_seqs, [(s.model.layers, s.whole) for s in self.stages])
 
     def _stage(self, index: int) -> Stage:
         spec, config, slots = self.spec, self.spec.config, self.spec.max_num_seqs
@@ -98,7 +105,7 @@ class Runner:
 
     def _call(self, program: Any, *arrays: Any, on: Stage | None = None, **static: Any) -> Any:
         """Run it on a stage, by default the last."""
-        if self.compiled:
+        if static.get("probing") is None and self.compiled:
             key = program_key(program, (on or self._last).model.layers.start, arrays, static)
             if ready := self.compiled.get(key):
                 return ready(*arrays)
@@ -108,7 +115,8 @@ class Runner:
     def free(self) -> None:
         """Return the memory now, even if a traceback still refers to the arrays."""
         pools = [stage.pool for stage in self.stages]
-        for array in jax.tree.leaves([pools, self._history, self._logits, self._masks]):
+        others = self._history, self._logits, self._masks, list(self._prober.tables.values())
+        for array in jax.tree.leaves([pools, others]):
             array.delete()
 
     @property
@@ -123,39 +131,41 @@ class Runner:
         least = min(_LEAST_BATCH, self.spec.max_num_batched_tokens // len(self.stages))
         return divide(plan, len(self.stages), least)
 
-    def bucket_for(self, plan: Plan) -> Bucket:
-        tokens = plan.num_tokens
-        return self.spec.bucket_for(tokens, decode_only=tokens == plan.num_rows)
-
     def launch(self, weights: Stages, plan: Plan, masks_for: Callable[..., Any]) -> Launched:
         """`masks_for` takes the plan as it is run, and the `has_grammar` of each row."""
         if plan.admitted:
             self._admit(plan.admitted)
-        bucket, (plan, shared) = self.bucket_for(plan), self._arrange(plan)
+        bucket, (plan, shared) = self.spec.bucket_of(plan), self._arrange(plan)
         if self.spec.narrows(bucket):
             lengths = plan.counts, plan.starts + plan.counts
             narrow = is_narrow(*lengths, int(shared.sum()), self.spec.config.group)
             bucket = bucket._replace(narrow=narrow)
         rows = self.spec.sampled_rows(bucket, plan.num_rows)
-        records = packing.pack_controls(plan, self.records, rows)
+        records, probes = packing.pack_controls(plan, self.records, rows), StepProbes()
+        if (wiring := self._prober.wiring(plan)) is not None:
+            probes = self._prober.for_step(wiring, plan, bucket.tokens, rows)
+            if len(self.spec.config.layers) - 1 in wiring.layers:
+                bucket = bucket._replace(row_ends_only=False)
         if bucket.row_ends_only:
             records["source"] = np.arange(rows)
         masks = functools.partial(masks_for, plan, records["has_grammar"])
         packed = packing.pack_step(plan, shared, bucket)
-        logprobs = self.step(weights, bucket, packed, records, masks)
+        logprobs = self.step(weights, bucket, packed, records, masks, probes)
         scores = list(self._score_prompts(weights, plan))
         top = int(records["logprobs"].max())
-        return Launched(plan, self._last.last_tokens, sampled=logprobs, top=top, scores=scores)
+        return Launched(plan, self._last.last_tokens, 0, logprobs, top, scores, probes.captured)
 
     def can_burst(self, plan: Plan) -> bool:
         """Whether this step may be one of several in a launch."""
-        if plan.chunks or not plan.num_rows or not self.spec.bursts(self.bucket_for(plan)):
+        if plan.chunks or not plan.num_rows or not self.spec.bursts(self.spec.bucket_of(plan)):
+            return False
+        if self._prober.wiring(plan) is not None:
             return False
         records = self.records[plan.slots]
         return not records["has_history"].any() and records["logprobs"].max() < 0
 
     def launch_burst(self, weights: Stages, plans: list[Plan]) -> list[Launched]:
-        bucket, arranged = self.bucket_for(plans[0]), [self._arrange(plan) for plan in plans]
+        bucket, arranged = self.spec.bucket_of(plans[0]), [self._arrange(plan) for plan in plans]
         steps = [
             packing.with_controls(
                 packing.pack_step(plan, shared, bucket),
@@ -175,6 +185,7 @@ class Runner:
             self.records[slot] = controls.record_of(request, slot)
             if self.spec.shares_prefixes:
                 self._prefixes.enter(slot, pages)
+        self._prober.admit(admitted)
         for writes in packing.pack_table_writes(admitted, self.table_width):
             self.write_table(writes)
         newcomers = [a[:3] for a in admitted if controls.needs_history(a.request)]
@@ -197,20 +208,21 @@ class Runner:
         packed: Int[np.ndarray, " packed"],
         records: Records,
         masks: Masks = lambda: None,
+        probes: StepProbes | None = None,
     ) -> Logprobs | None:
         """Run a step. Its tokens go into `last_tokens`, for the next one to read."""
-        last = self._last
+        last, probes = self._last, probes or StepProbes()
         if records["has_history"].any():
             undrawn = controls.blank_records(len(records), self.spec.max_num_seqs)
             undrawn["source"] = records["source"]
-            logits = self._run_model(weights, bucket, packed, undrawn)
+            logits = self._run_model(weights, bucket, packed, undrawn, probes)
             allowed = self._upload(masks(), len(records))
             arrays = logits, allowed, self.history, last.last_tokens, controls.pack(records)
             self._history, last.last_tokens = self._call(
-                programs.sample_with_history, *arrays, model=last.model
+                programs.sample_with_history, *arrays, model=last.model, **_given(probes.logits)
             )
         else:
-            logits = self._run_model(weights, bucket, packed, records)
+            logits = self._run_model(weights, bucket, packed, records, probes)
         if self._feedback is not None:
             self._feedback.note(records["slot"], last.last_tokens)
         if (top := int(records["logprobs"].max())) < 0:
@@ -229,41 +241,61 @@ class Runner:
         return self._masks[rows]
 
     def _forward(
-        self, stage: Stage, weights: Weights, x: Any, packed: np.ndarray, bucket: Bucket
+        self,
+        stage: Stage,
+        weights: Weights,
+        x: Any,
+        packed: np.ndarray,
+        bucket: Bucket,
+        probes: StepProbes,
     ) -> programs.Hidden:
         call = functools.partial(self._call, on=stage)
         static: dict[str, Any] = {"model": stage.model, "bucket": bucket}
+        static |= _given(probes.layers.get(stage.model.layers.start))
         arrays: tuple[Any, ...] = weights, stage.pool, stage.last_tokens, x, packed
         if self.spec.fused:
-            stage.pool, x = call(self._fused.relay, *arrays, **static)
+            stage.pool, x, captured = call(self._fused.relay, *arrays, **static)
         else:
-            stage.pool, x = programs.forward_in_parts(*arrays, call=call, **static)
+            stage.pool, x, captured = programs.forward_in_parts(*arrays, call=call, **static)
+        probes.captured |= captured
         return x
 
     def _run_earlier_stages(
-        self, weights: Stages, bucket: Bucket, packed: Int[np.ndarray, " packed"]
+        self,
+        weights: Stages,
+        bucket: Bucket,
+        packed: Int[np.ndarray, " packed"],
+        probes: StepProbes,
     ) -> programs.Hidden | None:
         """What the last stage starts from, unless it is the only one."""
         if self._feedback is None:
             return None
-        self.stages[0].last_tokens = self._feedback.tokens_for(packing.decode_slots(packed, bucket))
-        x = None
+        tokens, x = self._feedback.tokens_for(packing.decode_slots(packed, bucket)), None
+        self.stages[0].last_tokens = tokens
+        for stage in self.stages[1:-1]:
+            if stage.model.layers.start in probes.layers:  # an intervention may read the token's id
+                stage.last_tokens = self._hand_over(tokens, stage.whole)
         for stage, following, held in zip(self.stages, self.stages[1:], weights, strict=False):
-            x = self._forward(stage, held, x, packed, bucket)
+            x = self._forward(stage, held, x, packed, bucket, probes)
             self._feedback.send_finished()
             x = self._hand_over(x, following.by_token)
         return x
 
     def _run_model(
-        self, weights: Stages, bucket: Bucket, packed: Int[np.ndarray, " packed"], records: Records
+        self,
+        weights: Stages,
+        bucket: Bucket,
+        packed: Int[np.ndarray, " packed"],
+        records: Records,
+        probes: StepProbes,
     ) -> Logits:
         if bucket not in self._buckets_met:
             self._buckets_met.add(bucket)
             self.on_new_bucket()
-        x, last, rows = self._run_earlier_stages(weights, bucket, packed), self._last, len(records)
-        model, tokens = last.model, last.last_tokens
+        x, last = self._run_earlier_stages(weights, bucket, packed, probes), self._last
+        model, tokens, rows = last.model, last.last_tokens, len(records)
         if not self.spec.fused:
-            self._forward(last, weights[-1], x, packed, bucket)
+            self._forward(last, weights[-1], x, packed, bucket, probes)
             inputs = _ends(weights), last.pool.hidden, tokens, controls.pack(records)
             logits, last.last_tokens = self._call(programs.sample, *inputs, model=model)
             return logits
@@ -271,9 +303,11 @@ class Runner:
             shape = rows, model.config.vocab_size
             self._logits[rows] = self._zeros(shape, np.float32, last.whole)
         arrays = last.pool, self._logits[rows], tokens, x, packing.with_controls(packed, records)
-        last.pool, self._logits[rows], last.last_tokens = self._call(
-            self._fused.step, weights[-1], *arrays, model=model, bucket=bucket
+        probing = _given(probes.layers.get(model.layers.start))
+        last.pool, self._logits[rows], last.last_tokens, captured = self._call(
+            self._fused.step, weights[-1], *arrays, model=model, bucket=bucket, **probing
         )
+        probes.captured |= captured
         return self._logits[rows]
 
     def burst(

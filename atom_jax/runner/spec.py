@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from atom_jax.kernels import OPS, Kernels, linear, paged_attention, rope_cache
 from atom_jax.kernels.paged_attention.layout import NARROW_ROWS
 from atom_jax.models import ModelConfig
+from atom_jax.scheduler import Plan
 from atom_jax.sharding import Layout
 
 SCORED_ROWS = 128  # prompt logprobs are computed this many positions at a time
@@ -126,6 +127,10 @@ class RunnerSpec:
         narrow = self.fused and self._fp8_pages and tokens <= _BURST_ROWS
         narrow &= self.config.group <= NARROW_ROWS
         return Bucket(tokens, min(tokens, self.max_num_seqs), decode_only, row_ends_only, narrow)
+
+    def bucket_of(self, plan: Plan) -> Bucket:
+        tokens = plan.num_tokens
+        return self.bucket_for(tokens, decode_only=tokens == plan.num_rows)
 
     def buckets(self) -> list[Bucket]:
         mixed = [self.bucket_for(tokens, False) for tokens in reversed(self.token_counts)]

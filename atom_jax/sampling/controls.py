@@ -55,7 +55,8 @@ def needs_history(request: Request) -> bool:
         or options.min_tokens
         or options.logit_bias
         or options.allowed_token_ids
-        or options.structured_outputs  # its mask is applied by the same program
+        or options.structured_outputs  # these two are applied by the same program
+        or options.logits_processors
     )
 
 

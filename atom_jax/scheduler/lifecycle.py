@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from atom_jax.outputs import FinishReason
 from atom_jax.requests import Request
 from atom_jax.scheduler.commit import Events
-from atom_jax.scheduler.pages import PagePool, common_length, extend_hashes
+from atom_jax.scheduler.pages import PagePool, common_length, extend_hashes, salt_of
 from atom_jax.scheduler.queue import Sequence, WaitingQueue
 from atom_jax.scheduler.state import BLOCK, Draft, Lengths, SchedulerConfig, State
 
@@ -22,10 +23,10 @@ def new_state(config: SchedulerConfig) -> State:
     return State(config, pool, WaitingQueue(), table, (None,) * slots, recent)
 
 
-def _known_hashes(state: State, tokens: tuple[int, ...]) -> tuple[bytes, ...]:
+def _known_hashes(state: State, tokens: tuple[int, ...], salt: bytes) -> tuple[bytes, ...]:
     """Those in common with the last arrival. Comparing tokens is much faster than hashing them."""
     last, size = state.waiting.by_id.get(state.last_id), state.config.page_size
-    if last is None:
+    if last is None or last.salt != salt:
         return ()
     return last.hashes[: common_length(last.tokens, tokens) // size]
 
@@ -48,11 +49,16 @@ def add(state: State, request: Request, generated: Iterable[int] = ()) -> State:
             f"Request {request.id} may need {longest} tokens in one step, but a step takes "
             f"{config.max_num_batched_tokens}. Raise max_num_batched_tokens or enable chunking."
         )
-    tokens = (*request.prompt, *generated)
+    tokens, salt = (
+        tuple(request.prompt) + tuple(generated),
+        salt_of(state.epoch, request.cache_salt),
+    )
     hashes: tuple[bytes, ...] = ()
     if config.enable_prefix_caching:
-        hashes = extend_hashes(_known_hashes(state, tokens), tokens, config.page_size)
-    sequence = Sequence(request, (config.policy(request), request.id), tokens, hashes)
+        hashes = extend_hashes(_known_hashes(state, tokens, salt), tokens, config.page_size, salt)
+    policy: Any = config.policy
+    rank = policy(request, 0) if config.policy_reads_cache else policy(request)
+    sequence = Sequence(request, (rank, request.id), tokens, hashes, salt)
     return dataclasses.replace(state, waiting=state.waiting.push(sequence), last_id=request.id)
 
 
@@ -67,6 +73,20 @@ def finish(state: State, request_id: int, reason: FinishReason) -> tuple[State, 
             draft.vacate(slot)
             return draft.freeze(), events
     return state, Events([], [], [], [])
+
+
+def new_epoch(state: State, recompute: bool) -> State:
+    """For new weights: no page written so far is found again, nor any that the running write.
+
+    With `recompute`, the running are preempted, and so start again from their tokens.
+    """
+    draft = Draft(state)
+    for slot in np.flatnonzero(state.lengths.ticket).tolist() if recompute else ():
+        draft.waiting = draft.waiting.push(draft.vacate(slot))
+    if not draft.lengths.ticket.any():
+        draft.pool = PagePool(state.config.num_pages)
+    draft.epoch += 1
+    return draft.freeze()
 
 
 def reset_prefix_cache(state: State) -> State:

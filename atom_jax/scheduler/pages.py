@@ -32,15 +32,20 @@ def common_length(a: tuple[int, ...], b: tuple[int, ...]) -> int:
     return same
 
 
+def salt_of(epoch: int, cache_salt: bytes) -> bytes:
+    """What, beside its tokens, decides a page's contents: the weights, and any interventions."""
+    return hashlib.blake2b(b"%d:%b" % (epoch, cache_salt), digest_size=16).digest()
+
+
 def extend_hashes(
-    hashes: Sequence[bytes], tokens: Sequence[int], page_size: int
+    hashes: Sequence[bytes], tokens: Sequence[int], page_size: int, salt: bytes
 ) -> tuple[bytes, ...]:
     """The hash of every whole page of `tokens`, given those of the first pages.
 
-    A hash covers the one before it, and so names the whole prefix.
+    A hash covers the one before it, and so names the whole prefix and the salt.
     """
     chain = list(hashes)
-    digest, rest = chain[-1] if chain else b"", array("i", tokens[len(chain) * page_size :])
+    digest, rest = chain[-1] if chain else salt, array("i", tokens[len(chain) * page_size :])
     contents, size = rest.tobytes(), page_size * rest.itemsize
     for end in range(size, len(contents) + 1, size):
         digest = hashlib.blake2b(digest + contents[end - size : end], digest_size=16).digest()
@@ -76,6 +81,10 @@ class PagePool(NamedTuple):
     sharers: HashTrieMap[int, int] = HashTrieMap()
     lru: Lru = HashTrieMap({_ENDS: (_ENDS, _ENDS)})
     loans: HashTrieMap[tuple[int, ...], int] = HashTrieMap()
+
+    @property
+    def evictable(self) -> int:
+        return len(self.lru) - 1
 
     @property
     def available(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 from typing import Any, NamedTuple
 
 from rpds import HashTrieMap
@@ -16,11 +17,19 @@ class Sequence(NamedTuple):
     rank: tuple[Any, int]  # the policy's value, then the id; the lowest goes first
     tokens: tuple[int, ...]
     hashes: tuple[bytes, ...]  # of the whole pages of `tokens`; empty without prefix caching
+    salt: bytes  # of the hashes
 
     @property
     def awaits_scores(self) -> bool:
         """Once a token has been committed, so have the logprobs of the whole prompt."""
         return self.request.scores_prompt and len(self.tokens) == len(self.request.prompt)
+
+    def reusable_pages(self, page_size: int) -> int:
+        """The last token is always computed, since its logits are needed, in a page of its own."""
+        request, length = self.request, len(self.tokens)
+        if (request.scores_prompt or request.captures_prompt) and length == len(request.prompt):
+            return 0
+        return min((length - 1) // page_size, len(self.hashes))
 
 
 class _Heap(NamedTuple):
@@ -49,6 +58,22 @@ class WaitingQueue(NamedTuple):
 
     def first(self) -> Sequence | None:
         return None if self.heap is None else self.by_id[self.heap.rank[1]]
+
+    def front(self, places: int) -> list[Sequence]:
+        """Those in the first places. A removed one keeps its place until all before it are gone."""
+        found: dict[int, None] = {}
+        frontier = [] if self.heap is None else [(self.heap.rank, 0, self.heap)]
+        while frontier and len(found) < places:
+            rank, number, node = heapq.heappop(frontier)
+            found[rank[1]] = None
+            for side, child in enumerate((node.left, node.right), 1):
+                if child is not None:  # the number settles ties: a preempted one may stand twice
+                    heapq.heappush(frontier, (child.rank, 2 * number + side, child))
+        return [sequence for i in found if (sequence := self.by_id.get(i))]
+
+    def replace(self, sequence: Sequence) -> WaitingQueue:
+        """With another of the same rank."""
+        return WaitingQueue(self.by_id.insert(sequence.request.id, sequence), self.heap)
 
     def push(self, sequence: Sequence) -> WaitingQueue:
         return WaitingQueue(

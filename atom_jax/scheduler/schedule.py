@@ -1,10 +1,16 @@
 """Choosing a step: decodes first, then unfinished prefill, then new sequences."""
 
+import bisect
+from typing import Any
+
 import numpy as np
 from jaxtyping import Int
 from rpds import List
 
+from atom_jax.scheduler.pages import extend_hashes, salt_of
 from atom_jax.scheduler.plan import Admission, Chunk, Plan
+from atom_jax.scheduler.policies import WINDOW
+from atom_jax.scheduler.queue import Sequence
 from atom_jax.scheduler.state import Draft, Seat, State
 
 
@@ -70,26 +76,48 @@ def _make_room(draft: Draft) -> tuple[int, ...]:
 
 def _open_pages(draft: Draft, decodes: Int[np.ndarray, " decodes"]) -> Int[np.ndarray, " decodes"]:
     rows = _at_page_edge(draft, decodes)
-    draft.pool, pages = draft.pool.allocate(len(rows))
-    for slot, page in zip(decodes[rows].tolist(), pages, strict=True):
-        sequence, held, *rest = draft.seat(slot)
-        draft.seats[slot] = Seat._make((sequence, held.push_front(page), *rest))
     new_pages = np.full(len(decodes), -1)
-    new_pages[rows] = pages
+    new_pages[rows] = draft.open_pages(decodes[rows].tolist())
     return new_pages
 
 
+def _in_this_epoch(draft: Draft, sequence: Sequence) -> Sequence:
+    """Hashed again if it has waited since an earlier one."""
+    if not draft.epoch or not draft.config.enable_prefix_caching:
+        return sequence
+    if (salt := salt_of(draft.epoch, sequence.request.cache_salt)) != sequence.salt:
+        hashes = extend_hashes((), sequence.tokens, draft.config.page_size, salt)
+        sequence = sequence._replace(hashes=hashes, salt=salt)
+        draft.waiting = draft.waiting.replace(sequence)
+    return sequence
+
+
+def _next_in_line(draft: Draft) -> Sequence | None:
+    if not draft.config.policy_reads_cache:
+        first = draft.waiting.first()
+        return first and _in_this_epoch(draft, first)
+    policy: Any = draft.config.policy
+    size, known = draft.config.page_size, draft.pool.page_of
+
+    def rank(sequence: Sequence) -> tuple[Any, int]:
+        # Tails are evicted first, so halving nearly always finds the first page that is missing.
+        most = sequence.reusable_pages(size)
+        pages = bisect.bisect(sequence.hashes, False, hi=most, key=lambda page: page not in known)
+        return policy(sequence.request, pages * size), sequence.request.id
+
+    front = [_in_this_epoch(draft, sequence) for sequence in draft.waiting.front(WINDOW)]
+    return min(front, key=rank, default=None)
+
+
 def _admit(draft: Draft, budget: int) -> Admission | None:
-    """Seat the first waiting sequence, with pages for all its known tokens, if it fits."""
-    sequence, lengths, size = draft.waiting.first(), draft.lengths, draft.config.page_size
+    """Seat the next waiting sequence, with pages for all its known tokens, if it fits."""
+    lengths, size = draft.lengths, draft.config.page_size
     num_running = np.count_nonzero(lengths.ticket)
-    if sequence is None or num_running == len(draft.seats):
+    if num_running == len(draft.seats) or (sequence := _next_in_line(draft)) is None:
         return None
     request, tokens = sequence.request, sequence.tokens
 
-    # The last token is always computed, since its logits are needed, and in a page of its own.
-    reusable = 0 if sequence.awaits_scores else len(tokens) - 1
-    hits = draft.pool.lookup(sequence.hashes[: reusable // size])
+    hits = draft.pool.lookup(sequence.hashes[: sequence.reusable_pages(size)])
     cached = len(hits) * size
     if not draft.config.enable_chunked_prefill and len(tokens) - cached > budget:
         return None

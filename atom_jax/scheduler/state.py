@@ -3,27 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
 from rpds import List
 
-from atom_jax.requests import Request
+from atom_jax import display
 from atom_jax.scheduler.pages import PagePool, extend_hashes
+from atom_jax.scheduler.policies import Policy, first_come, reads_cache
 from atom_jax.scheduler.queue import Sequence, WaitingQueue
 
 BLOCK = 32  # generated tokens gather in an array, and move to their seat this many at a time
-
-# Ranks a request on arrival: the lowest is admitted first and preempted last.
-Policy = Callable[[Request], Any]
-
-
-def first_come(request: Request) -> int:
-    """Equal ranks fall back on the order of arrival."""
-    return 0
+_SHOWN = 12  # running requests in a notebook, and as many waiting ones
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,6 +29,10 @@ class SchedulerConfig:
     enable_prefix_caching: bool = True
     enable_chunked_prefill: bool = True
     policy: Policy = first_come
+
+    @functools.cached_property
+    def policy_reads_cache(self) -> bool:
+        return reads_cache(self.policy)
 
 
 class Seat(NamedTuple):
@@ -72,6 +70,7 @@ class State:
     recent: Int[np.ndarray, "slots block"]  # read-only; the latest generated tokens
     last_id: int = -1
     last_ticket: int = 0
+    epoch: int = 0  # pages are found only in the epoch in which their sequence was admitted
 
     @property
     def lengths(self) -> Lengths:
@@ -103,6 +102,22 @@ class State:
             f"{self.pool.available} of {self.pool.size} pages available)"
         )
 
+    def _repr_html_(self) -> str:
+        rows, pool = list[tuple[object, ...]](), self.pool
+        for seat, (*_, scheduled, given, limit) in zip(self.seats, self.table.T, strict=True):
+            if seat is not None and len(rows) < _SHOWN:
+                pages = [f"{p}*" if pool.sharers.get(p) else str(p) for p in list(seat.pages)[::-1]]
+                listed = " ".join(pages if len(pages) <= 12 else [*pages[:8], "…", *pages[-3:]])
+                phase = "prefill" if scheduled < given else "decode"
+                rows.append((seat.sequence.request.id, phase, f"{scheduled} of {limit}", listed))
+        for request, _, tokens, *_ in self.waiting.front(_SHOWN):
+            phase = "preempted" if len(tokens) > len(request.prompt) else "waiting"
+            rows.append((request.id, phase, f"0 of {len(request.prompt) + request.max_tokens}", ""))
+        header = "Request", "Phase", "Tokens in pages", "Pages (* is shared)"
+        more = self.num_running + self.num_waiting - len(rows)
+        use = ("pages in use", pool.size - pool.available), ("cached", pool.evictable)
+        return display.table(repr(self), header, rows, more) + display.bar(use, pool.size)
+
 
 class Draft:
     """A state being edited. Only what has one entry a slot is copied; the rest is shared."""
@@ -117,11 +132,20 @@ class Draft:
         self.recent = state.recent.copy()
         self.last_id = state.last_id
         self.last_ticket = state.last_ticket
+        self.epoch = state.epoch
 
     def seat(self, slot: int) -> Seat:
         seat = self.seats[slot]
         assert seat is not None
         return seat
+
+    def open_pages(self, slots: list[int]) -> list[int]:
+        """Give each slot another page."""
+        self.pool, pages = self.pool.allocate(len(slots))
+        for slot, page in zip(slots, pages, strict=True):
+            sequence, held, *rest = self.seat(slot)
+            self.seats[slot] = Seat._make((sequence, held.push_front(page), *rest))
+        return pages
 
     def append(self, slots: Int[np.ndarray, " rows"], tokens: Int[np.ndarray, " rows"]) -> None:
         """Add a generated token to each slot. Only a row that fills a block costs Python time."""
@@ -144,7 +168,7 @@ class Draft:
         tokens = (*sequence.tokens, *itertools.chain(*reversed(list(blocks))), *latest)
         hashes = sequence.hashes
         if self.config.enable_prefix_caching:
-            hashes = extend_hashes(hashes, tokens, size)
+            hashes = extend_hashes(hashes, tokens, size, sequence.salt)
             # The prompt's too: a page kept private as a duplicate may have outlived its twin.
             written = slice(published, self.lengths.scheduled[slot] // size)
             # The last written page may end in a token that was never committed, and has no hash.
@@ -165,4 +189,5 @@ class Draft:
             self.recent,
             self.last_id,
             self.last_ticket,
+            self.epoch,
         )

@@ -83,6 +83,25 @@ def parse_prompt(prompt: Any, tokenizer: Any, vocab_size: int, label: str) -> Pr
     return Prompt(text, tuple(ids))
 
 
+def parse_completion(
+    given: Any, prompt: Prompt, tokenizer: Any, vocab_size: int, label: str
+) -> tuple[int, ...]:
+    """What follows a prompt, which may be nothing. The prompt's own tokens never change."""
+    text, ids = _text_or_ids(given, label)
+    if not (text if ids is None else ids):
+        return ()
+    if ids is not None or tokenizer is None:
+        return parse_prompt(given, tokenizer, vocab_size, label).token_ids
+    assert text is not None
+    check_text(text, label)
+    # Alone, SentencePiece would take it for the start of a text and put a space before it.
+    for lead in filter(None, [prompt.text, "\n"]):
+        start, whole = (encode(tokenizer, lead + rest) for rest in ("", text))
+        if whole[: len(start)] == start:
+            return whole[len(start) :]
+    return encode(tokenizer, text, add_special_tokens=False)
+
+
 def _text_or_ids(prompt: Any, label: str) -> tuple[str | None, list[Any] | None]:
     text = None
     if isinstance(prompt, Prompt):

@@ -99,7 +99,7 @@ def _prepare(service: Service, request: protocol.Chat) -> tuple[Job, Markup]:
     options = dataclasses.replace(options, structured_outputs=form)
     if service.special_tokens.intersection(markup.tags):  # the parser must see them
         options.skip_special_tokens = False
-    return service.job(prompt, options, "The chat", cap, request.truncate_prompt_tokens), markup
+    return service.job(request, prompt, options, "The chat", cap), markup
 
 
 async def chat(service: Service, body: Json) -> AsyncGenerator[Any, None]:

@@ -79,9 +79,7 @@ def _prepare(
     for index, given in enumerate(prompts):
         label = f"Prompt {index}"
         prompt = service.tokenise(given, label, request.add_special_tokens)
-        job = service.job(
-            prompt, options, label, request.max_tokens, request.truncate_prompt_tokens
-        )
+        job = service.job(request, prompt, options, label, request.max_tokens)
         echo = _Echo.of(job, service) if request.echo else _Echo()
         choices += [_Choice(index * request.n + i, request, job, echo) for i in range(request.n)]
         jobs.append(job)
@@ -105,7 +103,7 @@ async def generate(service: Service, body: Json) -> AsyncGenerator[Any, None]:
 
     def prepare() -> Job:
         prompt, options = service.tokenise(request.prompt, "The prompt"), service.sampling(request)
-        return service.job(prompt, options, "The prompt", request.max_tokens, None)
+        return service.job(request, prompt, options, "The prompt", request.max_tokens)
 
     with service.place(1, request.n):
         job = await aside(prepare)

@@ -21,7 +21,6 @@ _NEUTRAL = {
     "length_penalty": 1,
     "bad_words": [],
     "spaces_between_special_tokens": True,
-    "priority": 0,
 }
 # The caller's own labels, which in OpenAI's API too have no bearing on the reply.
 _LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")
@@ -78,6 +77,7 @@ class Sampled(Body):
     """What all the routes that generate have in common."""
 
     stream: bool = False
+    priority: int = 0
     n: int = 1
     max_tokens: int | None = None
     temperature: float | None = None

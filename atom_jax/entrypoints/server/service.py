@@ -126,9 +126,15 @@ class Service:
         return self.tokenise(text, "The chat", request.add_special_tokens)
 
     def job(
-        self, prompt: Prompt, options: SamplingParams, label: str, cap: int | None, keep: int | None
+        self,
+        request: protocol.Sampled,
+        prompt: Prompt,
+        options: SamplingParams,
+        label: str,
+        cap: int | None,
     ) -> Job:
-        """`cap` is the client's own `max_tokens`, which must fit. `keep` truncates the prompt."""
+        """`cap` is the client's own `max_tokens`, which must fit."""
+        keep = request.truncate_prompt_tokens if isinstance(request, protocol.OpenAI) else None
         if keep is not None and len(prompt.token_ids) > keep:
             prompt = Prompt(None, prompt.token_ids[-keep:])
         length, limit = len(prompt.token_ids), self.intake.max_model_len
@@ -138,7 +144,7 @@ class Service:
                 f"{'at least 1' if cap is None else cap} more were asked for. Shorten one of them.",
                 code="context_length_exceeded",
             )
-        return self.intake.job(prompt, options, label)
+        return self.intake.job(prompt, options, label, priority=request.priority)
 
     async def run(self, jobs: Sequence[Job], streamed: bool) -> AsyncGenerator[Outputs, None]:
         results = self.thread.results(Stream(final_only=not streamed), jobs)

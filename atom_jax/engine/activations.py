@@ -1,0 +1,57 @@
+"""A sample's captured rows, gathered from its steps."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from jaxtyping import Shaped
+
+from atom_jax.probes import Site
+from atom_jax.requests import Request
+
+Captured = Mapping[Site, Shaped[np.ndarray, "tokens size"]]
+
+_LIKELY_OUTPUT = 1024
+
+
+class Activations:
+    """A row is written once, so one that is recomputed changes no result already handed out.
+
+    Only a job's first sample computes all of the prompt. The others are given it as `first`.
+    """
+
+    def __init__(self, request: Request, first: "Activations | None") -> None:
+        assert request.probes is not None
+        self._names, self._first, self._prompt = request.probes.captures, first, len(request.prompt)
+        self._filled = self._prompt if first else 0
+        self._room = self._prompt + min(request.max_tokens, _LIKELY_OUTPUT)
+        self._rows: dict[Site, np.ndarray] = {}
+
+    def _reserve(self, like: Captured, end: int) -> None:
+        self._room = self._room if end <= self._room else 2 * end
+        for site in self._names.values():
+            old = self._rows.get(site, like[site][:0])
+            if len(old) < self._room:
+                rows = np.empty((self._room, old.shape[1]), old.dtype)
+                rows[: len(old)] = old
+                self._rows[site] = rows
+
+    def write(self, captured: Captured, offset: int, start: int, end: int) -> None:
+        """The step's rows from `offset` on are those of the positions from `start` to `end`."""
+        if (filled := self._filled) >= end:
+            return
+        self._reserve(captured, end)
+        for site, rows in self._rows.items():
+            rows[filled:end] = captured[site][offset + filled - start : offset + end - start]
+        self._filled = end
+
+    def output(self, generated: int) -> dict[Site, np.ndarray]:
+        """The last token has not been read, so it has no row."""
+        if first := self._first:
+            if first._filled < self._prompt:
+                return first.output(0)
+            self._reserve(first._rows, self._prompt)
+            for site, rows in self._rows.items():
+                rows[: self._prompt] = first._rows[site][: self._prompt]
+            self._first = None
+        count = min(self._filled, self._prompt + max(generated - 1, 0))
+        return {name: self._rows[site][:count] for name, site in self._names.items() if count}

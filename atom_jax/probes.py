@@ -1,0 +1,128 @@
+"""How a caller looks inside a request's forward pass, and changes it. See docs/probes.md."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+POINTS = ("attention", "router", "experts", "mlp", "residual")  # in a layer's order
+LOGITS = "logits"
+
+Layers = int | Iterable[int] | str
+Site = tuple[str, int]  # a point and a layer
+
+
+class Token(NamedTuple):
+    """The token that the model is reading. Both fields are traced int32 scalars."""
+
+    id: Any
+    position: Any
+
+
+def parse_layers(point: Any, layers: Any) -> tuple[int, ...] | str:
+    if point not in POINTS:
+        raise ValueError(f"There is no point {point!r}. Choose one of {', '.join(POINTS)}.")
+    if isinstance(layers, str) and layers == "all":
+        return layers
+    layers = layers.tolist() if hasattr(layers, "tolist") else layers
+    listed = list(layers) if isinstance(layers, Iterable) else [layers]
+    if not listed or not all(isinstance(n, numbers.Integral) and n is not bool(n) for n in listed):
+        raise TypeError(
+            f"The layers of {point!r} must be a number, a list of numbers, or 'all'; "
+            f"got {layers!r:.60}"
+        )
+    return tuple(dict.fromkeys(map(int, listed)))
+
+
+def parse_capture(capture: Any) -> dict[str, tuple[int, ...] | str]:
+    if not isinstance(capture, Mapping):
+        raise TypeError(
+            "capture must be a dict from point to layers, such as {'residual': [0, -1]}; "
+            f"got {capture!r:.60}"
+        )
+    return {point: parse_layers(point, layers) for point, layers in capture.items()}
+
+
+class _Function:
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        if not callable(function):
+            raise TypeError(f"{type(self).__name__} needs a function; got {function!r:.60}")
+        self.function = function
+        self.args = tuple(np.array(arg) for arg in args)  # copies, which later edits do not reach
+        for index, arg in enumerate(self.args):
+            if arg.dtype.kind in "OUS":
+                raise TypeError(
+                    f"Argument {index} of the function must be an array or a number; got "
+                    f"{args[index]!r:.60}. Pass the arrays of a dict or a tuple one by one."
+                )
+
+    def __repr__(self) -> str:
+        name = getattr(self.function, "__name__", self.function)
+        place = [repr(value) for key, value in vars(self).items() if key in ("point", "layers")]
+        shapes = [f"{arg.dtype}{list(arg.shape)}" for arg in self.args]
+        return f"{type(self).__name__}({', '.join([*place, str(name), *shapes])})"
+
+
+class Intervention(_Function):
+    """Replace each token's value `x` at a point by `function(x, token, *args)`.
+
+    The function is pure JAX, and is compiled into the step. `args` may differ by request.
+    """
+
+    def __init__(
+        self, point: str, layers: Layers, function: Callable[..., Any], *args: Any
+    ) -> None:
+        self.point, self.layers = point, parse_layers(point, layers)
+        super().__init__(function, *args)
+
+
+class LogitsProcessor(_Function):
+    """Draw from `function(logits, token, *args)`, which is pure JAX and runs on the device."""
+
+
+def parse_list(name: str, given: Any, kind: type) -> list[Any]:
+    listed = list(given) if isinstance(given, list | tuple) else [given]
+    if wrong := [item for item in listed if not isinstance(item, kind)]:
+        raise TypeError(
+            f"{name} must be a list of atom_jax.{kind.__name__}, which wraps a JAX function; "
+            f"got {wrong[0]!r:.60}"
+        )
+    return listed
+
+
+class Edit(NamedTuple):
+    """What is compiled of an intervention or a logits processor. Edits sort in running order."""
+
+    order: int  # among its request's
+    serial: int  # the function's, for as long as the process lives
+    point: str
+    layers: tuple[int, ...]
+    types: tuple[tuple[tuple[int, ...], str], ...]  # each argument's shape and dtype
+    function: Callable[..., Any]
+
+
+class Wiring(NamedTuple):
+    """All that a program must know of its requests' probes."""
+
+    edits: tuple[Edit, ...] = ()
+    captures: tuple[Site, ...] = ()
+
+    @property
+    def layers(self) -> set[int]:
+        return {layer for _, layer in self.captures}.union(*(edit.layers for edit in self.edits))
+
+    @classmethod
+    def union(cls, wirings: Iterable["Wiring"]) -> "Wiring":
+        columns = zip(cls(), *wirings, strict=True)
+        return cls._make(tuple(sorted(set().union(*column))) for column in columns)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Probes:
+    """One request's, checked against the model."""
+
+    args: Mapping[Edit, tuple[np.ndarray, ...]]
+    captures: Mapping[Site, Site]  # from the caller's name, whose layer may count from the end
+    wiring: Wiring  # that of its whole batch, so that the batch needs one program

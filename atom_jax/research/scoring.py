@@ -1,0 +1,155 @@
+"""`score`: the logprobs of given completions, as a differentiable function of the weights."""
+
+import functools
+import math
+import numbers
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from atom_jax.config import check_counts
+from atom_jax.models import Params, unembed
+from atom_jax.models.params import check_one_program, final_hidden
+from atom_jax.runner.spec import ladder
+from atom_jax.text.prompts import parse_completion, parse_prompt, split_prompts
+
+_CHUNK = 512
+
+
+class Packed(NamedTuple):
+    """Prompts and their completions as arrays."""
+
+    tokens: Int[ArrayLike, "batch length"]  # each prompt, its completion, then padding
+    starts: Int[ArrayLike, " batch"]  # where the completion begins; at least 1
+    mask: Bool[ArrayLike, "batch width"]  # which tokens from there on are scored
+
+
+class Scores(NamedTuple):
+    """Column `i` is the completion's token `i`."""
+
+    logprobs: Float[Array, "batch width"]  # zero at padding
+    mask: Bool[Array, "batch width"]
+
+
+def pack(
+    params: Params,
+    prompts: Any,
+    completions: Any,
+    *,
+    length: int | None = None,
+    width: int | None = None,
+) -> Packed:
+    """The arrays for `score_packed`. Fix `length` and `width`, and it is compiled only once."""
+    check_counts(length=length, width=width)
+    prompts, completions = split_prompts(prompts), split_prompts(completions)
+    if not prompts or len(prompts) != len(completions):
+        raise ValueError(
+            f"There are {len(prompts)} prompts and {len(completions)} completions. Pass at least "
+            "one pair, and repeat a prompt for each of its completions."
+        )
+    vocabulary, context = (params.tokenizer, params.config.vocab_size), params.config.context_length
+    pairs = []
+    for index, (given, completion) in enumerate(zip(prompts, completions, strict=True)):
+        prompt = parse_prompt(given, *vocabulary, f"Prompt {index}")
+        ids = parse_completion(completion, prompt, *vocabulary, f"Completion {index}")
+        total = len(prompt.token_ids) + len(ids)
+        limits = (
+            (total, context, "with its prompt, but the model's context is"),
+            (total, length, "with its prompt, but length is"),
+            (len(ids), width, "of its own, but width is"),
+        )
+        for size, limit, reason in limits:
+            if limit is not None and size > limit:
+                raise ValueError(f"Completion {index} has {size} tokens {reason} {limit}.")
+        pairs.append((prompt.token_ids, ids))
+    starts, counts = np.array([list(map(len, pair)) for pair in pairs], np.int32).T
+    tokens = np.zeros((len(pairs), length or _rounded(max(starts + counts), context)), np.int32)
+    for row, (first, second) in zip(tokens, pairs, strict=True):
+        row[: len(first) + len(second)] = first + second
+    return Packed(tokens, starts, np.arange(width or max(counts)) < counts[:, None])
+
+
+def _rounded(size: int, most: int) -> int:
+    """To one of a few sizes, since each is compiled."""
+    return next(step for step in ladder(16, most, halves_from=64) if step >= size)
+
+
+def score(
+    params: Params,
+    prompts: Any,
+    completions: Any,
+    *,
+    temperature: float = 1.0,
+    remat: bool = False,
+    chunk_size: int = _CHUNK,
+) -> Scores:
+    """The logprob of each token of each completion, after its prompt. Both are texts or token ids.
+
+    With `remat`, a gradient recomputes each layer and keeps only its input. Logits exist for
+    `chunk_size` tokens at a time.
+    """
+    tokens, starts, mask = map(np.asarray, pack(params, prompts, completions))
+    width = mask.shape[1]
+    padded = np.pad(mask, ((0, 0), (0, _rounded(width, tokens.shape[1]) - width)))
+    options: dict[str, Any] = {"temperature": temperature, "remat": remat, "chunk_size": chunk_size}
+    logprobs, _ = score_packed(params, Packed(tokens, starts, padded), **options)
+    return Scores(logprobs[:, :width], jnp.asarray(mask))
+
+
+def score_packed(
+    params: Params,
+    packed: Packed,
+    *,
+    temperature: float | Float[Array, ""] = 1.0,
+    remat: bool = False,
+    chunk_size: int = _CHUNK,
+) -> Scores:
+    """`score` on arrays, for use under `jax.jit`. `packed` is from `pack`, or any such triple."""
+    check_one_program(params)
+    check_counts(chunk_size=chunk_size)
+    if isinstance(temperature, numbers.Real) and not 0 < float(temperature) < math.inf:
+        raise ValueError(f"temperature must be above 0; got {temperature}. The sampler's use 1.")
+    tokens, starts, mask = map(jnp.asarray, packed)
+    if (tokens.ndim, mask.ndim) != (2, 2) or not starts.shape == mask.shape[:1] == tokens.shape[:1]:
+        raise ValueError(
+            "packed must be tokens [batch, length], starts [batch] and mask [batch, width]; got "
+            f"{tokens.shape}, {starts.shape} and {mask.shape}. atom_jax.pack makes them."
+        )
+    return _score(params, tokens, starts, mask.astype(bool), temperature, remat, chunk_size)
+
+
+@functools.partial(jax.jit, static_argnums=(5, 6))
+def _score(
+    params: Params,
+    tokens: Int[Array, "batch length"],
+    starts: Int[Array, " batch"],
+    mask: Bool[Array, "batch width"],
+    temperature: Float[Array, ""],
+    remat: bool,
+    chunk_size: int,
+) -> Scores:
+    at = starts[:, None] + jnp.arange(mask.shape[1])
+    exists = (at > 0) & (at < tokens.shape[1])
+    rows, at = jnp.arange(len(tokens))[:, None], jnp.where(mask & exists, at, 1)
+    hidden = final_hidden(params, tokens, remat)[rows, at - 1]
+
+    @jax.checkpoint  # or the gradient would keep every chunk's logits
+    def logprobs(chunk: tuple[Array, Array]) -> Float[Array, " chunk"]:
+        logits, targets = unembed(params, chunk[0]) / temperature, chunk[1][:, None]
+        return jnp.take_along_axis(logits, targets, 1)[:, 0] - jax.nn.logsumexp(logits, 1)
+
+    count = -(-mask.size // chunk_size)
+    size = -(-mask.size // max(count, 1))
+
+    def in_chunks(x: Array) -> Array:
+        flat = x.reshape(mask.size, *x.shape[2:])
+        padding = [(0, count * size - mask.size)] + [(0, 0)] * (flat.ndim - 1)
+        return jnp.pad(flat, padding).reshape(count, size, *x.shape[2:])
+
+    found = lax.map(logprobs, (in_chunks(hidden), in_chunks(tokens[rows, at])))
+    found = jnp.where(exists, found.ravel()[: mask.size].reshape(mask.shape), jnp.nan)
+    return Scores(jnp.where(mask, found, 0), mask)

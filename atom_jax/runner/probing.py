@@ -1,0 +1,157 @@
+"""Bringing each request's probes into the steps that it is part of."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Sharding
+from jaxtyping import Array, ArrayLike, Int, Shaped
+
+from atom_jax.kernels.draw import Logits
+from atom_jax.models.taps import Operands, Rows, Taps, edited
+from atom_jax.probes import LOGITS, Edit, Probes, Site, Token, Wiring
+from atom_jax.sampling.draw import LastTokens
+from atom_jax.scheduler import Admission, Plan
+
+Table = tuple[Shaped[Array, "slots ..."], ...]  # an edit's arguments
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Probing:
+    """An argument of a step's program. Plain steps have none, and are other programs."""
+
+    slots: Int[ArrayLike, "edits tokens"]  # -1 where the token's request lacks the edit
+    tables: tuple[Table, ...]
+    wiring: Wiring = dataclasses.field(metadata={"static": True})
+
+    def operands(self) -> list[Operands]:
+        each = zip(jnp.asarray(self.slots), self.tables, strict=True)
+        return [Operands(slots >= 0, tuple(arg[slots] for arg in table)) for slots, table in each]
+
+    def taps(self, token: Token, operands: Sequence[Operands]) -> dict[int, Taps]:
+        edits, captures = self.wiring
+
+        def in_layer(layer: int) -> Taps:
+            own = [index for index, edit in enumerate(edits) if layer in edit.layers]
+            return Taps(
+                token if own else None,
+                tuple(operands[index] for index in own),
+                tuple((edits[index].point, edits[index].function) for index in own),
+                tuple(point for point, at in captures if at == layer),
+            )
+
+        return {layer: in_layer(layer) for layer in self.wiring.layers}
+
+
+class Processing(NamedTuple):
+    """A step's logits processors. Their `slots` has an entry a row."""
+
+    probing: Probing
+    last_read: Int[ArrayLike, "3 rows"]  # slot, position and id; for a decode's id, -1
+
+    def __call__(self, logits: Logits, last_tokens: LastTokens) -> Logits:
+        slots, positions, ids = jnp.asarray(self.last_read)
+        token = Token(jnp.where(ids < 0, last_tokens[slots], ids), positions)
+        with jax.named_scope("logits_processor"):
+            for edit, operands in zip(
+                self.probing.wiring.edits, self.probing.operands(), strict=True
+            ):
+                logits = edited(logits, edit.function, token, operands)
+        return logits
+
+
+@dataclasses.dataclass
+class StepProbes:
+    """What a step is given, and what it has captured so far."""
+
+    layers: dict[int, Probing] = dataclasses.field(default_factory=dict)  # by a stage's first
+    logits: Processing | None = None
+    captured: dict[Site, Rows] = dataclasses.field(default_factory=dict)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _enter(table: Table, slot: Int[Array, ""], args: Sequence[Array]) -> Table:
+    return tuple(column.at[slot].set(arg) for column, arg in zip(table, args, strict=True))
+
+
+def _wirings(held: Iterable[Probes | None]) -> Iterable[Wiring]:
+    """A batch shares one, which would take long to hash for each request."""
+    return {id(probes.wiring): probes.wiring for probes in held if probes}.values()
+
+
+class Prober:
+    """One replica's. It keeps each slot's arguments on the stages whose layers use them."""
+
+    def __init__(self, num_slots: int, stages: Sequence[tuple[range, Sharding]]) -> None:
+        self._stages = stages
+        self._held: list[Probes | None] = [None] * num_slots
+        self._is_probed = np.zeros(num_slots, bool)
+        self._has: dict[Edit, np.ndarray] = {}  # by slot
+        self.tables: dict[tuple[int, Edit], Table] = {}
+
+    def admit(self, admitted: Sequence[Admission]) -> None:
+        changed = [a for a in admitted if a.request.probes or self._is_probed[a.slot]]
+        if not changed:
+            return
+        for slot, request, *_ in changed:
+            self._held[slot], self._is_probed[slot] = request.probes, bool(request.probes)
+        self._keep_only(Wiring.union(_wirings(self._held)).edits)
+        for slot, request, *_ in changed:
+            args = request.probes.args if request.probes else {}
+            for edit, has in self._has.items():
+                has[slot] = edit in args
+            for (stage, edit), table in self.tables.items():
+                if table and edit in args:
+                    self.tables[stage, edit] = _enter(table, np.int32(slot), args[edit])
+
+    def _keep_only(self, edits: Sequence[Edit]) -> None:
+        slots, kept, last = len(self._held), self.tables, len(self._stages) - 1
+        self._has = {edit: self._has.get(edit, np.zeros(slots, bool)) for edit in edits}
+        self.tables = {}
+        for stage, (layers, whole) in enumerate(self._stages):
+            for edit in edits:
+                if set(edit.layers) & set(layers) or (edit.point, stage) == (LOGITS, last):
+                    self.tables[stage, edit] = kept.get((stage, edit)) or tuple(
+                        jnp.zeros((slots, *shape), dtype, device=whole)
+                        for shape, dtype in edit.types
+                    )
+
+    def wiring(self, plan: Plan) -> Wiring | None:
+        """`None` for a plain step."""
+        if not self._is_probed[plan.slots].any():
+            return None
+        return Wiring.union(_wirings(self._held[slot] for slot in plan.slots.tolist()))
+
+    def _probing(self, stage: int, wiring: Wiring, slots: np.ndarray, size: int) -> Probing:
+        by_edit = np.full((len(wiring.edits), size), -1, np.int32)
+        for row, edit in zip(by_edit, wiring.edits, strict=True):
+            row[: len(slots)] = np.where(self._has[edit][slots], slots, -1)
+        return Probing(by_edit, tuple(self.tables[stage, edit] for edit in wiring.edits), wiring)
+
+    def for_step(self, wiring: Wiring, plan: Plan, tokens: int, rows: int) -> StepProbes:
+        return StepProbes(
+            self._for_layers(wiring, plan, tokens), self._for_logits(wiring, plan, rows)
+        )
+
+    def _for_layers(self, wiring: Wiring, plan: Plan, tokens: int) -> dict[int, Probing]:
+        slots, found = plan.slots.repeat(plan.counts), {}
+        for stage, (layers, _) in enumerate(self._stages):
+            edits = tuple(edit for edit in wiring.edits if set(edit.layers) & set(layers))
+            captures = tuple(site for site in wiring.captures if site[1] in layers)
+            if edits or captures:
+                found[layers.start] = self._probing(stage, Wiring(edits, captures), slots, tokens)
+        return found
+
+    def _for_logits(self, wiring: Wiring, plan: Plan, rows: int) -> Processing | None:
+        if not (edits := tuple(edit for edit in wiring.edits if edit.point == LOGITS)):
+            return None
+        ids: list[Any] = [-1] * plan.num_decodes + [chunk.tokens[-1] for chunk in plan.chunks]
+        last_read = np.zeros((3, rows), np.int32)
+        last_read[:, : plan.num_rows] = plan.slots, plan.starts + plan.counts - 1, ids
+        probing = self._probing(len(self._stages) - 1, Wiring(edits), plan.slots, rows)
+        return Processing(probing, last_read)
