@@ -25,7 +25,7 @@ from atom_jax.requests import (
     SamplingParams,
     StructuredOutputsParams,
 )
-from atom_jax.research import pack, plan, rank_plans, score, score_packed
+from atom_jax.research import pack, plan, profile, rank_plans, record, score, score_packed, simulate
 from atom_jax.sharding import RULES
 from atom_jax.startup import take_over_memory_management as _take_over_memory_management
 
@@ -61,8 +61,10 @@ __all__ = [
     "load",
     "pack",
     "plan",
+    "profile",
     "quantize",
     "rank_plans",
+    "record",
     "register_attention_backend",
     "register_backend",
     "register_model",
@@ -71,6 +73,7 @@ __all__ = [
     "score",
     "score_packed",
     "shard",
+    "simulate",
     "unembed",
 ]
 

@@ -1,4 +1,4 @@
-"""HTML for notebooks. Whatever is not `Html` is text, and is escaped."""
+"""Tables for notebooks and terminals. In HTML, whatever is not `Html` is text, and is escaped."""
 
 import html
 from collections.abc import Iterable, Sequence
@@ -31,6 +31,14 @@ def table(
         f'<div class="tex2jax_ignore mathjax_ignore"><b>{_escaped(caption)}</b>'
         f"<table>{''.join(lines)}</table></div>"
     )
+
+
+def text_table(header: Sequence[str], rows: Sequence[Sequence[object]], left: int) -> str:
+    """The first `left` columns are text."""
+    cells = [header, *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    formats = [f"{'<' if i < left else '>'}{width}" for i, width in enumerate(widths)]
+    return "\n".join("  ".join(map(format, row, formats)).rstrip() for row in cells)
 
 
 def bar(parts: Sequence[tuple[str, int]], whole: int) -> Html:

@@ -88,6 +88,8 @@ def llm(params):
 def fused(params, monkeypatch):
     """Makes engines with a GPU's buckets and programs."""
     plain = setup.runner_spec
+    # A CPU cannot store again a program that came from the compile cache.
+    monkeypatch.setattr("atom_jax.runner.store.folder", lambda: None)
 
     def engine(model=params, **options):
         with monkeypatch.context() as patch:

@@ -92,6 +92,10 @@ for model, mesh in ((folder, {"pipeline": 2, "tensor": 2}), (atom_jax.load(folde
         (formed,) = tiny.run(llm, "go", structured_outputs=form, max_tokens=40)
         results.append([tiny.ids(outputs), tiny.scores(outputs[1]), formed.text])
         assert all(state.last_ticket for state in llm._engine.replicas.states)
+        llm.update_params(jax.tree.map(lambda weight: -weight, tiny.load(folder)))
+        results[-1].append(tiny.ids(tiny.run(llm, prompts)))
+        with pytest.raises(ValueError, match="cannot reach other hosts"):
+            tiny.run(llm, prompts, capture={"mlp": 0})
 split = atom_jax.load(folder, tensor_parallel_size=2, quantization="int8")
 atom_jax.save(split, f"{sys.argv[3]}/orbax")
 atom_jax.save(split, f"{sys.argv[3]}/hf", format="hf")
@@ -118,12 +122,13 @@ def test_one_script_on_every_host_of_a_running_runtime(folder, llm, tmp_path, ad
         host(tmp_path, 1, "-c", SCRIPT, folder, 1, tmp_path, **env) as second,
     ):
         outputs = tiny.run(llm, PROMPTS, prompt_logprobs=0)
+        llm.update_params(jax.tree.map(lambda weight: -weight, llm.params))
         assert first.wait(timeout=400) == 1
         assert "Host 1 was lost: it was silent for 6 s" in first.log(), first.log() + second.log()
         for child in (first, second):
             results = json.loads(child.log().partition("RESULTS")[2].splitlines()[0])
-            for tokens, scores, formed in results:
-                assert tokens == tiny.ids(outputs)
+            for tokens, scores, formed, updated in results:
+                assert tokens == tiny.ids(outputs) != updated == tiny.ids(tiny.run(llm, PROMPTS))
                 assert scores == pytest.approx(tiny.scores(outputs[1]), abs=1e-3)
                 assert json.loads(formed).keys() == {"a"}
     expected = atom_jax.dequantize(tiny.load(folder, quantization="int8"))

@@ -17,15 +17,16 @@ def test_the_public_surface():
 
     assert " ".join(atom_jax.__all__) == (
         "LLM RULES AsyncEngineArgs AsyncEngineDeadError AsyncLLMEngine CheckpointError "
-        "CompletionOutput GuidedDecodingParams GuidedDecodingRequest HostLostError LLMEngine "
-        "Logprob Params Quantized RequestMetrics RequestOutput SamplingParams "
-        "StructuredOutputsParams dequantize destroy_distributed_environment "
-        "destroy_model_parallel forward generate load plan quantize rank_plans "
-        "register_attention_backend register_backend register_model release save shard"
+        "CompletionOutput GuidedDecodingParams GuidedDecodingRequest HostLostError Intervention "
+        "LLMEngine LogitsProcessor Logprob Params Quantized RequestMetrics RequestOutput "
+        "SamplingParams StructuredOutputsParams WeightsDonatedError dequantize "
+        "destroy_distributed_environment destroy_model_parallel forward generate load pack plan "
+        "profile quantize rank_plans record register_attention_backend register_backend "
+        "register_model release save score score_packed shard simulate unembed"
     )
     assert " ".join(name for name in dir(atom_jax.AsyncLLMEngine) if name[0] != "_") == (
         "abort abort_all_requests check_health dead_error errored from_engine_args generate "
-        "get_tokenizer reset_prefix_cache shutdown"
+        "get_tokenizer reset_prefix_cache shutdown update_params"
     )
     assert arguments(atom_jax.StructuredOutputsParams) == (
         "json regex choice grammar json_object whitespace_pattern disable_any_whitespace"
@@ -34,7 +35,7 @@ def test_the_public_surface():
     assert " ".join(name for name in dir(atom_jax.LLM) if name[0] != "_") == (
         "abort_request add_request attention_backend chat close follow generate "
         "get_default_sampling_params get_tokenizer has_unfinished_requests kv_cache_tokens "
-        "max_model_len params reset_prefix_cache step"
+        "max_model_len params reset_prefix_cache step update_params"
     )
     sizes = "tensor_parallel_size pipeline_parallel_size data_parallel_size"
     layers = "pipeline_layers enable_expert_parallel"
@@ -50,7 +51,22 @@ def test_the_public_surface():
     assert arguments(atom_jax.plan) == f"model mesh rules {step}"
     assert arguments(atom_jax.rank_plans) == f"model devices {step}"
     assert " ".join(atom_jax.research.__all__) == (
-        "CARDS INTERCONNECTS Card Interconnect Ranking ShardingPlan plan rank_plans"
+        "CARDS INTERCONNECTS Card CostModel Interconnect Packed Ranking Recording Run Scores "
+        "ShardingPlan Step TraceRequest pack plan profile rank_plans read_trace record score "
+        "score_packed simulate"
+    )
+    scoring = "temperature remat chunk_size"
+    assert arguments(atom_jax.score) == f"params prompts completions {scoring}"
+    assert arguments(atom_jax.score_packed) == f"params packed {scoring}"
+    assert arguments(atom_jax.pack) == "params prompts completions length width"
+    for engine in (atom_jax.LLM, atom_jax.AsyncLLMEngine):
+        assert arguments(engine.update_params) == "self params copy recompute"
+    assert arguments(atom_jax.Intervention) == "point layers function args"
+    assert arguments(atom_jax.simulate) == "trace policy cost_model options"
+    assert arguments(atom_jax.research.CostModel) == "model card options"
+    assert arguments(atom_jax.research.Step) == "decodes context_tokens chunks"
+    assert (
+        arguments(atom_jax.research.TraceRequest) == "arrival prompt output_tokens priority blocks"
     )
     assert arguments(atom_jax.generate) == (
         "params prompts sampling_params use_tqdm attention_backend kernel_backends "
@@ -60,7 +76,8 @@ def test_the_public_surface():
         "n temperature top_p top_k min_p seed presence_penalty frequency_penalty "
         "repetition_penalty max_tokens min_tokens stop stop_strings stop_token_ids ignore_eos "
         "include_stop_str_in_output logprobs prompt_logprobs logit_bias allowed_token_ids "
-        "detokenize skip_special_tokens structured_outputs guided_decoding"
+        "detokenize skip_special_tokens structured_outputs guided_decoding capture "
+        "interventions logits_processors"
     )
 
 
@@ -71,7 +88,7 @@ def test_the_public_surface():
 def test_importing_starts_no_backend_and_respects_memory_settings(preset, expected):
     script = """
 import os, sys, atom_jax
-assert not {"transformers", "torch", "fastapi", "llguidance"} & set(sys.modules)
+assert not {"transformers", "torch", "fastapi", "llguidance", "matplotlib"} & set(sys.modules)
 print(*(os.getenv("XLA_PYTHON_CLIENT_" + name) for name in ("PREALLOCATE", "MEM_FRACTION")))
 """
     clean = {name: value for name, value in os.environ.items() if not name.startswith("XLA_")}

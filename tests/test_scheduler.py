@@ -88,6 +88,7 @@ class Driver:
         self.device, self.ahead = Device(self.state.config.page_size), ahead
         self.in_flight, self.plans = collections.deque(), []
         self.tokens, self.reasons = collections.defaultdict(list), {}
+        self.kinds, self.owners = {}, {}  # by slot, and by page
 
     def add(self, prompt, max_tokens, **fields):
         request = Request(self.state.last_id + 1, tuple(prompt), max_tokens, **fields)
@@ -112,9 +113,28 @@ class Driver:
         assert all((batch.counts > 0).all() for batch in batches)
         assert sum(batch.num_tokens for batch in batches) == plan.num_tokens
         self.plans += batches
+        self.check_owners(plan)
         self.in_flight.append([(batch, self.device.run(batch)) for batch in batches])
         for results in self.in_flight.popleft() if len(self.in_flight) > self.ahead else ():
             self.take(*scheduler.commit(self.state, *results))
+
+    def check_owners(self, plan):
+        """A cached page was written under the same salt, by a sequence admitted in this epoch."""
+        for slot, request, _, pages, cached in plan.admitted:
+            self.kinds[slot] = kind = self.state.epoch, request.cache_salt
+            borrowed = cached // self.device.size
+            assert all(self.owners[page] == kind for page in pages[:borrowed])
+            self.owners |= dict.fromkeys(pages[borrowed:], kind)
+        self.owners |= {
+            page: self.kinds[slot] for slot, page in zip(plan.slots, plan.new_pages, strict=True)
+        }
+
+    def new_epoch(self, recompute):
+        while self.in_flight:
+            for results in self.in_flight.popleft():
+                self.take(*scheduler.commit(self.state, *results))
+        self.state = scheduler.new_epoch(self.state, recompute)
+        check_pages(self.state)
 
     def drain(self):
         for _ in range(5000):
@@ -145,10 +165,10 @@ def scenarios(draw):
         "max_num_batched_tokens": draw(st.integers(1 if chunked else 31, 50)),
         "enable_chunked_prefill": chunked,
         "enable_prefix_caching": draw(st.sampled_from([True, True, False])),
-        "policy": draw(st.sampled_from([scheduler.first_come, shortest_first])),
+        "policy": draw(st.sampled_from([*scheduler.POLICIES.values(), shortest_first])),
     }
     rng = draw(st.randoms(use_true_random=True))
-    actions = rng.choices(["add", "step", "abort"], [4, 6, 1], k=rng.randint(5, 40))
+    actions = rng.choices(["add", "step", "abort", "epoch"], [8, 12, 2, 1], k=rng.randint(5, 40))
     return config, actions, rng
 
 
@@ -163,13 +183,14 @@ def test_any_traffic_gives_each_request_its_own_tokens_and_leaks_no_page(scenari
         if action == "add":
             prompt = rng.choice(texts)[: rng.randint(1, 16)]
             stops = frozenset(rng.sample(range(7), rng.choice([0, 0, 1])))
-            scored = rng.random() < 0.2
-            requests.append(
-                driver.add(prompt, rng.randint(0, 16), stop_token_ids=stops, scores_prompt=scored)
-            )
+            fields = {"stop_token_ids": stops, "scores_prompt": rng.random() < 0.2}
+            fields |= {"priority": rng.randrange(3), "cache_salt": rng.choice([b"", b"", b"x"])}
+            requests.append(driver.add(prompt, rng.randint(0, 16), **fields))
             texts.append(prompt + alone(requests[-1]))  # later prompts reuse generated pages
         elif action == "abort" and requests:
             driver.take(*scheduler.finish(driver.state, rng.choice(requests).id, "abort"))
+        elif action == "epoch":
+            driver.new_epoch(recompute=rng.random() < 0.5)
         else:
             driver.step(rng.choice([None, None, 1, 5]))
     driver.drain()
@@ -282,6 +303,14 @@ def test_the_policy_orders_admission():
     for max_tokens in (5, 2, 9, 2, 1):
         driver.add([1], max_tokens)
     assert list(driver.drain().reasons) == [4, 1, 3, 0, 2]
+
+
+def test_the_longest_cached_prefix_goes_first():
+    policy = scheduler.POLICIES["longest-cached-prefix"]
+    driver = Driver(num_pages=40, page_size=2, max_num_seqs=1, policy=policy)
+    for prompt in ([1] * 9, [2] * 9, [1] * 4 + [3] * 5, [2] * 7, [1] * 7):
+        driver.add(prompt, 1)
+    assert list(driver.drain().reasons) == [0, 4, 2, 1, 3]
 
 
 def test_what_could_never_run_is_refused():

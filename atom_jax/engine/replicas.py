@@ -34,6 +34,7 @@ class Entry(NamedTuple):
     time: float
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
+    admitted: tuple[int, ...] = ()  # by a step; a replay must come to the same
 
 
 def _restart(state: scheduler.State, config: scheduler.SchedulerConfig) -> scheduler.State:
@@ -72,12 +73,19 @@ class Replicas:
     def clear(self, config: scheduler.SchedulerConfig) -> None:
         self.states = [scheduler.new_state(config)] * self.spec.layout.replicas
         self.in_flight = [collections.deque[Launched]() for _ in self.states]
-        for index in self.journals:
+        for index in range(len(self.states)):
             self._note(index, _restart, config)
 
-    def _note(self, index: int, function: Callable[..., Any], *arguments: Any) -> None:
-        if index in self.journals:
-            self.journals[index].append(Entry(time.perf_counter(), function, arguments))
+    def _note(
+        self,
+        index: int,
+        function: Callable[..., Any],
+        *arguments: Any,
+        admitted: Sequence[scheduler.Admission] = (),
+    ) -> None:
+        if (journal := self.journals.get(index)) is not None:
+            ids = tuple(admission.request.id for admission in admitted)
+            journal.append(Entry(time.perf_counter(), function, arguments, ids))
 
     def _apply(self, index: int, function: Callable[..., Any], *arguments: Any) -> Any:
         result = function(self.states[index], *arguments)
@@ -108,9 +116,10 @@ class Replicas:
         """Start a step, a burst, or a pipeline's batches. Returns how many are to be committed."""
         runner, weights = self.runners[index], self.weights[index]
         self.states[index], plans = plan_launch(self.states[index], runner, paced)
-        # Held to the tokens that it came to, a step is planned as it was. An empty one may preempt.
-        for tokens in [plan.num_tokens for plan in plans] or [0]:
-            self._note(index, scheduler.schedule, tokens)
+        for plan in plans if self.journals else ():
+            self._note(index, scheduler.schedule, plan.max_tokens, admitted=plan.admitted)
+        if not plans:  # it may have preempted
+            self._note(index, scheduler.schedule)
 
         def masks_for(plan: scheduler.Plan, has_grammar: Rows) -> Masks:
             if not has_grammar.any():

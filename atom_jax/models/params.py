@@ -138,8 +138,8 @@ def _unembed(params: Params, x: Hidden) -> Float[Array, "... vocab"]:
     return transformer.head(params.config, params.weights, x, Dense.ops)
 
 
-def _rematerialised(layer: Callable[..., Any], *arrays: Any, **static: Any) -> Any:
-    return jax.checkpoint(functools.partial(layer, **static))(*arrays)
+def _rematerialised(run: Callable[..., Any], *arrays: Any, **static: Any) -> Any:
+    return jax.checkpoint(functools.partial(run, **static))(*arrays)
 
 
 def final_hidden(

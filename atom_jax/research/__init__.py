@@ -1,22 +1,36 @@
-"""Tools for studying a model's deployment: the sharding planner."""
+"""Tools for study: scoring, the sharding planner, and simulated and recorded runs."""
 
+from atom_jax.research.costs import CostModel, Step
 from atom_jax.research.hardware import CARDS, INTERCONNECTS, Card, Interconnect
 from atom_jax.research.planner import plan, rank_plans
 from atom_jax.research.plans import Ranking, ShardingPlan
+from atom_jax.research.recording import Recording, profile, record
+from atom_jax.research.runs import Run
 from atom_jax.research.scoring import Packed, Scores, pack, score, score_packed
+from atom_jax.research.simulation import simulate
+from atom_jax.research.traces import TraceRequest, read_trace
 
 __all__ = [
     "CARDS",
     "INTERCONNECTS",
     "Card",
+    "CostModel",
     "Interconnect",
     "Packed",
     "Ranking",
+    "Recording",
+    "Run",
     "Scores",
     "ShardingPlan",
+    "Step",
+    "TraceRequest",
     "pack",
     "plan",
+    "profile",
     "rank_plans",
+    "read_trace",
+    "record",
     "score",
     "score_packed",
+    "simulate",
 ]

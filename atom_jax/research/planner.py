@@ -143,15 +143,21 @@ def _collectives(found: ByKind, option: Candidate, stage: int) -> list[Collectiv
     return [collective._replace(times=times) for collective, times in (+counts).items()]
 
 
-def _evaluate(job: Job, option: Candidate, found: ByKind, share: float) -> ShardingPlan:
+def pool_of(option: Candidate, card: Card, share: float) -> tuple[int, list[memory.Budget]]:
+    """Its pages, and each stage's budget."""
     spec, layout, budgets = option.spec, option.spec.layout, []
-    total = int(job.card.memory_bytes)
+    total = int(card.memory_bytes)
     for stage in range(len(layout.stages)):
         weights = placing.shapes(spec.config, layout, spec.dtype, option.forms, stage)
         held = placing.device_bytes(weights)
         needs = memory.page_bytes(spec, stage), memory.workspace_bytes(spec, weights), held
         budgets.append(memory.Budget(memory.Card(total, total - held, total), *needs, share))
-    pages, stages = memory.pool_pages(spec, min(budget.pages for budget in budgets)), []
+    return memory.pool_pages(spec, min(budget.pages for budget in budgets)), budgets
+
+
+def _evaluate(job: Job, option: Candidate, found: ByKind, share: float) -> ShardingPlan:
+    spec, layout, stages = option.spec, option.spec.layout, []
+    pages, budgets = pool_of(option, job.card, share)
     for stage, budget in enumerate(budgets):
         collectives = tuple(_collectives(found, option, stage))
         stages.append(

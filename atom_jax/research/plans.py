@@ -2,9 +2,10 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
+from atom_jax.display import text_table
 from atom_jax.research import pictures
 from atom_jax.research.collectives import Collective
 from atom_jax.research.hardware import Card, Interconnect
@@ -39,14 +40,6 @@ class StagePlan(NamedTuple):
     collectives: tuple[Collective, ...]
     compute_seconds: float
     collective_seconds: float
-
-
-def _table(header: Sequence[str], rows: Sequence[Sequence[object]], left: int) -> str:
-    """The first `left` columns are text."""
-    cells = [header, *([str(cell) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    formats = [f"{'<' if i < left else '>'}{width}" for i, width in enumerate(widths)]
-    return "\n".join("  ".join(map(format, row, formats)).rstrip() for row in cells)
 
 
 def _gib(size: float) -> str:
@@ -104,10 +97,10 @@ class ShardingPlan:
                 array = f"{one.dtype}{list(one.shape)}"
                 collectives.append([index, *one[:2], array, f"{one.bytes:,}", *one[-2:]])
         header = "stage", "layers", "weights GiB", "workspace GiB", "KV GiB", "compute ms"
-        parts = [f"{self.job}\n{self.strategy}", _table((*header, "collectives ms"), stages, 2)]
+        parts = [f"{self.job}\n{self.strategy}", text_table((*header, "collectives ms"), stages, 2)]
         if collectives:
             header = "stage", "collective", "in", "array on a device", "bytes", "devices"
-            parts.append(_table((*header, "times"), collectives, 4))
+            parts.append(text_table((*header, "times"), collectives, 4))
         room = f"KV capacity: {self.kv_cache_tokens:,} tokens" + " a replica" * (self.replicas > 1)
         if not self.kv_cache_tokens:
             room += ". It does not fit: the weights leave no room"
@@ -138,7 +131,7 @@ class Ranking(list[ShardingPlan]):
             for plan in self
         ]
         header = "strategy", "weights GiB", "KV tokens", "predicted ms", "predicted tokens/s"
-        return "\n\n".join([*(str(plan.job) for plan in self[:1]), _table(header, rows, 1)])
+        return "\n\n".join([*(str(plan.job) for plan in self[:1]), text_table(header, rows, 1)])
 
     def _repr_html_(self) -> str:
         bars = []

@@ -35,6 +35,25 @@ class Batch(NamedTuple):
         return self.decodes + self.prompt_tokens
 
 
+def _rates(spec: RunnerSpec, card: Card, fit: Calibration) -> tuple[float, float]:
+    """Bytes and operations a second."""
+    slower = 1 if spec.dtype.itemsize == 2 else 16  # no tensor cores
+    return card.bytes_per_s * fit.read_share, card.flops_per_s * fit.matmul_share / slower
+
+
+def _attention_work(spec: RunnerSpec) -> tuple[float, float]:
+    """In a layer: the bytes of one token's keys and values, and one query's operations on them."""
+    config = spec.config
+    width = config.head_dim / spec.layout.split.ways("cache_heads")
+    return 2 * config.num_kv_heads * width * spec.cache_dtype.itemsize, 4 * config.num_heads * width
+
+
+def attention_rates(spec: RunnerSpec, card: Card) -> tuple[float, float]:
+    """In a layer: the seconds to read one token's keys and values, and for a query to use them."""
+    (size, operations), rates = _attention_work(spec), _rates(spec, card, Calibration())
+    return size / rates[0], operations / rates[1]
+
+
 def compute_seconds(
     spec: RunnerSpec,
     stage: int,
@@ -48,8 +67,7 @@ def compute_seconds(
     split, bucket = layout.split, spec.bucket_for(batch.tokens, decode_only=False)
     # Quantised matrices are taken to be read as fast as plain ones, and multiplied as fast.
     packed = max((BITS[form.kind] / 8 for form in (forms or {}).values()), default=size)
-    bandwidth = card.bytes_per_s * fit.read_share
-    arithmetic = card.flops_per_s * fit.matmul_share / (1 if size == 2 else 16)  # no tensor cores
+    bandwidth, arithmetic = _rates(spec, card, fit)
 
     def roofline(moved: float, flops: float) -> float:
         times = moved / bandwidth, flops / arithmetic
@@ -69,9 +87,8 @@ def compute_seconds(
 
     def attention(window: int | None) -> float:
         context, behind = (min(n, window or n) for n in (batch.context, batch.prompt_tokens // 2))
-        width = config.head_dim / split.ways("cache_heads")
-        read = batch.decodes * context * 2 * config.num_kv_heads * width * spec.cache_dtype.itemsize
-        return roofline(read, 4 * batch.prompt_tokens * behind * config.num_heads * width)
+        read, operations = _attention_work(spec)
+        return roofline(batch.decodes * context * read, batch.prompt_tokens * behind * operations)
 
     def mlp(sparse: bool) -> float:
         if not (sparse and config.experts):

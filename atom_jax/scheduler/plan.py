@@ -43,6 +43,7 @@ class Plan(NamedTuple):
     chunks: tuple[Chunk, ...]
     admitted: tuple[Admission, ...]
     preempted: tuple[int, ...]  # request ids
+    max_tokens: int | None = None  # what `schedule` was held to
 
     @property
     def num_rows(self) -> int:

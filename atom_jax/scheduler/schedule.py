@@ -50,7 +50,9 @@ def schedule(state: State, max_tokens: int | None = None) -> tuple[State, Plan]:
     for row, chunk in enumerate(chunks, len(decodes)):
         rows[:, row] = chunk.slot, chunk.start, len(chunk.tokens), -1
     tickets = lengths.ticket[slots]
-    plan = Plan(slots, tickets, starts, counts, pages, tuple(chunks), tuple(admitted), preempted)
+    plan = Plan(
+        slots, tickets, starts, counts, pages, tuple(chunks), tuple(admitted), preempted, max_tokens
+    )
     return draft.freeze(), plan
 
 

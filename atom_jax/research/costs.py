@@ -1,0 +1,73 @@
+"""What a simulated step takes: any function of a `Step`, or the planner's model of a card."""
+
+import collections
+import copy
+import dataclasses
+from typing import Any, NamedTuple
+
+from atom_jax.config import EngineOptions, ParallelOptions, parse_options, refuse_unknown
+from atom_jax.research import planner, timing
+from atom_jax.research.hardware import CARDS, Card, look_up
+from atom_jax.research.plans import Job
+
+_SCHEDULERS = "max_num_seqs", "max_num_batched_tokens", "block_size"  # `simulate` takes these
+
+
+class Step(NamedTuple):
+    """What a cost model is told."""
+
+    decodes: int
+    context_tokens: int  # that the decodes attend to, all together
+    chunks: tuple[tuple[int, int], ...] = ()  # of prompts: the first position, and how many tokens
+
+    @property
+    def prefill_tokens(self) -> int:
+        return sum(count for _, count in self.chunks) if self.chunks else 0
+
+
+class CostModel:
+    """A model on one card, from its config alone. Called with a `Step`, it predicts seconds."""
+
+    def __init__(self, model: planner.Model, card: str | Card = "h100", **options: Any) -> None:
+        refuse_unknown(options, set(planner.OPTIONS).difference(_SCHEDULERS), "cost model option")
+        loading, *_, self._options = parse_options(options)
+        read = planner.read(model, loading)
+        self._model, self.card = read._replace(config=read.config.unpadded), look_up(card, CARDS)
+        self._fit(self._options)
+
+    def under(self, options: EngineOptions) -> "CostModel":
+        """With the buckets and the pool of an engine that has those options."""
+        own = {
+            name: getattr(self._options, name)
+            for name in ("kv_cache_dtype", "gpu_memory_utilization")
+        }
+        other = copy.copy(self)
+        other._fit(dataclasses.replace(options, **own))
+        return other
+
+    def _fit(self, options: EngineOptions) -> None:
+        job = Job("", "", self.card, None, 1, 0, 0)  # type: ignore[arg-type]
+        option = planner.candidate(self._model, job, ParallelOptions(), options)
+        self.spec = option.spec
+        self.num_pages = planner.pool_of(option, self.card, options.gpu_memory_utilization)[0]
+        self._windows = collections.Counter(layer.window for layer in self.spec.config.layers)
+        self._per_key, self._per_pair = timing.attention_rates(self.spec, self.card)
+        self._but_attention: dict[int, float] = {}  # by the step's tokens
+
+    def __call__(self, step: Step) -> float:
+        decodes, context, chunks = step
+        tokens = decodes + step.prefill_tokens
+        if (seconds := self._but_attention.get(tokens)) is None:
+            seconds = self._but_attention[tokens] = timing.compute_seconds(
+                self.spec, 0, timing.Batch(tokens, 0, 0), self.card, forms=self._model.forms
+            )
+        for window, layers in self._windows.items():
+            attending = self._per_key * (min(context, decodes * window) if window else context)
+            for start, count in chunks:
+                behind = min(start + count / 2, window or start + count)
+                attending += behind * max(self._per_key, count * self._per_pair)
+            seconds += layers * attending
+        return seconds
+
+    def __repr__(self) -> str:
+        return f"CostModel({self._model.name} on {self.card.name})"

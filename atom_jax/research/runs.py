@@ -1,0 +1,198 @@
+"""What happened in a run, simulated or real, and the bookkeeping that finds it out."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from atom_jax import display
+from atom_jax.requests import Request
+from atom_jax.research import run_plots
+from atom_jax.scheduler import Events, Plan, State
+
+_PERCENTILES = 50, 90, 99
+_LATENCIES = {
+    "queue": "Wait for admission",
+    "ttft": "Time to first token",
+    "tpot": "Time per output token",
+    "e2e": "Whole request",
+}
+_STEP_COLUMNS = (
+    "time steps decodes prefill_tokens running waiting preempted used_tokens cached_tokens"
+)
+
+
+@dataclasses.dataclass(slots=True)
+class _Life:
+    """A row of `Run.requests`. A moment that never came is NaN."""
+
+    id: int
+    priority: int
+    prompt_tokens: int
+    arrival: float
+    admitted: float = math.nan
+    first_token: float = math.nan
+    finished: float = math.nan
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    preemptions: int = 0
+    aborted: bool = False
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Run:
+    """`requests` and `steps` are NumPy record arrays, which `pandas.DataFrame` takes."""
+
+    requests: np.recarray
+    steps: np.recarray
+    kv_cache_tokens: int | None  # the pool's size; `None` for one without limit
+    refused: Mapping[int, str]  # the reason, by place in the trace
+
+    @property
+    def seconds(self) -> float:
+        """From the first arrival to the last thing that happened."""
+        lives = self.requests
+        moments = np.concatenate(
+            [lives.arrival, lives.first_token, lives.finished, self.steps.time]
+        )
+        return float(np.nanmax(moments) - np.nanmin(moments)) if len(moments) else 0.0
+
+    @property
+    def tokens_per_second(self) -> float:
+        """Generated ones."""
+        return int(self.requests.output_tokens.sum()) / (self.seconds or math.nan)
+
+    @property
+    def preemptions(self) -> int:
+        return int(self.steps.preempted.sum())
+
+    @property
+    def prefix_hit_rate(self) -> float:
+        """The share of prompt tokens that were cached when their request was first admitted."""
+        lives = self.requests[~np.isnan(self.requests.admitted)]
+        return int(lives.cached_tokens.sum()) / max(int(lives.prompt_tokens.sum()), 1)
+
+    def latencies(self, kind: str) -> Float[np.ndarray, " requests"]:
+        """In seconds: "queue", "ttft", "tpot" or "e2e". NaN for a request that has none."""
+        if kind not in _LATENCIES:
+            raise ValueError(f"There is no latency {kind!r}. Choose from {', '.join(_LATENCIES)}.")
+        lives = self.requests
+        finished = np.where(lives.aborted, np.nan, lives.finished)
+        if kind == "tpot":
+            gaps = np.where(lives.output_tokens > 1, lives.output_tokens - 1, np.nan)
+            return (finished - lives.first_token) / gaps
+        ends = {"queue": lives.admitted, "ttft": lives.first_token, "e2e": finished}
+        return ends[kind] - lives.arrival
+
+    def percentile(self, kind: str, percent: float) -> float:
+        known = (values := self.latencies(kind))[~np.isnan(values)]
+        return float(np.percentile(known, percent)) if len(known) else math.nan
+
+    def summary(self) -> dict[str, float]:
+        """Flat, so that several make a table."""
+        names = "seconds", "tokens_per_second", "preemptions", "prefix_hit_rate"
+        return (
+            {"requests": len(self.requests), "refused": len(self.refused)}
+            | {name: getattr(self, name) for name in names}
+            | {f"{k}_p{p}": self.percentile(k, p) for k in _LATENCIES for p in _PERCENTILES}
+        )
+
+    def plot_timeline(self, ax: Any = None) -> Any:
+        """A line for each request: waiting, prefill and decoding. Returns the Matplotlib axes."""
+        return run_plots.timeline(self.requests, ax)
+
+    def plot_kv(self, ax: Any = None) -> Any:
+        """The pool's tokens in use and cached, over time. Returns the Matplotlib axes."""
+        return run_plots.occupancy(self.steps, self.kv_cache_tokens, ax)
+
+    def _report(self) -> tuple[str, list[str], list[list[str]]]:
+        refused = f" and {len(self.refused):,} refused" * bool(self.refused)
+        caption = (
+            f"{len(self.requests):,} requests{refused} in {self.seconds:,.2f} s: "
+            f"{self.tokens_per_second:,.0f} output tokens/s, {self.preemptions:,} preemptions, "
+            f"{self.prefix_hit_rate:.1%} prefix hits"
+        )
+        rows = [
+            [name, *(f"{self.percentile(kind, p) * 1e3:,.1f}" for p in _PERCENTILES)]
+            for kind, name in _LATENCIES.items()
+        ]
+        return caption, ["Milliseconds", *(f"p{p}" for p in _PERCENTILES)], rows
+
+    def __repr__(self) -> str:
+        caption, header, rows = self._report()
+        return f"{caption}\n{display.text_table(header, rows, 1)}"
+
+    def _repr_html_(self) -> str:
+        return display.table(*self._report())
+
+
+class Tally:
+    """Is told of each transition of a scheduler. Requests that arrived before it are left out."""
+
+    def __init__(self) -> None:
+        self._lives: dict[int, _Life] = {}
+        self._steps: list[tuple[float, ...]] = []
+        self._generated: collections.Counter[int] = collections.Counter()
+        self._silent: set[int] = set()  # admitted, and without a token yet
+
+    def arrive(self, request: Request, now: float, name: int) -> None:
+        """An engine that rebuilds its pool queues its requests again."""
+        self._lives.setdefault(request.id, _Life(name, request.priority, len(request.prompt), now))
+
+    def plan(self, after: State, plan: Plan, now: float) -> None:
+        for admission in plan.admitted:
+            life = self._lives.get(admission.request.id)
+            if life and math.isnan(life.admitted):
+                life.admitted, life.cached_tokens = now, admission.num_cached_tokens
+                self._silent.add(admission.request.id)
+        for life in filter(None, map(self._lives.get, plan.preempted)):
+            life.preemptions += 1
+        prefill = sum(len(chunk.tokens) for chunk in plan.chunks)
+        self._note(after, now, 1, plan.num_decodes, prefill, len(plan.preempted))
+
+    def leap(self, after: State, steps: int, now: float) -> None:
+        """`now` is when the last of them began."""
+        lengths = after.lengths
+        running = lengths.request_id[lengths.ticket > 0].tolist()
+        self._generated.update(dict.fromkeys(running, steps))
+        self._note(after, now, steps, len(running), 0, 0)
+
+    def rest(self, idle: State, now: float) -> None:
+        """A row of no steps, so that the pool is seen to empty."""
+        if self._steps:
+            self._note(idle, now, 0, 0, 0, 0)
+
+    def _note(
+        self, state: State, now: float, steps: int, decodes: int, prefill: int, preempted: int
+    ) -> None:
+        pool, size = state.pool, state.config.page_size
+        tokens = (pool.size - pool.available) * size, pool.evictable * size
+        queues = state.num_running, state.num_waiting
+        self._steps.append((now, steps, decodes, prefill, *queues, preempted, *tokens))
+
+    def commit(self, events: Events, now: float) -> None:
+        self._generated.update(events.request_ids)
+        for number in self._silent.intersection(events.request_ids) if self._silent else ():
+            self._silent.remove(number)
+            self._lives[number].first_token = now
+        for number, reason in events.finished:
+            self._silent.discard(number)
+            if life := self._lives.get(number):
+                life.finished, life.aborted = now, reason in ("abort", "error")
+
+    def run(self, kv_cache_tokens: int | None, refused: Mapping[int, str]) -> Run:
+        for number, life in self._lives.items():
+            life.output_tokens = self._generated[number]
+        columns = [(field.name, field.type) for field in dataclasses.fields(_Life)]
+        lives = [tuple(getattr(life, name) for name, _ in columns) for life in self._lives.values()]
+        steps = [(name, float if name == "time" else int) for name in _STEP_COLUMNS.split()]
+        tables = _records(sorted(lives), columns), _records(self._steps, steps)
+        return Run(*tables, kv_cache_tokens, refused)
+
+
+def _records(rows: Sequence[tuple[Any, ...]], columns: Any) -> np.recarray:
+    return np.array(rows, np.dtype(columns)).view(np.recarray)

@@ -1,0 +1,208 @@
+"""`simulate`: the engine's own scheduler on a trace, with a cost model in place of the card."""
+
+import collections
+import dataclasses
+import itertools
+import logging
+import math
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from atom_jax import scheduler
+from atom_jax.config import EngineOptions, parse_options, refuse_unknown
+from atom_jax.engine.planning import by_length, can_pace, plan_step
+from atom_jax.requests import Request
+from atom_jax.research.costs import CostModel, Step
+from atom_jax.research.runs import Run, Tally
+from atom_jax.research.traces import BLOCK_TOKENS, TraceRequest, checked, read_trace
+from atom_jax.scheduler import Plan, SchedulerConfig
+from atom_jax.startup import quick_garbage_collection
+
+logger = logging.getLogger("atom_jax")
+
+OPTIONS = (
+    "num_gpu_blocks_override",
+    "block_size",
+    "max_model_len",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "enable_prefix_caching",
+    "enable_chunked_prefill",
+    "reorder_offline",
+)
+_NO_LIMIT = 2**40  # pages
+_DRAWN = 0  # every generated token
+
+
+def simulate(
+    trace: str | os.PathLike[str] | Iterable[Any],
+    policy: str | scheduler.Policy,
+    cost_model: CostModel | Callable[[Step], float],
+    **options: Any,
+) -> Run:
+    """Run a trace file, or a list of `TraceRequest`. docs/simulation.md lists the options."""
+    refuse_unknown(options, OPTIONS, "simulation option")
+    running = parse_options(options).running
+    running = dataclasses.replace(running, reorder_offline=bool(options.get("reorder_offline")))
+    if not callable(cost_model):
+        raise TypeError(
+            "cost_model must be an atom_jax.research.CostModel, or a function from a Step to "
+            f"seconds; got {cost_model!r:.60}"
+        )
+    simulation = _Simulation(scheduler.policy_of(policy), cost_model, running)
+    with quick_garbage_collection():
+        run = simulation.run(_requests(trace))
+    if run.refused:
+        index, reason = next(iter(run.refused.items()))
+        logger.warning("%d requests were refused. Number %d: %s", len(run.refused), index, reason)
+    return run
+
+
+def _requests(trace: Any) -> list[TraceRequest]:
+    if isinstance(trace, str | os.PathLike):
+        return read_trace(trace)
+    requests = []
+    for index, given in enumerate(trace.to_dict("records") if hasattr(trace, "columns") else trace):
+        try:
+            requests.append(checked(given))
+        except (TypeError, ValueError) as error:
+            fields = ", ".join(TraceRequest._fields)
+            raise ValueError(f"Request {index} of the trace ({fields}): {error}.") from None
+    return requests
+
+
+class _Prompts:
+    """Makes up token ids, equal where the trace says so. They are negative, unlike real ones."""
+
+    def __init__(self) -> None:
+        self._new = itertools.count(-1, -1).__next__
+        self._of_block: dict[int, int] = collections.defaultdict(self._new)
+
+    def __call__(self, request: TraceRequest) -> tuple[int, ...]:
+        if np.ndim(request.prompt):
+            return tuple(np.asarray(request.prompt).tolist())
+        length, tokens = request.prompt_tokens, []
+        for block in request.blocks:
+            tokens += [self._of_block[block]] * BLOCK_TOKENS
+        return tuple(tokens[:length]) + (self._new(),) * (length - len(tokens))
+
+
+class _Simulation:
+    """As an engine without `async_scheduling`: a step is committed before the next is planned."""
+
+    def __init__(self, policy: scheduler.Policy, cost: Any, options: EngineOptions) -> None:
+        if options.reorder_offline and policy is not scheduler.first_come:
+            raise ValueError("reorder_offline is itself an order. Pass it with the policy 'fcfs'.")
+        self.spec, self.longest = None, options.max_model_len or math.inf
+        pages, tokens = options.num_gpu_blocks_override, options.max_num_batched_tokens
+        if isinstance(cost, CostModel):
+            cost = cost.under(options)
+            self.spec, self.longest = cost.spec, min(self.longest, cost.spec.config.context_length)
+            pages, tokens = pages or cost.num_pages, cost.spec.max_num_batched_tokens
+            if not pages:
+                raise ValueError(
+                    f"{cost!r}: the weights leave no room for a pool. Choose a larger card or a "
+                    "quantization, or pass num_gpu_blocks_override."
+                )
+        tokens = tokens or SchedulerConfig.max_num_batched_tokens
+        config = SchedulerConfig(
+            num_pages=pages or _NO_LIMIT,
+            page_size=options.block_size,
+            max_num_seqs=min(options.max_num_seqs or SchedulerConfig.max_num_seqs, tokens),
+            max_num_batched_tokens=tokens,
+            enable_prefix_caching=options.enable_prefix_caching,
+            enable_chunked_prefill=options.enable_chunked_prefill,
+            policy=by_length if options.reorder_offline else policy,
+        )
+        self.cost, self.reorders = cost, options.reorder_offline
+        self.capacity = pages and pages * options.block_size
+        self.state, self.tally, self.now = scheduler.new_state(config), Tally(), -math.inf
+        self.prompts, self.unfinished = _Prompts(), dict[int, Request]()
+        self.refused: dict[int, str] = {}
+        self.paced = False
+
+    def run(self, trace: list[TraceRequest]) -> Run:
+        to_come = collections.deque(sorted(enumerate(trace), key=lambda pair: pair[1].arrival))
+        while to_come or not self.state.idle:
+            if self.state.idle:
+                self.tally.rest(self.state, self.now)
+                self.now = max(self.now, to_come[0][1].arrival)
+            while to_come and to_come[0][1].arrival <= self.now:
+                self._add(*to_come.popleft())
+            if not self.state.idle and self._step():
+                self._leap(until=to_come[0][1].arrival if to_come else math.inf)
+        self.tally.rest(self.state, self.now)
+        return self.tally.run(self.capacity, self.refused)
+
+    def _add(self, index: int, given: TraceRequest) -> None:
+        config, length = self.state.config, given.prompt_tokens
+        total = length + given.output_tokens
+        held = max(total - 1, length)  # the last token is never read
+        limits = (
+            (total, self.longest, "max_model_len is"),
+            (held, config.num_pages * config.page_size, "the pool holds"),
+            (
+                held * (not config.enable_chunked_prefill),
+                config.max_num_batched_tokens,
+                "a step takes",
+            ),
+        )
+        reasons = [f"It has {total} tokens, but {by} {most}." for n, most, by in limits if n > most]
+        if reasons or not length:
+            self.refused[index] = reasons[0] if reasons else "Its prompt is empty."
+            return
+        number, prompt = self.state.last_id + 1, self.prompts(given)
+        request = Request(number, prompt, int(given.output_tokens), priority=int(given.priority))
+        self.state, self.unfinished[number] = scheduler.add(self.state, request), request
+        self.tally.arrive(request, given.arrival, index)
+        if self.reorders and self.spec:
+            enough = list(itertools.islice(self.unfinished.values(), config.max_num_seqs + 1))
+            self.paced = can_pace(enough, self.spec, config.num_pages)
+
+    def _seconds(self, step: Step) -> float:
+        seconds = self.cost(step)
+        try:
+            if 0 <= seconds < math.inf:
+                return float(seconds)
+        except TypeError:
+            pass
+        raise ValueError(
+            f"The cost model must return seconds, but gave {seconds!r:.60} for {step}."
+        )
+
+    def _step(self) -> bool:
+        """Returns whether no waiting request can enter before another arrives or ends."""
+        plan: Plan
+        if self.spec is None:
+            state, plan = scheduler.schedule(self.state)
+        else:
+            state, plan = plan_step(self.state, self.spec, self.paced)
+        self.tally.plan(state, plan, self.now)
+        decodes = plan.num_decodes
+        if plan.num_rows:
+            chunks = tuple((chunk.start, len(chunk.tokens)) for chunk in plan.chunks)
+            context = int(plan.starts[:decodes].sum()) + decodes
+            self.now += self._seconds(Step(decodes, context, chunks))
+        state, events = scheduler.commit(state, plan, np.full(plan.num_rows, _DRAWN))
+        self.state = state
+        self.tally.commit(events, self.now)
+        for number, _ in events.finished:
+            del self.unfinished[number]
+        if not state.num_waiting or state.num_running == state.config.max_num_seqs:
+            return True
+        eventful = plan.chunks or plan.preempted or events.finished
+        return not (eventful or self.paced or state.config.policy_reads_cache)
+
+    def _leap(self, until: float) -> None:
+        if self.now >= until or (most := scheduler.uneventful_steps(self.state)) < 2:
+            return
+        decodes, context = self.state.num_running, int(self.state.lengths.scheduled.sum())
+        steps, began = 0, self.now
+        while steps < most and self.now < until:
+            steps, began = steps + 1, self.now
+            self.now += self._seconds(Step(decodes, context + steps * decodes))
+        self.state = scheduler.leap(self.state, steps, _DRAWN)
+        self.tally.leap(self.state, steps, began)
