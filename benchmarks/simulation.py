@@ -27,9 +27,13 @@ def compare(model: str, only: str | None = None) -> Iterator[tuple[str, float, f
         if only in (None, name):
             work = make_workload(name, report["vocab_size"])
             pairs = zip(work.prompts, work.output_lens, strict=True)
-            trace = [TraceRequest(0, *pair) for pair in pairs for _ in range(work.sampling.get("n", 1))]
+            trace = [
+                TraceRequest(0, *pair) for pair in pairs for _ in range(work.sampling.get("n", 1))
+            ]
             pages = measured["kv_cache_tokens"] // 16
-            run = atom_jax.simulate(trace, "fcfs", cost, reorder_offline=True, num_gpu_blocks_override=pages)
+            run = atom_jax.simulate(
+                trace, "fcfs", cost, reorder_offline=True, num_gpu_blocks_override=pages
+            )
             yield name, run.seconds, result["seconds"][0]
 
 
@@ -49,7 +53,9 @@ if __name__ == "__main__":
     given = parser.parse_args()
     for model in MODELS:
         for name, predicted, real in compare(model):
-            print(f"{model} | {name} | {predicted:.2f} s | {real:.2f} s | {predicted / real - 1:+.1%}")
+            print(
+                f"{model} | {name} | {predicted:.2f} s | {real:.2f} s | {predicted / real - 1:+.1%}"
+            )
     started = time.perf_counter()
     trace = read_trace(given.trace) if given.trace else chat_trace(20_000)
     print(atom_jax.simulate(trace, "fcfs", CostModel(ROOT / "configs" / MODELS[0])))

@@ -64,7 +64,7 @@ def test_the_public_surface():
     assert arguments(atom_jax.Intervention) == "point layers function args"
     assert arguments(atom_jax.simulate) == "trace policy cost_model options"
     assert arguments(atom_jax.research.CostModel) == "model card options"
-    assert arguments(atom_jax.research.Step) == "decodes context_tokens chunks"
+    assert arguments(atom_jax.research.Step) == "decodes context_tokens chunks shared_tokens"
     assert (
         arguments(atom_jax.research.TraceRequest) == "arrival prompt output_tokens priority blocks"
     )

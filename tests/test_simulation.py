@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 import atom_jax
 from atom_jax import SamplingParams, scheduler
 from atom_jax.research import CostModel, Step, TraceRequest, read_trace
+from benchmarks import simulation
 
 LLAMA = Path(__file__).parents[1] / "benchmarks" / "configs" / "llama-3.1-8b"
 TIGHT = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "block_size": 4}
@@ -114,11 +115,29 @@ def test_leaping_over_decode_steps_changes_nothing(rng, policy):
     }
 
 
+@settings(max_examples=60)
+@given(st.randoms(use_true_random=True), st.sampled_from([*scheduler.POLICIES]))
+def test_lengths_alone_run_as_prompts_that_all_differ(rng, policy):
+    options = {"block_size": 4, "num_gpu_blocks_override": rng.randint(25, 50)}
+    options |= {"max_num_batched_tokens": rng.randint(4, 60)}
+    lengths = [(rng.uniform(0, 300), rng.randint(1, 40), rng.randint(0, 60)) for _ in range(16)]
+    spelled = [(at, [index] * n, output) for index, (at, n, output) in enumerate(lengths)]
+    ours, plain = (atom_jax.simulate(t, policy, one_second, **options) for t in (lengths, spelled))
+    assert each_step(ours) == each_step(plain)
+
+
+def test_the_h100s_offline_time_is_predicted_within_a_tenth():
+    ((_, predicted, measured),) = simulation.compare("llama-3.1-8b", only="offline")
+    assert predicted == pytest.approx(measured, rel=0.1)
+
+
 def test_the_cost_model_is_told_of_each_step():
     seen = []
     trace = [(0, 10, 3), (0.5, 6, 1)]
     atom_jax.simulate(trace, "fcfs", lambda step: seen.append(step) or 1, max_num_batched_tokens=8)
     assert seen == [Step(0, 0, ((0, 8),)), Step(0, 0, ((8, 2), (0, 6))), Step(1, 11), Step(1, 12)]
+    atom_jax.simulate([(0, [7] * 40, 9)] * 3, "fcfs", lambda step: seen.append(step) or 1)
+    assert seen[-8:] == [Step(3, 3 * length, (), 2 * 32) for length in range(41, 49)]
 
 
 def test_the_cards_cost_model_agrees_with_the_planner():

@@ -11,6 +11,7 @@ from atom_jax.research.hardware import CARDS, Card, look_up
 from atom_jax.research.plans import Job
 
 _SCHEDULERS = "max_num_seqs", "max_num_batched_tokens", "block_size"  # `simulate` takes these
+_MATMUL_ROWS = 64  # queries that attention brings to a shared page at once
 
 
 class Step(NamedTuple):
@@ -19,6 +20,7 @@ class Step(NamedTuple):
     decodes: int
     context_tokens: int  # that the decodes attend to, all together
     chunks: tuple[tuple[int, int], ...] = ()  # of prompts: the first position, and how many tokens
+    shared_tokens: int = 0  # of `context_tokens`, those in pages that another decode reads already
 
     @property
     def prefill_tokens(self) -> int:
@@ -52,17 +54,22 @@ class CostModel:
         self.num_pages = planner.pool_of(option, self.card, options.gpu_memory_utilization)[0]
         self._windows = collections.Counter(layer.window for layer in self.spec.config.layers)
         self._per_key, self._per_pair = timing.attention_rates(self.spec, self.card)
+        one_read_serves = max(_MATMUL_ROWS // self.spec.config.group, 1)
+        self._per_shared_key = max(self._per_key / one_read_serves, self._per_pair)
         self._but_attention: dict[int, float] = {}  # by the step's tokens
 
     def __call__(self, step: Step) -> float:
-        decodes, context, chunks = step
+        decodes, context, chunks, shared = step
         tokens = decodes + step.prefill_tokens
         if (seconds := self._but_attention.get(tokens)) is None:
             seconds = self._but_attention[tokens] = timing.compute_seconds(
                 self.spec, 0, timing.Batch(tokens, 0, 0), self.card, forms=self._model.forms
             )
         for window, layers in self._windows.items():
-            attending = self._per_key * (min(context, decodes * window) if window else context)
+            if window:  # such layers share nothing
+                attending = self._per_key * min(context, decodes * window)
+            else:
+                attending = self._per_key * (context - shared) + self._per_shared_key * shared
             for start, count in chunks:
                 behind = min(start + count / 2, window or start + count)
                 attending += behind * max(self._per_key, count * self._per_pair)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
+from jaxtyping import Int
 
 from atom_jax import scheduler
 from atom_jax.config import EngineOptions, parse_options, refuse_unknown
@@ -18,7 +19,8 @@ from atom_jax.requests import Request
 from atom_jax.research.costs import CostModel, Step
 from atom_jax.research.runs import Run, Tally
 from atom_jax.research.traces import BLOCK_TOKENS, TraceRequest, checked, read_trace
-from atom_jax.scheduler import Plan, SchedulerConfig
+from atom_jax.runner.prefixes import Prefixes
+from atom_jax.scheduler import SchedulerConfig
 from atom_jax.startup import quick_garbage_collection
 
 logger = logging.getLogger("atom_jax")
@@ -122,10 +124,14 @@ class _Simulation:
         self.state, self.tally, self.now = scheduler.new_state(config), Tally(), -math.inf
         self.prompts, self.unfinished = _Prompts(), dict[int, Request]()
         self.refused: dict[int, str] = {}
-        self.paced = False
+        self.paced, self.preempted = False, set[int]()
+        self.prefixes: Prefixes | None = None  # none if no two prompts can share a page
+        self.configs = dataclasses.replace(config, enable_prefix_caching=False), config
 
     def run(self, trace: list[TraceRequest]) -> Run:
         to_come = collections.deque(sorted(enumerate(trace), key=lambda pair: pair[1].arrival))
+        if any(request.blocks or np.ndim(request.prompt) for request in trace):
+            self.prefixes = Prefixes(self.state.config.max_num_seqs)
         while to_come or not self.state.idle:
             if self.state.idle:
                 self.tally.rest(self.state, self.now)
@@ -173,19 +179,38 @@ class _Simulation:
             f"The cost model must return seconds, but gave {seconds!r:.60} for {step}."
         )
 
+    def _index_only_what_may_be_found(self) -> None:
+        """Indexing pages is three quarters of the work. If all prompts differ, only a preempted
+        request finds any, and only pages that are freed after its own can outlast them."""
+        state = self.state
+        needed = self.prefixes or self.preempted or state.pool.available < state.num_running
+        if (config := self.configs[bool(needed)]) is not state.config:
+            self.state = dataclasses.replace(state, config=config)
+
+    def _shared(self, slots: Int[np.ndarray, " decodes"]) -> int:
+        pages = self.prefixes.sort(slots)[1].sum() if self.prefixes else 0
+        return int(pages) * self.state.config.page_size
+
     def _step(self) -> bool:
         """Returns whether no waiting request can enter before another arrives or ends."""
-        plan: Plan
+        self._index_only_what_may_be_found()
         if self.spec is None:
             state, plan = scheduler.schedule(self.state)
         else:
             state, plan = plan_step(self.state, self.spec, self.paced)
         self.tally.plan(state, plan, self.now)
+        self.preempted.update(plan.preempted)
+        for slot, request, _, pages, _ in plan.admitted:
+            self.preempted.discard(request.id)
+            if self.prefixes:
+                self.prefixes.enter(slot, pages)
         decodes = plan.num_decodes
         if plan.num_rows:
             chunks = tuple((chunk.start, len(chunk.tokens)) for chunk in plan.chunks)
             context = int(plan.starts[:decodes].sum()) + decodes
-            self.now += self._seconds(Step(decodes, context, chunks))
+            self.now += self._seconds(
+                Step(decodes, context, chunks, self._shared(plan.slots[:decodes]))
+            )
         state, events = scheduler.commit(state, plan, np.full(plan.num_rows, _DRAWN))
         self.state = state
         self.tally.commit(events, self.now)
@@ -200,9 +225,9 @@ class _Simulation:
         if self.now >= until or (most := scheduler.uneventful_steps(self.state)) < 2:
             return
         decodes, context = self.state.num_running, int(self.state.lengths.scheduled.sum())
-        steps, began = 0, self.now
+        steps, began, shared = 0, self.now, self._shared(np.flatnonzero(self.state.lengths.ticket))
         while steps < most and self.now < until:
             steps, began = steps + 1, self.now
-            self.now += self._seconds(Step(decodes, context + steps * decodes))
+            self.now += self._seconds(Step(decodes, context + steps * decodes, (), shared))
         self.state = scheduler.leap(self.state, steps, _DRAWN)
         self.tally.leap(self.state, steps, began)

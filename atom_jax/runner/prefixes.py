@@ -35,13 +35,21 @@ class Prefixes:
 
     def arrange(self, plan: Plan) -> tuple[Plan, Int[np.ndarray, " decodes"]]:
         """The plan with its decodes sorted, and the pages that each shares with the one before."""
-        shared = np.zeros(plan.num_decodes, np.int32)
-        if len(shared) < 2 or not any(self._common):
+        first, shared = self.sort(plan.slots[: plan.num_decodes])
+        if first is None:
             return plan, shared
+        return plan.reordered(np.concatenate([first, np.arange(len(first), plan.num_rows)])), shared
+
+    def sort(
+        self, slots: Int[np.ndarray, " decodes"]
+    ) -> tuple[Int[np.ndarray, " decodes"] | None, Int[np.ndarray, " decodes"]]:
+        """Their order, or `None` if it does not matter, and the shared pages in that order."""
+        shared = np.zeros(len(slots), np.int32)
+        if len(shared) < 2 or not any(self._common):
+            return None, shared
         if self._arrays is None:
             self._arrays = np.argsort([slot for _, slot in self._sorted]), np.array(self._common)
         place_of, common = self._arrays
-        places, order = place_of[plan.slots[: len(shared)]], np.arange(plan.num_rows)
-        order[: len(shared)] = places.argsort()
+        places = place_of[slots]
         shared[1:] = np.minimum.reduceat(common, np.sort(places) + 1)[:-1]
-        return plan.reordered(order), shared
+        return places.argsort(), shared
