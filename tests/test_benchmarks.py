@@ -10,7 +10,7 @@ import tiny
 import atom_jax
 from atom_jax.kernels import OPS
 from atom_jax.kernels.paged_attention import xla
-from benchmarks import ablation, perplexity, streaming
+from benchmarks import ablation, perplexity, streaming, workbench
 from benchmarks.ablation.__main__ import main
 
 
@@ -58,6 +58,15 @@ def test_the_streaming_benchmark(folder):
     assert [run["tokens_per_s"] > 0 for run in report["runs"].values()] == [True] * 5
     constrained = report["runs"]["streamed with a schema, first come"]
     assert constrained["characters"] >= constrained["tokens"]["output"] / 4
+
+
+@pytest.mark.slow
+def test_the_workbench_benchmark(params):
+    *_, report = workbench.measure(params, workbench.PARTS, 0.02, **tiny.SIZES)
+    assert [run["share_of_plain"] > 0 for run in report["probes"].values()] == [True] * 3
+    assert len(report["update"]["ms"]) == 10
+    assert report["gap"]["largest"] < 1e-4 < -report["gap"]["mean_logprob"]
+    json.dumps(report)
 
 
 @pytest.mark.slow

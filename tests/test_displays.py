@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 import tiny
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 import atom_jax
@@ -64,7 +65,11 @@ def test_plots_draw_the_runs_own_numbers():
     figure = Figure()
     timeline, pool = figure.subplots(2)
     phases = run.plot_timeline(timeline).collections
-    spans = {p.get_label(): [line[:, 0].tolist() for line in p.get_segments()] for p in phases}
+    names = {to_hex(line.get_color()): line.get_label() for line in timeline.lines}
+    spans = {
+        names[to_hex(phase.get_color()[0])]: [line[:, 0].tolist() for line in phase.get_segments()]
+        for phase in phases
+    }
     assert spans == {
         "waiting": [[0, 0], [1, 4]],
         "prefill": [[0, 1], [4, 5]],

@@ -37,6 +37,22 @@ def slow_steps(monkeypatch):
     monkeypatch.setattr(Runner, "launch", lambda *a: (time.sleep(0.1), launch(*a))[1])
 
 
+def test_a_priority_is_heeded_or_refused(params, server, slow_steps):
+    status, refusal = server.call(TEXT, SHORT | {"priority": 1})
+    assert status == 400
+    assert "scheduling_policy" in refusal["error"]["message"]
+    options = {"scheduling_policy": "priority", "max_num_seqs": 1}
+    with serving.on_a_thread(params, options) as ranked, contextlib.ExitStack() as open_requests:
+        first = ranked.send(TEXT, LONG | {"priority": -1})
+        tiny.wait_until(lambda: ranked.metrics()["num_requests_running"])
+        for count, body in enumerate([LONG | {"priority": 2}, SHORT | {"priority": 1}], 1):
+            last = open_requests.enter_context(contextlib.closing(ranked.send(TEXT, body)))
+            tiny.wait_until(lambda n=count: ranked.metrics()["num_requests_waiting"] == n)
+        first.close()
+        assert last.getresponse().status == 200
+        assert ranked.metrics()["length"] == 1
+
+
 def test_a_key_guards_every_route_but_health(params):
     with serving.on_a_thread(params, api_key=["one", "two"]) as server:
         paths = "/metrics", "/v1/models", "/v1/models/m", "/docs", "/health/"

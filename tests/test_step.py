@@ -16,13 +16,16 @@ from jax.experimental.compilation_cache import compilation_cache
 import atom_jax
 from atom_jax import SamplingParams, StructuredOutputsParams
 from atom_jax.engine import planning
+from atom_jax.engine.probe_intake import probes_of
 from atom_jax.kernels import OPS, Backend, Kernels
 from atom_jax.kernels.paged_attention.layout import is_narrow
 from atom_jax.kernels.quantized import FP8
 from atom_jax.models import layers
 from atom_jax.models.ops import Ops
+from atom_jax.probes import POINTS
 from atom_jax.runner import Runner, packing, programs, spec
 from atom_jax.runner.prefixes import Prefixes
+from atom_jax.runner.probing import Probing
 from atom_jax.sampling.controls import blank_records
 from atom_jax.scheduler import Plan
 
@@ -256,6 +259,15 @@ def test_each_scheme_has_stored_programs_of_its_own(
     assert len(list(tmp_path.iterdir())) == 2
 
 
+def steering_and_capture(params, tokens):
+    """At every point of the first layer."""
+    steering = [atom_jax.Intervention(point, 0, lambda x, token, k: x * k, 2) for point in POINTS]
+    options = SamplingParams(interventions=steering, capture=dict.fromkeys(POINTS, 0))
+    wiring = probes_of(options, params.config, params.dtype, "").wiring
+    tables = ((np.zeros(4, np.int32),),) * len(POINTS)
+    return Probing(np.zeros((len(POINTS), tokens), np.int32), tables, wiring)
+
+
 @pytest.mark.parametrize(
     ("tokens", "rules", "packed"),
     [
@@ -289,10 +301,12 @@ def test_the_step_lowers_for_cuda(folder, fused, attention, tokens, rules, packe
     step = packing.with_controls(packing.blank_step(bucket), blank_records(bucket.rows, 4))
     pool = jax.tree.map(lambda x: x.view(FP8) if x.dtype == np.uint8 else x, stage.pool)
     arrays = params.weights, pool, None, stage.last_tokens, None, step
+    probing = {"probing": steering_and_capture(params, tokens)} if packed == "mixtral" else {}
     with jax.sharding.use_abstract_mesh(card):
-        traced = programs.fused(True).step.trace(*arrays, model=model, bucket=bucket)
+        traced = programs.fused(True).step.trace(*arrays, model=model, bucket=bucket, **probing)
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert "xla.gpu.triton" in text
+    assert len(traced.out_info[-1]) == len(POINTS) * bool(probing)
     matmuls = {False: 0, "mixtral": 2, "llama": 3}[packed]  # of shapes that differ
     assert text.count("@mosaic_gpu") == (1 + matmuls) * (attention == "mosaic")
     assert ("mhlo.num_partitions = 4" in text) == bool(rules)

@@ -19,10 +19,7 @@ def _axes(ax: Any) -> Any:
 
 def _finish(ax: Any, label: str) -> Any:
     ax.set(xlabel="seconds", ylabel=label)
-    legend = ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
-    for handle in legend.legend_handles:
-        if handle.get_label() in ("waiting", "prefill", "decoding"):
-            handle.set_linewidth(6)
+    ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     ax.spines[["top", "right"]].set_visible(False)
     return ax
 
@@ -35,7 +32,8 @@ def timeline(lives: np.recarray, ax: Any) -> Any:
     rows, width = np.arange(len(lives)), np.clip(130 / max(len(lives), 1), 0.5, 8)
     phases = ("waiting", "#cccccc"), ("prefill", COLOURS[1]), ("decoding", COLOURS[0])
     for (name, colour), start, end in zip(phases, moments, moments[1:], strict=False):
-        ax.hlines(rows, start, end, colors=colour, linewidth=width, label=name)
+        ax.hlines(rows, start, end, colors=colour, linewidth=width)
+        ax.plot([], [], color=colour, linewidth=6, label=name)  # a crowd's lines are too thin
     if (hit := lives.preemptions > 0).any():
         ax.plot(moments[-1, hit], rows[hit], "kx", markersize=4, label="was preempted")
     ax.yaxis.get_major_locator().set_params(integer=True)

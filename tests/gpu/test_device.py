@@ -17,6 +17,7 @@ import tiny
 from scipy.special import log_softmax
 
 import atom_jax
+from atom_jax.kernels import OPS
 
 pytestmark = pytest.mark.gpu
 
@@ -85,6 +86,25 @@ def test_the_kernels_give_the_same_under_shard_map():
     assert tiny.ids(outputs[0]) == tiny.ids(outputs[1])
     totals = [[output["cumulative_logprob"] for output in run] for run in outputs]
     np.testing.assert_allclose(*totals, atol=0.02)
+
+
+def test_probes_on_the_kernels_give_what_xla_gives():
+    params = tiny.load(QWEN, load_format="dummy", hf_overrides={"num_hidden_layers": 2})
+    vector = np.random.default_rng(0).standard_normal(params.config.hidden_size, np.float32)
+    steering = [atom_jax.Intervention("attention", 0, lambda x, token, v: x + v, vector)]
+    forced = [atom_jax.LogitsProcessor(lambda x, token: x.at[token.position].set(1e9))]
+    fields = {"capture": {"mlp": 0, "residual": -1}, "logits_processors": forced, "max_tokens": 9}
+
+    def rows(interventions, **options):
+        with tiny.engine(params, max_num_batched_tokens=1024, **options) as llm:
+            prompts = tiny.random_prompts(900, 40)
+            outputs = tiny.run(llm, prompts, interventions=interventions, **fields)
+        assert tiny.ids(outputs) == [list(range(899, 908)), list(range(39, 48))]
+        return np.vstack([x for out in outputs for x in out.activations.values()], dtype="float32")
+
+    exact = rows(steering, kernel_backends=dict.fromkeys(OPS, "xla"))
+    errors = [np.linalg.norm(rows(each) - exact) / np.linalg.norm(exact) for each in (steering, [])]
+    assert errors[0] < 0.02 < 0.2 < errors[1]
 
 
 def in_a_process(script):

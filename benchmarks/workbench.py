@@ -1,0 +1,127 @@
+"""What the research tools cost: probes, a weight update, and the sampler's distance from `score`.
+
+python -m benchmarks.workbench --model benchmarks/configs/llama-3.1-8b --load-format dummy
+"""
+
+import argparse
+import datetime
+import json
+import statistics
+import time
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import atom_jax
+from atom_jax.entrypoints.bench.measure import time_workload
+from atom_jax.entrypoints.bench.workloads import make_workload
+from benchmarks.streaming import Offline
+
+Result = dict[str, Any]
+
+
+def add(x: jax.Array, token: Any, vector: jax.Array) -> jax.Array:
+    return x + vector
+
+
+def time_probes(params: atom_jax.Params, scale: float, options: dict[str, Any]) -> Result:
+    """`offline`, plain and with each probe at the middle layer, on one engine."""
+    config, results = params.config, {}
+    layer, plain = len(config.layers) // 2, make_workload("offline", config.vocab_size, scale)
+    vector = np.random.default_rng(0).standard_normal(config.hidden_size, np.float32)
+    steering = atom_jax.Intervention("residual", layer, add, vector.astype(params.dtype))
+    probes = {
+        "plain": {},
+        "steered": {"interventions": [steering]},
+        "captured": {"capture": {"residual": layer}},
+    }
+    offline = Offline(params, options)
+    with offline.llm:
+        for name, fields in probes.items():
+            workload = plain._replace(sampling=plain.sampling | fields)
+            if fields:  # their programs compile at first use, and a short run meets only some
+                offline.empty_cache()
+                offline.run(workload)
+            results[name] = time_workload(offline, workload, 1)
+            share = results[name]["tokens_per_s"] / results["plain"]["tokens_per_s"]
+            results[name]["share_of_plain"] = round(share, 4)
+    return results
+
+
+def time_update(params: atom_jax.Params, scale: float, options: dict[str, Any]) -> Result:
+    """From calling `update_params` to the first token after the `latency` workload's prompt."""
+    other = jax.block_until_ready(jax.tree.map(lambda weight: jnp.roll(weight, 1, 0), params))
+    prompts = make_workload("latency", params.config.vocab_size, scale).prompts
+    greedy = atom_jax.SamplingParams(max_tokens=1, temperature=0, detokenize=False)
+    milliseconds, tokens = [], []
+    with atom_jax.LLM(params, **options) as llm:
+        for weights in [other, params] * 5:
+            started = time.perf_counter()
+            llm.update_params(weights)
+            (output,) = llm.generate(prompts, greedy, use_tqdm=False)
+            milliseconds.append(round(1e3 * (time.perf_counter() - started), 2))
+            tokens += output["token_ids"]
+    if tokens[0] == tokens[1] or tokens != tokens[:2] * 5:
+        raise RuntimeError(f"The first tokens do not follow the two sets of weights: {tokens}")
+    return {"ms": milliseconds, "median_ms": statistics.median(milliseconds)}
+
+
+def measure_gap(params: atom_jax.Params, scale: float, options: dict[str, Any]) -> Result:
+    """Between the logprobs of sampled tokens and those that `score` gives them."""
+    prompts, lengths, *_ = make_workload("rollouts", params.config.vocab_size, scale)
+    fields = {"max_tokens": lengths[0], "ignore_eos": True, "detokenize": False}
+    with atom_jax.LLM(params, **options) as llm:
+        outputs = llm.generate(prompts, atom_jax.SamplingParams(logprobs=0, **fields), False)
+    samples = [output.outputs[0] for output in outputs]
+    sampled = [
+        [e[t].logprob for e, t in zip(s.logprobs, s.token_ids, strict=True)] for s in samples
+    ]
+    scored = [
+        atom_jax.score(params, prompts[i : i + 4], [s.token_ids for s in samples[i : i + 4]])
+        for i in range(0, len(prompts), 4)
+    ]
+    gap = np.abs(np.concatenate([part.logprobs for part in scored]) - sampled)
+    figures = {"mean": gap.mean(), "p99": np.percentile(gap, 99), "largest": gap.max()}
+    return {"tokens": gap.size, "mean_logprob": np.mean(sampled)} | figures
+
+
+PARTS = {"probes": time_probes, "update": time_update, "gap": measure_gap}
+
+
+def measure(
+    params: atom_jax.Params, parts: Collection[str], scale: float, **options: Any
+) -> Iterator[Result]:
+    """The report so far, after each part."""
+    options = {"max_model_len": min(4096, params.config.context_length)} | options
+    report = {
+        "date": str(datetime.date.today()),
+        "device": jax.devices()[0].device_kind,
+        "versions": {package.__name__: package.__version__ for package in (atom_jax, jax)},
+        "dtype": str(params.dtype),
+        "scale": scale,
+    }
+    for part in parts:
+        report[part] = PARTS[part](params, scale, options)
+        print(part, json.dumps(report[part]), flush=True)
+        yield report
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", required=True, help="a Hub id or a folder")
+    parser.add_argument("--load-format", default="auto", help="dummy for random weights")
+    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--scale", type=float, default=1.0, help="shrink counts and lengths")
+    parser.add_argument("--enforce-eager", action="store_true", help="compile only what is used")
+    parser.add_argument("--out", type=Path, help="write the JSON here")
+    given = parser.parse_args()
+    loading = {"load_format": given.load_format, "dtype": given.dtype}
+    loaded = atom_jax.load(given.model, skip_tokenizer_init=True, use_tqdm=False, **loading)
+    for report in measure(loaded, given.parts, given.scale, enforce_eager=given.enforce_eager):
+        if given.out:
+            given.out.write_text(json.dumps({"model": given.model} | report, indent=2) + "\n")
