@@ -14,6 +14,8 @@ from atom_jax.engine import (
     generate,
     release,
 )
+from atom_jax.entrypoints.batch import BatchActor, BatchSummary, run_batch
+from atom_jax.entrypoints.offline_chat import OfflineChat, register_schema
 from atom_jax.kernels import register_attention_backend, register_backend
 from atom_jax.kernels.quantized import Quantized
 from atom_jax.models import Params, dequantize, forward, quantize, register_model, shard, unembed
@@ -37,6 +39,8 @@ __all__ = [
     "AsyncEngineArgs",
     "AsyncEngineDeadError",
     "AsyncLLMEngine",
+    "BatchActor",
+    "BatchSummary",
     "CheckpointError",
     "CompletionOutput",
     "GuidedDecodingParams",
@@ -46,6 +50,7 @@ __all__ = [
     "LLMEngine",
     "LogitsProcessor",
     "Logprob",
+    "OfflineChat",
     "Params",
     "Quantized",
     "RequestMetrics",
@@ -68,7 +73,9 @@ __all__ = [
     "register_attention_backend",
     "register_backend",
     "register_model",
+    "register_schema",
     "release",
+    "run_batch",
     "save",
     "score",
     "score_packed",

@@ -98,7 +98,7 @@ def predictor(rows: list[dict[str, Any]]) -> Any:
         config, changes = SHAPES[row["shape"]]
         model = planner.read(CONFIGS / config, LoadOptions(hf_overrides=changes))
         job = Job("", "", card, None, row["batch"], row["context"], row["prompt_tokens"])
-        cases.append(planner.candidate(model, job, ParallelOptions(), EngineOptions()))
+        cases.append(planner.candidate(model, ParallelOptions(), EngineOptions(), job))
     return lambda fit: np.array(
         [timing.compute_seconds(case.spec, 0, case.batch, card, fit) * 1e3 for case in cases]
     )

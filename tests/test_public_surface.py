@@ -16,13 +16,16 @@ def test_the_public_surface():
         return " ".join(inspect.signature(function).parameters)
 
     assert " ".join(atom_jax.__all__) == (
-        "LLM RULES AsyncEngineArgs AsyncEngineDeadError AsyncLLMEngine CheckpointError "
-        "CompletionOutput GuidedDecodingParams GuidedDecodingRequest HostLostError Intervention "
-        "LLMEngine LogitsProcessor Logprob Params Quantized RequestMetrics RequestOutput "
+        "LLM RULES AsyncEngineArgs AsyncEngineDeadError AsyncLLMEngine BatchActor BatchSummary "
+        "CheckpointError CompletionOutput "
+        "GuidedDecodingParams GuidedDecodingRequest HostLostError Intervention "
+        "LLMEngine LogitsProcessor Logprob OfflineChat Params Quantized RequestMetrics "
+        "RequestOutput "
         "SamplingParams StructuredOutputsParams WeightsDonatedError dequantize "
         "destroy_distributed_environment destroy_model_parallel forward generate load pack plan "
         "profile quantize rank_plans record register_attention_backend register_backend "
-        "register_model release save score score_packed shard simulate unembed"
+        "register_model register_schema release run_batch save score score_packed shard simulate "
+        "unembed"
     )
     assert " ".join(name for name in dir(atom_jax.AsyncLLMEngine) if name[0] != "_") == (
         "abort abort_all_requests check_health dead_error errored from_engine_args generate "
@@ -68,6 +71,17 @@ def test_the_public_surface():
     assert (
         arguments(atom_jax.research.TraceRequest) == "arrival prompt output_tokens priority blocks"
     )
+    rows = "column template chat system chat_template_kwargs json_schema sampling_params prefix"
+    assert arguments(atom_jax.run_batch) == (
+        f"data model output {rows} delimiter encoding sheet escape_formulas overwrite restart ray "
+        "ray_address ray_workers use_tqdm options"
+    )
+    assert arguments(atom_jax.BatchActor) == f"model {rows} index_column options"
+    assert arguments(atom_jax.BatchSummary) == "rows failed truncated completion_tokens resumed"
+    assert arguments(atom_jax.OfflineChat.infer) == "self messages max_completion_tokens"
+    assert (
+        arguments(atom_jax.OfflineChat.batch_infer) == "self conversations max_tokens json_template"
+    )
     assert arguments(atom_jax.generate) == (
         "params prompts sampling_params use_tqdm attention_backend kernel_backends "
         f"{sizes} sampling_fields"
@@ -88,7 +102,8 @@ def test_the_public_surface():
 def test_importing_starts_no_backend_and_respects_memory_settings(preset, expected):
     script = """
 import os, sys, atom_jax
-assert not {"transformers", "torch", "fastapi", "llguidance", "matplotlib"} & set(sys.modules)
+late = "transformers torch fastapi starlette llguidance matplotlib pandas pyarrow openpyxl ray"
+assert not set(late.split()) & set(sys.modules)
 print(*(os.getenv("XLA_PYTHON_CLIENT_" + name) for name in ("PREALLOCATE", "MEM_FRACTION")))
 """
     clean = {name: value for name, value in os.environ.items() if not name.startswith("XLA_")}

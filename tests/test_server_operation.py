@@ -17,7 +17,7 @@ import tiny
 from serving import LONG, user
 
 from atom_jax.entrypoints.cli import main
-from atom_jax.entrypoints.server import service
+from atom_jax.entrypoints.server import preparer
 from atom_jax.runner import Runner
 
 TEXT = "/v1/completions"
@@ -128,7 +128,7 @@ def test_beyond_the_chunk_rate_a_chunk_holds_more_tokens(params):
 
 
 def test_a_prompt_that_is_being_tokenised_holds_up_no_one(server, monkeypatch):
-    begun, may_end, encode = threading.Event(), threading.Event(), service.encode
+    begun, may_end, encode = threading.Event(), threading.Event(), preparer.encode
 
     def slowly(tokenizer, text, **options):
         if text == "huge":
@@ -136,7 +136,7 @@ def test_a_prompt_that_is_being_tokenised_holds_up_no_one(server, monkeypatch):
             may_end.wait(60)
         return encode(tokenizer, text, **options)
 
-    monkeypatch.setattr(service, "encode", slowly)
+    monkeypatch.setattr(preparer, "encode", slowly)
     huge = server.send(TEXT, SHORT | {"prompt": "huge"})
     assert begun.wait(60)
     assert server.call(TEXT, SHORT)[0] == 200

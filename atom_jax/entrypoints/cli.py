@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from atom_jax import __version__
 from atom_jax.engine import HostLostError
 from atom_jax.entrypoints import bench, plan, server, terminal
+from atom_jax.entrypoints.batch import command as batch
 
 _COMMANDS = {
     "generate": ("complete prompts", terminal.configure_generate),
     "chat": ("talk to a model", terminal.configure_chat),
+    "batch": ("answer each row of a file; the same command resumes it", batch.configure),
     "serve": ("run an OpenAI-compatible server", server.configure),
     "plan": ("predict what a sharding strategy costs, or rank them", plan.configure),
     "bench": ("measure throughput, beside vLLM or transformers", bench.configure),

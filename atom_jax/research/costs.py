@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from atom_jax.config import EngineOptions, ParallelOptions, parse_options, refuse_unknown
 from atom_jax.research import planner, timing
 from atom_jax.research.hardware import CARDS, Card, look_up
-from atom_jax.research.plans import Job
 
 _SCHEDULERS = "max_num_seqs", "max_num_batched_tokens", "block_size"  # `simulate` takes these
 _MATMUL_ROWS = 64  # queries that attention brings to a shared page at once
@@ -48,10 +47,10 @@ class CostModel:
         return other
 
     def _fit(self, options: EngineOptions) -> None:
-        job = Job("", "", self.card, None, 1, 0, 0)  # type: ignore[arg-type]
-        option = planner.candidate(self._model, job, ParallelOptions(), options)
+        option = planner.candidate(self._model, ParallelOptions(), options)
         self.spec = option.spec
-        self.num_pages = planner.pool_of(option, self.card, options.gpu_memory_utilization)[0]
+        share = options.gpu_memory_utilization
+        self.num_pages, _ = planner.pool_of(option, self.card.memory_bytes, share)
         self._windows = collections.Counter(layer.window for layer in self.spec.config.layers)
         self._per_key, self._per_pair = timing.attention_rates(self.spec, self.card)
         one_read_serves = max(_MATMUL_ROWS // self.spec.config.group, 1)

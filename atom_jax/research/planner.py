@@ -105,12 +105,14 @@ def _job(model: Planned, card: Any, link: Any, *sizes: Any) -> Job:
 
 
 def candidate(
-    model: Planned, job: Job, parallel: ParallelOptions, options: EngineOptions
+    model: Planned, parallel: ParallelOptions, options: EngineOptions, job: Job | None = None
 ) -> Candidate:
+    """With no `job`, its step is one decode."""
     _, config, dtype, forms = model
+    whole, context = ((job.batch, job.prompt_tokens), job.context) if job else ((1, 0), 0)
     layout = abstract_layout(parallel, len(config.layers), placing.extents(config))
     config = placing.fitted(config, layout)
-    decodes, prompt = (math.ceil(n / layout.replicas) for n in (job.batch, job.prompt_tokens))
+    decodes, prompt = (math.ceil(n / layout.replicas) for n in whole)
     params = Params(placing.shapes(config, layout, dtype, forms), config, layout=layout)
     spec = runner_spec(params, options, _Device())
     for name, size in (("max_num_batched_tokens", decodes + prompt), ("max_num_seqs", decodes)):
@@ -120,7 +122,7 @@ def candidate(
             larger: dict[str, Any] = {name: size}
             spec = dataclasses.replace(spec, **larger)
     batches = min(len(layout.stages), max(decodes, math.ceil(prompt / 256)))
-    batch = timing.Batch(math.ceil(decodes / batches), job.context, math.ceil(prompt / batches))
+    batch = timing.Batch(math.ceil(decodes / batches), context, math.ceil(prompt / batches))
     return Candidate(spec, batch, batches, forms)
 
 
@@ -143,10 +145,12 @@ def _collectives(found: ByKind, option: Candidate, stage: int) -> list[Collectiv
     return [collective._replace(times=times) for collective, times in (+counts).items()]
 
 
-def pool_of(option: Candidate, card: Card, share: float) -> tuple[int, list[memory.Budget]]:
+def pool_of(
+    option: Candidate, memory_bytes: float, share: float
+) -> tuple[int, list[memory.Budget]]:
     """Its pages, and each stage's budget."""
     spec, layout, budgets = option.spec, option.spec.layout, []
-    total = int(card.memory_bytes)
+    total = int(memory_bytes)
     for stage in range(len(layout.stages)):
         weights = placing.shapes(spec.config, layout, spec.dtype, option.forms, stage)
         held = placing.device_bytes(weights)
@@ -157,7 +161,7 @@ def pool_of(option: Candidate, card: Card, share: float) -> tuple[int, list[memo
 
 def _evaluate(job: Job, option: Candidate, found: ByKind, share: float) -> ShardingPlan:
     spec, layout, stages = option.spec, option.spec.layout, []
-    pages, budgets = pool_of(option, job.card, share)
+    pages, budgets = pool_of(option, job.card.memory_bytes, share)
     for stage, budget in enumerate(budgets):
         collectives = tuple(_collectives(found, option, stage))
         stages.append(
@@ -223,7 +227,7 @@ def plan(
     layout = getattr(model, "layout", None)
     if parallel == ParallelOptions() and layout is not None and layout.mesh is not None:
         parallel = layout.options
-    option = candidate(planned, job, parallel, running)
+    option = candidate(planned, parallel, running, job)
     (found,) = _plans(job, [option], running.gpu_memory_utilization)
     return found
 
@@ -254,7 +258,7 @@ def rank_plans(
         for rules, experts in () if rest else strategies if tensor > 1 else [("megatron", False)]:
             try:
                 parallel = ParallelOptions(mesh=mesh, rules=rules, enable_expert_parallel=experts)
-                candidates.append(candidate(planned, job, parallel, running))
+                candidates.append(candidate(planned, parallel, running, job))
             except ValueError as refusal:
                 refusals.append(refusal)
     if not candidates:

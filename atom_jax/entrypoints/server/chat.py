@@ -9,6 +9,7 @@ from typing import Any
 
 from atom_jax.engine.job import Job
 from atom_jax.entrypoints.server import logprobs, protocol
+from atom_jax.entrypoints.server.preparer import Preparer
 from atom_jax.entrypoints.server.replies import Choice, reply
 from atom_jax.entrypoints.server.service import Service, aside
 from atom_jax.entrypoints.server.transport import ApiError, Json
@@ -59,7 +60,7 @@ class _Choice(Choice):
         return piece
 
 
-def _tool_markup(service: Service, request: protocol.Chat) -> Markup:
+def _tool_markup(service: Preparer, request: protocol.Chat) -> Markup:
     functions, choice = [tool.function for tool in request.tools], request.tool_choice or "auto"
     tools = {f.name: {"type": "object"} | (f.parameters or _NO_ARGUMENTS) for f in functions}
     if len(tools) < len(functions):
@@ -83,7 +84,7 @@ def _tool_markup(service: Service, request: protocol.Chat) -> Markup:
     return Markup(form=form or LLAMA, tools=tools, must_call=True, one_call=single)
 
 
-def _prepare(service: Service, request: protocol.Chat) -> tuple[Job, Markup]:
+def prepare(service: Preparer, request: protocol.Chat) -> tuple[list[Job], list[Choice]]:
     if request.top_logprobs and not request.logprobs:
         raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
     cap = request.max_completion_tokens
@@ -99,14 +100,14 @@ def _prepare(service: Service, request: protocol.Chat) -> tuple[Job, Markup]:
     options = dataclasses.replace(options, structured_outputs=form)
     if service.special_tokens.intersection(markup.tags):  # the parser must see them
         options.skip_special_tokens = False
-    return service.job(request, prompt, options, "The chat", cap), markup
+    job = service.job(request, prompt, options, "The chat", cap)
+    return [job], [_Choice(index, request, job, markup) for index in range(request.n)]
 
 
 async def chat(service: Service, body: Json) -> AsyncGenerator[Any, None]:
     request = await aside(service.parse, protocol.Chat, body)
     with service.place(1, request.n):
-        job, markup = await aside(_prepare, service, request)
-        choices = [_Choice(index, request, job, markup) for index in range(request.n)]
-        async with contextlib.aclosing(reply(service, request, [job], choices)) as parts:
+        jobs, choices = await aside(prepare, service, request)
+        async with contextlib.aclosing(reply(service, request, jobs, choices)) as parts:
             async for part in parts:
                 yield part

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from atom_jax.engine.job import Job
 from atom_jax.entrypoints.server import logprobs, protocol
+from atom_jax.entrypoints.server.preparer import Preparer
 from atom_jax.entrypoints.server.replies import Choice, reply
 from atom_jax.entrypoints.server.service import Service, aside
 from atom_jax.entrypoints.server.transport import LINES, Json
@@ -29,7 +30,7 @@ class _Echo(NamedTuple):
     offsets: Sequence[int] = ()
 
     @classmethod
-    def of(cls, job: Job, service: Service) -> "_Echo":
+    def of(cls, job: Job, service: Preparer) -> "_Echo":
         (given, ids), decoder = job.prompt, service.decoder
         if decoder is None:
             return cls("", [0] * len(ids))
@@ -68,10 +69,14 @@ class _Choice(Choice):
         return piece
 
 
-def _prepare(
-    service: Service, request: protocol.Completion, prompts: list[Any]
-) -> tuple[list[Job], list[_Choice]]:
-    fields = {"logprobs": request.logprobs}
+def _prompts(request: protocol.Completion) -> list[Any]:
+    given = request.prompt
+    several = isinstance(given, list) and not (given and isinstance(given[0], int))
+    return given if several else [given]
+
+
+def prepare(service: Preparer, request: protocol.Completion) -> tuple[list[Job], list[_Choice]]:
+    prompts, fields = _prompts(request), {"logprobs": request.logprobs}
     if request.echo and request.logprobs is not None:
         fields["prompt_logprobs"] = max(request.logprobs, request.prompt_logprobs or 0)
     options = service.sampling(request, len(prompts), **fields)
@@ -88,11 +93,8 @@ def _prepare(
 
 async def complete(service: Service, body: Json) -> AsyncGenerator[Any, None]:
     request = await aside(service.parse, protocol.Completion, body)
-    given = request.prompt
-    several = isinstance(given, list) and not (given and isinstance(given[0], int))
-    prompts = given if several else [given]
-    with service.place(len(prompts), request.n):
-        jobs, choices = await aside(_prepare, service, request, prompts)
+    with service.place(len(_prompts(request)), request.n):
+        jobs, choices = await aside(prepare, service, request)
         async with contextlib.aclosing(reply(service, request, jobs, choices)) as parts:
             async for part in parts:
                 yield part
@@ -101,12 +103,12 @@ async def complete(service: Service, body: Json) -> AsyncGenerator[Any, None]:
 async def generate(service: Service, body: Json) -> AsyncGenerator[Any, None]:
     request = await aside(service.parse, protocol.Generate, body)
 
-    def prepare() -> Job:
+    def make_job() -> Job:
         prompt, options = service.tokenise(request.prompt, "The prompt"), service.sampling(request)
         return service.job(request, prompt, options, "The prompt", request.max_tokens)
 
     with service.place(1, request.n):
-        job = await aside(prepare)
+        job = await aside(make_job)
         if request.stream:
             yield LINES
         async with contextlib.aclosing(service.run([job], request.stream)) as results:

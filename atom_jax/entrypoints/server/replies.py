@@ -3,6 +3,7 @@
 import abc
 import asyncio
 import contextlib
+import functools
 import time
 import uuid
 from collections.abc import AsyncGenerator, Sequence
@@ -58,6 +59,30 @@ def _usage(outputs: Outputs) -> Json:
     }
 
 
+def _head(model: str, request: protocol.OpenAI) -> Json:
+    prefix, kind = "cmpl", "text_completion"
+    if isinstance(request, protocol.Chat):
+        prefix, kind = "chatcmpl", "chat.completion" + ".chunk" * request.stream
+    name = f"{prefix}-{uuid.uuid4().hex}"
+    return {"id": name, "object": kind, "created": int(time.time()), "model": model}
+
+
+def _pieces(request: protocol.OpenAI, choices: Sequence[Choice], news: Outputs) -> list[Json]:
+    found = (
+        choices[place * request.n + sample.index].piece(output, sample)
+        for place, output in sorted(news.items())
+        for sample in output.outputs
+    )
+    return [piece for piece in found if piece is not None]
+
+
+def whole(
+    model: str, request: protocol.OpenAI, choices: Sequence[Choice], outputs: Outputs
+) -> Json:
+    parts = {"choices": _pieces(request, choices, outputs), "usage": _usage(outputs)}
+    return _head(model, request) | parts
+
+
 async def reply(
     service: Service,
     request: protocol.OpenAI,
@@ -66,20 +91,7 @@ async def reply(
 ) -> AsyncGenerator[Any, None]:
     if request.stream_options and not request.stream:
         raise ApiError("stream_options needs stream to be true.", "stream_options")
-    prefix, kind = "cmpl", "text_completion"
-    if isinstance(request, protocol.Chat):
-        prefix, kind = "chatcmpl", "chat.completion" + ".chunk" * request.stream
-    head: Json = {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind}
-    head |= {"created": int(time.time()), "model": service.name}
-
-    def pieces(news: Outputs) -> list[Json]:
-        found = (
-            choices[place * request.n + sample.index].piece(output, sample)
-            for place, output in sorted(news.items())
-            for sample in output.outputs
-        )
-        return [piece for piece in found if piece is not None]
-
+    head, pieces = _head(service.name, request), functools.partial(_pieces, request, choices)
     options, latest = request.stream_options or protocol.StreamOptions(), dict[int, RequestOutput]()
     if request.stream:
         yield EVENTS
@@ -95,6 +107,6 @@ async def reply(
                 head |= {"usage": _usage(latest)} if options.continuous_usage_stats else {}
                 yield [head | {"choices": [piece]} for piece in new]
     if not request.stream:
-        yield head | {"choices": await asyncio.to_thread(pieces, latest), "usage": _usage(latest)}
+        yield await asyncio.to_thread(whole, service.name, request, choices, latest)
     elif options.include_usage:
         yield [head | {"choices": [], "usage": _usage(latest)}]

@@ -1,0 +1,14 @@
+"""Engine options that suit a single job."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+
+def for_one_job(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A GPU's programs compile side by side at start-up. On a CPU it pays to compile few."""
+    # Several hosts must join before JAX starts, so they cannot ask it.
+    undecided = all(options.get(name) is None for name in ("enforce_eager", "level", "nnodes"))
+    eager = undecided and jax.default_backend() == "cpu"
+    return {**options, "enforce_eager": True} if eager else dict(options)
