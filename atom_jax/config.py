@@ -1,12 +1,20 @@
 """Validated engine options."""
 
 import dataclasses
-import difflib
 import logging
 import numbers
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
+
+from atom_jax.checks import (
+    check_choice,
+    check_counts,
+    check_switches,
+    is_count,
+    is_integer,
+    refuse_unknown,
+)
 
 logger = logging.getLogger("atom_jax")
 
@@ -19,46 +27,12 @@ _KV_CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3")
 _MOOT_UNDER_XLA = ("disable_custom_all_reduce", "compilation_config", "max_seq_len_to_capture")
 
 
-def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
-
-
 def dtype_name(dtype: Any) -> str:
     """The canonical name of a dtype given as text or as a JAX, NumPy or PyTorch type."""
     name = getattr(dtype, "__name__", None) or str(dtype).removeprefix("torch.")
     name = _DTYPE_ALIASES.get(name, name)
     check_choice("dtype", name, _DTYPES)
     return name
-
-
-def refuse_unknown(names: Collection[str], known: Collection[str], kind: str) -> None:
-    """Raise a `TypeError` that suggests the nearest name, if any of `names` is not known."""
-    for name in names:
-        if name not in known:
-            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
-            raise TypeError(f"Unknown {kind} {name!r}. The nearest known one is {nearest!r}.")
-
-
-def _is_integer(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
-
-
-def is_count(value: Any) -> bool:
-    return _is_integer(value) and value >= 1
-
-
-def check_counts(**values: Any) -> None:
-    """Each must be a positive integer, or `None`."""
-    for name, value in values.items():
-        if value is not None and not is_count(value):
-            raise ValueError(f"{name} must be a positive integer; got {value!r}")
-
-
-def check_switches(**values: Any) -> None:
-    for name, value in values.items():
-        if value not in (True, False):
-            raise TypeError(f"{name} must be True or False; got {value!r}")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -105,8 +79,8 @@ class ParallelOptions:
     enable_expert_parallel: bool | None = None
 
     def __post_init__(self) -> None:
-        if (switch := self.enable_expert_parallel) not in (None, True, False):
-            raise TypeError(f"enable_expert_parallel must be True or False; got {switch!r}")
+        if self.enable_expert_parallel is not None:
+            check_switches(enable_expert_parallel=self.enable_expert_parallel)
         check_counts(**self._given_sizes)
         if self.mesh is not None and self.sizes != (1, 1, 1):
             raise ValueError("Pass either a mesh or the parallel sizes, which make one.")
@@ -141,7 +115,7 @@ class HostOptions:
     def __post_init__(self) -> None:
         check_counts(nnodes=self.nnodes)
         rank, address = self.node_rank, self.coordinator_address
-        if rank is not None and not (_is_integer(rank) and 0 <= rank < (self.nnodes or 1)):
+        if rank is not None and not (is_integer(rank) and 0 <= rank < (self.nnodes or 1)):
             raise ValueError(
                 f"node_rank must be from 0 to below nnodes ({self.nnodes or 1}); got {rank!r}"
             )
@@ -208,7 +182,7 @@ class EngineOptions:
             )
         if self.level not in (0, 1, 2, 3):
             raise ValueError(f"level must be 0, 1, 2 or 3; got {self.level!r}")
-        if not _is_integer(self.seed):
+        if not is_integer(self.seed):
             raise TypeError(f"seed must be an integer; got {self.seed!r}")
 
     @property

@@ -6,11 +6,8 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from atom_jax.checks import check_switches, is_integer
 from atom_jax.probes import Intervention, Layers, LogitsProcessor, Probes, parse_capture, parse_list
-
-
-def is_integer(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
 def _integer(name: str, value: Any, low: float = -math.inf) -> int:
@@ -149,8 +146,7 @@ class SamplingParams:
             "detokenize",
             "skip_special_tokens",
         ):
-            if getattr(self, name) not in (True, False):
-                raise TypeError(f"{name} must be True or False; got {getattr(self, name)!r}")
+            check_switches(**{name: getattr(self, name)})
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError(
                 f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}): "

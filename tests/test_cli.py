@@ -2,6 +2,7 @@
 
 import io
 import json
+import sys
 
 import pytest
 import tiny
@@ -71,3 +72,18 @@ def test_bench(folder, capfd, peers):
         for result in engine["workloads"].values():
             rate = result["tokens"][result["counts"]] / (sum(result["seconds"]) / 2)
             assert result["tokens_per_s"] == pytest.approx(rate, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("command", "module", "extra"),
+    [
+        ("serve model", "uvicorn", "serve"),
+        ("batch in.csv --model m --column c --output out.parquet", "pyarrow.parquet", "tables"),
+    ],
+)
+def test_a_missing_extra_is_named(command, module, extra, monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "in.csv").write_text("c\nHello\n")
+    monkeypatch.setitem(sys.modules, module, None)
+    assert main(command.split()) == 1
+    assert f"pip install '.[{extra}]'" in capsys.readouterr().err

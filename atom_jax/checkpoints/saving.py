@@ -16,7 +16,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from atom_jax.checkpoints import export, manifest, metadata, orbax
-from atom_jax.config import ParallelOptions, check_choice
+from atom_jax.checks import check_choice
+from atom_jax.config import ParallelOptions
 from atom_jax.kernels.quantized import Quantized
 from atom_jax.models import Params, paths, placing
 from atom_jax.models.families import FAMILIES

@@ -11,7 +11,8 @@ import weakref
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from typing import Any, Self
 
-from atom_jax.config import OPTION_NAMES, check_switches, refuse_unknown
+from atom_jax.checks import check_switches, refuse_unknown
+from atom_jax.config import OPTION_NAMES
 from atom_jax.engine.background import AsyncEngineDeadError, EngineThread, Stream
 from atom_jax.engine.intake import sampling_for_each
 from atom_jax.engine.job import Job

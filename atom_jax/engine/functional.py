@@ -9,7 +9,8 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from atom_jax.config import EngineOptions, ParallelOptions, refuse_unknown
+from atom_jax.checks import refuse_unknown
+from atom_jax.config import EngineOptions, ParallelOptions
 from atom_jax.engine import setup
 from atom_jax.engine.intake import Intake, sampling_for_each
 from atom_jax.engine.job import Job

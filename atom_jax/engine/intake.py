@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from atom_jax.checks import is_integer
 from atom_jax.engine.job import Job
 from atom_jax.engine.loop import Engine
 from atom_jax.engine.probe_intake import cache_salt, probes_of, wire_together
@@ -16,7 +17,6 @@ from atom_jax.requests import (
     Request,
     SamplingParams,
     StructuredOutputsParams,
-    is_integer,
 )
 from atom_jax.sampling.controls import request_key
 from atom_jax.text.detokenizer import Decoder

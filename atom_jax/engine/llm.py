@@ -8,7 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from atom_jax.checkpoints import open_model
-from atom_jax.config import LoadOptions, check_switches, parse_options
+from atom_jax.checks import check_switches
+from atom_jax.config import LoadOptions, parse_options
 from atom_jax.engine import hosts, setup
 from atom_jax.engine.intake import Intake, default_sampling, sampling_for_each
 from atom_jax.engine.job import Job

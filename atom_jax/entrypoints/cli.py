@@ -19,6 +19,7 @@ _COMMANDS = {
     "bench": ("measure throughput, beside vLLM or transformers", bench.configure),
     "bench serve": ("put load on any OpenAI-compatible server", bench.configure_load),
 }
+_USERS_ERRORS = ValueError, TypeError, OSError, ImportError, NotImplementedError, HostLostError
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -45,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.setLevel(logging.INFO)
     try:
         return arguments.run(arguments)
-    except (ValueError, TypeError, OSError, NotImplementedError, HostLostError) as error:
+    except _USERS_ERRORS as error:
         print(f"atom-jax: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from atom_jax.config import ParallelOptions, check_choice, is_count
+from atom_jax.checks import check_choice, is_count
+from atom_jax.config import ParallelOptions
 from atom_jax.kernels.quantized import BITS, FP8, LEVELS, Form, Quantized, codes_a_word, pack
 from atom_jax.models import paths, placing
 from atom_jax.models.config import ModelConfig

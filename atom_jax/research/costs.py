@@ -5,7 +5,8 @@ import copy
 import dataclasses
 from typing import Any, NamedTuple
 
-from atom_jax.config import EngineOptions, ParallelOptions, parse_options, refuse_unknown
+from atom_jax.checks import refuse_unknown
+from atom_jax.config import EngineOptions, ParallelOptions, parse_options
 from atom_jax.research import planner, timing
 from atom_jax.research.hardware import CARDS, Card, look_up
 

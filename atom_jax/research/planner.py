@@ -13,15 +13,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from atom_jax.checkpoints.model import StoredModel
-from atom_jax.config import (
-    EngineOptions,
-    LoadOptions,
-    ParallelOptions,
-    check_counts,
-    is_count,
-    parse_options,
-    refuse_unknown,
-)
+from atom_jax.checks import check_counts, is_count, refuse_unknown
+from atom_jax.config import EngineOptions, LoadOptions, ParallelOptions, parse_options
 from atom_jax.engine.setup import runner_spec
 from atom_jax.models import ModelConfig, Params, paths, placing
 from atom_jax.models.paths import Forms

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import jax
 
 from atom_jax import scheduler
+from atom_jax.checks import is_integer
 from atom_jax.engine import AsyncLLMEngine, LLMEngine
 from atom_jax.engine.replicas import Entry
-from atom_jax.requests import is_integer
 from atom_jax.research.runs import Run, Tally
 from atom_jax.research.traces import TraceRequest
 from atom_jax.scheduler import Plan, State

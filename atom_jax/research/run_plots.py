@@ -4,16 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from atom_jax.checks import import_extra
 from atom_jax.display import COLOURS
 
 
 def _axes(ax: Any) -> Any:
     if ax is not None:
         return ax
-    try:
-        from matplotlib import pyplot
-    except ImportError:
-        raise ImportError("Plots need Matplotlib: pip install 'atom-jax[plots]'") from None
+    pyplot = import_extra("matplotlib.pyplot", "plots")
     return pyplot.subplots(figsize=(8, 3.5), layout="constrained")[1]
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from atom_jax.config import check_counts
+from atom_jax.checks import check_counts
 from atom_jax.models import Params, unembed
 from atom_jax.models.params import check_one_program, final_hidden
 from atom_jax.runner.spec import ladder

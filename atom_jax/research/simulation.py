@@ -13,7 +13,8 @@ import numpy as np
 from jaxtyping import Int
 
 from atom_jax import scheduler
-from atom_jax.config import EngineOptions, parse_options, refuse_unknown
+from atom_jax.checks import refuse_unknown
+from atom_jax.config import EngineOptions, parse_options
 from atom_jax.engine.planning import by_length, can_pace, plan_step
 from atom_jax.requests import Request
 from atom_jax.research.costs import CostModel, Step

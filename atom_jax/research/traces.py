@@ -16,8 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from atom_jax.config import check_counts
-from atom_jax.requests import is_integer
+from atom_jax.checks import check_counts, is_integer
 
 BLOCK_TOKENS = 512  # that one of Mooncake's hash ids stands for
 

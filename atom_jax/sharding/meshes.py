@@ -9,7 +9,8 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
-from atom_jax.config import ParallelOptions, is_count
+from atom_jax.checks import is_count
+from atom_jax.config import ParallelOptions
 from atom_jax.sharding.layout import Layout
 from atom_jax.sharding.rules import MESH_AXES, resolve, with_expert_parallel
 

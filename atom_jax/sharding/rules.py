@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Mapping
 from types import MappingProxyType
 
-from atom_jax.config import refuse_unknown
+from atom_jax.checks import refuse_unknown
 
 Axes = tuple[str | None, ...]
 Rules = Mapping[str, str | tuple[str, ...] | None]

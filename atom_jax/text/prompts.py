@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from atom_jax.requests import is_integer
+from atom_jax.checks import is_integer
 
 
 class Prompt(NamedTuple):

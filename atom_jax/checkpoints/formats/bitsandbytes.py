@@ -8,7 +8,7 @@ import numpy as np
 from atom_jax.checkpoints.formats import base
 from atom_jax.checkpoints.formats.base import Method, Packed, Settings
 from atom_jax.checkpoints.tensors import FLOATS, StoredTensors
-from atom_jax.config import is_count
+from atom_jax.checks import is_count
 from atom_jax.kernels.quantized import LEVELS, Form
 from atom_jax.models.paths import Shape
 from atom_jax.models.quantizing import Scheme

@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from atom_jax.checkpoints.formats.base import Method, Packed, Settings
 from atom_jax.checkpoints.tensors import FLOATS, StoredTensors
-from atom_jax.config import is_count
+from atom_jax.checks import is_count
 from atom_jax.kernels.quantized import FP8, Form
 from atom_jax.models.paths import Shape
 from atom_jax.models.quantizing import Scheme

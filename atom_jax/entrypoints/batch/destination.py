@@ -5,8 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from atom_jax.checks import import_extra
 from atom_jax.entrypoints.batch.journal import Journal
-from atom_jax.entrypoints.batch.tables import file_digest, optional
+from atom_jax.entrypoints.batch.tables import file_digest
 from atom_jax.entrypoints.batch.writing import SUFFIXES
 
 
@@ -22,7 +23,7 @@ class Destination:
         if isinstance(source, Path) and self.path.exists() and self.path.samefile(source):
             raise ValueError("The output is the input. Give it another name.")
         if self.suffix == ".parquet":
-            optional("pyarrow.parquet")
+            import_extra("pyarrow.parquet", "tables")
 
     def check_free(self, journal: Journal) -> None:
         """A job may have been killed just after it put its output there."""

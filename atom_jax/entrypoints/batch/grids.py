@@ -11,8 +11,9 @@ from collections.abc import Collection, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from atom_jax.checks import import_extra
 from atom_jax.entrypoints.batch.cells import Row, key_of, listed, text_of
-from atom_jax.entrypoints.batch.tables import FileTable, check_distinct, optional
+from atom_jax.entrypoints.batch.tables import FileTable, check_distinct
 from atom_jax.entrypoints.batch.text_files import open_text
 
 Line = tuple[int, Sequence[Any]]  # its number, and its cells
@@ -149,7 +150,7 @@ class Excel(_Grid):
         self._settle(headers[self.sheet], wanted)
 
     def _book(self) -> Any:
-        openpyxl = optional("openpyxl")
+        openpyxl = import_extra("openpyxl", "tables")
         try:
             with warnings.catch_warnings(action="ignore", category=UserWarning):  # about styles
                 book = openpyxl.load_workbook(self.path, read_only=True, data_only=True)

@@ -10,11 +10,12 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from atom_jax.config import check_counts, parse_options
+from atom_jax.checks import check_counts, import_extra
+from atom_jax.config import parse_options
 from atom_jax.entrypoints.batch.actors import JobActor
 from atom_jax.entrypoints.batch.feeding import rows_in
 from atom_jax.entrypoints.batch.journal import Answer
-from atom_jax.entrypoints.batch.tables import Table, optional
+from atom_jax.entrypoints.batch.tables import Table
 from atom_jax.entrypoints.batch.tasks import Task
 
 _GROUP_ROWS = 16  # a row is saved when its group is done, so groups are small
@@ -25,8 +26,8 @@ _QUEUED_BYTES = 64 << 20
 def _cluster(address: str | None) -> Iterator[Any]:
     address = address or os.environ.get("RAY_ADDRESS") or "local"
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    ray = optional("ray", "ray")
-    optional("ray.data", "ray")
+    ray = import_extra("ray", "ray")
+    import_extra("ray.data", "ray")
     if ray.is_initialized():
         yield ray
         return

@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from atom_jax.config import check_switches
+from atom_jax.checks import check_switches
 from atom_jax.entrypoints.batch.cells import (
     Row,
     find_column,

@@ -9,7 +9,8 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from atom_jax.config import check_switches, parse_options
+from atom_jax.checks import check_switches, import_extra
+from atom_jax.config import parse_options
 from atom_jax.engine import LLM, LLMEngine
 from atom_jax.entrypoints.batch import feeding, identity, on_ray, writing
 from atom_jax.entrypoints.batch.destination import Destination
@@ -17,7 +18,7 @@ from atom_jax.entrypoints.batch.journal import Answer, Journal
 from atom_jax.entrypoints.batch.prompting import Prompting
 from atom_jax.entrypoints.batch.reading import Reading, open_table
 from atom_jax.entrypoints.batch.records import Json
-from atom_jax.entrypoints.batch.tables import Table, in_memory, optional
+from atom_jax.entrypoints.batch.tables import Table, in_memory
 from atom_jax.entrypoints.batch.tasks import MAX_TOKENS, Completing, Task, split_options
 from atom_jax.entrypoints.defaults import for_one_job
 from atom_jax.progress import progress_bar
@@ -131,7 +132,7 @@ def _task(
         raise ValueError("An OpenAI batch has prompts and schemas in its lines. Drop the option.")
     if not isinstance(table, Json) or place is None or place.suffix != ".jsonl":
         raise ValueError("An OpenAI batch goes from a JSON Lines file to one that ends in .jsonl.")
-    files = optional("atom_jax.entrypoints.batch.openai_files", "serve")
+    files = import_extra("atom_jax.entrypoints.batch.openai_files", "serve")
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else "model"
     return files.Replying(name, fields)
 

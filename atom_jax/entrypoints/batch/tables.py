@@ -2,7 +2,6 @@
 
 import abc
 import hashlib
-import importlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,18 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from atom_jax.checks import import_extra
 from atom_jax.entrypoints.batch.cells import Row, listed, plain
 
 BATCH_ROWS = 1024
-
-
-def optional(module: str, extra: str = "tables") -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ValueError(
-            f"This needs the `{extra}` extra ({error}). In a clone: pip install '.[{extra}]'."
-        ) from None
 
 
 def check_distinct(columns: Sequence[str], source: object) -> None:
@@ -135,7 +126,7 @@ class Parquet(FileTable, Arrow):
             self._describe(file.schema_arrow, file.metadata.num_rows, path)
 
     def _open(self) -> Any:
-        parquet = optional("pyarrow.parquet")
+        parquet = import_extra("pyarrow.parquet", "tables")
         try:
             return parquet.ParquetFile(self.path, buffer_size=1 << 20, pre_buffer=False)
         except ValueError as error:

@@ -9,7 +9,8 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from atom_jax.config import OPTION_NAMES, refuse_unknown
+from atom_jax.checks import refuse_unknown
+from atom_jax.config import OPTION_NAMES
 from atom_jax.engine.intake import Intake, default_sampling
 from atom_jax.engine.job import Job
 from atom_jax.entrypoints.batch.cells import Row, key_of, listed, plain

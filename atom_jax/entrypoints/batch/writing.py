@@ -10,8 +10,9 @@ from typing import Any, TextIO
 
 import numpy as np
 
+from atom_jax.checks import import_extra
 from atom_jax.entrypoints.batch.cells import Row, plain, text_of
-from atom_jax.entrypoints.batch.tables import BATCH_ROWS, Table, optional
+from atom_jax.entrypoints.batch.tables import BATCH_ROWS, Table
 
 SUFFIXES = ".csv", ".tsv", ".json", ".jsonl", ".parquet"
 Added = Mapping[str, Any]  # each new column's type: str, int, or a list of one of them
@@ -70,7 +71,7 @@ def joined(data: Any, added: Added, answers: Sequence[Row]) -> Any:
 
 def _with_answers(batch: Any, added: Added, answers: Sequence[Row]) -> Any:
     """An Arrow table or batch with the new columns."""
-    pa = optional("pyarrow")
+    pa = import_extra("pyarrow", "tables")
 
     def arrow(kind: Any) -> Any:
         if isinstance(kind, list):
@@ -90,7 +91,7 @@ def _chunks(table: Table) -> Iterator[dict[str, list[Any]]]:
 
 def _types(table: Table) -> dict[str, Any]:
     """Each column's Arrow type, or `None` if no one type holds all its cells."""
-    pa = optional("pyarrow")
+    pa = import_extra("pyarrow", "tables")
     types = dict.fromkeys(table.columns, pa.null())
     for chunk in _chunks(table):
         for name in [name for name, kind in types.items() if kind is not None]:
@@ -107,7 +108,7 @@ def _types(table: Table) -> dict[str, Any]:
 def _as_arrow(table: Table) -> tuple[Any, Iterator[Any]]:
     if table.schema is not None:
         return table.schema, table.batches(table.columns)
-    pa, types = optional("pyarrow"), _types(table)
+    pa, types = import_extra("pyarrow", "tables"), _types(table)
     schema = pa.schema({name: kind or pa.string() for name, kind in types.items()})
 
     def stored(cell: Any) -> bytes | None:
@@ -121,9 +122,12 @@ def _as_arrow(table: Table) -> tuple[Any, Iterator[Any]]:
 
 
 def _write_parquet(path: Path, table: Table, added: Added, answers: Iterator[Row]) -> None:
-    pa, (schema, batches) = optional("pyarrow"), _as_arrow(table)
+    pa, (schema, batches) = import_extra("pyarrow", "tables"), _as_arrow(table)
     schema, group, size = _with_answers(schema.empty_table(), added, []).schema, [], 0
-    with path.open("wb") as file, optional("pyarrow.parquet").ParquetWriter(file, schema) as writer:
+    with (
+        path.open("wb") as file,
+        import_extra("pyarrow.parquet", "tables").ParquetWriter(file, schema) as writer,
+    ):
         for batch in batches:
             group.append(_with_answers(batch, added, list(itertools.islice(answers, len(batch)))))
             if (size := size + group[-1].nbytes) >= _GROUP_BYTES:

@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import importlib.util
 import json
 import math
 import random
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from atom_jax.checks import import_extra
 from atom_jax.entrypoints import flags
 
 # Each is one token in most vocabularies, so that no tokenizer is needed.
@@ -148,8 +148,7 @@ def _report(done: list[Timing], seconds: float) -> dict[str, Any]:
 
 
 def _run(given: argparse.Namespace) -> int:
-    if importlib.util.find_spec("aiohttp") is None:
-        raise ValueError("This needs the `serve` extra: pip install 'atom-jax[serve]'.")
+    import_extra("aiohttp", "serve")
     sizes = "num_prompts", "input_len", "output_len", "request_rate", "max_concurrency", "timeout"
     for name in sizes:
         if (value := getattr(given, name)) is not None and not value > 0:

@@ -2,13 +2,13 @@
 
 import argparse
 import gc
-import importlib.util
 import logging
 import os
 import signal
 import socket
 from typing import Any
 
+from atom_jax.checks import import_extra
 from atom_jax.engine.async_llm import start_thread
 from atom_jax.entrypoints import flags, terminal
 from atom_jax.entrypoints.server.settings import FLAGS, Settings
@@ -45,12 +45,8 @@ def _bind(host: str, port: int) -> socket.socket:
 
 
 def _serve(arguments: argparse.Namespace) -> int:
-    if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
-        raise ValueError("The server needs the `serve` extra: pip install 'atom-jax[serve]'.")
-    import uvicorn
-
-    from atom_jax.entrypoints.server.app import make_app
-
+    uvicorn = import_extra("uvicorn", "serve")
+    make_app = import_extra("atom_jax.entrypoints.server.app", "serve").make_app
     if len(models := {arguments.name, arguments.model} - {None}) != 1:
         raise ValueError("Name one model: atom-jax serve MODEL, or --model MODEL.")
     (model,), key = models, os.environ.get("ATOM_JAX_API_KEY")

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 import pydantic
 from pydantic import Field
 
-from atom_jax.config import refuse_unknown
+from atom_jax.checks import refuse_unknown
 from atom_jax.entrypoints.server.transport import ApiError, Json
 from atom_jax.requests import GuidedDecodingRequest, StructuredOutputsParams
 

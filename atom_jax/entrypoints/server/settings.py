@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from atom_jax.config import check_choice
+from atom_jax.checks import check_choice
 from atom_jax.entrypoints import flags
 from atom_jax.text.markup import TOOL_FORMATS
 
