@@ -36,6 +36,10 @@ def pytest_configure(config):
         jax.config.update("jax_num_cpu_devices", 8)
         os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # compiling is most of the tests' time
         jax.config.update("jax_disable_most_optimizations", True)
+        quicker = "--xla_cpu_parallel_codegen_split_count=1"
+        if jax.__version_info__ < (0, 11):  # the newest JAX has dropped the flag
+            quicker += " --xla_cpu_use_fusion_emitters=false"
+        os.environ["XLA_FLAGS"] = f"{quicker} {os.environ.get('XLA_FLAGS', '')}"
 
 
 def pytest_unconfigure():

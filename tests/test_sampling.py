@@ -121,11 +121,11 @@ def test_prompt_logprobs_of_a_long_prompt_over_a_large_vocabulary_come_in_slices
     monkeypatch.setattr(
         programs, "head", lambda *a, **k: (rows.append(len(a[2])), head(*a, **k))[1]
     )
-    sizes = {"vocab_size": 150_000, "max_position_embeddings": 8000, "num_hidden_layers": 1}
+    sizes = {"vocab_size": 150_000, "max_position_embeddings": 1100, "num_hidden_layers": 1}
     params = tiny.load(folder, load_format="dummy", hf_overrides=sizes)
-    llm = tiny.engine(params, max_num_batched_tokens=4096, num_gpu_blocks_override=500)
-    (output,) = tiny.run(llm, tiny.random_prompts(8000), max_tokens=0, prompt_logprobs=0)
-    assert len(output.prompt_logprobs) == 8000
+    llm = tiny.engine(params, max_num_batched_tokens=1024, num_gpu_blocks_override=70)
+    (output,) = tiny.run(llm, tiny.random_prompts(1100), max_tokens=0, prompt_logprobs=0)
+    assert len(output.prompt_logprobs) == 1100
     assert max(rows) == 128
 
 
