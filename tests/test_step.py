@@ -235,7 +235,7 @@ def test_stored_programs_are_used_unless_damaged_or_the_model_was_edited(
     assert start() == (expected, True)
     assert "compiled again" in caplog.text
 
-    monkeypatch.setattr(layers.Mlp, "__call__", lambda self, x, *_: x)
+    monkeypatch.setattr(layers.Mlp, "__call__", lambda self, x, *_, **__: x)
     try:
         tokens, compiled = start()
     finally:

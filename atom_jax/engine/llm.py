@@ -253,7 +253,7 @@ class LLMEngine:
                     del self._by_hand[name]
 
     def has_unfinished_requests(self) -> bool:
-        return bool(self._by_hand)
+        return bool(self._by_hand or self._updates)  # an aborted one has yet to be reported
 
     def reset_prefix_cache(self) -> bool:
         """Forget all cached prefixes. While requests are running, it does nothing and says so."""
