@@ -187,6 +187,12 @@ def test_aborts_while_waiting_in_prefill_and_in_decode(llm):
     assert llm._engine.replicas.states[0].pool.available == 64
     assert last["kept"].outputs == llm.generate(prompts["kept"], GREEDY)[0].outputs
 
+    llm.add_request("alone", prompts["kept"], GREEDY)
+    llm.abort_request("alone")
+    assert llm.has_unfinished_requests()
+    assert [output["finish_reason"] for output in llm.step()] == ["abort"]
+    assert not llm.has_unfinished_requests()
+
 
 @pytest.mark.parametrize(("ahead", "first_step"), [(True, 0), (False, 1)])
 def test_the_host_runs_a_step_ahead_unless_told_not_to(params, ahead, first_step):

@@ -265,6 +265,7 @@ class LLMEngine:
             self._engine.close()
             self._parts = None
             self._by_hand.clear()
+            self._updates.clear()
 
     def __enter__(self) -> Self:
         return self

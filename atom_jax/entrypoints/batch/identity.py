@@ -1,6 +1,5 @@
 """What must be the same for a job to resume. Progress files store it, so its form is fixed."""
 
-import dataclasses
 import hashlib
 import json
 from collections.abc import Mapping
@@ -81,9 +80,10 @@ def stored(facts: Mapping[str, Any]) -> dict[str, Any]:
         if name in ("interventions", "logits_processors"):
             raise ValueError(f"A job with {name} cannot be resumed safely. Leave out output=.")
         if isinstance(value, StructuredOutputsParams):
+            form = dict(vars(value))
             if hasattr(value.json, "model_json_schema"):
-                return value_of(name, StructuredOutputsParams(json=value.json.model_json_schema()))
-            return json.dumps(stored(dataclasses.asdict(value)))  # the order of keys matters
+                form["json"] = value.json.model_json_schema()
+            return json.dumps(stored(form))  # the order of keys matters
         return plain(str(value) if isinstance(value, Path) else value)
 
     return {name: value_of(name, value) for name, value in facts.items() if value is not None}
