@@ -56,6 +56,7 @@ SAVED = {
     "packed.csv.gz": gzip.compress(CSV.encode()),
     "list.json": FRAME.to_json(orient="records", indent=2, force_ascii=False).encode("utf-16"),
     "lines.json": FRAME.to_json(orient="records", lines=True),
+    "list.jsonl": FRAME.to_json(orient="records", indent=2),
     "gaps.jsonl": "\ufeff" + FRAME.to_json(orient="records", lines=True).replace("\n", "\r\n\r\n"),
     "typed.parquet": FRAME.to_parquet(),
 }
@@ -92,6 +93,9 @@ def test_a_workbook(tmp_path):
         ("a.tsv", 'id\ttext\n1\t"Go," she said\n2\t"no\n', ['"Go," she said', '"no']),
         ("a.txt", "a, b\r\n\r\nc\x0cd\n\n \n", ["a, b", "", "c\x0cd"]),
         ("a.json", '["a", "b"]', ["a", "b"]),
+        ("a.jsonl", "[1, 2]", [[1, 2]]),
+        ("a.jsonl", '[{"role": "user"}]', [[{"role": "user"}]]),
+        ("a.jsonl", '[{"from": "human"}]\n[]', [[{"from": "human"}], []]),
         ("a.csv", "text\n" + "a" * 200_000 + "é", ["a" * 200_000 + "é"]),
     ],
     ids=lambda value: f"{value!s:.20}",

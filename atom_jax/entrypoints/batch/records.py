@@ -50,9 +50,16 @@ class Lines(_Records):
 class Json(_Records):
     """One list, or a value on each line, whatever the file's name says."""
 
+    def __init__(self, path: Path, encoding: str) -> None:
+        named_json = path.name.lower().removesuffix(".gz").endswith(".json")
+        with open_text(path, encoding) as file:
+            stream = _Stream(file, path)
+            self._one_list = stream.peek() == "[" and (named_json or _lists_rows(stream))
+        super().__init__(path, encoding)
+
     def _values(self, file: TextIO) -> Iterator[Any]:
         stream = _Stream(file, self.path)
-        if stream.peek() != "[" or self.path.name.lower().removesuffix(".gz")[-5:] != ".json":
+        if not self._one_list:
             yield from stream.one_after_another()
             return
         yield from stream.items()
@@ -107,7 +114,8 @@ class _Stream:
             yield self.value()
 
     def items(self) -> Iterator[Any]:
-        self._at += 1
+        self.peek()
+        self._at += 1  # the opening bracket
         while self.peek() != "]":
             yield self.value()
             if self.peek() == ",":
@@ -115,3 +123,12 @@ class _Stream:
             elif self.peek() != "]":
                 raise self.fault("expecting ',' or ']'")
         self._at += 1
+
+
+def _lists_rows(stream: _Stream) -> bool:
+    """A list on a line of JSON Lines is one prompt: its token ids, or its messages."""
+    are_rows = {
+        isinstance(item, str) or (isinstance(item, dict) and "role" not in item)
+        for item in stream.items()
+    }
+    return True in are_rows and not stream.peek()
