@@ -7,7 +7,6 @@ python -m benchmarks.batch growth --model benchmarks/configs/one-layer
 import argparse
 import csv
 import json
-import os
 import random
 import subprocess
 import sys
@@ -24,6 +23,12 @@ import atom_jax
 from benchmarks.streaming import write_tokenizer
 
 _WORDS = "the of and to in is that for it as with was on be by at this from or not value file name"
+# A process's peak starts at its parent's, so a small one must launch the job.
+_PEAK_OF = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, stdout=sys.stderr)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def _texts(count: int, words: tuple[int, int]) -> Iterator[str]:
@@ -71,15 +76,11 @@ def growth(model: str, counts: Sequence[int], folder: Path) -> dict[str, Any]:
         files = source, "--column=text", f"--output={folder / 'out.csv'}", "--overwrite"
         engine = f"--model={model}", "--load-format=dummy", f"--tokenizer={folder}"
         sizes = "--max-tokens=2", "--ignore-eos", "--num-gpu-blocks-override=1024"
+        job = sys.executable, "-m", "atom_jax", "batch", *files, *engine, *sizes
         started = time.perf_counter()
-        child = subprocess.Popen(
-            [sys.executable, "-m", "atom_jax", "batch", *files, *engine, *sizes]
-        )
-        _, status, usage = os.wait4(child.pid, 0)
-        if status:
-            raise RuntimeError("The job failed.")
+        peak_kib = int(subprocess.check_output([sys.executable, "-c", _PEAK_OF, *job]))
         seconds = round(time.perf_counter() - started, 1)
-        runs[count] = {"seconds": seconds, "peak_mb": round(usage.ru_maxrss * 1024 / 1e6)}
+        runs[count] = {"seconds": seconds, "peak_mb": round(peak_kib * 1024 / 1e6)}
     return {str(count): runs[count] for count in counts}
 
 
