@@ -62,7 +62,7 @@ def speed(model: str, rows: int, folder: Path, **options: Any) -> dict[str, Any]
             llm.reset_prefix_cache()
             started = time.perf_counter()
             if work() != 128 * rows:
-                raise RuntimeError("The engine did not return the number of tokens asked for.")
+                raise RuntimeError("Some answers were cut short. Use a model of a longer context.")
             seconds[name] = round(time.perf_counter() - started, 2)
     share = round(seconds["generate"] / seconds["run_batch"], 3)
     return {"device": jax.devices()[0].device_kind, "seconds": seconds, "share_of_generate": share}
