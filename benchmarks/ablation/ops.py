@@ -38,6 +38,8 @@ def prepare(case: Case, tiles: bool, threads: Executor) -> dict[str, Trial]:
 
     for name, (run, given) in runs.items():
         calls = 1 if _waits_for_the_host(case, name) else case.calls
+        if not timing.on_gpu():  # alike for all, since a program's fixed cost is large there
+            calls = min(case.calls, 2)
         program = functools.partial(case.program, run, calls)
         trials[name] = Trial(threads.submit(build, program, given), given, calls)
     return trials
