@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import os
 import time
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -88,8 +88,9 @@ def run_batch(
         if missing := journal.missing(table.count):
             work = model, options, task, table, missing
             groups = on_ray.answer(*work, ray_address, ray_workers) if ray else _here(*work)
-            with contextlib.closing(groups), quick_garbage_collection():
-                journal.keep(_shown(groups, resumed, table.count, use_tqdm))
+            shown = _shown(groups, resumed, table.count, use_tqdm)
+            with contextlib.closing(groups), contextlib.closing(shown), quick_garbage_collection():
+                journal.keep(shown)
         if (summary := journal.summary(resumed)).rows != table.count:
             raise OSError(f"Only {summary.rows:,} of {table.count:,} rows came back. Run it again.")
         if place:
@@ -145,7 +146,7 @@ def _here(
         yield from feeding.answer(llm, task, feeding.rows_in(table, task.columns, missing))
 
 
-def _shown(groups: Groups, resumed: int, total: int, show: bool) -> Iterator[list[Answer]]:
+def _shown(groups: Groups, resumed: int, total: int, show: bool) -> Groups:
     """The bar appears once the engine is up, or start-up would count towards the time left."""
     yield (first := next(groups, []))
     style = {"initial": resumed + len(first), "unit": "row", "smoothing": 0, "miniters": 0}
