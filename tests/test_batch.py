@@ -115,10 +115,10 @@ def test_tables_in_memory_come_back_as_they_were_given(llm, expected):
 def test_a_bad_row_gets_its_error_and_the_others_their_answers(llm, expected):
     texts = [*TEXTS[:2], None, " ", "x" * 600, "\ud800", {"a": 1}, float("nan"), *TEXTS[8:]]
     found = run_batch({"text": texts}, llm, **SEEDED)
-    assert found["output"].tolist() == [*expected[:2], *[None] * 6, *expected[8:]]
+    assert found["output"] == [*expected[:2], *[None] * 6, *expected[8:]]
     causes = "blank", "blank", "more than max_model_len", "surrogate", "not text", "blank"
     assert all(cause in error for cause, error in zip(causes, found["error"][2:8], strict=True))
-    assert found["finish_reason"].tolist() == ["length"] * 2 + ["error"] * 6 + ["length"] * 22
+    assert found["finish_reason"] == ["length"] * 2 + ["error"] * 6 + ["length"] * 22
 
 
 def test_chat_in_every_form(llm):
@@ -128,7 +128,7 @@ def test_chat_in_every_form(llm):
     assert plain != opened
 
     def answers(cells, **options):
-        return run_batch({"a": cells}, llm, sampling_params=greedy, **options)["output"].tolist()
+        return run_batch({"a": cells}, llm, sampling_params=greedy, **options)["output"]
 
     assert answers([turns, json.dumps(turns), str(turns)]) == [plain] * 3
     assert answers(["go"], chat=True) == answers(["o"], template="g{a}", chat=True) == [plain]
@@ -219,6 +219,18 @@ def test_a_full_disk_loses_nothing(source, folder, expected, monkeypatch):
     assert not source.with_name("out.jsonl").exists()
     assert job(source, folder).resumed == 30
     assert_finished(source, expected)
+
+
+def test_an_error_has_a_line_of_its_own_below_the_bar(source, folder, monkeypatch, capsys):
+    def failing(self, groups):
+        next(groups), next(groups)  # the bar appears after the first
+        raise OSError("The disk is full.")
+
+    monkeypatch.setattr(journal.Journal, "keep", failing)
+    command = ["batch", str(source), f"--model={folder}", f"--output={source.parent}/out.jsonl"]
+    assert main([*command, *FLAGS]) == 1
+    *_, bar, last = capsys.readouterr().err.splitlines()
+    assert (bar[:9], last) == ("Answering", "atom-jax: The disk is full.")
 
 
 def test_only_its_own_output_is_replaced_after_a_late_kill(source, folder, expected, monkeypatch):

@@ -68,6 +68,23 @@ def test_a_server_on_two_hosts_and_the_loss_of_one(folder, llm, tmp_path, addres
         assert f"Host {killed} was lost" in (server.log.read_text() if killed else second.log())
 
 
+def test_a_batch_job_on_two_hosts(folder, llm, tmp_path, address):
+    texts = [f"Rivers flow {index}" for index in range(12)]
+    (source := tmp_path / "in.json").write_text(json.dumps(texts))
+    output = tmp_path / "out.json"
+    flags = ["batch", source, "--model", folder, "-o", output, "--seed=1", "--max-tokens=4"]
+    flags += [*serving.TINY_FLAGS, "--enforce-eager", "-tp", 2, "--nnodes", 2]
+    flags += ["--coordinator-address", address, "--node-rank"]
+    with (
+        host(tmp_path, 0, "-m", "on_loopback", *flags, 0) as first,
+        host(tmp_path, 1, "-m", "on_loopback", *flags, 1) as second,
+    ):
+        expected = atom_jax.run_batch({"text": texts}, llm, seed=1, max_tokens=4, use_tqdm=False)
+        assert first.wait(timeout=200) == 0, first.log()
+        assert second.wait(timeout=60) == 0, second.log()
+    assert [row["output"] for row in json.loads(output.read_text())] == expected["output"]
+
+
 SCRIPT = """
 import contextlib, json, os, signal, sys, time
 import on_loopback, jax, pydantic, pytest, tiny

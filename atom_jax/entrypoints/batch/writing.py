@@ -64,7 +64,8 @@ def joined(data: Any, added: Added, answers: Sequence[Row]) -> Any:
         return _with_answers(data, added, answers)
     new = {name: np.fromiter((row[name] for row in answers), object) for name in added}
     if isinstance(data, Mapping):
-        return {**data, **new}
+        arrays = any(isinstance(cells, np.ndarray) for cells in data.values())  # as Ray's are
+        return {**data, **{name: c if arrays else c.tolist() for name, c in new.items()}}
     frame = data.assign(**new)
     return frame.astype({name: "Int64" for name, kind in added.items() if kind is int})
 
