@@ -29,6 +29,11 @@ def address():
         return f"127.0.0.1:{spare.getsockname()[1]}"
 
 
+def flags_before_rank(address):
+    engine = [*serving.TINY_FLAGS, "--enforce-eager", "-tp", 2]
+    return [*engine, "--nnodes", 2, "--coordinator-address", address, "--node-rank"]
+
+
 @contextlib.contextmanager
 def host(tmp_path, rank, *arguments, **env):
     with (log := tmp_path / f"{rank}.log").open("w") as file:
@@ -44,8 +49,7 @@ def host(tmp_path, rank, *arguments, **env):
 
 @pytest.mark.parametrize("killed", [0, 1])
 def test_a_server_on_two_hosts_and_the_loss_of_one(folder, llm, tmp_path, address, killed):
-    flags = ["serve", folder, *serving.TINY_FLAGS, "--enforce-eager", "-tp", 2, "--nnodes", 2]
-    flags += ["--coordinator-address", address, "--node-rank"]
+    flags = ["serve", folder, *flags_before_rank(address)]
     with (
         host(tmp_path, 1, "-m", "on_loopback", *flags, 1) as second,
         serving.process("on_loopback", *flags, 0, env=ENV, may_fail=True) as server,
@@ -73,8 +77,7 @@ def test_a_batch_job_on_two_hosts(folder, llm, tmp_path, address):
     (source := tmp_path / "in.json").write_text(json.dumps(texts))
     output = tmp_path / "out.json"
     flags = ["batch", source, "--model", folder, "-o", output, "--seed=1", "--max-tokens=4"]
-    flags += [*serving.TINY_FLAGS, "--enforce-eager", "-tp", 2, "--nnodes", 2]
-    flags += ["--coordinator-address", address, "--node-rank"]
+    flags += flags_before_rank(address)
     with (
         host(tmp_path, 0, "-m", "on_loopback", *flags, 0) as first,
         host(tmp_path, 1, "-m", "on_loopback", *flags, 1) as second,

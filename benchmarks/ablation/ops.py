@@ -27,6 +27,12 @@ def _waits_for_the_host(case: Case, variant: str) -> bool:
     return variant == "xla" and case.op in ("attention", "experts", "draw")
 
 
+def _calls(case: Case, variant: str) -> int:
+    if not timing.on_gpu():  # alike for all, since a program's fixed cost is large there
+        return min(case.calls, 2)
+    return 1 if _waits_for_the_host(case, variant) else case.calls
+
+
 def prepare(case: Case, tiles: bool, threads: Executor) -> dict[str, Trial]:
     """Make the inputs and start compiling each variant."""
     inputs, trials = case.inputs(), {}
@@ -37,9 +43,7 @@ def prepare(case: Case, tiles: bool, threads: Executor) -> dict[str, Trial]:
         return jax.jit(program, compiler_options=_OPTIONS).lower(*given).compile()
 
     for name, (run, given) in runs.items():
-        calls = 1 if _waits_for_the_host(case, name) else case.calls
-        if not timing.on_gpu():  # alike for all, since a program's fixed cost is large there
-            calls = min(case.calls, 2)
+        calls = _calls(case, name)
         program = functools.partial(case.program, run, calls)
         trials[name] = Trial(threads.submit(build, program, given), given, calls)
     return trials
