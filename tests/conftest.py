@@ -3,6 +3,7 @@ import functools
 import itertools
 import os
 import shutil
+import socket
 import tempfile
 from pathlib import Path
 
@@ -152,3 +153,9 @@ def interpreted_mosaic(monkeypatch, fresh_traces):
     kernel = functools.partial(plgpu.kernel, interpret=plgpu.InterpretGPUParams(detect_races=True))
     monkeypatch.setattr(mosaic_call, "kernel", kernel)
     return kernel
+
+
+@pytest.fixture
+def address():
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        return f"127.0.0.1:{spare.getsockname()[1]}"

@@ -10,10 +10,10 @@ import jax
 
 from atom_jax.config import HostOptions
 from atom_jax.engine.link import HostLostError, Link
+from atom_jax.engine.roll_call import JOIN_SECONDS, meet
 
 logger = logging.getLogger("atom_jax")
 
-_JOIN_SECONDS = 300
 _link: Link | None = None
 
 
@@ -38,7 +38,8 @@ def join(options: HostOptions) -> None:
                 "With nnodes, pass each host its node_rank, and all the same coordinator_address: "
                 "HOST:PORT of the host with rank 0."
             )
-        logger.info("Waiting up to %d s for %d hosts to meet at %s.", _JOIN_SECONDS, count, address)
+        logger.info("Waiting up to %d s for %d hosts to meet at %s.", JOIN_SECONDS, count, address)
+        meet(address, count, rank)
         jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
         jax.distributed.initialize(
             address,
@@ -46,7 +47,7 @@ def join(options: HostOptions) -> None:
             rank,
             cluster_detection_method="deactivate",
             coordinator_bind_address=address,
-            initialization_timeout=_JOIN_SECONDS,
+            initialization_timeout=JOIN_SECONDS,
         )
     elif address is not None:
         raise ValueError("coordinator_address is for several hosts. Pass nnodes, or leave it out.")

@@ -32,7 +32,7 @@ _ALIVE, _LEAVING = -1, -2  # in place of a channel's number
 
 
 class HostLostError(RuntimeError):
-    """Another host of this model has died, left or stopped answering."""
+    """Another host of this model never came, or has died, left or stopped answering."""
 
 
 def _connect(address: str | None) -> dict[int, connection.Connection]:

@@ -1,0 +1,104 @@
+"""Waiting for every host, at the coordinator's port, before JAX's runtime takes it over.
+
+That runtime crashes the process, past any `except`, if a host never comes or the port is taken.
+"""
+
+import contextlib
+import re
+import select
+import socket
+import time
+
+from atom_jax.engine.link import HostLostError
+
+JOIN_SECONDS = 300
+_REPLY_SECONDS = 5  # for a line that is due at once
+_ALL_HERE = "All are here."
+_REMEDY = (
+    "Start every host with the same nnodes and coordinator_address and its own node_rank, "
+    "and see their logs."
+)
+
+
+def meet(address: str, count: int, rank: int) -> None:
+    """Return once all `count` hosts have called this, or raise the same error on each."""
+    host, _, port = address.rpartition(":")
+    place = host.strip("[]"), int(port)
+    verdict = _answer(place, count, rank) if rank else _call(place, count)
+    if verdict != _ALL_HERE:
+        raise HostLostError(f"The hosts did not meet at {address}. {verdict} {_REMEDY}")
+
+
+def _read_line(peer: socket.socket, seconds: float) -> str:
+    """Empty if none came."""
+    peer.settimeout(seconds)
+    with contextlib.suppress(OSError), peer.makefile(encoding="utf-8", errors="replace") as lines:
+        return lines.readline(4096).strip()
+    return ""
+
+
+def _call(place: tuple[str, int], count: int) -> str:
+    try:
+        listener = socket.create_server(place, family=socket.getaddrinfo(*place)[0][0])
+    except OSError as error:
+        raise ValueError(
+            f"The host with node_rank 0 cannot listen at coordinator_address ({error}). "
+            "Pass a name of this host and a free port."
+        ) from error
+    with contextlib.ExitStack() as opened:
+        ranks: dict[socket.socket, int] = {}
+        with listener:  # closed before the verdict, on which the others look for JAX here
+            verdict = _gather(listener, count, ranks, opened)
+        for peer in ranks:
+            with contextlib.suppress(OSError):
+                peer.sendall(f"{verdict}\n".encode())
+    return verdict
+
+
+def _gather(
+    listener: socket.socket,
+    count: int,
+    ranks: dict[socket.socket, int],
+    opened: contextlib.ExitStack,
+) -> str:
+    """Fill `ranks` with the hosts that wait, until there is a verdict."""
+    deadline = time.monotonic() + JOIN_SECONDS
+    while missing := sorted({*range(1, count)} - {*ranks.values()}):
+        if (left := deadline - time.monotonic()) <= 0:
+            absent = " or ".join(map(str, missing))
+            return f"After {JOIN_SECONDS} s, none has come with node_rank {absent}."
+        ready, _, _ = select.select([listener, *ranks], [], [], left)
+        for peer in ranks.keys() & ready:  # it has left, and may be started again
+            del ranks[peer]
+        if listener not in ready:
+            continue
+        peer = opened.enter_context(listener.accept()[0])
+        greeting = re.fullmatch(r"host (\d+) of (\d+)", _read_line(peer, _REPLY_SECONDS))
+        if greeting is None:  # such as a health check
+            peer.close()
+            continue
+        rank, theirs = map(int, greeting.groups())
+        taken, ranks[peer] = rank in ranks.values(), rank
+        if theirs != count:
+            return f"Host {rank} has nnodes={theirs}, and the first has {count}."
+        if taken:
+            return f"Two hosts have node_rank {rank}."
+    return _ALL_HERE
+
+
+def _answer(place: tuple[str, int], count: int, rank: int) -> str:
+    deadline = time.monotonic() + JOIN_SECONDS
+    while True:
+        try:
+            first = socket.create_connection(place, _REPLY_SECONDS)
+            break
+        except OSError as error:
+            if time.monotonic() > deadline:
+                return f"After {JOIN_SECONDS} s, none has come with node_rank 0 ({error})."
+            time.sleep(0.2)
+    with first:
+        with contextlib.suppress(OSError):  # the missing reply reports it
+            first.sendall(f"host {rank} of {count}\n".encode())
+        verdict = _read_line(first, JOIN_SECONDS + _REPLY_SECONDS)
+    is_ours = verdict.isprintable() and verdict.endswith(".")
+    return verdict if is_ours else "The first host has left, or another program has that port."
