@@ -33,6 +33,7 @@ def alone(request):
 class Device:
     def __init__(self, page_size):
         self.size, self.cells, self.tables, self.last = page_size, {}, {}, {}
+        self.writes = collections.Counter()  # tokens, by page
 
     def cell(self, slot, position):
         return self.tables[slot][position // self.size], position % self.size
@@ -51,6 +52,7 @@ class Device:
                 assert self.cell(slot, position) not in written
                 written.add(self.cell(slot, position))
                 self.cells[self.cell(slot, position)] = token
+        self.writes.update(page for page, _ in written)
         for slot, end in zip(slots, plan.starts + plan.counts, strict=True):
             self.last[slot] = next_token([self.cells[self.cell(slot, at)] for at in range(end)])
         return [self.last[slot] for slot in slots]
@@ -259,6 +261,10 @@ def test_the_same_prompt_twice(together, length, cached):
     driver.add(range(length), 3)
     assert driver.drain().cached == [0, cached]
     assert driver.tokens[0] == driver.tokens[1]
+    first, second = (admission.pages for plan in driver.plans for admission in plan.admitted)
+    whole = first[: length // 16]
+    assert [page for page in second if page in whole] == list(whole[: cached // 16])
+    assert {driver.device.writes[page] for page in whole} == {16}
 
 
 @pytest.mark.parametrize("max_tokens", [32, 64, 99])
