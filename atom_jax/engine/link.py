@@ -35,13 +35,23 @@ class HostLostError(RuntimeError):
     """Another host of this model never came, or has died, left or stopped answering."""
 
 
+def split_address(address: str) -> tuple[str, str]:
+    """Host and port. An IPv6 host loses its brackets."""
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), port
+
+
+def listen(host: str, port: int) -> socket.socket:
+    return socket.create_server((host, port), family=socket.getaddrinfo(host, port)[0][0])
+
+
 def _connect(address: str | None) -> dict[int, connection.Connection]:
     """Each peer's connection, by rank."""
     rank, listener, details = jax.process_index(), None, b""
     if rank == 0:
         address = address or os.environ.get("JAX_COORDINATOR_ADDRESS")
-        host = address.rpartition(":")[0].strip("[]") if address else socket.gethostname()
-        listener = socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0])
+        host = split_address(address)[0] if address else socket.gethostname()
+        listener = listen(host, 0)
         listener.settimeout(SILENCE_SECONDS)
         details = f"{host} {listener.getsockname()[1]} {secrets.token_hex(32)}".encode()
     told = multihost_utils.broadcast_one_to_all(np.frombuffer(details.ljust(512), np.uint8))

@@ -9,7 +9,7 @@ import select
 import socket
 import time
 
-from atom_jax.engine.link import HostLostError
+from atom_jax.engine.link import HostLostError, listen, split_address
 
 JOIN_SECONDS = 300
 _REPLY_SECONDS = 5  # for a line that is due at once
@@ -22,8 +22,8 @@ _REMEDY = (
 
 def meet(address: str, count: int, rank: int) -> None:
     """Return once all `count` hosts have called this, or raise the same error on each."""
-    host, _, port = address.rpartition(":")
-    place = host.strip("[]"), int(port)
+    host, port = split_address(address)
+    place = host, int(port)
     verdict = _answer(place, count, rank) if rank else _call(place, count)
     if verdict != _ALL_HERE:
         raise HostLostError(f"The hosts did not meet at {address}. {verdict} {_REMEDY}")
@@ -39,28 +39,26 @@ def _read_line(peer: socket.socket, seconds: float) -> str:
 
 def _call(place: tuple[str, int], count: int) -> str:
     try:
-        listener = socket.create_server(place, family=socket.getaddrinfo(*place)[0][0])
+        listener = listen(*place)
     except OSError as error:
         raise ValueError(
             f"The host with node_rank 0 cannot listen at coordinator_address ({error}). "
             "Pass a name of this host and a free port."
         ) from error
-    with contextlib.ExitStack() as opened:
-        ranks: dict[socket.socket, int] = {}
+    ranks: dict[socket.socket, int] = {}
+    try:
         with listener:  # closed before the verdict, on which the others look for JAX here
-            verdict = _gather(listener, count, ranks, opened)
+            verdict = _gather(listener, count, ranks)
         for peer in ranks:
             with contextlib.suppress(OSError):
                 peer.sendall(f"{verdict}\n".encode())
+    finally:
+        for peer in ranks:
+            peer.close()
     return verdict
 
 
-def _gather(
-    listener: socket.socket,
-    count: int,
-    ranks: dict[socket.socket, int],
-    opened: contextlib.ExitStack,
-) -> str:
+def _gather(listener: socket.socket, count: int, ranks: dict[socket.socket, int]) -> str:
     """Fill `ranks` with the hosts that wait, until there is a verdict."""
     deadline = time.monotonic() + JOIN_SECONDS
     while missing := sorted({*range(1, count)} - {*ranks.values()}):
@@ -70,15 +68,17 @@ def _gather(
         ready, _, _ = select.select([listener, *ranks], [], [], left)
         for peer in ranks.keys() & ready:  # it has left, and may be started again
             del ranks[peer]
+            peer.close()
         if listener not in ready:
             continue
-        peer = opened.enter_context(listener.accept()[0])
+        peer, _ = listener.accept()
         greeting = re.fullmatch(r"host (\d+) of (\d+)", _read_line(peer, _REPLY_SECONDS))
         if greeting is None:  # such as a health check
             peer.close()
             continue
         rank, theirs = map(int, greeting.groups())
-        taken, ranks[peer] = rank in ranks.values(), rank
+        taken = rank in ranks.values()
+        ranks[peer] = rank
         if theirs != count:
             return f"Host {rank} has nnodes={theirs}, and the first has {count}."
         if taken:
