@@ -11,6 +11,7 @@ import logging
 import pathlib
 import typing
 
+import jax
 import numpy as np
 import pytest
 
@@ -175,3 +176,31 @@ def test_logprobs_with_the_fp8_cache(trained_mixture):
     params = atom_jax.load(trained_mixture, use_tqdm=False)
     ours, xla = errors_against_float32(params, [{}, IN_XLA], kv_cache_dtype="fp8")
     assert ours < 1.5 * xla
+
+
+def test_score_against_the_sampler_and_its_gradient_against_pytorch(tmp_path):
+    import torch
+    import transformers
+
+    train(tmp_path, *MODELS["llama-group3-head64"][1:])
+    texts, gaps = [TEXT[at : at + 300] for at in range(0, 160_000, 10_000)], {}
+    fields = {"max_tokens": 128, "seed": 0, "logprobs": 0, "ignore_eos": True, "use_tqdm": False}
+    for dtype in ("bfloat16", "float32"):
+        params = atom_jax.load(tmp_path, dtype=dtype, use_tqdm=False)
+        outputs = atom_jax.generate(params, texts, **fields)
+        prompts = [output.prompt_token_ids for output in outputs]
+        drawn = [output["token_ids"] for output in outputs]
+        scored = np.asarray(atom_jax.score(params, prompts, drawn).logprobs)
+        gap = np.abs(scored - [our_logprobs(output) for output in outputs])
+        gaps[dtype] = [float(gap.mean()), *np.quantile(gap, [0.99, 1]).tolist()]
+    print(json.dumps({"mean, 99th percentile and largest gap": gaps}))
+    assert gaps["float32"][2] < 1e-4
+    assert gaps["bfloat16"][0] < 0.03
+
+    ours = jax.grad(lambda p: atom_jax.score(p, prompts[:1], drawn[:1]).logprobs.sum())(params)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    logits = model(torch.tensor([prompts[0] + drawn[0]])).logits[0, len(prompts[0]) - 1 : -1]
+    logits.log_softmax(-1)[range(128), drawn[0]].sum().backward()
+    theirs = model.get_input_embeddings().weight.grad.numpy()  # it has passed through every layer
+    error = np.linalg.norm(ours.weights["embed"]["tokens"] - theirs) / np.linalg.norm(theirs)
+    assert error < 1e-4
