@@ -43,7 +43,8 @@ def time_probes(params: atom_jax.Params, scale: float, options: dict[str, Any]) 
     with offline.llm:
         for name, fields in probes.items():
             workload = plain._replace(sampling=plain.sampling | fields)
-            if fields:  # their programs compile at first use, and a short run meets only some
+            # These compile at first use, and a short run meets only some of their programs.
+            if fields or options.get("enforce_eager"):
                 offline.empty_cache()
                 offline.run(workload)
             results[name] = time_workload(offline, workload, 1)
