@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Array, Shaped, UInt32
 
 from atom_jax.checkpoints.files import ModelFiles
 from atom_jax.checkpoints.manifest import find_manifest
@@ -46,14 +47,25 @@ def _of_files(name: Any, revision: str | None, only_tokenizer: bool = False) -> 
         return _digest(sorted(threads.map(file_digest, paths)))
 
 
+@jax.jit
+def checksum(array: Shaped[Array, "..."]) -> UInt32[Array, ""]:
+    """Of the bits and their places. Sums of integers come out alike on every device."""
+    bits = array.ravel().view(f"uint{8 * min(array.dtype.itemsize, 4)}").astype(np.uint32)
+    mixed = bits ^ (jax.lax.iota(np.uint32, bits.size) * np.uint32(0x9E3779B9))
+    # MurmurHash3's finaliser is one-to-one, so a change to any one element changes the sum.
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+        mixed = (mixed ^ (mixed >> shift)) * np.uint32(factor)
+    return mixed.sum(dtype=np.uint32)
+
+
 def _of_params(params: Params) -> str:
-    weights, tokenizer = hashlib.sha256(), params.tokenizer
+    """The weights stay where they are: fetching and hashing them takes over 2 s a gigabyte."""
+    sums, tokenizer = list[Array](), params.tokenizer
     for leaf in jax.tree.leaves(params.weights):
-        # Through a copy, since an array keeps the host's view of itself for as long as it lives.
-        for piece in [s.data for s in getattr(leaf, "addressable_shards", ())] or [leaf]:
-            weights.update(np.asarray(piece.copy()).tobytes())
+        pieces = [shard.data for shard in getattr(leaf, "addressable_shards", ())] or [leaf]
+        sums += map(checksum, pieces)
     words = tokenizer and (tokenizer.get_vocab(), tokenizer.chat_template)
-    return _digest([weights.hexdigest(), words, params.origin])
+    return _digest([jax.device_get(sums), words, params.origin])
 
 
 def of_model(model: Any, options: Mapping[str, Any]) -> dict[str, Any]:
