@@ -14,6 +14,7 @@ from test_small_kernels import drawer, exact, normed
 from atom_jax.kernels import OPS, Backend
 from atom_jax.kernels.experts import experts
 from atom_jax.kernels.linear import LINEAR, Problem, linear
+from atom_jax.kernels.linear.triton_tiles import Tiles
 from atom_jax.kernels.norm import Norm
 from atom_jax.kernels.quantized import BITS, FP8, LEVELS, Form, Quantized
 from atom_jax.runner.programs import compiler_options
@@ -66,6 +67,8 @@ def linear_case(kind, rows, inputs, outputs, groups, dtype, parts):
     backend = unchecked(
         "linear", "fp8" if "w8a8" in parts else "mosaic" if "mosaic" in parts else "triton"
     )
+    if "tiled" in parts:
+        backend = Backend("tiled", functools.partial(backend.run, tiles=Tiles.usual(rows, True)))
     run = functools.partial(linear, backend=backend, **static)
     return lambda x, kernel, around: run(x, kernel, **around), (x, kernel, around), y
 
@@ -97,7 +100,8 @@ SMALL = [
     (linear_case, "fp8", 1, 384, 10, 3, "bfloat16", "norm gated"),
     (linear_case, "int4", 5, 512, 72, 16, "bfloat16", "norm gated bias ordered"),
     (linear_case, "int4", 3, 48, 8, 12, "float16", ""),  # a word spans two groups
-    (linear_case, "fp4", 130, 192, 40, 2, "float16", "residual"),
+    (linear_case, "fp4", 130, 192, 40, 2, "float16", "residual tiled"),
+    (linear_case, "nf4", 6, 128, 24, 2, "bfloat16", "norm gated"),
     (linear_case, "int8", 16, 320, 64, 1, "bfloat16", "bias"),
     (linear_case, "fp8", 9, 256, 70, 2, "float16", "norm"),
     (linear_case, "int4", 300, 128, 16, 1, "bfloat16", "norm"),
@@ -120,7 +124,7 @@ LARGE = [
     *(
         (linear_case, kind, rows, 4096, 1024, groups, "bfloat16", "norm gated")
         for kind, groups in (("int4", 32), ("nf4", 64), ("int8", 1), ("fp8", 32))
-        for rows in (1, 16, 256)
+        for rows in (1, 16, 128, 256)
     ),
     (linear_case, "fp8", 256, 14336, 1024, 1, "bfloat16", "residual w8a8"),
     *((experts_case, "plain", n, 768, 512, 1, "bfloat16", "all gated") for n in (1, 256, 2048)),
@@ -165,6 +169,21 @@ def test_it_lowers_for_cuda(case, real_triton):
     with jax.sharding.use_abstract_mesh(tiny.an_h100()):
         text = jax.jit(run).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
     assert ("xla.gpu.triton" in text) == (case[-1] != "")
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "parts", "in_a_kernel"),
+    [
+        ("int4", 128, "", True),
+        ("int4", 129, "", False),
+        ("nf4", 1, "", True),
+        ("nf4", 2, "", False),
+        ("fp4", 300, "tiled", True),
+    ],
+)
+def test_a_matrix_is_unpacked_in_a_kernel_where_that_beats_a_copy(kind, rows, parts, in_a_kernel):
+    run, arguments, _ = linear_case(kind, rows, 128, 16, 2, "bfloat16", parts)
+    assert ("pallas_call" in str(jax.make_jaxpr(run)(*arguments))) == in_a_kernel
 
 
 @pytest.mark.mosaic

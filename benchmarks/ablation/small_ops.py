@@ -71,13 +71,11 @@ class Linear(Case):
         return [apply(x, w, norm=norm, residual=r) for x, w, norm, r in inputs[0][:calls]]
 
     def tile_settings(self, backend: str) -> dict[str, dict[str, Any]]:
-        from atom_jax.kernels.linear.triton import UNPACK_UP_TO
-
         if backend == "mosaic":
             from atom_jax.kernels.linear.mosaic import Tiles
 
             return {"stages=2": {"tiles": Tiles(stages=2)}, "splits=1": {"tiles": Tiles(splits=1)}}
-        uses_ours = self.rows == 1 or (self.quantization and self.rows <= UNPACK_UP_TO)
+        uses_ours = self.rows == 1 or self.quantization
         return (
             tile_settings(self.rows, self.quantization) if backend == "triton" and uses_ours else {}
         )
@@ -188,7 +186,7 @@ def cases(small: bool) -> list[Case]:
             Linear(rows, *matrix, kind)
             for kind in ("fp8", "int4", "nf4")
             for matrix in matrices[2:]
-            for rows in (1, 16, 256)
+            for rows in (1, 16, 128, 256)
         ),
         *(RopeCache(tokens) for tokens in (1, 256, 8192)),
         Draw("greedy", 1, size[1], temperature=0),

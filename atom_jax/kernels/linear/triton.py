@@ -14,9 +14,14 @@ from atom_jax.kernels.linear.triton_row import by_row
 from atom_jax.kernels.linear.triton_tiles import by_tile
 from atom_jax.kernels.linear.triton_unpack import can_unpack
 from atom_jax.kernels.norm import Norm
-from atom_jax.kernels.quantized import Matrix, Quantized
+from atom_jax.kernels.quantized import LEVELS, Matrix, Quantized
 
-UNPACK_UP_TO = 256  # rows
+_UNPACK_UP_TO = 128  # rows
+
+
+def _beats_a_copy(kernel: Matrix, rows: int) -> bool:
+    """Looking levels up beside the tensor cores is several times slower than the copy."""
+    return isinstance(kernel, Quantized) and kernel.kind not in LEVELS and rows <= _UNPACK_UP_TO
 
 
 def linear(
@@ -27,14 +32,15 @@ def linear(
     tiles: Any = None,
     **after: Any,
 ) -> Array:
-    """`tiles` are those of `triton_row` for one row, and otherwise of `triton_tiles`."""
+    """`tiles` are `triton_row`'s for one row. For more they are `triton_tiles`', and choose it."""
     rows, unpacks = x.reshape(-1, x.shape[-1]), can_unpack(kernel)
     if norm is not None and norm.bias is not None:
         return linear(norm(x), kernel, norm=None, tiles=tiles, **after)
     if len(rows) == 1 and (unpacks or not isinstance(kernel, Quantized)):
         y = by_row(x, kernel, None, norm=norm, tiles=tiles, **after)
         return y.reshape(*x.shape[:-1], *kernel.shape[after["gated"] : -1])
-    if unpacks and len(rows) <= UNPACK_UP_TO and after["out_dtype"] == x.dtype:
+    wanted = tiles is not None or _beats_a_copy(kernel, len(rows))
+    if wanted and unpacks and after["out_dtype"] == x.dtype:
         y = by_tile(normed(rows, norm), kernel, None, None, len(rows), tiles)
         return xla.finish(y.reshape(*x.shape[:-1], *kernel.shape[:-1]), **after)
     return xla.linear(normed(x, norm), kernel, norm=None, **after)
