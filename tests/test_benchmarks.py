@@ -26,7 +26,7 @@ def test_the_command_writes_its_report_and_plots(tmp_path):
     report = json.loads((tmp_path / "cpu.json").read_text())
     assert {"card", "versions", "commit", "ceilings"} <= set(report)
     assert {row["op"] for row in report["ops"] if row["us"] > 0} == set(OPS)
-    assert len({row["switch"] for row in report["end_to_end"] if row["tokens_per_s"] > 0}) == 7
+    assert len({row["switch"] for row in report["end_to_end"] if row["tokens_per_s"] > 0}) == 8
     assert {path.stem for path in tmp_path.glob("*.png")} == {f"cpu-{p}" for p in ablation.PARTS}
 
 

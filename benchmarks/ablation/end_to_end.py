@@ -81,5 +81,6 @@ def run_end_to_end(
     if switches is None:
         switches = PORTABLE | GPU_ONLY if on_gpu() else PORTABLE
     model = model or str(Path(__file__).parents[1] / "configs" / default_model())
-    for name, switch in {"defaults": Switch({}), **switches}.items():
+    # A process's later engines can be slower than its first, whatever their options.
+    for name, switch in {"defaults": Switch({}), **switches, "defaults again": Switch({})}.items():
         yield from _measure(model, name, switch)
