@@ -32,7 +32,10 @@ def linear(
     tiles: Any = None,
     **after: Any,
 ) -> Array:
-    """`tiles` are `triton_row`'s for one row. For more they are `triton_tiles`', and choose it."""
+    """`tiles` are those of `triton_row` for one row, and otherwise of `triton_tiles`.
+
+    With them, a quantised matrix is unpacked in the kernel even where a copy would be faster.
+    """
     rows, unpacks = x.reshape(-1, x.shape[-1]), can_unpack(kernel)
     if norm is not None and norm.bias is not None:
         return linear(norm(x), kernel, norm=None, tiles=tiles, **after)
