@@ -16,11 +16,11 @@ _PASSES = {"all-reduce": 2}  # a ring reduces, and then gathers
 class Calibration(NamedTuple):
     """Fitted to an H100 by benchmarks/planner.py. Other cards are taken to do as well."""
 
-    read_share: float = 0.94  # of the data sheet's bandwidth
-    matmul_share: float = 0.712  # of its arithmetic
-    overlap: float = 9.96  # reading and multiplying add up as this norm: 1 is their sum
-    layer_s: float = 45.3e-6  # small kernels, and the gaps between kernels
-    one_row_layer_s: float = 18e-6  # one row has fused kernels, so fewer of them
+    read_share: float = 0.897  # of the data sheet's bandwidth
+    matmul_share: float = 0.705  # of its arithmetic
+    overlap: float = 19.1  # reading and multiplying add up as this norm: 1 is their sum
+    layer_s: float = 43e-6  # small kernels, and the gaps between kernels
+    one_row_layer_s: float = 18.4e-6  # one row has fused kernels, so fewer of them
 
 
 class Batch(NamedTuple):
