@@ -27,7 +27,7 @@ def tile_settings(rows: int, quantization: str | None) -> dict[str, dict[str, An
     from atom_jax.kernels.linear import triton_row, triton_tiles
 
     if rows > 1:
-        # The kernel's two usual settings: named, they run even where `linear` would take a copy.
+        # Named tiles run the kernel even where `linear` would take a copy.
         sizes = (64, 128, 4, 3), (128, 128, 8, 2)
         return {f"tiles={each}": {"tiles": triton_tiles.Tiles(*each)} for each in sizes}
     if quantization is None:
