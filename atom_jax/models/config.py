@@ -1,9 +1,14 @@
 """What the shared layers need to know of a model. Frozen, so that it can key a compilation."""
 
 import dataclasses
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
+from atom_jax.checks import check_choice
 from atom_jax.models.rope import Rope
+
+
+NormKind = Literal["rms", "layer"]
+BlockKind = Literal["pre-norm", "post-norm", "parallel", "parallel-one-norm"]
 
 
 class LayerConfig(NamedTuple):
@@ -33,7 +38,7 @@ class ModelConfig:
     layers: tuple[LayerConfig, ...] = dataclasses.field(repr=False)
     context_length: int
     rope: Rope | None  # with neither this nor `alibi`, positions are learned
-    norm: Literal["rms", "layer"]
+    norm: NormKind
     norm_eps: float
     activation: str
     gated_mlp: bool
@@ -46,15 +51,31 @@ class ModelConfig:
     alibi: tuple[float, ...] = dataclasses.field(default=(), repr=False)  # each head's slope
     experts: ExpertsConfig | None = None
     # In a parallel block, attention and the MLP both read the block's input.
-    block: Literal["pre-norm", "post-norm", "parallel", "parallel-one-norm"] = "pre-norm"
+    block: BlockKind = "pre-norm"
     final_norm: bool = True
     norm_weights: bool = True
     embedding_size: int | None = None  # if it is projected to and from the hidden size
+    # Each layer's key scale and value scale. An FP8 cache holds keys and values divided by them.
+    kv_scales: tuple[tuple[float, float], ...] = dataclasses.field(default=(), repr=False)
     # What a mesh needs so that the weights divide. `num_kv_heads` counts the copies.
     kv_copies: int = 1
     vocab_padding: int = 0
 
     def __post_init__(self) -> None:
+        check_choice("norm", self.norm, get_args(NormKind))
+        check_choice("block", self.block, get_args(BlockKind))
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if field.type is bool and value not in (True, False, None):
+                raise ValueError(f"{field.name} must be True or False; got {value!r:.60}")
+        if self.alibi and len(self.alibi) != self.num_heads:
+            raise ValueError(f"alibi needs a slope for each of the {self.num_heads} heads.")
+        if self.kv_scales and len(self.kv_scales) != len(self.layers):
+            raise ValueError(f"kv_scales needs a pair for each of the {len(self.layers)} layers.")
+        if any(layer.window is not None and layer.window < 1 for layer in self.layers):
+            raise ValueError("A sliding window must be at least 1, or None. Check config.json.")
+        if self.experts is None and any(layer.sparse for layer in self.layers):
+            raise ValueError("Some layers are sparse, but experts is None. Pass an ExpertsConfig.")
         if self.num_heads % self.num_kv_heads:
             raise ValueError(
                 f"The config's {self.num_heads} attention heads do not divide among its "
