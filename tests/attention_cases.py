@@ -6,6 +6,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy.special import softmax
 
 from atom_jax.kernels.paged_attention import RaggedBatch, pages_shape
 from atom_jax.kernels.paged_attention.layout import FP8
@@ -31,6 +32,8 @@ class Case:
     padding: tuple[int, int] = (1, 5)  # sequences, and tokens
     fp8: bool = False
     alibi: bool = False
+    soft_cap: float | None = None
+    with_sinks: bool = False
 
     @property
     def scale(self):
@@ -41,6 +44,12 @@ class Case:
         """Steep enough that leaving out a rounding to bfloat16 shows."""
         heads = self.kv_heads * self.group
         return np.geomspace(0.9, 0.01, heads, dtype=np.float32).reshape(self.kv_heads, -1)
+
+    @property
+    def sinks(self):
+        """From a sink that takes most of a head's weight to one that takes little."""
+        heads = self.kv_heads * self.group
+        return np.linspace(8, 1, heads, dtype=np.float32).reshape(self.kv_heads, -1)
 
     def build(self, seed=0):
         """Returns the op's three arguments and the expected result."""
@@ -87,13 +96,20 @@ class Case:
         scores = queries.transpose(1, 2, 0, 3) @ kv[:, :, 0].transpose(1, 2, 0)[:, None]
         if self.alibi:
             scores += bfloat16(bfloat16(self.slopes)[..., None, None] * bfloat16(range(len(kv))))
-        scores = np.where(visible, scores * self.scale, -np.inf)
-        probs = np.exp(scores - scores.max(-1, keepdims=True))
-        probs /= probs.sum(-1, keepdims=True)
+        scores *= self.scale
+        if self.soft_cap:
+            scores = self.soft_cap * np.tanh(scores / self.soft_cap)
+        scores = np.where(visible, scores, -np.inf)
+        if self.with_sinks:
+            sinks = np.broadcast_to(self.sinks[..., None, None], (*scores.shape[:-1], 1))
+            scores = np.concatenate([scores, sinks], axis=-1)
+        probs = softmax(scores, axis=-1)[..., : len(kv)]
         return (probs @ kv[:, :, 1].transpose(1, 0, 2)[:, None]).transpose(2, 0, 1, 3)
 
     def jitted(self, attend, **options):
         options |= {"slopes": self.slopes} if self.alibi else {}
+        options |= {"soft_cap": self.soft_cap} if self.soft_cap else {}
+        options |= {"sinks": self.sinks} if self.with_sinks else {}
         return jax.jit(functools.partial(attend, scale=self.scale, window=self.window, **options))
 
     def check(self, attend, **options):

@@ -10,9 +10,10 @@ import pytest
 import tiny
 from attention_cases import CASES, LARGE_CASES, Case
 
-from atom_jax.kernels import rope_cache
+from atom_jax.kernels import Backend, rope_cache
 from atom_jax.kernels.paged_attention import (
     ATTENTION,
+    AttentionVariant,
     Problem,
     RaggedBatch,
     paged_attention,
@@ -33,9 +34,38 @@ def test_xla(case):
 
 
 def test_xla_takes_any_shape():
-    Case(((1, 9), (40, 90)), head_dim=24, page_size=5, fp8=True, alibi=True).check(
-        paged_attention, backend="xla"
-    )
+    every_feature = {"alibi": True, "soft_cap": 3.0, "with_sinks": True}
+    case = Case(((1, 9), (40, 90)), head_dim=24, page_size=5, fp8=True, **every_feature)
+    case.check(paged_attention, backend="xla")
+
+
+def test_a_users_backend_gets_only_the_features_in_use_and_is_refused_the_rest():
+    passed = []
+
+    def plain(queries, pages, batch, *, scale, window):
+        passed.append((scale, window))
+
+    def capping(queries, pages, batch, *, scale, window, soft_cap=None):
+        passed.append((scale, window, soft_cap))
+
+    def call(run, *variant, **fields):
+        paged_attention(*arguments, *variant, backend=Backend("mine", run), **fields)
+
+    arguments, _ = Case(((1, 9),)).build()
+    call(plain, scale=0.5)
+    call(plain, AttentionVariant(0.5, window=7))
+    call(capping, AttentionVariant(0.5, window=7), soft_cap=30.0)
+    assert passed == [(0.5, None), (0.5, 7), (0.5, 7, 30.0)]
+    with pytest.raises(ValueError, match=r"'mine'.*soft_cap"):
+        call(plain, AttentionVariant(0.5, soft_cap=30.0))
+    with pytest.raises(ValueError, match=r"'mine'.*sinks"):
+        call(capping, AttentionVariant(0.5, sinks=jnp.zeros((1, 2))))
+
+
+@pytest.mark.parametrize("field", ["window", "soft_cap"])
+def test_a_variant_refuses_a_limit_of_zero(field):
+    with pytest.raises(ValueError, match=f"{field} must be .* or None"):
+        AttentionVariant(0.5, **{field: 0})
 
 
 @every_case

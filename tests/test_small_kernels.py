@@ -29,8 +29,16 @@ def exact(array):
 def normed(x, norm):
     if norm.bias is not None:
         x = x - x.mean(-1, keepdims=True)
-    x = x / np.sqrt((x * x).mean(-1, keepdims=True) + norm.eps) * exact(norm.scale)
+    x = x / np.sqrt((x * x).mean(-1, keepdims=True) + norm.eps) * (norm.offset + exact(norm.scale))
     return x if norm.bias is None else x + exact(norm.bias)
+
+
+def silu(x):
+    return x * expit(x)
+
+
+def tanh_gelu(x):
+    return x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2
 
 
 def assert_close(actual, expected, dtype):
@@ -48,6 +56,8 @@ def assert_close(actual, expected, dtype):
         (37, 96, (50,), "bfloat16", "bias residual"),
         (100, 256, (2, 64), "float16", "norm large gated"),
         (16, 128, (64,), "bfloat16", "norm centred bias gelu_new"),
+        (1, 96, (2, 40), "bfloat16", "norm offset gated gelu_pytorch_tanh"),
+        (5, 96, (2, 40), "bfloat16", "norm offset gated gelu_pytorch_tanh"),
     ],
     ids=str,
 )
@@ -55,7 +65,9 @@ def test_linear(rows, inputs, outputs, dtype, parts, backend):
     draw, gated = drawer(dtype), "gated" in parts
     x = draw(rows, inputs, size=12_000 if "large" in parts else 1)
     kernel = draw(*outputs, inputs, size=inputs**-0.5)
-    norm = Norm(1 + draw(inputs, size=0.5), draw(inputs) if "centred" in parts else None, 0.1)
+    offset = float("offset" in parts)
+    scale = 1 - offset + draw(inputs, size=0.5)
+    norm = Norm(scale, draw(inputs) if "centred" in parts else None, 0.1, offset)
     options = {
         "norm": norm if "norm" in parts else None,
         "bias": draw(*outputs) if "bias" in parts else None,
@@ -65,13 +77,15 @@ def test_linear(rows, inputs, outputs, dtype, parts, backend):
         normed(exact(x), norm) if "norm" in parts else exact(x), exact(kernel), (1, -1)
     )
     y += exact(options["bias"]) if "bias" in parts else 0
+    gelu = next((part for part in parts.split() if part.startswith("gelu")), None)
+    activate = tanh_gelu if gelu else silu
     if gated:
-        y = y[:, 0] * expit(y[:, 0]) * y[:, 1]
-    if "gelu_new" in parts:
-        y = y * (1 + np.tanh(np.sqrt(2 / np.pi) * (y + 0.044715 * y**3))) / 2
+        y = activate(y[:, 0]) * y[:, 1]
+    elif gelu:
+        y = activate(y)
     y += exact(options["residual"]) if "residual" in parts else 0
 
-    activation = "silu" if gated else "gelu_new" if "gelu_new" in parts else None
+    activation = gelu or ("silu" if gated else None)
     static = {"activation": activation, "gated": gated}
     static["out_dtype"] = jnp.dtype("float32" if "wide" in parts else dtype)
     run = jax.jit(OPS["linear"].named(backend).run, static_argnames=list(static))
@@ -90,6 +104,7 @@ def test_linear(rows, inputs, outputs, dtype, parts, backend):
         (1, 80, 20, "float16", "norms rope fp8"),
         (3, 96, 96, "bfloat16", "rope"),
         (2, 64, 16, "bfloat16", "rope"),
+        (4, 256, 256, "bfloat16", "norms offset rope"),
     ],
 )
 def test_rope_cache(group, head_dim, turned, dtype, parts, backend):
@@ -97,7 +112,8 @@ def test_rope_cache(group, head_dim, turned, dtype, parts, backend):
     fused, pages = draw(7, 3, group + 2, head_dim), draw(*pages_shape(6, 3, 4, head_dim))
     if "fp8" in parts:
         fused = fused.at[0, 0, -1, :4].set(jnp.array([470, -6e4, np.inf, np.nan], dtype))
-    norms = tuple(Norm(1 + draw(head_dim, size=0.3), None, 0.1) for _ in "qk")
+    offset = float("offset" in parts)
+    norms = tuple(Norm(1 - offset + draw(head_dim, size=0.3), None, 0.1, offset) for _ in "qk")
     angles = np.random.default_rng(1).uniform(0, 7, (7, turned // 2)).astype(np.float32)
 
     heads = exact(fused)

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import importlib.util
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,12 @@ class Backend:
     run: Callable[..., Any]
     obstacle: Callable[[Any], str | None] = lambda problem: None  # why it cannot run
     outpaced: Callable[[Any], bool] = lambda problem: False  # whether the next one is faster
+
+    def takes(self, keyword: str) -> bool:
+        """Whether `run` accepts this keyword argument, by its name or through `**`."""
+        parameters = inspect.signature(self.run).parameters
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        return takes_any or keyword in parameters
 
 
 class Op:
@@ -42,14 +49,18 @@ class Op:
             raise ValueError(f"Unknown {self.name} backend {name!r}; choose one of {known}.")
         return self.backends[name]
 
+    def obstacle(self, backend: Backend, problem: Any) -> str | None:
+        """Why the backend cannot run this problem, or None if it can."""
+        return backend.obstacle(problem)
+
     def choose(self, wanted: str | Backend, problem: Any) -> Backend:
         """The fastest that fits for "auto"; otherwise the wanted one, or an error."""
         if wanted == "auto":
             return next(
-                b for b in self.built_in if not (b.obstacle(problem) or b.outpaced(problem))
+                b for b in self.built_in if not (self.obstacle(b, problem) or b.outpaced(problem))
             )
         backend = self.named(wanted) if isinstance(wanted, str) else wanted
-        if obstacle := backend.obstacle(problem):
+        if obstacle := self.obstacle(backend, problem):
             raise ValueError(
                 f"The {backend.name!r} {self.name} backend cannot run: {obstacle}. Use 'auto'."
             )

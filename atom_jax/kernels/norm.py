@@ -11,15 +11,23 @@ from jaxtyping import Array, Float
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Norm:
-    """RMS norm, or with a bias layer norm, computed in float32."""
+    """A norm's weights: RMS norm, or with a bias layer norm. It is computed in float32.
+
+    The normalised input is multiplied by `offset + scale`. Gemma's offset is 1.
+    """
 
     scale: Float[Array, " size"]
     bias: Float[Array, " size"] | None
     eps: float = dataclasses.field(metadata={"static": True})
+    offset: float = dataclasses.field(default=0.0, metadata={"static": True})
+
+    def gain(self, scale: Float[Array, "*part"]) -> Float[Array, "*part"]:
+        """The factor for `self.scale`, or for the part of it that a kernel has loaded."""
+        return scale.astype(jnp.float32) + self.offset if self.offset else scale
 
     def __call__(self, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
         y = x.astype(jnp.float32)
         if self.bias is not None:
             y -= y.mean(-1, keepdims=True)
-        y *= lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.eps) * self.scale
+        y *= lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.eps) * self.gain(self.scale)
         return (y if self.bias is None else y + self.bias).astype(x.dtype)

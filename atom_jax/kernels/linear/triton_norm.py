@@ -26,7 +26,7 @@ def _by_row(x: Float[Array, "rows size"], norm: Norm | None, dtype: Any) -> list
         inside = None if padded == size else column < size
         y = load(x.at[row, column], inside).astype(jnp.float32)
         if norm is not None:
-            gain = load(gains.at[column], inside)
+            gain = norm.gain(load(gains.at[column], inside))
             y *= lax.rsqrt((y * y).sum() / size + norm.eps) * gain
         if scales is not None:
             scales[row] = scale = jnp.maximum(abs(y).max(), 1e-20) / float(jnp.finfo(FP8).max)

@@ -79,9 +79,9 @@ def by_row(
             inside = part < inputs if inputs % depth else None
             rows = [load(kernel.at[index, ours[:, None], part], inside) for index in matrices]
             left = load(x.at[*row, part], inside).astype(jnp.float32)
-            if scale is not None:  # the norm's divisor can wait until after the sum
+            if norm is not None:  # the norm's divisor can wait until after the sum
                 squares += left * left
-                left *= load(scale.at[part], inside)
+                left *= norm.gain(load(scale.at[part], inside))
             return [total + left * each for total, each in zip(totals, rows, strict=True)], squares
 
         def multiply_codes(step: Array, sums: _Sums) -> _Sums:
@@ -89,9 +89,10 @@ def by_row(
             inside = starts < inputs if inputs % (depth * length) else None
             runs = Runs(kernel, starts, inside)
             lefts = runs.inputs(x, *row)
-            for place, gain in enumerate([] if scale is None else runs.inputs(scale)):
-                squares = multiply_add(lefts[place], lefts[place], squares)
-                lefts[place] *= gain
+            if norm is not None:
+                for place, part in enumerate(runs.inputs(scale)):
+                    squares = multiply_add(lefts[place], lefts[place], squares)
+                    lefts[place] *= norm.gain(part)
             pairs = zip((runs.codes(index, ours) for index in matrices), totals, strict=True)
             return [each.add_products(lefts, levels, total) for each, total in pairs], squares
 

@@ -1,13 +1,14 @@
 """The op's one entry point, and its backends."""
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any, NamedTuple, Unpack
 
 import jax
 
 from atom_jax.kernels.backends import Backend, Op, lazily, mosaic_obstacle, triton_obstacle
 from atom_jax.kernels.paged_attention import xla
-from atom_jax.kernels.paged_attention.alibi import Slopes
 from atom_jax.kernels.paged_attention.layout import Pages, Queries, RaggedBatch, holds_fp8
+from atom_jax.kernels.paged_attention.variant import AttentionVariant, VariantFields
 
 
 class Problem(NamedTuple):
@@ -19,6 +20,7 @@ class Problem(NamedTuple):
     page_size: int
     narrow: bool = False  # the batch's hint
     fp8: bool = False  # whether the pages are
+    features: tuple[str, ...] = ()  # `AttentionVariant.features`
 
 
 def _mosaic_obstacle(problem: Problem) -> str | None:
@@ -29,18 +31,32 @@ def _mosaic_obstacle(problem: Problem) -> str | None:
         return f"it needs a head size of 64 to 256 in steps of 16, not {problem.head_dim}"
     if size not in (8, 16, 32) and size % 64:
         return f"it needs a block_size of 8, 16, 32 or a multiple of 64, not {size}"
+    if set(problem.features) - {"slopes"}:
+        return "it has neither soft caps nor sinks"
     return triton_obstacle(device, problem.dtype)  # for merging
 
 
 def _triton_obstacle(problem: Problem) -> str | None:
     if problem.head_dim not in range(16, 257, 16):
         return f"it needs a head size of 16 to 256 in steps of 16, not {problem.head_dim}"
+    if set(problem.features) - {"slopes"}:
+        return "it has neither soft caps nor sinks"
     if problem.fp8 and problem.head_dim == 16:
         return "with FP8 pages it needs a head size of at least 32"
     return triton_obstacle(problem.device, problem.dtype, int(problem.fp8))  # read in pairs
 
 
-ATTENTION = Op(
+class _AttentionOp(Op):
+    """A backend supports the features of a variant that its function takes as keywords."""
+
+    def obstacle(self, backend: Backend, problem: Problem) -> str | None:
+        for feature in problem.features:
+            if not backend.takes(feature):
+                return f"the model's attention has {feature}, and it takes no `{feature}` keyword"
+        return super().obstacle(backend, problem)
+
+
+ATTENTION = _AttentionOp(
     "attention",
     Backend(
         "mosaic",
@@ -57,23 +73,40 @@ def paged_attention(
     queries: Queries,
     pages: Pages,
     batch: RaggedBatch,
+    variant: AttentionVariant | None = None,
     *,
-    scale: float,
-    window: int | None = None,
-    slopes: Slopes | None = None,
     backend: str | Backend = "auto",
-    device: Any = None,
+    device: jax.Device | None = None,
+    **fields: Unpack[VariantFields],
 ) -> Queries:
     """Attend each query to its sequence's tokens up to itself, or to the last `window` of them.
 
-    The pages must already hold the queries' own keys and values. What else they hold, NaN
-    included, has no effect. Padding tokens come out as zeros. `slopes` are ALiBi's, and a backend
-    is passed them only if there are any.
+    Args:
+        queries: `[tokens, kv_heads, group, head_dim]`, one sequence's after another's.
+        pages: One layer's KV cache, which already holds the queries' own keys and values.
+            What else it holds, NaN included, has no effect.
+        batch: Each sequence's lengths and page table.
+        variant: The scale, and any window, soft cap, ALiBi slopes or sinks.
+        backend: "auto" takes the fastest that can run. One that is named runs or raises.
+        device: The device that the backend is chosen for, by default the first.
+        **fields: The variant's fields as keywords, such as `scale=0.125, window=512`.
+
+    Returns:
+        An array like `queries`, with zeros for padding tokens.
     """
-    device = device or jax.devices()[0]
-    alibi = {} if slopes is None else {"slopes": slopes}
+    if variant is None:
+        variant = AttentionVariant(**fields)
+    else:
+        variant = dataclasses.replace(variant, **fields)
     *_, page_size, head_dim = pages.shape
-    problem = Problem(device, queries.dtype, head_dim, page_size, batch.narrow, holds_fp8(pages))
+    problem = Problem(
+        device=device or jax.devices()[0],
+        dtype=queries.dtype,
+        head_dim=head_dim,
+        page_size=page_size,
+        narrow=batch.narrow,
+        fp8=holds_fp8(pages),
+        features=variant.features,
+    )
     with jax.named_scope("paged_attention"):
-        run = ATTENTION.choose(backend, problem).run
-        return run(queries, pages, batch, scale=scale, window=window, **alibi)
+        return ATTENTION.choose(backend, problem).run(queries, pages, batch, **variant.keywords())

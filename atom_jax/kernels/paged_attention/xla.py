@@ -8,15 +8,15 @@ memory follows the tile. There are three passes, each an online softmax that the
 3. the longer sequences, a block of queries at a time.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from atom_jax.kernels.paged_attention.alibi import Slopes, alibi_bias
 from atom_jax.kernels.paged_attention.layout import Pages, Queries, RaggedBatch, as_computed
+from atom_jax.kernels.paged_attention.variant import AttentionVariant, PerHead, VariantFields
 
 DECODES_AT_ONCE = 8
 QUERY_BLOCK = 32
@@ -31,13 +31,20 @@ class _Softmax(NamedTuple):
     peak: Float[Array, "*queries 1"]
     weight: Float[Array, "*queries 1"]
 
+    @classmethod
+    def initial(cls, queries: Queries, sinks: PerHead | None) -> "_Softmax":
+        """The state before any key. A sink counts as a key whose value is zero."""
+        total = jnp.zeros(queries.shape, jnp.float32)
+        zeros = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
+        if sinks is None:
+            return cls(total, peak=zeros + _MASKED, weight=zeros)
+        return cls(total, peak=jnp.maximum(zeros + sinks[..., None], _MASKED), weight=zeros + 1)
+
 
 class _Context(NamedTuple):
     pages: Pages
     batch: RaggedBatch
-    scale: float
-    window: int | None
-    slopes: Slopes | None
+    variant: AttentionVariant
 
     @property
     def tile_pages(self) -> int:
@@ -55,19 +62,14 @@ class _Context(NamedTuple):
 
 
 def attend(
-    queries: Queries,
-    pages: Pages,
-    batch: RaggedBatch,
-    *,
-    scale: float,
-    window: int | None,
-    slopes: Slopes | None = None,
+    queries: Queries, pages: Pages, batch: RaggedBatch, **fields: Unpack[VariantFields]
 ) -> Queries:
-    context = _Context(pages, batch, scale, window, slopes)
-    per_query = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
-    state = _Softmax(jnp.zeros(queries.shape, jnp.float32), per_query + _MASKED, per_query)
+    """Paged attention in plain JAX. The keywords are the fields of an `AttentionVariant`."""
+    variant = AttentionVariant(**fields)
+    context = _Context(pages, batch, variant)
+    state = _Softmax.initial(queries, variant.sinks)
     shared = jnp.int32(0)
-    if window is None and len(batch.query_lens) > 1 and batch.shared_lens is not None:
+    if variant.window is None and len(batch.query_lens) > 1 and batch.shared_lens is not None:
         shared = _count_shared_tiles(context)
         last = jnp.full((1, len(queries)), shared * context.tile - 1)
         start = jax.tree.map(lambda x: x[None], state)
@@ -131,7 +133,7 @@ def _flash(
 ) -> _Softmax:
     """Continue `state` from `first_tile` up to each query's position, which is -1 for padding."""
     seqs, block, kv_heads, group, _ = q.shape
-    tile, window = context.tile, context.window
+    tile, window = context.tile, context.variant.window
     ends = positions.max(1) + 1
     if window:
         first_tile = jnp.maximum(positions[:, 0] - window + 1, 0) // tile
@@ -140,6 +142,7 @@ def _flash(
         lambda x: x.swapaxes(1, 2).reshape(seqs, kv_heads, block * group, -1), (q, state)
     )
     at = jnp.repeat(positions, group, axis=1)[:, None, :, None]
+    variant = context.variant.map_heads(lambda x: jnp.tile(x, block)[..., None])
     head_pages = context.pages.reshape(-1, *context.pages.shape[3:])
     precision = lax.Precision.HIGHEST if q.dtype == jnp.float32 else None
 
@@ -158,13 +161,9 @@ def _flash(
         seen = (first_tiles + step)[:, None] * tile + jnp.arange(tile)
         # Zero times a stale NaN is NaN, so masking the scores is not enough.
         values = jnp.where((seen < ends[:, None])[:, None, :, None], values, 0)
-        visible = seen[:, None, None, :] <= at
-        if window:
-            visible &= seen[:, None, None, :] > at - window
-        scores = dot("shqd,shkd->shqk", q, keys)
-        if context.slopes is not None:
-            scores += alibi_bias(jnp.tile(context.slopes, block)[..., None], seen[:, None, None, :])
-        scores = jnp.where(visible, scores * context.scale, _MASKED)
+        key_positions = seen[:, None, None, :]
+        scores = variant.scores(dot("shqd,shkd->shqk", q, keys), key_positions)
+        scores = jnp.where(variant.visible(at, key_positions), scores, _MASKED)
         peak = jnp.maximum(state.peak, scores.max(-1, keepdims=True))
         shrink, probs = jnp.exp(state.peak - peak), jnp.exp(scores - peak)
         total = state.total * shrink + dot("shqk,shkd->shqd", probs.astype(values.dtype), values)

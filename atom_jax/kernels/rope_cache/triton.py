@@ -44,7 +44,7 @@ def rope_cache(
             squares = sum(((x * x).sum(1)[:, None] for x in rest), squares)
             factor = lax.rsqrt(squares / head_dim + norms[0].eps)
             low, high, *rest = (
-                x * factor * jnp.where(kind < 0, *(read(part, norm.scale) for norm in norms))
+                x * factor * jnp.where(kind < 0, *(n.gain(read(part, n.scale)) for n in norms))
                 for x, part in zip((low, high, *rest), parts, strict=True)
             )
         if rotation is not None:
