@@ -1,7 +1,9 @@
 """How a caller looks inside a request's forward pass, and changes it. See docs/probes.md."""
 
 import dataclasses
+import hashlib
 import numbers
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -45,18 +47,40 @@ def parse_capture(capture: Any) -> dict[str, tuple[int, ...] | str]:
     return {point: parse_layers(point, layers) for point, layers in capture.items()}
 
 
+class Snapshot(NamedTuple):
+    """An array's value at one time, which later edits do not reach."""
+
+    digest: bytes
+    array: np.ndarray  # read-only
+
+
+_snapshots = weakref.WeakValueDictionary[bytes, np.ndarray]()
+
+
+def snapshot(array: np.ndarray) -> Snapshot:
+    """Equal arrays share one copy, so a matrix that a thousand requests bring is held once."""
+    hashed = hashlib.sha256(repr((array.dtype, array.shape)).encode())
+    hashed.update(array.ravel().view(np.uint8).data)
+    digest = hashed.digest()
+    if (kept := _snapshots.get(digest)) is None:
+        kept = _snapshots[digest] = array.copy()
+        kept.flags.writeable = False
+    return Snapshot(digest, kept)
+
+
 class _Function:
     def __init__(self, function: Callable[..., Any], *args: Any) -> None:
         if not callable(function):
             raise TypeError(f"{type(self).__name__} needs a function; got {function!r:.60}")
         self.function = function
-        self.args = tuple(np.array(arg) for arg in args)  # copies, which later edits do not reach
-        for index, arg in enumerate(self.args):
+        arrays = [np.asarray(arg) for arg in args]
+        for index, arg in enumerate(arrays):
             if arg.dtype.kind in "OUS":
                 raise TypeError(
                     f"Argument {index} of the function must be an array or a number; got "
                     f"{args[index]!r:.60}. Pass the arrays of a dict or a tuple one by one."
                 )
+        self.args = tuple(snapshot(array).array for array in arrays)
 
     def __repr__(self) -> str:
         name = getattr(self.function, "__name__", self.function)
@@ -69,6 +93,7 @@ class Intervention(_Function):
     """Replace each token's value `x` at a point by `function(x, token, *args)`.
 
     The function is pure JAX, and is compiled into the step. `args` may differ by request.
+    What the function closes over is read at each call of `generate`.
     """
 
     def __init__(
@@ -92,15 +117,30 @@ def parse_list(name: str, given: Any, kind: type) -> list[Any]:
     return listed
 
 
+ArrayTypes = tuple[tuple[tuple[int, ...], str], ...]  # each array's shape and dtype
+
+
 class Edit(NamedTuple):
     """What is compiled of an intervention or a logits processor. Edits sort in running order."""
 
     order: int  # among its request's
-    serial: int  # the function's, for as long as the process lives
+    digest: bytes  # of what the function computes, whatever its arrays hold
     point: str
     layers: tuple[int, ...]
-    types: tuple[tuple[tuple[int, ...], str], ...]  # each argument's shape and dtype
-    function: Callable[..., Any]
+    own_types: ArrayTypes
+    shared_types: ArrayTypes
+    function: Callable[..., Any]  # of (x, token, *own, *shared)
+
+
+class Arguments(NamedTuple):
+    """The arrays that one request gives an edit."""
+
+    own: tuple[np.ndarray, ...]  # small `args`, which are gathered for each token
+    shared: tuple[Snapshot, ...]  # large `args` and closed-over arrays, which are never gathered
+
+    @property
+    def shared_digests(self) -> tuple[bytes, ...]:
+        return tuple(shared.digest for shared in self.shared)
 
 
 class Wiring(NamedTuple):
@@ -123,6 +163,6 @@ class Wiring(NamedTuple):
 class Probes:
     """One request's, checked against the model."""
 
-    args: Mapping[Edit, tuple[np.ndarray, ...]]
+    args: Mapping[Edit, Arguments]
     captures: Mapping[Site, Site]  # from the caller's name, whose layer may count from the end
     wiring: Wiring  # that of its whole batch, so that the batch needs one program

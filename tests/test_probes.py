@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import types
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +12,13 @@ import tiny
 
 import atom_jax
 from atom_jax import Intervention, LogitsProcessor, SamplingParams
+from atom_jax.runner.probing import Prober
 
 # Prompts take several steps, and the pool is too small for a full batch.
 TIGHT = {"max_num_batched_tokens": 16, "block_size": 4, "num_gpu_blocks_override": 20}
 PROMPTS = tiny.random_prompts(3, 30, 11, 9, 14, 2, shared=13)
 VECTORS = 3 * np.random.default_rng(0).standard_normal((2, 48), np.float32)
+MATRICES = np.random.default_rng(1).standard_normal((3, 48, 48), np.float32) / 7
 ALL = {"attention": "all", "mlp": "all", "residual": "all"}
 
 
@@ -178,6 +181,106 @@ def test_other_arrays_compile_nothing_and_plain_steps_keep_their_programs(fused)
     assert not llm._engine.replicas.runners[0]._prober.tables
 
 
+def residuals(llm, *interventions):
+    """The first layer's output for one prompt, under each intervention in one batch."""
+    each = [
+        greedy(max_tokens=1, capture={"residual": 0}, interventions=edit) for edit in interventions
+    ]
+    outputs = llm.generate([PROMPTS[0]] * len(each), each, use_tqdm=False)
+    return [output.activations["residual", 0] for output in outputs]
+
+
+@pytest.mark.parametrize("kind", [np.float32, np.float64, jnp.asarray])
+def test_a_function_reads_what_it_closes_over_at_each_call(llm, kind):
+    matrix, settings = kind(MATRICES[0].copy()), types.SimpleNamespace(scale=1.0)
+
+    def project(x, token):
+        return settings.scale * jax.nn.relu(x @ matrix)
+
+    def check():
+        (rows,) = residuals(llm, steering)
+        close(rows, settings.scale * np.maximum(plain @ np.asarray(matrix), 0))
+
+    def cached():
+        return tiny.run(llm, PROMPTS[1], interventions=steering, max_tokens=1)[0].num_cached_tokens
+
+    (plain,), steering = residuals(llm, None), Intervention("residual", 0, project)
+    check()
+    assert [cached(), cached()] == [0, 32]
+    matrix = kind(MATRICES[1].copy())
+    with tiny.compilations() as compiled:
+        check()
+        assert cached() == 0
+        matrix *= 2  # in place, for NumPy
+        check()
+        assert cached() == 0
+    assert set(compiled) <= {"jit(multiply)"}  # the test's own
+    if kind is np.float32:
+        settings.scale = 1.5
+        check()
+        assert cached() == 0
+
+
+def test_a_running_request_keeps_the_values_that_it_was_added_with(llm):
+    bias = np.zeros(llm.params.config.vocab_size, np.float32)
+    sampling = greedy(logits_processors=LogitsProcessor(lambda x, token: x + bias), max_tokens=3)
+    for token in (7, 9):
+        bias[:] = 1000 * (np.arange(len(bias)) == token)
+        llm.add_request(str(token), PROMPTS[0], sampling)
+    drawn = {}
+    while llm.has_unfinished_requests():
+        drawn |= {output.request_id: output["token_ids"] for output in llm.step()}
+    assert drawn == {"7": [7] * 3, "9": [9] * 3}
+
+
+def test_random_keys_and_the_constants_of_inner_functions_tell_functions_apart(llm):
+    def noisy(seed):
+        key, matrix = jax.random.key(seed), MATRICES[seed]
+        project = jax.jit(lambda x: x @ matrix)
+        return lambda x, token: project(x) + jax.random.uniform(key)
+
+    plain, *found = residuals(llm, None, *(Intervention("residual", 0, noisy(n)) for n in (0, 1)))
+    for seed, rows in enumerate(found):
+        close(rows, plain @ MATRICES[seed] + jax.random.uniform(jax.random.key(seed)))
+
+
+@pytest.mark.parametrize("strategy", [{}, tiny.slow({"tensor_parallel_size": 2})], ids=str)
+def test_a_matrix_is_held_once_however_many_requests_bring_it(fused, monkeypatch, strategy):
+    traces, given, probing = [], [], Prober._probing
+
+    def project(x, token, matrix, shift):
+        traces.append(matrix)
+        return x @ matrix + shift
+
+    def watch(*args):
+        given.append(probing(*args))
+        return given[-1]
+
+    monkeypatch.setattr(Prober, "_probing", watch)
+    choices = [0, 1, 0, 2, 0]
+    edits = [Intervention("residual", 0, project, MATRICES[c], n) for n, c in enumerate(choices)]
+    plain, *found = residuals(fused(**strategy), None, *edits)
+    for shift, (choice, rows) in enumerate(zip(choices, found, strict=True)):
+        close(rows, plain @ MATRICES[choice] + shift)
+    assert len(traces) == 1
+    assert edits[0].args[0] is edits[2].args[0]
+    large = {id(array): array.shape for array in jax.tree.leaves(given) if array.size >= 48 * 48}
+    assert list(large.values()) == [(48, 48)] * 3
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", tiny.slow("float16")])
+def test_captures_of_a_16_bit_model_are_float32(params, dtype):
+    llm = tiny.engine(params, dtype=dtype)
+    steering = Intervention("mlp", 0, lambda x, token: jnp.ones_like(x))
+    (output,) = tiny.run(llm, PROMPTS[0], max_tokens=1, n=2, capture=ALL, interventions=steering)
+    for sample in output.outputs:
+        assert {rows.dtype.name for rows in sample.activations.values()} == {"float32"}
+    assert np.tile(output.activations["mlp", 0], (999, 1)).mean(0).tolist() == [1] * 48
+    logits = atom_jax.unembed(llm.params, output.activations["residual", 1])
+    assert logits.dtype == np.float32
+    assert logits[-1, : len(params.tokenizer)].argmax() == output["token_ids"][0]
+
+
 def test_a_large_step_gives_the_last_layers_rows_of_every_token(params, fused):
     llm = fused(max_num_batched_tokens=4096, num_gpu_blocks_override=256, max_num_seqs=64)
     prompts = tiny.random_prompts(*[62] * 64)
@@ -232,6 +335,7 @@ def test_router_choices_are_captured_and_can_be_changed(tmp_path, strategy):
         return [output[0].activations[point, 0] for point in capture]
 
     scores, chosen, plain = run()
+    assert chosen.dtype == np.int32
     np.testing.assert_array_equal(chosen, np.argsort(-scores)[:, :2])
     _, chosen, by_scores = run(Intervention("router", 0, add, [-99.0, 0, -99, 0]))
     assert {*chosen.ravel().tolist()} == {1, 3}
@@ -292,8 +396,12 @@ def test_captures_and_steering_match_pytorch_hooks(name, tmp_path):
         (lambda: {"interventions": [Intervention("mlp", 0, lambda x, t: x[:2])]}, r"shape \(2,\)"),
         (lambda: {"interventions": [Intervention("mlp", 0, lambda x, t: np.sin(x))]}, "pure JAX"),
         (
-            lambda: {"interventions": [Intervention("mlp", 0, lambda x, t: x) for _ in range(17)]},
-            "17 different functions.*outside the loop",
+            lambda: {
+                "interventions": [
+                    Intervention("mlp", 0, lambda x, t, n=n: n * x) for n in range(17)
+                ]
+            },
+            "17 different functions.*pass them as its arguments",
         ),
     ],
 )

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import inspect
 
 import jax
 import jax.numpy as jnp
@@ -77,13 +78,13 @@ def test_float32_weights_are_cast_for_a_bfloat16_engine(params):
         np.testing.assert_array_equal(ours, given.astype(jnp.bfloat16))
 
 
-@pytest.mark.parametrize("recompute", [False, True])
-def test_running_requests_go_on_with_the_new_weights(params, llm, recompute):
+@pytest.mark.parametrize(("keywords", "recompute"), [({}, True), ({"recompute": False}, False)])
+def test_running_requests_go_on_with_the_new_weights(params, llm, keywords, recompute):
     new, (prompt,) = changed(params), tiny.random_prompts(20)
     llm.add_request("a", prompt, GREEDY)
     for _ in range(6):
         llm.step()
-    llm.update_params(new, recompute=recompute)
+    llm.update_params(new, **keywords)
     (early,) = tiny.ids([llm._by_hand["a"].output()])
     while llm.has_unfinished_requests():
         last = llm.step()
@@ -149,6 +150,7 @@ def test_the_async_engine_updates_under_a_stream_and_survives_donation(params):
         await engine.update_params(new)
         assert await tokens() == expected
         assert len([output async for output in stream][-1]["token_ids"]) == 400
+        assert inspect.signature(engine.update_params).parameters["recompute"].default is True
         trained = donate(new)
         with pytest.raises(WeightsDonatedError, match="donated"):
             await tokens()

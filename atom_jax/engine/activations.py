@@ -31,7 +31,9 @@ class Activations:
         for site in self._names.values():
             old = self._rows.get(site, like[site][:0])
             if len(old) < self._room:
-                rows = np.empty((self._room, old.shape[1]), old.dtype)
+                # NumPy sums 16-bit floats in 16 bits, and cannot save bfloat16.
+                dtype = old.dtype if np.issubdtype(old.dtype, np.integer) else np.dtype(np.float32)
+                rows = np.empty((self._room, old.shape[1]), dtype)
                 rows[: len(old)] = old
                 self._rows[site] = rows
 

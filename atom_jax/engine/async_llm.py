@@ -110,7 +110,7 @@ class AsyncLLMEngine:
         return await asyncio.wrap_future(self._thread.call(self._thread.engine.reset_prefix_cache))
 
     async def update_params(
-        self, params: Params, *, copy: bool = False, recompute: bool = False
+        self, params: Params, *, copy: bool = False, recompute: bool = True
     ) -> None:
         """As `LLM.update_params`. Steps go on while the weights are moved or copied."""
         check_switches(copy=copy, recompute=recompute)

@@ -18,6 +18,7 @@ from atom_jax.engine.llm import Sampling
 from atom_jax.engine.loop import Engine, reclaim_idle_pools
 from atom_jax.engine.offline import run_jobs
 from atom_jax.engine.planning import requests_of
+from atom_jax.engine.probe_intake import one_call
 from atom_jax.models import Params
 from atom_jax.models.sharded import placed
 from atom_jax.outputs import RequestOutput
@@ -84,7 +85,9 @@ def generate(
         one_host=len(spec.layout.hosts) == 1,
         job_numbers=_job_numbers,
     )
-    if not (jobs := intake.jobs(prompts, each)):
+    with one_call():
+        jobs = intake.jobs(prompts, each)
+    if not jobs:
         return []
     with _lock:
         engine = _engine_for(spec, options, params, jobs)

@@ -15,6 +15,7 @@ from atom_jax.engine.intake import Intake, default_sampling, sampling_for_each
 from atom_jax.engine.job import Job
 from atom_jax.engine.loop import UPDATED, Engine, reclaim_idle_pools
 from atom_jax.engine.offline import run_jobs
+from atom_jax.engine.probe_intake import one_call
 from atom_jax.models import Params
 from atom_jax.models.quantizing import cast
 from atom_jax.models.sharded import placed
@@ -146,7 +147,9 @@ class LLMEngine:
         prompts = prompt_token_ids if prompts is None else prompts
 
         def work() -> list[RequestOutput]:
-            jobs = self._intake().jobs(prompts, sampling_params, guided_options_request, priority)
+            intake = self._intake()
+            with one_call():
+                jobs = intake.jobs(prompts, sampling_params, guided_options_request, priority)
             return run_jobs(self._engine, jobs, use_tqdm)
 
         return self._engine.together(work)
@@ -162,11 +165,12 @@ class LLMEngine:
                     "The first host called update_params. Every host must, so none can follow."
                 )
 
-    def update_params(self, params: Params, *, copy: bool = False, recompute: bool = False) -> None:
+    def update_params(self, params: Params, *, copy: bool = False, recompute: bool = True) -> None:
         """Use these weights from the next step on, and forget the cached prefixes.
 
         They are resharded and cast as the engine's are. The others are shared, unless `copy`.
-        Running requests keep their keys and values, unless `recompute`.
+        Running requests compute their keys and values again. With `recompute=False` they keep
+        those of the old weights, so that their later tokens come from neither model alone.
         """
         check_switches(copy=copy, recompute=recompute)
         engine, current = self._open()

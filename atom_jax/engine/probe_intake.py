@@ -1,42 +1,100 @@
 """Checking a request's captures, interventions and logits processors against the model."""
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
 import hashlib
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jaxtyping import ArrayLike
 
 from atom_jax.engine.job import Job
+from atom_jax.engine.probe_tracing import TracedFunction, trace
 from atom_jax.models import ModelConfig
 from atom_jax.models.taps import value_at
-from atom_jax.probes import LOGITS, Edit, Probes, Site, Token, Wiring
+from atom_jax.probes import (
+    LOGITS,
+    Arguments,
+    ArrayTypes,
+    Edit,
+    Probes,
+    Site,
+    Snapshot,
+    Token,
+    Wiring,
+    snapshot,
+)
 from atom_jax.requests import SamplingParams
 
 MOST_FUNCTIONS = 16  # in one call; every token pays for each
-
-_serials = itertools.count()
-
-
-@functools.cache
-def _jitted(function: Callable[..., Any]) -> tuple[int, Callable[..., Any]]:
-    """Every bucket then uses the trace that was checked. The number, unlike `id`, is not reused."""
-    return next(_serials), jax.jit(lambda *arrays: function(*arrays))
+_MOST_GATHERED = 4  # an argument above this many times a token's activations is not gathered
 
 
-@functools.cache
-def _check(edit: Edit, value: jax.ShapeDtypeStruct) -> None:
-    number = jax.ShapeDtypeStruct((), jnp.int32)
-    one = value, Token(number, number), *itertools.starmap(jax.ShapeDtypeStruct, edit.types)
-    result = jax.eval_shape(edit.function, *one)
-    if (shape := getattr(result, "shape", None)) != value.shape:
-        found = f"{result!r:.60}" if shape is None else f"the shape {shape}"
-        raise TypeError(f"it returned {found}")
-    two = jax.tree.map(lambda x: jax.ShapeDtypeStruct((2, *x.shape), x.dtype), one)
-    jax.eval_shape(jax.vmap(edit.function), *two)
+class _Reader:
+    """Reads functions and arrays as they are at one call, each once for all of its prompts."""
+
+    def __init__(self) -> None:
+        # Both are keyed by `id`. Each entry holds its source, so that no other gets that id.
+        self._arrays: dict[int, tuple[ArrayLike, Snapshot]] = {}
+        self._functions: dict[object, tuple[object, TracedFunction, list[Snapshot]]] = {}
+
+    def array(self, source: ArrayLike) -> Snapshot:
+        if id(source) not in self._arrays:
+            as_jax_has_it = np.asarray(source, jax.typeof(source).dtype)
+            self._arrays[id(source)] = source, snapshot(as_jax_has_it)
+        _, found = self._arrays[id(source)]
+        return found
+
+    def function(
+        self,
+        source: Callable[..., Any],
+        value: jax.ShapeDtypeStruct,
+        args: Sequence[Snapshot],
+        most_gathered: int,
+    ) -> tuple[TracedFunction, Arguments]:
+        small = [index for index, arg in enumerate(args) if arg.array.size <= most_gathered]
+        large = [index for index in range(len(args)) if index not in small]
+        types = tuple(jax.ShapeDtypeStruct(arg.array.shape, arg.array.dtype) for arg in args)
+        key = id(source), value, types
+        if key not in self._functions:
+            traced, arrays = trace(source, value, types, order=small + large)
+            self._functions[key] = source, traced, [self.array(array) for array in arrays]
+        _, traced, closed_over = self._functions[key]
+        own = tuple(args[index].array for index in small)
+        return traced, Arguments(own, (*(args[index] for index in large), *closed_over))
+
+
+_call_reader = contextvars.ContextVar[_Reader | None]("call_reader", default=None)
+
+
+@contextlib.contextmanager
+def one_call() -> Iterator[None]:
+    """Requests made in here share one trace of each function and one hash of each array."""
+    before = _call_reader.set(_Reader())
+    try:
+        yield
+    finally:
+        _call_reader.reset(before)
+
+
+def _types(arrays: Iterable[np.ndarray]) -> ArrayTypes:
+    return tuple((array.shape, array.dtype.name) for array in arrays)
+
+
+@functools.lru_cache(maxsize=256)
+def _check_batches(edit: Edit, value: jax.ShapeDtypeStruct) -> None:
+    """A function that `vmap` refuses must fail its own request now, and not a step of many."""
+    numbers = jax.ShapeDtypeStruct((2,), jnp.int32)
+    rows = jax.ShapeDtypeStruct((2, *value.shape), value.dtype)
+    own = [jax.ShapeDtypeStruct((2, *shape), dtype) for shape, dtype in edit.own_types]
+    shared = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in edit.shared_types]
+    axes = (0, 0, *[0] * len(own), *[None] * len(shared))
+    jax.eval_shape(jax.vmap(edit.function, axes), rows, Token(numbers, numbers), *own, *shared)
 
 
 def _layers(point: str, given: Any, config: ModelConfig, label: str) -> dict[int, int]:
@@ -62,28 +120,34 @@ def probes_of(
     for point, given in (options.capture or {}).items():
         layers = _layers(point, given, config, label).items()
         captures |= {(point, name): (point, layer) for name, layer in layers}
-    args = {}
+    args: dict[Edit, Arguments] = {}
+    reader = _call_reader.get() or _Reader()
     for listed in (options.interventions, options.logits_processors):
         for order, probe in enumerate(listed or ()):
             point, at = getattr(probe, "point", LOGITS), getattr(probe, "layers", None)
             numbers = {*_layers(point, at, config, label).values()} if at else ()
-            arrays = tuple(
-                arg.astype(jax.dtypes.canonicalize_dtype(arg.dtype), copy=False)
-                for arg in probe.args
-            )
-            types = tuple((array.shape, array.dtype.name) for array in arrays)
             value = value_at(point, config, dtype)
+            most_gathered = _MOST_GATHERED * max(value.size, config.hidden_size)
             try:
-                serial, function = _jitted(probe.function)
-                edit = Edit(order, serial, point, tuple(sorted(numbers)), types, function)
-                _check(edit, value)
+                arrays = [reader.array(arg) for arg in probe.args]
+                function, arguments = reader.function(probe.function, value, arrays, most_gathered)
+                edit = Edit(
+                    order=order,
+                    digest=function.digest,
+                    point=point,
+                    layers=tuple(sorted(numbers)),
+                    own_types=_types(arguments.own),
+                    shared_types=_types(shared.array for shared in arguments.shared),
+                    function=function,
+                )
+                _check_batches(edit, value)
             except Exception as error:
                 raise ValueError(
                     f"{label}: {probe!r} must be a pure JAX function of (x, token, *args) that "
                     f"returns an array like x, {value.dtype}{list(value.shape)}. "
                     f"But: {error!s:.500}"
                 ) from error
-            args[edit] = arrays
+            args[edit] = arguments
     own = Wiring(tuple(args), tuple(captures.values()))
     return Probes(args, captures, Wiring.union([own]))
 
@@ -92,8 +156,10 @@ def cache_salt(probes: Probes | None) -> bytes:
     """Equal only for requests whose keys and values are edited alike."""
     steering = [item for item in probes.args.items() if item[0].layers] if probes else []
     digest = hashlib.blake2b(digest_size=16)
-    for edit, arrays in steering:
-        digest.update(b"".join([repr(edit[:-1]).encode(), *(array.tobytes() for array in arrays)]))
+    for edit, arguments in steering:
+        digest.update(repr(edit).encode())
+        digest.update(b"".join(array.tobytes() for array in arguments.own))
+        digest.update(b"".join(arguments.shared_digests))
     return digest.digest() if steering else b""
 
 
@@ -101,10 +167,10 @@ def wire_together(jobs: Sequence[Job]) -> None:
     """Otherwise each set of requests that meets in a step would need a program of its own."""
     probed = [(s, s.request.probes) for job in jobs for s in job.samples if s.request.probes]
     wiring = Wiring.union(probes.wiring for _, probes in probed)
-    if (count := len({edit.serial for edit in wiring.edits})) > MOST_FUNCTIONS:
+    if (count := len({edit.digest for edit in wiring.edits})) > MOST_FUNCTIONS:
         raise ValueError(
             f"These requests have {count} different functions, and a call takes {MOST_FUNCTIONS}. "
-            "Define a function once, outside the loop, and pass what differs as its arguments."
+            "Numbers that a function closes over are part of it: pass them as its arguments."
         )
     for sample, probes in probed:
         sample.request = sample.request._replace(probes=dataclasses.replace(probes, wiring=wiring))

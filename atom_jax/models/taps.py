@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Shaped
+from jaxtyping import Array, ArrayLike, Bool, Int, Shaped
 
 from atom_jax.models.config import ModelConfig
 from atom_jax.probes import LOGITS, Token
@@ -15,10 +15,12 @@ Rows = Shaped[Array, "tokens size"]
 
 
 class Operands(NamedTuple):
-    """An edit's, for each token."""
+    """What an edit's function is given in a step, besides the tokens and their values."""
 
     active: Bool[Array, " tokens"]
     args: tuple[Shaped[Array, "tokens ..."], ...]
+    group: Int[ArrayLike, " tokens"] | None = None  # an index into `shared`, if that has several
+    shared: tuple[tuple[Array, ...], ...] = ((),)  # the arrays that each group of tokens shares
 
 
 def value_at(point: str, config: ModelConfig, dtype: Any) -> jax.ShapeDtypeStruct:
@@ -31,8 +33,22 @@ def value_at(point: str, config: ModelConfig, dtype: Any) -> jax.ShapeDtypeStruc
 
 
 def edited(x: Rows, function: Callable[..., Any], token: Token, operands: Operands) -> Rows:
-    changed = jax.vmap(function)(x, token, *operands.args)
-    return jnp.where(operands.active[:, None], changed.astype(x.dtype), x)
+    """`x`, with the active tokens' rows replaced by the function's results."""
+
+    def write(rows: Rows, where: Bool[Array, " tokens"], shared: tuple[Array, ...]) -> Rows:
+        changed = jax.vmap(lambda *own: function(*own, *shared))(x, token, *operands.args)
+        return jnp.where(where[:, None], changed.astype(x.dtype), rows)
+
+    if len(operands.shared) == 1:
+        return write(x, operands.active, operands.shared[0])
+
+    # One pass over the step for each group costs less than a copy of a matrix for each token.
+    def write_group(rows: Rows, group: tuple[Array, tuple[Array, ...]]) -> tuple[Rows, None]:
+        index, shared = group
+        return write(rows, operands.active & (operands.group == index), shared), None
+
+    stacked = tuple(map(jnp.stack, zip(*operands.shared, strict=True)))
+    return jax.lax.scan(write_group, x, (jnp.arange(len(operands.shared)), stacked))[0]
 
 
 @jax.tree_util.register_dataclass

@@ -13,11 +13,18 @@ from jaxtyping import Array, ArrayLike, Int, Shaped
 
 from atom_jax.kernels.draw import Logits
 from atom_jax.models.taps import Operands, Rows, Taps, edited
-from atom_jax.probes import LOGITS, Edit, Probes, Site, Token, Wiring
+from atom_jax.probes import LOGITS, Edit, Probes, Site, Snapshot, Token, Wiring
 from atom_jax.sampling.draw import LastTokens
 from atom_jax.scheduler import Admission, Plan
 
-Table = tuple[Shaped[Array, "slots ..."], ...]  # an edit's arguments
+Table = tuple[Shaped[Array, "slots ..."], ...]  # an edit's small arguments
+
+
+class Sharing(NamedTuple):
+    """An edit's shared arrays in a step. Requests that bring the same ones are a group."""
+
+    group: Int[ArrayLike, " tokens"] | None  # `None` if there is one group
+    arrays: tuple[tuple[Array, ...], ...]  # each group's
 
 
 @jax.tree_util.register_dataclass
@@ -28,13 +35,22 @@ class Probing:
     slots: Int[ArrayLike, "edits tokens"]  # -1 where the token's request lacks the edit
     tables: tuple[Table, ...]
     wiring: Wiring = dataclasses.field(metadata={"static": True})
+    sharing: dict[int, Sharing] = dataclasses.field(default_factory=dict)  # by the edit's index
 
     def operands(self) -> list[Operands]:
+        """They lack the shared arrays, which a program that returns operands would copy."""
         each = zip(jnp.asarray(self.slots), self.tables, strict=True)
         return [Operands(slots >= 0, tuple(arg[slots] for arg in table)) for slots, table in each]
 
+    def with_shared(self, operands: Sequence[Operands]) -> list[Operands]:
+        whole = list(operands)
+        for index, sharing in self.sharing.items():
+            whole[index] = whole[index]._replace(group=sharing.group, shared=sharing.arrays)
+        return whole
+
     def taps(self, token: Token, operands: Sequence[Operands]) -> dict[int, Taps]:
         edits, captures = self.wiring
+        operands = self.with_shared(operands)
 
         def in_layer(layer: int) -> Taps:
             own = [index for index, edit in enumerate(edits) if layer in edit.layers]
@@ -57,10 +73,9 @@ class Processing(NamedTuple):
     def __call__(self, logits: Logits, last_tokens: LastTokens) -> Logits:
         slots, positions, ids = jnp.asarray(self.last_read)
         token = Token(jnp.where(ids < 0, last_tokens[slots], ids), positions)
+        each = self.probing.with_shared(self.probing.operands())
         with jax.named_scope("logits_processor"):
-            for edit, operands in zip(
-                self.probing.wiring.edits, self.probing.operands(), strict=True
-            ):
+            for edit, operands in zip(self.probing.wiring.edits, each, strict=True):
                 logits = edited(logits, edit.function, token, operands)
         return logits
 
@@ -93,11 +108,15 @@ class Prober:
         self._is_probed = np.zeros(num_slots, bool)
         self._has: dict[Edit, np.ndarray] = {}  # by slot
         self.tables: dict[tuple[int, Edit], Table] = {}
+        # Shared arrays on the devices, by stage and digest. Admissions drop those not in use.
+        self._uploaded: dict[tuple[int, bytes], Array] = {}
+        self._recently_read: dict[tuple[int, bytes], Array] = {}
 
     def admit(self, admitted: Sequence[Admission]) -> None:
         changed = [a for a in admitted if a.request.probes or self._is_probed[a.slot]]
         if not changed:
             return
+        self._uploaded, self._recently_read = self._recently_read, {}
         for slot, request, *_ in changed:
             self._held[slot], self._is_probed[slot] = request.probes, bool(request.probes)
         self._keep_only(Wiring.union(_wirings(self._held)).edits)
@@ -107,7 +126,7 @@ class Prober:
                 has[slot] = edit in args
             for (stage, edit), table in self.tables.items():
                 if table and edit in args:
-                    self.tables[stage, edit] = _enter(table, np.int32(slot), args[edit])
+                    self.tables[stage, edit] = _enter(table, np.int32(slot), args[edit].own)
 
     def _keep_only(self, edits: Sequence[Edit]) -> None:
         slots, kept, last = len(self._held), self.tables, len(self._stages) - 1
@@ -118,7 +137,7 @@ class Prober:
                 if set(edit.layers) & set(layers) or (edit.point, stage) == (LOGITS, last):
                     self.tables[stage, edit] = kept.get((stage, edit)) or tuple(
                         jnp.zeros((slots, *shape), dtype, device=whole)
-                        for shape, dtype in edit.types
+                        for shape, dtype in edit.own_types
                     )
 
     def wiring(self, plan: Plan) -> Wiring | None:
@@ -127,11 +146,47 @@ class Prober:
             return None
         return Wiring.union(_wirings(self._held[slot] for slot in plan.slots.tolist()))
 
+    def _upload(self, stage: int, shared: Snapshot) -> Array:
+        key = stage, shared.digest
+        if key not in self._uploaded:
+            _, whole = self._stages[stage]
+            self._uploaded[key] = jax.device_put(shared.array, whole)
+        self._recently_read[key] = self._uploaded[key]
+        return self._uploaded[key]
+
+    def _sharing(self, stage: int, edit: Edit, slots: np.ndarray, size: int) -> Sharing:
+        """Group the step's requests by the shared arrays that they give this edit."""
+        group_of_slot = np.zeros(len(self._held), np.int32)
+        numbers: dict[tuple[bytes, ...], int] = {}
+        groups: list[tuple[Array, ...]] = []
+        for slot in np.unique(slots).tolist():
+            probes = self._held[slot]
+            if probes is None or (arguments := probes.args.get(edit)) is None:
+                continue
+            group_of_slot[slot] = numbers.setdefault(arguments.shared_digests, len(groups))
+            if len(numbers) > len(groups):
+                groups.append(tuple(self._upload(stage, shared) for shared in arguments.shared))
+        if not groups:  # the edit is that of other requests of the call
+            _, whole = self._stages[stage]
+            groups.append(tuple(jnp.zeros(*each, device=whole) for each in edit.shared_types))
+        if len(groups) == 1:
+            return Sharing(None, tuple(groups))
+        # The count is part of the program's shape, so it is rounded up to a power of two.
+        padding = (1 << (len(groups) - 1).bit_length()) - len(groups)
+        group = np.pad(group_of_slot[slots], (0, size - len(slots)))
+        return Sharing(group, (*groups, *groups[:1] * padding))
+
     def _probing(self, stage: int, wiring: Wiring, slots: np.ndarray, size: int) -> Probing:
         by_edit = np.full((len(wiring.edits), size), -1, np.int32)
         for row, edit in zip(by_edit, wiring.edits, strict=True):
             row[: len(slots)] = np.where(self._has[edit][slots], slots, -1)
-        return Probing(by_edit, tuple(self.tables[stage, edit] for edit in wiring.edits), wiring)
+        tables = tuple(self.tables[stage, edit] for edit in wiring.edits)
+        sharing = {
+            index: self._sharing(stage, edit, slots, size)
+            for index, edit in enumerate(wiring.edits)
+            if edit.shared_types
+        }
+        return Probing(by_edit, tables, wiring, sharing)
 
     def for_step(self, wiring: Wiring, plan: Plan, tokens: int, rows: int) -> StepProbes:
         return StepProbes(
