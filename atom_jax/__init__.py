@@ -29,6 +29,7 @@ from atom_jax.requests import (
 )
 from atom_jax.research import pack, plan, profile, rank_plans, record, score, score_packed, simulate
 from atom_jax.sharding import RULES
+from atom_jax.startup import cache_quick_compilations as _cache_quick_compilations
 from atom_jax.startup import take_over_memory_management as _take_over_memory_management
 
 __version__ = "0.1.0"
@@ -85,3 +86,4 @@ __all__ = [
 ]
 
 _take_over_memory_management()
+_cache_quick_compilations()

@@ -97,14 +97,14 @@ def test_the_public_surface():
 
 @pytest.mark.parametrize(
     ("preset", "expected"),
-    [({}, "false 0.96"), ({"XLA_PYTHON_CLIENT_MEM_FRACTION": ".5"}, "None .5")],
+    [({}, "false 0.9600"), ({"XLA_CLIENT_MEM_FRACTION": ".5"}, "None .5")],
 )
 def test_importing_starts_no_backend_and_respects_memory_settings(preset, expected):
     script = """
 import os, sys, atom_jax
 late = "transformers torch fastapi starlette llguidance matplotlib pandas pyarrow openpyxl ray"
 assert not set(late.split()) & set(sys.modules)
-print(*(os.getenv("XLA_PYTHON_CLIENT_" + name) for name in ("PREALLOCATE", "MEM_FRACTION")))
+print(*map(os.getenv, ("XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_CLIENT_MEM_FRACTION")))
 """
     clean = {name: value for name, value in os.environ.items() if not name.startswith("XLA_")}
     env = clean | preset | {"JAX_PLATFORMS": "nonesuch"}  # starting a backend would raise

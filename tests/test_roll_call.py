@@ -1,14 +1,17 @@
 """Hosts that start in any order, wrongly or not at all. Each is a thread on loopback."""
 
+import contextlib
+import pickle
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import AuthenticationError, connection
 
 import jax
 import pytest
 import tiny
 
 import atom_jax
-from atom_jax.engine import roll_call
+from atom_jax.engine import greetings, link, roll_call
 
 
 @pytest.fixture
@@ -57,6 +60,64 @@ def test_a_health_check_and_a_host_that_left_do_not_count(start, address):
             caller.sendall(said)
     hosts = [first, start(3, 2), start(3, 1)]
     assert [host.exception() for host in hosts] == [None] * 3
+
+
+@contextlib.contextmanager
+def strangers(place):
+    """Connections that stay open, having said nothing, half a line, or a great deal."""
+    with contextlib.ExitStack() as stack:
+        for said in (b"", b"", b"host 1", b"\xff" * 5000, b"\0\0\0\5"):
+            stack.enter_context(socket.create_connection(place)).sendall(said)
+        yield
+
+
+def test_hosts_meet_while_strangers_hold_connections(start, address, monkeypatch):
+    monkeypatch.setattr(greetings, "GREETING_SECONDS", 3600)
+    monkeypatch.setattr(roll_call, "JOIN_SECONDS", 30)
+    first = start(2, 0)
+    tiny.wait_until(lambda: listens(address))
+    with strangers(place_of(address)):
+        assert [start(2, 1).exception(), first.exception()] == [None, None]
+
+
+def test_a_silent_connection_is_closed(start, address, monkeypatch):
+    monkeypatch.setattr(greetings, "GREETING_SECONDS", 0.1)
+    first = start(2, 0)
+    tiny.wait_until(lambda: listens(address))
+    with socket.create_connection(place_of(address), timeout=30) as silent:
+        assert silent.recv(1) == b""
+    monkeypatch.undo()
+    assert [start(2, 1).exception(), first.exception()] == [None, None]
+
+
+def test_only_hosts_with_the_key_are_linked_and_unpickled(monkeypatch, tmp_path):
+    class Marker:
+        def __reduce__(self):
+            return (tmp_path / "unpickled").touch, ()
+
+    monkeypatch.setattr(greetings, "GREETING_SECONDS", 3600)
+    with link.listen("127.0.0.1", 0) as listener, ThreadPoolExecutor(1) as threads:
+        place = listener.getsockname()
+        admitted = threads.submit(link.admit_hosts, listener, 2, b"ticket", b"key")
+        with strangers(place):
+            with connection.Client(place) as without_ticket:
+                without_ticket.send_bytes(pickle.dumps(Marker()) + b"\n")
+            with pytest.raises(AuthenticationError):
+                link.call_first_host(place, Marker(), b"ticket", b"another key")
+            with link.call_first_host(place, 1, b"ticket", b"key") as first:
+                first.send("hello")
+                assert admitted.result()[1].recv() == "hello"
+        admitted.result()[1].close()
+    assert not (tmp_path / "unpickled").exists()
+
+
+def test_the_link_gives_up_on_hosts_that_never_come_or_answer(monkeypatch):
+    monkeypatch.setattr(link, "SILENCE_SECONDS", 0.1)
+    with link.listen("127.0.0.1", 0) as listener:
+        with strangers(listener.getsockname()), pytest.raises(TimeoutError, match="1 of 2"):
+            link.admit_hosts(listener, 2, b"ticket", b"key")
+        with pytest.raises(BlockingIOError):
+            link.call_first_host(listener.getsockname(), 1, b"ticket", b"key")
 
 
 @pytest.mark.parametrize("reply", [b"", b"HTTP/1.1 400 Bad Request\r\n", b"\0\0\x18\4."])

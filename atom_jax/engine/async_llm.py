@@ -21,6 +21,7 @@ from atom_jax.models import Params
 from atom_jax.models.updating import in_place_of
 from atom_jax.outputs import RequestOutput
 from atom_jax.requests import SamplingParams
+from atom_jax.startup import check_not_forked, is_forked
 
 Model = str | os.PathLike[str] | Params
 
@@ -32,6 +33,11 @@ def start_thread(model: Model, options: Mapping[str, Any]) -> EngineThread:
     if engine.follows:
         raise RuntimeError(ONLY_THE_FIRST)
     return EngineThread(engine, params)
+
+
+def _stop(thread: EngineThread) -> None:
+    if not is_forked():  # a child has no such thread
+        thread.stop()
 
 
 class AsyncEngineArgs(types.SimpleNamespace):
@@ -49,7 +55,7 @@ class AsyncLLMEngine:
         self._thread = start_thread(model, options)
         self._streams: dict[str, Stream] = {}
         self._lock = threading.RLock()  # a garbage collection may close a generator inside it
-        self._stop = weakref.finalize(self, self._thread.stop)  # at exit too
+        self._stop = weakref.finalize(self, _stop, self._thread)  # at exit too
 
     @classmethod
     def from_engine_args(cls, engine_args: AsyncEngineArgs) -> Self:
@@ -96,6 +102,7 @@ class AsyncLLMEngine:
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End requests, whose last results say `abort`. Unknown ids are passed over."""
+        check_not_forked()
         several = isinstance(request_id, Iterable) and not isinstance(request_id, str)
         names: list[Any] = list(request_id) if several else [request_id]
         with self._lock:
@@ -107,6 +114,7 @@ class AsyncLLMEngine:
 
     async def reset_prefix_cache(self) -> bool:
         """Forget all cached prefixes. While requests are running, it does nothing and says so."""
+        check_not_forked()
         return await asyncio.wrap_future(self._thread.call(self._thread.engine.reset_prefix_cache))
 
     async def update_params(
@@ -128,6 +136,7 @@ class AsyncLLMEngine:
         return self._thread.intake.params.tokenizer
 
     async def check_health(self) -> None:
+        check_not_forked()
         if not self._thread.alive:
             raise self.dead_error
 

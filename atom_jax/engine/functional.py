@@ -24,7 +24,7 @@ from atom_jax.models.sharded import placed
 from atom_jax.outputs import RequestOutput
 from atom_jax.requests import Request, SamplingParams
 from atom_jax.runner import RunnerSpec, memory
-from atom_jax.startup import quick_garbage_collection
+from atom_jax.startup import before_using_jax, is_forked, quick_garbage_collection
 from atom_jax.text.prompts import split_prompts
 
 logger = logging.getLogger("atom_jax")
@@ -56,6 +56,7 @@ def generate(
     same shapes compile nothing. It runs on the devices where the weights lie; the parallel sizes
     copy them to others for this call.
     """
+    before_using_jax()
     refuse_unknown(sampling_fields, inspect.signature(SamplingParams).parameters, "sampling field")
     parallel = ParallelOptions(
         tensor_parallel_size=tensor_parallel_size,
@@ -103,6 +104,8 @@ def generate(
 
 def release() -> None:
     """Free the KV pools that `generate` keeps between calls. Compiled programs stay."""
+    if is_forked():  # the pools are the parent's, and so may the lock be
+        return
     with _lock:
         while _engines:
             _engines.popitem()[1].drop_pool()

@@ -9,10 +9,12 @@ import collections
 import contextlib
 import itertools
 import logging
+import math
 import os
 import pickle
 import secrets
 import socket
+import struct
 import sys
 import threading
 import time
@@ -23,6 +25,9 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+
+from atom_jax.engine.greetings import greetings
+from atom_jax.startup import is_forked
 
 logger = logging.getLogger("atom_jax")
 
@@ -52,30 +57,61 @@ def _connect(address: str | None) -> dict[int, connection.Connection]:
         address = address or os.environ.get("JAX_COORDINATOR_ADDRESS")
         host = split_address(address)[0] if address else socket.gethostname()
         listener = listen(host, 0)
-        listener.settimeout(SILENCE_SECONDS)
-        details = f"{host} {listener.getsockname()[1]} {secrets.token_hex(32)}".encode()
+        port = listener.getsockname()[1]
+        details = f"{host} {port} {secrets.token_hex(16)} {secrets.token_hex(32)}".encode()
     told = multihost_utils.broadcast_one_to_all(np.frombuffer(details.ljust(512), np.uint8))
-    host, port, key = np.asarray(told, np.uint8).tobytes().decode().split()
-
-    def authenticated(raw: socket.socket) -> connection.Connection:
-        raw.setblocking(True)
-        raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        peer, steps = connection.Connection(raw.detach()), ["deliver", "answer"]
-        for step in reversed(steps) if rank else steps:
-            getattr(connection, f"{step}_challenge")(peer, key.encode())
-        return peer
-
+    name, number, ticket, key = np.asarray(told, np.uint8).tobytes().split()
     if listener is None:
-        first = authenticated(socket.create_connection((host, int(port)), SILENCE_SECONDS))
-        first.send(rank)
-        return {0: first}
-    peers: dict[int, connection.Connection] = {}
+        return {0: call_first_host((name.decode(), int(number)), rank, ticket, key)}
     with listener:
-        while len(peers) < jax.process_count() - 1:
-            with contextlib.suppress(AuthenticationError, EOFError, ConnectionError):
-                peer = authenticated(listener.accept()[0])
+        return admit_hosts(listener, jax.process_count(), ticket, key)
+
+
+def _as_connection(peer: socket.socket) -> connection.Connection:
+    peer.setblocking(True)
+    peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # A Connection reads the descriptor itself, past a Python socket's timeout.
+    timeout = struct.pack("ll", math.ceil(SILENCE_SECONDS), 0)  # a struct timeval
+    peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout)
+    return connection.Connection(peer.detach())
+
+
+def call_first_host(
+    place: tuple[str, int], rank: int, ticket: bytes, key: bytes
+) -> connection.Connection:
+    """Show the ticket; then each side proves that it has the key."""
+    raw = socket.create_connection(place, SILENCE_SECONDS)
+    raw.sendall(ticket + b"\n")
+    first = _as_connection(raw)
+    connection.answer_challenge(first, key)
+    connection.deliver_challenge(first, key)
+    first.send(rank)
+    return first
+
+
+def admit_hosts(
+    listener: socket.socket, count: int, ticket: bytes, key: bytes
+) -> dict[int, connection.Connection]:
+    """The connections of the other hosts of `count`, by rank.
+
+    Only a caller with the ticket is waited for, and only one that proves the key is unpickled.
+    """
+    peers: dict[int, connection.Connection] = {}
+    with contextlib.closing(greetings(listener, SILENCE_SECONDS)) as callers:
+        for raw, line in callers:
+            if not secrets.compare_digest(line, ticket):
+                raw.close()
+                continue
+            peer = _as_connection(raw)
+            try:
+                connection.deliver_challenge(peer, key)
+                connection.answer_challenge(peer, key)
                 peers[peer.recv()] = peer
-    return peers
+            except (AuthenticationError, EOFError, OSError):
+                peer.close()
+            if len(peers) == count - 1:
+                return peers
+    raise TimeoutError(f"{len(peers) + 1} of {count} were there after {SILENCE_SECONDS:g} s")
 
 
 class Link:
@@ -84,7 +120,7 @@ class Link:
     def __init__(self, coordinator_address: str | None) -> None:
         try:
             self.peers = _connect(coordinator_address)
-        except OSError as error:
+        except (AuthenticationError, EOFError, OSError) as error:
             raise HostLostError(
                 f"The hosts could not connect to each other ({error}). Pass as "
                 "coordinator_address a name of the first host that all can reach, on any port."
@@ -168,6 +204,8 @@ class Link:
             self._end(reason)
 
     def _leave(self) -> None:
+        if is_forked():  # the connections are the parent's
+            return
         if self.lost:
             _exit()
         for rank in self.peers:

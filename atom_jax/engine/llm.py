@@ -23,7 +23,7 @@ from atom_jax.models.updating import in_place_of
 from atom_jax.outputs import RequestOutput
 from atom_jax.requests import GuidedDecodingRequest, SamplingParams
 from atom_jax.scheduler import policy_of
-from atom_jax.startup import quick_garbage_collection
+from atom_jax.startup import before_using_jax, check_not_forked, is_forked, quick_garbage_collection
 from atom_jax.text.chat import render_chat, split_conversations
 
 logger = logging.getLogger("atom_jax")
@@ -35,6 +35,7 @@ Sampling = SamplingParams | Sequence[SamplingParams] | None
 def start_engine(
     model: str | os.PathLike[str] | Params, options: Mapping[str, Any]
 ) -> tuple[Engine, Params]:
+    before_using_jax()
     loading, parallel, cluster, running = parse_options(options)
     if isinstance(model, Params) and loading != LoadOptions(dtype=loading.dtype):
         raise ValueError(
@@ -85,6 +86,8 @@ class LLMEngine:
 
     @property
     def _engine(self) -> Engine:
+        """The engine, for a call that takes its lock or uses its devices."""
+        check_not_forked()
         return self._open()[0]
 
     @property
@@ -93,21 +96,25 @@ class LLMEngine:
 
     @property
     def max_model_len(self) -> int:
-        return self._engine.max_model_len
+        engine, _ = self._open()
+        return engine.max_model_len
 
     @property
     def kv_cache_tokens(self) -> int:
         """In each replica's pool."""
-        return self._engine.num_pages * self._engine.spec.page_size
+        engine, _ = self._open()
+        return engine.num_pages * engine.spec.page_size
 
     @property
     def attention_backend(self) -> str:
-        return self._engine.spec.backends["attention"]
+        engine, _ = self._open()
+        return engine.spec.backends["attention"]
 
     def __repr__(self) -> str:
         if self._parts is None:
             return f"{type(self).__name__}(closed)"
-        spec = self._engine.spec
+        engine, _ = self._parts
+        spec = engine.spec
         place = spec.device.device_kind + (f" ({spec.layout})" if spec.layout.mesh else "")
         return (
             f"{type(self).__name__}({self.params!r} on {place}, "
@@ -173,7 +180,7 @@ class LLMEngine:
         those of the old weights, so that their later tokens come from neither model alone.
         """
         check_switches(copy=copy, recompute=recompute)
-        engine, current = self._open()
+        engine, current = self._engine, self.params
         updated = in_place_of(current, params, copy)
         with engine.lock:
             engine.update_weights(updated.weights, recompute)
@@ -266,7 +273,8 @@ class LLMEngine:
     def close(self) -> None:
         """Free the pool and let go of the weights."""
         if self._parts is not None:
-            self._engine.close()
+            if not is_forked():  # the pool and the other hosts are the parent's
+                self._engine.close()
             self._parts = None
             self._by_hand.clear()
             self._updates.clear()

@@ -5,10 +5,11 @@ That runtime crashes the process, past any `except`, if a host never comes or th
 
 import contextlib
 import re
-import select
 import socket
 import time
+from multiprocessing.connection import wait
 
+from atom_jax.engine.greetings import greetings
 from atom_jax.engine.link import HostLostError, listen, split_address
 
 JOIN_SECONDS = 300
@@ -60,30 +61,33 @@ def _call(place: tuple[str, int], count: int) -> str:
 
 def _gather(listener: socket.socket, count: int, ranks: dict[socket.socket, int]) -> str:
     """Fill `ranks` with the hosts that wait, until there is a verdict."""
-    deadline = time.monotonic() + JOIN_SECONDS
-    while missing := sorted({*range(1, count)} - {*ranks.values()}):
-        if (left := deadline - time.monotonic()) <= 0:
-            absent = " or ".join(map(str, missing))
-            return f"After {JOIN_SECONDS} s, none has come with node_rank {absent}."
-        ready, _, _ = select.select([listener, *ranks], [], [], left)
-        for peer in ranks.keys() & ready:  # it has left, and may be started again
-            del ranks[peer]
-            peer.close()
-        if listener not in ready:
-            continue
-        peer, _ = listener.accept()
-        greeting = re.fullmatch(r"host (\d+) of (\d+)", _read_line(peer, _REPLY_SECONDS))
-        if greeting is None:  # such as a health check
-            peer.close()
-            continue
-        rank, theirs = map(int, greeting.groups())
-        taken = rank in ranks.values()
-        ranks[peer] = rank
-        if theirs != count:
-            return f"Host {rank} has nnodes={theirs}, and the first has {count}."
-        if taken:
-            return f"Two hosts have node_rank {rank}."
-    return _ALL_HERE
+    expected = set(range(1, count))
+    with contextlib.closing(greetings(listener, JOIN_SECONDS)) as callers:
+        for peer, line in callers:
+            if (greeting := re.fullmatch(rb"host (\d+) of (\d+)", line)) is None:
+                peer.close()  # such as a health check
+                continue
+            _forget_those_that_left(ranks)
+            rank, theirs = map(int, greeting.groups())
+            taken = rank in ranks.values()
+            ranks[peer] = rank
+            if theirs != count:
+                return f"Host {rank} has nnodes={theirs}, and the first has {count}."
+            if taken:
+                return f"Two hosts have node_rank {rank}."
+            if expected <= set(ranks.values()):
+                return _ALL_HERE
+    _forget_those_that_left(ranks)
+    absent = " or ".join(map(str, sorted(expected - set(ranks.values()))))
+    return f"After {JOIN_SECONDS} s, none has come with node_rank {absent}."
+
+
+def _forget_those_that_left(ranks: dict[socket.socket, int]) -> None:
+    """A host that waits sends nothing, so one that can be read has left. It may start again."""
+    for peer in wait(list(ranks), timeout=0):
+        assert isinstance(peer, socket.socket)
+        del ranks[peer]
+        peer.close()
 
 
 def _answer(place: tuple[str, int], count: int, rank: int) -> str:

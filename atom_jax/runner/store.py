@@ -1,7 +1,7 @@
 """A runner's compiled programs as one file beside JAX's compile cache.
 
 That cache finds a program only after it has been traced and lowered, which is most of a start-up.
-Both hold code that is run as it is found, so the folder must be as trusted as the package.
+A file is a pickle, so one that another user could have written is never read.
 """
 
 import dataclasses
@@ -20,10 +20,12 @@ from jax.experimental import serialize_executable
 
 from atom_jax.runner.runner import Compiled
 from atom_jax.runner.spec import RunnerSpec
+from atom_jax.startup.compile_cache import evict, make_private, others_can_write, statuses
 
 logger = logging.getLogger("atom_jax")
 
-_KEPT_FILES = 32
+MOST_FILES = 32
+MOST_BYTES = 2 << 30
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
 
 
@@ -57,6 +59,9 @@ def read(path: Path, device: Any, threads: Executor) -> Compiled | None:
     if not path.exists():
         return None
     try:
+        make_private(path.parent)
+        if others_can_write(path.lstat()):
+            raise PermissionError("other users can write to it")
         stored = pickle.loads(path.read_bytes())
         return dict(zip(stored, threads.map(load, stored.values()), strict=True))
     except Exception as error:  # a damaged pickle can raise anything
@@ -68,10 +73,10 @@ def write(path: Path, compiled: Compiled) -> None:
     partial = path.with_suffix(f".{os.getpid()}")
     try:
         parts = map(serialize_executable.serialize, compiled.values())  # type: ignore[arg-type]
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_private(path.parent)
+        partial.touch(mode=0o600)
         partial.write_bytes(pickle.dumps(dict(zip(compiled, parts, strict=True))))
         partial.replace(path)
-        for old in sorted(path.parent.iterdir(), key=os.path.getmtime)[:-_KEPT_FILES]:
-            old.unlink()
+        evict(statuses(map(str, path.parent.iterdir())), MOST_BYTES, MOST_FILES)
     except (OSError, ValueError, NotImplementedError, jax.errors.JaxRuntimeError) as error:
         logger.warning("The compiled programs could not be kept in %s: %s", path.parent, error)
