@@ -178,6 +178,35 @@ def test_xla_memory_does_not_follow_the_context():
     assert temporary_bytes(8192) == temporary_bytes(64)
 
 
+@pytest.mark.parametrize(
+    ("kv_heads", "page_size", "dtype", "cache_dtype", "tokens"),
+    [
+        (1, 16, "float32", "float32", 1),
+        (1, 16, "float16", "float16", 16),
+        (1, 16, "bfloat16", FP8, 1),
+        (3, 1, "bfloat16", "bfloat16", 1),
+    ],
+)
+def test_a_layer_on_a_cpu_never_copies_the_pool(kv_heads, page_size, dtype, cache_dtype, tokens):
+    def layer(fused, pages, batch):
+        _, slots = batch.locate(tokens, page_size)
+        queries, pages = rope_cache.rope_cache(rope_cache.Heads(fused, None, None), pages, slots)
+        return paged_attention(queries, pages, batch, scale=1.0), pages
+
+    stored = pages_dtype(jnp.dtype(cache_dtype), "cpu")
+    pages = jax.ShapeDtypeStruct(pages_shape(2**16, kv_heads, page_size, 64), stored)
+    fused = jax.ShapeDtypeStruct((tokens, kv_heads, 6, 64), dtype)
+    lens = jnp.zeros(1, jnp.int32)
+    batch = RaggedBatch(lens, lens, lens, jnp.zeros(64, jnp.int32), decode_only=tokens == 1)
+    # The suite turns these emitters off, to compile faster. Users have them, and they can copy.
+    as_for_users = {"xla_cpu_use_fusion_emitters": True} if jax.__version_info__ < (0, 11) else {}
+    lowered = jax.jit(layer, donate_argnames="pages").lower(fused, pages, batch)
+    compiled = lowered.compile(as_for_users)
+    memory, pool_bytes = compiled.memory_analysis(), pages.size * stored.itemsize
+    assert memory.alias_size_in_bytes == pool_bytes
+    assert memory.temp_size_in_bytes < pool_bytes / 20
+
+
 def test_padding_leaves_the_last_slot_intact():
     pages = jnp.arange(2 * 2 * 2 * 4 * 8, dtype=jnp.float32).reshape(pages_shape(2, 2, 4, 8))
     batch = RaggedBatch(*jnp.array([[1, 0], [3, 0], [0, 0]]), jnp.array([0, 1]))

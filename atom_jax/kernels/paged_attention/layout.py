@@ -125,14 +125,12 @@ def write_pages(
     slots: Int[Array, " tokens"],
 ) -> Pages:
     """Store each token's key and value in its slot. A negative slot stores nothing."""
-    _, kv_heads, _, page_size, head_dim = pages.shape
-    # Scattering whole rows of a flat view is what every XLA backend does in place.
-    flat = pages.reshape(-1, head_dim)
-    page, offset = slots[:, None] // page_size, slots[:, None] % page_size
-    rows = (page * 2 * kv_heads + jnp.arange(2 * kv_heads)) * page_size + offset
-    # Padding goes past the end, each row to a place of its own: JAX would wrap a negative index,
-    # and a GPU needs atomic writes unless the rows are known to differ.
-    nowhere = len(flat) + jnp.arange(rows.size).reshape(rows.shape)
-    rows = jnp.where(slots[:, None] < 0, nowhere, rows).ravel()
-    updates = as_stored(keys_values.reshape(-1, head_dim), pages)
-    return flat.at[rows].set(updates, mode="drop", unique_indices=True).reshape(pages.shape)
+    num_pages, kv_heads, _, page_size, _ = pages.shape
+    # Padding goes past the end, each token to a page of its own: JAX would wrap a negative index,
+    # and a GPU needs atomic writes unless the places are known to differ.
+    page = jnp.where(slots < 0, num_pages + jnp.arange(len(slots)), slots // page_size)
+    # XLA writes in place only if every leading axis is indexed. It would transpose the pool around
+    # a sliced axis, and copy it to reshape it if an axis has size one.
+    head, half = jnp.arange(kv_heads)[:, None], jnp.arange(2)
+    places = pages.at[page[:, None, None], head, half, slots[:, None, None] % page_size]
+    return places.set(as_stored(keys_values, pages), mode="drop", unique_indices=True)

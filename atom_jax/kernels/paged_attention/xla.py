@@ -60,6 +60,15 @@ class _Context(NamedTuple):
         entries = (page_starts + tiles * self.tile_pages)[:, None] + jnp.arange(self.tile_pages)
         return self.batch.page_ids.at[entries].get(mode="clip")
 
+    def read(
+        self, ids: Int[Array, "seqs tile_pages"], half: int, dtype: jnp.dtype
+    ) -> Float[Array, "seqs kv_heads tile head_dim"]:
+        """These pages' keys (`half` 0) or values (1)."""
+        _, kv_heads, _, _, head_dim = self.pages.shape
+        heads = jnp.arange(kv_heads)[:, None]
+        stored = self.pages.at[ids[:, None], heads, jnp.full_like(heads, half)].get(mode="clip")
+        return as_computed(stored, dtype).reshape(len(ids), kv_heads, self.tile, head_dim)
+
 
 def attend(
     queries: Queries, pages: Pages, batch: RaggedBatch, **fields: Unpack[VariantFields]
@@ -143,7 +152,6 @@ def _flash(
     )
     at = jnp.repeat(positions, group, axis=1)[:, None, :, None]
     variant = context.variant.map_heads(lambda x: jnp.tile(x, block)[..., None])
-    head_pages = context.pages.reshape(-1, *context.pages.shape[3:])
     precision = lax.Precision.HIGHEST if q.dtype == jnp.float32 else None
 
     def dot(spec: str, a: Array, b: Array) -> Array:
@@ -151,13 +159,7 @@ def _flash(
 
     def visit(step: Array, state: _Softmax) -> _Softmax:
         ids = context.page_ids(page_starts, first_tiles + step)
-        key_rows = (ids[:, None, :] * kv_heads + jnp.arange(kv_heads)[:, None]) * 2
-        keys, values = (
-            as_computed(head_pages.at[rows].get(mode="clip"), q.dtype).reshape(
-                seqs, kv_heads, tile, -1
-            )
-            for rows in (key_rows, key_rows + 1)
-        )
+        keys, values = (context.read(ids, half, q.dtype) for half in range(2))
         seen = (first_tiles + step)[:, None] * tile + jnp.arange(tile)
         # Zero times a stale NaN is NaN, so masking the scores is not enough.
         values = jnp.where((seen < ends[:, None])[:, None, :, None], values, 0)
