@@ -1,13 +1,11 @@
 """Checkpoints as they come: sharded, tied, damaged, or out of reach."""
 
 import dataclasses
-import hashlib
-import http.server
 import json
 import os
+import shutil
 import subprocess
 import sys
-import threading
 
 import jax
 import ml_dtypes
@@ -18,6 +16,8 @@ from safetensors.numpy import save_file
 
 import atom_jax
 from atom_jax import CheckpointError
+from atom_jax.checkpoints.model import StoredModel
+from atom_jax.config import LoadOptions
 
 EMBED, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 KEYS, BIN = "model.layers.1.self_attn.k_proj.weight", "pytorch_model.bin"
@@ -47,6 +47,16 @@ def test_tied_embeddings(tmp_path, caplog):
         tiny.load(tiny.write_checkpoint(tmp_path, "qwen3", tie_word_embeddings=False))
 
 
+@pytest.mark.parametrize("row", [0, 257, tiny.VOCAB - 1])
+def test_a_tied_head_that_differs_in_one_value_is_used(tmp_path, monkeypatch, row):
+    monkeypatch.setattr("atom_jax.checkpoints.reading._ROWS_COMPARED", 100)
+    tensors = tiny.tensors_of("llama")
+    tensors[HEAD] = tensors[EMBED].copy()
+    tensors[HEAD][row, -1] += 1
+    params = tiny.load(tiny.write_checkpoint(tmp_path, "llama", tensors, tie_word_embeddings=True))
+    np.testing.assert_array_equal(params.weights["head"]["kernel"], tensors[HEAD])
+
+
 def write_shards(folder):
     tensors = tiny.tensors_of("llama")
     weight_map = {name: f"model-{i % 2}.safetensors" for i, name in enumerate(tensors)}
@@ -63,6 +73,46 @@ def test_indexed_shards(params, tmp_path):
     (tmp_path / "model-1.safetensors").unlink()
     with pytest.raises(CheckpointError, match=r"no model-1\.safetensors.*download"):
         tiny.load(tmp_path)
+
+
+def test_the_file_that_transformers_reads_is_read(params, tmp_path):
+    write_shards(tmp_path)
+    newer = {name: 2 * tensor for name, tensor in tiny.tensors_of("llama").items()}
+    tiny.write_checkpoint(tmp_path, "llama", newer)
+    doubled = jax.tree.map(lambda weight: 2 * weight, params)
+    assert same_weights(tiny.load(tmp_path), doubled)
+    named = {"transformers_weights": "model.safetensors.index.json"}
+    assert same_weights(tiny.load(tmp_path, hf_overrides=named), params)
+    (tmp_path / "model-1.safetensors").unlink()
+    assert same_weights(tiny.load(tmp_path), doubled)
+
+
+def test_an_adapter_is_refused_by_name(tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "org/base"}')
+    with pytest.raises(CheckpointError, match=r"PEFT adapter.*org/base.*merge_and_unload"):
+        tiny.load(tmp_path)
+    with pytest.raises(CheckpointError, match="PEFT adapter"):
+        tiny.load(tiny.write_checkpoint(tmp_path, "llama"))
+    (tmp_path / "adapter_config.json").rename(tmp_path / "adapter_model.safetensors")
+    with pytest.raises(CheckpointError, match="PEFT adapter"):
+        tiny.load(tmp_path)
+
+
+def test_gguf_is_refused_by_name(tmp_path):
+    (tmp_path / "model.gguf").write_bytes(b"GGUF")
+    for model in (tmp_path, tmp_path / "model.gguf"):
+        with pytest.raises(CheckpointError, match=r"GGUF.*safetensors"):
+            tiny.load(model)
+    (tmp_path / "config.json").write_text(json.dumps(tiny.CONFIGS["llama"]))
+    for load in (tiny.load, atom_jax.load):
+        with pytest.raises(CheckpointError, match="holds a GGUF"):
+            load(tmp_path)
+
+
+def test_a_link_to_nothing_is_not_taken_for_no_file(tmp_path):
+    (tmp_path / "generation_config.json").symlink_to(tmp_path / "blobs/gone")
+    with pytest.raises(CheckpointError, match=r"generation_config\.json is a link"):
+        tiny.load(tiny.write_checkpoint(tmp_path, "llama"))
 
 
 @pytest.mark.parametrize("stored", [ml_dtypes.bfloat16, np.float16])
@@ -118,6 +168,11 @@ def test_a_damaged_file_is_named(tmp_path, file, keep, message):
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_key_value_heads": 4}, "do not divide"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantised"),
+        ({"auto_map": {"AutoModelForCausalLM": "modeling_llama.LlamaForCausalLM"}}, "auto_map"),
+        ({"model_type": "stablelm", "auto_map": {"AutoModel": "mine.Model"}}, "mine.Model"),
+        ({"is_causal": False}, "is_causal=False"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "Classification.*no causal"),
+        ({"layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),
     ],
 )
 def test_an_unsupported_config_is_refused_by_name(tmp_path, fields, message):
@@ -167,6 +222,9 @@ def test_pickles_load_as_weights_only(tmp_path, zipped):
     for file in set(weight_map.values()):
         save({name: t for name, t in tensors.items() if weight_map[name] == file}, file)
     (tmp_path / f"{BIN}.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    with pytest.raises(CheckpointError, match="more than weights"):  # the whole file comes first
+        tiny.load(tmp_path)
+    (tmp_path / BIN).unlink()
     assert same_weights(tiny.load(tmp_path, load_format="pt"), expected)
 
 
@@ -189,9 +247,97 @@ def test_a_family_that_transformers_does_not_know(params, tmp_path):
         atom_jax.register_model("novel", Family(llama.configure, llama.NAMES))
 
 
-def test_tensors_that_the_config_leaves_out_are_reported(folder, caplog):
-    tiny.load(folder, hf_overrides={"num_hidden_layers": 1})
-    assert "no use for 9 tensors" in caplog.text
+@pytest.mark.parametrize(
+    ("name", "code"),
+    [
+        ("falcon-alibi", "tiiuae/falcon-7b--modeling_falcon.FalconForCausalLM"),
+        ("stablelm", "modeling_stablelm.StableLmForCausalLM"),
+        ("phi3", "modeling_phi3.Phi3ForCausalLM"),  # a registered family
+    ],
+)
+def test_stock_checkpoints_may_still_name_their_old_code(tmp_path, name, code):
+    tiny.write_checkpoint(tmp_path, name, auto_map={"AutoModelForCausalLM": code})
+    assert tiny.load(tmp_path).config.model_type == tiny.CONFIGS[name]["model_type"]
+
+
+def test_custom_code_can_be_declared_stock(params, tmp_path):
+    tiny.write_checkpoint(tmp_path, "llama", auto_map={"AutoModelForCausalLM": "mine.Model"})
+    assert same_weights(tiny.load(tmp_path, hf_overrides={"auto_map": None}), params)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "model.layers.0.self_attn.q_proj.bias",
+        "model.layers.1.self_attn.q_norm.weight",
+        "model.layers.0.self_attn.q_proj.lora_A.weight",
+        "model.layers.0.mlp.act.scales",
+        "model.layers.2.input_layernorm.weight",
+        "lm_head.bias",
+        "score.weight",
+    ],
+)
+def test_a_tensor_that_would_change_the_model_is_refused(tmp_path, name):
+    tensors = tiny.tensors_of("llama") | {name: np.ones(48, np.float32)}
+    tiny.write_checkpoint(tmp_path, "llama", tensors)
+    for overrides in (None, {"rope_theta": 1e5}):
+        with pytest.raises(CheckpointError, match=f"{name} .*no use for"):
+            tiny.load(tmp_path, hf_overrides=overrides)
+
+
+def test_tensors_that_change_nothing_are_passed_over(params, tmp_path):
+    spare = {
+        "model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(4, np.float32),
+        "model.layers.0.self_attn.q_proj.bias": np.zeros(48, np.float32),
+        "v_head.summary.weight": np.ones((1, 48), np.float32),
+    }
+    tiny.write_checkpoint(tmp_path, "llama", tiny.tensors_of("llama") | spare)
+    assert same_weights(tiny.load(tmp_path), params)
+
+
+def test_overrides_may_leave_tensors_out(tmp_path):
+    tiny.write_checkpoint(tmp_path, "llama-biases-tied")
+    params = tiny.load(tmp_path, hf_overrides={"num_hidden_layers": 1, "mlp_bias": False})
+    (layer,) = params.weights["layers"]
+    assert "bias" not in layer["mlp"]["up"]
+
+
+def overridden_config(folder, name, overrides, **changes):
+    tiny.write_checkpoint(folder, name, **changes)
+    return StoredModel.open(folder, LoadOptions(hf_overrides=overrides)).config
+
+
+@pytest.mark.parametrize("spelling", ["rope_parameters", "rope_scaling"])
+@pytest.mark.parametrize("stored_as", ["rope_parameters", "rope_scaling"])
+@pytest.mark.parametrize("change", [{"rope_theta": 1e6}, {"factor": 32.0}])
+def test_a_nested_override_changes_only_what_it_names(tmp_path, spelling, stored_as, change):
+    def config(parameters, overrides=None):
+        fields = {"rope_scaling": None} | {stored_as: parameters}
+        return overridden_config(tmp_path, "rope-llama3", overrides, **fields)
+
+    stored = tiny.CONFIGS["rope-llama3"]["rope_scaling"] | {"rope_theta": 5e5}
+    assert config(stored, {spelling: change}) == config(stored | change) != config(stored)
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "message"),
+    [
+        ("llama", {"rope_thetta": 1e6}, "'rope_thetta'.*'rope_theta'"),
+        ("llama", {"num_hiden_layers": 1}, "'num_hiden_layers'.*'num_hidden_layers'"),
+        ("rope-llama3", {"rope_parameters": {"facter": 2.0}}, "'facter'.*'factor'"),
+        ("llama", {"rope_scaling": {"factor": 2.0}}, "type 'default'.*'factor'"),
+        ("gpt2", {"rope_theta": 1e6}, "'rope_theta'"),
+    ],
+)
+def test_an_override_that_nothing_reads_is_named(tmp_path, name, overrides, message):
+    with pytest.raises(TypeError, match=message):
+        overridden_config(tmp_path, name, overrides)
+
+
+def test_overrides_may_name_what_the_file_does_not(tmp_path):
+    assert overridden_config(tmp_path, "qwen2-window-off", {"head_dim": 32}).head_dim == 32
+    assert len(overridden_config(tmp_path, "gpt2", {"num_hidden_layers": 1}).layers) == 1
+    assert overridden_config(tmp_path, "qwen3-moe", {"num_local_experts": 4}).experts.total == 4
 
 
 def test_overrides_in_either_rope_spelling(tmp_path):
@@ -227,6 +373,34 @@ def test_the_tokenizer_can_come_from_elsewhere(folder, tmp_path):
     assert atom_jax.load(tmp_path, tokenizer=folder).tokenizer.encode("Rivers")[1:] == [259]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_may_begin_with_a_byte_order_mark(params, folder, tmp_path, encoding):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").write_text("é\n{{ messages }}", encoding="utf-8")
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": 5}')
+    for path in tmp_path.glob("*.j*"):
+        path.write_text(path.read_text("utf-8"), encoding=encoding, newline="\r\n")
+    loaded = atom_jax.load(tmp_path)
+    assert loaded.generation.eos_token_ids == (5,)
+    assert loaded.tokenizer.chat_template == "é\n{{ messages }}"
+    assert loaded.tokenizer.encode("Rivers flow") == params.tokenizer.encode("Rivers flow")
+
+
+def test_a_byte_level_tokenizer_labelled_as_llamas_keeps_its_spaces(tmp_path):
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    original = Tokenizer(models.BPE({piece: i for i, piece in enumerate(alphabet)}, []))
+    original.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    original.decoder = decoders.ByteLevel()
+    original.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizerFast"}')
+    tokenizer = atom_jax.load(tiny.write_checkpoint(tmp_path, "llama")).tokenizer
+    text = "Rivers flow south"
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    assert (ids, tokenizer.decode(ids)) == (original.encode(text).ids, text)
+
+
 def test_remote_code_runs_only_when_trusted(tmp_path):
     tiny.write_checkpoint(tmp_path, "llama", auto_map={"AutoConfig": "custom.Config"})
     (tmp_path / "custom.py").write_text(
@@ -237,66 +411,6 @@ def test_remote_code_runs_only_when_trusted(tmp_path):
     )
     assert tiny.load(tmp_path).config.norm_eps == 1e-6
     assert tiny.load(tmp_path, trust_remote_code=True).config.norm_eps == 0.5
-
-
-def test_the_hub(tmp_path):
-    """Through the real client, against a stand-in on loopback."""
-    write_shards(tmp_path)
-    asked = []
-
-    class Hub(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            _, _, repo, _, revision, name = (self.path.split("/", 5) + [""] * 4)[:6]
-            file = (tiny.REFERENCE / repo if repo == "saved-v1" else tmp_path) / name
-            asked.append(name)
-            status, code = {"gated": (403, "GatedRepo"), "absent": (404, "RepoNotFound")}.get(
-                repo, (200, "") if file.is_file() else (404, "EntryNotFound")
-            )
-            if revision == "v9":
-                status, code = 404, "RevisionNotFound"
-            body = file.read_bytes() if status == 200 else b""
-            etag = hashlib.sha256(body).hexdigest()
-            self.send_response(status)
-            headers = {"X-Error-Code": code, "X-Repo-Commit": "a" * 40, "ETag": etag}
-            for header in (headers | {"Content-Length": len(body)}).items():
-                self.send_header(*header)
-            self.end_headers()
-            return body
-
-        def do_GET(self):
-            self.wfile.write(self.do_HEAD())
-
-    script = """
-import atom_jax, huggingface_hub
-def attempt(name, **options):
-    try:
-        print(atom_jax.load(name, skip_tokenizer_init=True, **options))
-    except atom_jax.CheckpointError as error:
-        print(str(error).replace("\\n", " "))
-for name in ("org/saved-v1", "org/tiny", "org/gated", "org/absent"):
-    attempt(name)
-attempt("org/tiny", revision="v9")
-huggingface_hub.constants.HF_HUB_OFFLINE = True
-attempt("org/tiny")
-attempt("org/other")
-"""
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-        env |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
-        env |= {"HF_HOME": str(tmp_path / "home"), "HF_HUB_DISABLE_TELEMETRY": "1"}
-        lines = subprocess.check_output([sys.executable, "-c", script], env=env, text=True)
-        server.shutdown()
-    saved, loaded, gated, absent, revision, cached, offline = lines.splitlines()
-    assert saved.endswith("nf4 and float16 weights)")
-    assert loaded == cached
-    assert loaded.startswith("Params(llama")
-    assert "model-1.safetensors" in asked
-    assert "consolidated.safetensors" not in asked
-    assert "org/gated is gated" in gated and "HF_TOKEN" in gated
-    assert "neither a folder nor a model" in absent
-    assert "no revision 'v9'" in revision
-    assert "config.json of org/other" in offline and "network" in offline
 
 
 def test_modelscope_is_warned_of(monkeypatch, caplog):

@@ -46,7 +46,7 @@ def test_a_format_equals_its_own_tools_dequantisation(name, tmp_path, caplog):
     packed = {path[-2] for path in paths.forms_of(params.weights)}
     mixed = "some-plain" in name  # its keys are plain, and its queries and values not
     assert packed == {"up", "down", *(() if mixed or "stacked" in name else ("qkv", "out"))}
-    assert ("dequantised" in caplog.text, "no use" in caplog.text) == (mixed, False)
+    assert ("dequantised" in caplog.text) == mixed
     assert_equals_its_tools(params, name, tmp_path / "out")
 
 
@@ -114,6 +114,17 @@ def test_settings_in_a_file_of_their_own(tmp_path):
         ("ct-w4", {"format": "nvfp4-pack-quantized"}, "nvfp4"),
         ("ct-w4", {"transform_config": {"config_groups": {}}}, "rotates"),
         ("ct-w4", {"config_groups": ["weights"]}, "malformed"),
+        ("gptq-v2-4bit", {"rotation": "hadamard"}, "rotation='hadamard'"),
+        ("gptq-v2-4bit", {"adapter": {"name": "lora"}}, "adapter="),
+        ("gptq-v2-4bit", {"method": "qqq"}, "method='qqq'"),
+        ("gptq-v2-4bit", {"dynamic": {"+:.*mlp.*": {"format": "gptq"}}}, "format='gptq'"),
+        ("awq", {"backend": "llm-awq"}, "backend='llm-awq'"),
+        ("fp8-block", {"weight_scale_semantics": "log"}, "semantics='log'"),
+        ("ct-w4", {"config_groups": {"a": {"weights": {"novel": 1}}}}, "novel=1"),
+        *(
+            (name, {"novel": False}, "novel=False")
+            for name in ("awq", "gptq-v2-4bit", "bnb-nf4", "fp8-block", "ct-w4")
+        ),
     ],
 )
 def test_what_cannot_be_read_is_refused(name, settings, message, tmp_path):
@@ -146,6 +157,78 @@ def test_a_bad_tensor_is_named(name, part, damage, message, tmp_path):
     with pytest.raises(CheckpointError, match=message) as caught:
         tiny.load(stored.write(tmp_path, name, tensors))
     assert f"down_proj.{part}" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "tool", "arguments"),
+    [
+        ("gptq-v2-4bit", "GPTQConfig", {"bits": 4}),
+        ("awq", "AwqConfig", {}),
+        ("bnb-nf4", "BitsAndBytesConfig", {"load_in_4bit": True}),
+        ("fp8-block", "FineGrainedFP8Config", {}),
+    ],
+)
+@pytest.mark.torch
+def test_every_field_that_transformers_writes_is_known(name, tool, arguments, tmp_path):
+    import transformers
+
+    written = json.loads(json.dumps(getattr(transformers, tool)(**arguments).to_dict()))
+    settings = written | stored.facts(name, "config")["quantization_config"]
+    assert paths.forms_of(tiny.load(stored.write(tmp_path, name, **settings)).weights)
+
+
+@pytest.mark.parametrize(
+    ("method", "shape"), [("tensor", ()), ("row", (64,)), ("block", (2, 3))], ids=str
+)
+def test_gptqmodels_fp8_divides_by_its_scales(method, shape, tmp_path):
+    tensors = stored.tensors_of("fp8-block")
+    scales = np.random.default_rng(0).uniform(100, 900, shape).astype(np.float32)
+    tensors[DOWN + "weight_scale_inv"] = scales
+    settings = {"method": "fp8", "bits": 8, "format": "float8_e4m3fn", "meta": {"pack_impl": "cpu"}}
+    settings |= {"weight_scale_method": method, "weight_scale_semantics": "inverse"}
+    params = tiny.load(stored.write(tmp_path, "fp8-block", tensors, **settings))
+    divisors = np.kron(scales, np.ones((32, 32))) if method == "block" else scales.reshape(-1, 1)
+    expected = tensors[DOWN + "weight"].astype(np.float32) / divisors
+    ours = params.weights["layers"][0]["mlp"]["down"]["kernel"].dequantize()
+    np.testing.assert_allclose(ours, expected, rtol=1e-6)
+
+
+def load_with_kv_scales(folder, scales):
+    """A tiny Llama with these tensors in its second layer's attention."""
+    prefix = "model.layers.1.self_attn."
+    extra = {prefix + name: np.array(scale, np.float32) for name, scale in scales.items()}
+    return tiny.load(tiny.write_checkpoint(folder, "llama", tiny.tensors_of("llama") | extra))
+
+
+@pytest.mark.parametrize(
+    ("scales", "expected"),
+    [
+        ({"k_scale": 2, "v_scale": [0.5], "q_scale": 3}, (2, 0.5)),
+        ({"attn.k_scale": 2, "attn.v_scale": 0.5}, (2, 0.5)),
+        ({"k_proj.k_scale": 2, "v_proj.v_scale": 0.5}, (2, 0.5)),
+        ({"qkv_proj.k_scale": 2, "qkv_proj.v_scale": 0.5}, (2, 0.5)),
+        ({"k_proj.output_scale": 2, "v_proj.output_scale": 0.5}, (2, 0.5)),
+        ({"k_cache.scale": 2, "v_cache.scale": 0.5}, (2, 0.5)),
+        ({"k_scale": [[[1]], [[2]]], "v_scale": [[[0.5]], [[0.25]]]}, (2, 0.5)),
+        ({"kv_scale": 2}, (2, 2)),
+        ({"k_scale": 2, "v_scale": -1}, (2, 2)),
+    ],
+    ids=str,
+)
+def test_kv_scales_in_each_spelling(scales, expected, tmp_path):
+    assert load_with_kv_scales(tmp_path, scales).config.kv_scales == ((1, 1), expected)
+
+
+def test_a_kv_scale_that_is_no_number_is_named(tmp_path):
+    with pytest.raises(CheckpointError, match=r"self_attn\.k_scale .* is nan"):
+        load_with_kv_scales(tmp_path, {"k_scale": np.nan})
+
+
+@pytest.mark.parametrize("format", ["orbax", "hf"])
+def test_kv_scales_are_saved(format, tmp_path):
+    params = load_with_kv_scales(tmp_path / "in", {"k_scale": 0.3, "v_scale": 0.007})
+    atom_jax.save(params, tmp_path / "out", format=format)
+    assert tiny.load(tmp_path / "out").config.kv_scales == params.config.kv_scales != ()
 
 
 def test_what_quantization_cannot_do(folder, params, tmp_path):

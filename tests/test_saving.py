@@ -18,8 +18,10 @@ import atom_jax
 from atom_jax import CheckpointError
 from atom_jax.checkpoints import export, orbax
 from atom_jax.models import GenerationDefaults, paths
+from atom_jax.models.families import Family, Source, llama
 
 VERSION_1 = tiny.REFERENCE / "saved-v1"
+VERSION_2 = tiny.REFERENCE / "saved-v2"
 
 
 def assert_same(ours, expected):
@@ -143,7 +145,7 @@ def test_damage_is_named(tmp_path):
         with pytest.raises(CheckpointError, match=message):
             atom_jax.load(tmp_path)
     changes = [
-        ("format_version", 2, "Upgrade"),
+        ("format_version", 3, "Upgrade"),
         ("format_version", "1", "damaged .its format_version"),
         ("folder", "..", "outside"),
         ("weights", {}, "damaged"),
@@ -153,6 +155,69 @@ def test_damage_is_named(tmp_path):
         manifest.write_text(json.dumps(fields | {name: value}))
         with pytest.raises(CheckpointError, match=message):
             atom_jax.load(tmp_path)
+
+
+def test_version_2_opens():
+    loaded = atom_jax.load(VERSION_2)
+    assert_same(loaded.weights, atom_jax.load(VERSION_1).weights)
+    assert loaded.config.kv_scales == ((0.5, 0.25), (2, 4))
+    assert loaded.tokenizer.chat_template == tiny.CHAT_TEMPLATE
+
+
+def flip_a_bit(content, bit):
+    return content[: bit // 8] + bytes([content[bit // 8] ^ 1 << bit % 8]) + content[bit // 8 + 1 :]
+
+
+def test_a_flipped_bit_or_a_cut_in_any_file_is_refused(tmp_path):
+    shutil.copytree(VERSION_2, tmp_path, dirs_exist_ok=True)
+    files = [path for path in tmp_path.glob("save-1/**/*") if path.is_file() and path.read_bytes()]
+    assert {"chat_template.jinja", "config.json", "manifest.ocdbt"} < {path.name for path in files}
+    rng = np.random.default_rng(0)
+    for path in sorted(files):
+        whole = path.read_bytes()
+        for damaged in (
+            flip_a_bit(whole, int(rng.integers(8 * len(whole)))),
+            whole[: len(whole) // 2],
+        ):
+            path.write_bytes(damaged)
+            with pytest.raises(CheckpointError, match=f"{path.name} is damaged"):
+                tiny.load(tmp_path)
+        path.write_bytes(whole)
+
+
+def test_a_flipped_bit_in_the_manifest_is_refused(tmp_path):
+    whole = (VERSION_2 / "atom_jax.json").read_bytes()
+    anywhere = np.random.default_rng(0).integers(8 * len(whole), size=300).tolist()
+    for bit in [*range(8 * whole.index(b"folder")), *anywhere]:
+        (tmp_path / "atom_jax.json").write_bytes(flip_a_bit(whole, bit))
+        with pytest.raises(CheckpointError, match="damaged"):
+            tiny.load(tmp_path)
+
+
+def test_a_cut_template_is_refused_in_version_1_too(tmp_path):
+    shutil.copytree(VERSION_1, tmp_path, dirs_exist_ok=True)
+    fields = json.loads((tmp_path / "atom_jax.json").read_text())
+    fields["files"]["chat_template.jinja"] = len(tiny.CHAT_TEMPLATE)
+    (tmp_path / "atom_jax.json").write_text(json.dumps(fields))
+    (tmp_path / "save-1/chat_template.jinja").write_text(tiny.CHAT_TEMPLATE[:100])
+    with pytest.raises(CheckpointError, match=r"chat_template\.jinja is damaged"):
+        atom_jax.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "pieces", [lambda x: [x.copy()], lambda x: [x + 1], lambda x: [x[:9], x[9:].copy()]]
+)
+def test_a_family_that_copies_its_tensors_is_not_exported_as_zeros(pieces, tmp_path):
+    def norm(path, shape):
+        return Source({"norm.weight": shape}, pieces)
+
+    family = Family(llama.configure, lambda config: llama.NAMES | {"head.norm": norm})
+    atom_jax.register_model("copying", family)
+    fields = {"rms_norm_eps": 1e-6, "hidden_act": "silu", "tie_word_embeddings": False}
+    tiny.write_checkpoint(tmp_path / "in", "llama", model_type="copying", **fields)
+    with pytest.raises(ValueError, match=r"head\.norm\.scale.*copies of norm\.weight"):
+        atom_jax.save(tiny.load(tmp_path / "in"), tmp_path / "out", format="hf")
+    assert [path.name for path in tmp_path.iterdir()] == ["in"]
 
 
 def test_what_is_not_ours_is_not_overwritten(params, folder):

@@ -1,6 +1,6 @@
 """Hugging Face and Orbax checkpoints, to and from `Params`."""
 
-from atom_jax.checkpoints.files import CheckpointError
+from atom_jax.checkpoints.errors import CheckpointError
 from atom_jax.checkpoints.loader import load, open_model
 from atom_jax.checkpoints.saving import save
 

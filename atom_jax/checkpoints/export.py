@@ -7,11 +7,12 @@ from pathlib import Path as FilePath
 import numpy as np
 from safetensors.numpy import save_file
 
-from atom_jax.checkpoints.pieces import write_through
+from atom_jax.checkpoints.kv_scales import kv_scale_tensors
+from atom_jax.checkpoints.pieces import read_whole, write_through
 from atom_jax.checkpoints.tensors import INDEX, SAFETENSORS
 from atom_jax.models import ModelConfig
 from atom_jax.models.families import FAMILIES
-from atom_jax.models.paths import Path
+from atom_jax.models.paths import Path, dotted
 
 SHARD_BYTES = 4 << 30  # the host holds one at a time
 
@@ -21,6 +22,15 @@ def _tensors(config: ModelConfig, path: Path, weight: np.ndarray) -> dict[str, n
     source, prefix = family.source(config, path, weight.shape), family.prefix
     views = [np.zeros(shape, weight.dtype) for shape in source.tensors.values()]
     write_through(source.pieces(*views), weight)
+    # What was written to a copy is lost, so read the tensors back as loading would.
+    read_back = read_whole(source.pieces(*views), weight.shape, weight.dtype)
+    bits = f"uint{8 * weight.itemsize}"  # so that NaN equals itself
+    if not np.array_equal(read_back.view(bits), weight.view(bits)):
+        raise ValueError(
+            f"{dotted(path)} cannot be saved with format='hf': the `pieces` of the family "
+            f"{config.model_type!r} returns copies of {', '.join(source.tensors)}. Make it return "
+            "views, or save with format='orbax'."
+        )
     return {
         (name if path == ("head", "kernel") else prefix + name): np.ascontiguousarray(
             view.T if source.transposed else view
@@ -32,10 +42,10 @@ def _tensors(config: ModelConfig, path: Path, weight: np.ndarray) -> dict[str, n
 def write(
     folder: FilePath, config: ModelConfig, weights: Iterable[tuple[Path, np.ndarray]]
 ) -> None:
-    shard: dict[str, np.ndarray] = {}
+    shard = kv_scale_tensors(config)
     file_of: dict[str, str] = {}
     files: list[str] = []
-    total = held = 0
+    total = held = sum(scale.nbytes for scale in shard.values())
 
     def flush() -> None:
         files.append(f"model-{len(files) + 1:05}.safetensors")

@@ -6,9 +6,13 @@ import os
 from pathlib import Path
 from typing import Any
 
+from atom_jax.checkpoints.errors import CheckpointError
+from atom_jax.checkpoints.hub import HubRepository
 
-class CheckpointError(OSError):
-    """A model's files are missing, out of reach or damaged."""
+_INSTEAD_OF_GGUF = (
+    "llama.cpp's format, which atom_jax does not read. Load the safetensors model that it was "
+    "made from; quantization='int4' or 'int8' makes that small."
+)
 
 
 class ModelFiles:
@@ -23,9 +27,12 @@ class ModelFiles:
             self.config_name, path = path.name, path.parent
         self.folder = path if path.is_dir() else None
         self.name = str(self.folder or model)
+        self._hub = HubRepository(self.name, revision)
         if self.folder is not None and revision is not None:
             raise ValueError(f"revision applies to Hub ids, and {self.name} is a folder.")
         self._warn_of_modelscope()
+        if self.folder is None and path.suffix.lower() == ".gguf":
+            raise CheckpointError(f"{model} is a GGUF file, {_INSTEAD_OF_GGUF}")
         if self.folder is None and (path.exists() or isinstance(model, os.PathLike)):
             raise CheckpointError(f"{model} is not a folder. Pass the one that holds config.json.")
 
@@ -37,55 +44,47 @@ class ModelFiles:
                 self.name,
             )
 
+    @property
+    def offline(self) -> bool:
+        """Whether this is a Hub model that is read from the cache alone."""
+        return self.folder is None and self._hub.offline_snapshot is not None
+
     def find(self, filename: str) -> Path | None:
         """The file on disk, or `None` if the model has none of that name."""
-        if self.folder is not None:
-            return self.folder / filename if (self.folder / filename).is_file() else None
-        from huggingface_hub import errors, hf_hub_download
+        if self.folder is None:
+            return self._hub.find(filename)
+        path = self.folder / filename
+        if path.is_symlink() and not path.exists():
+            raise CheckpointError(
+                f"{path} is a link to a file that is gone. Copy the model again, following links "
+                "(cp -L), or download it again."
+            )
+        return path if path.is_file() else None
 
-        try:
-            return Path(hf_hub_download(self.name, filename, revision=self.revision))
-        except errors.LocalEntryNotFoundError as error:
-            raise CheckpointError(
-                f"{filename} of {self.name} is not in the local cache, and the Hub did not supply "
-                f"it ({error.__cause__ or 'no connection'}). Check the name, the network and "
-                "HF_HUB_OFFLINE, or download the model elsewhere and pass its folder."
-            ) from error
-        except errors.EntryNotFoundError:
-            return None
-        except errors.GatedRepoError as error:
-            raise CheckpointError(
-                f"{self.name} is gated, so {filename} cannot be fetched. Accept its terms at "
-                f"https://huggingface.co/{self.name}, then run `hf auth login` or set HF_TOKEN."
-            ) from error
-        except errors.RevisionNotFoundError as error:
-            raise CheckpointError(
-                f"{self.name} has no revision {self.revision!r}. Pass a branch, tag or commit."
-            ) from error
-        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-            raise CheckpointError(
-                f"{self.name} is neither a folder nor a model on the Hub. Check the spelling; "
-                "for a private model, run `hf auth login` or set HF_TOKEN."
-            ) from error
-        except errors.HfHubHTTPError as error:
-            raise CheckpointError(
-                f"The Hub refused {filename} of {self.name} ({error}). Check the name and your "
-                "access, or download the model elsewhere and pass its folder."
-            ) from error
-
-    def find_optional(self, filename: str) -> Path | None:
-        """Like `find`, but offline a file that was never cached counts as absent."""
-        try:
-            return self.find(filename)
-        except CheckpointError:
-            return None
+    def names_in(self, subfolder: str = ".") -> list[str]:
+        """The paths, from the model's root, of what lies directly in a subfolder."""
+        if self.folder is None:
+            return [name for name in self._hub.names() if Path(name).parent == Path(subfolder)]
+        paths = (self.folder / subfolder).glob("*")
+        return [path.relative_to(self.folder).as_posix() for path in paths]
 
     def require(self, filename: str) -> Path:
         if (path := self.find(filename)) is None:
-            raise CheckpointError(
-                f"{self.name} has no {filename}. Check the path, or download the model again."
-            )
+            raise self.lacks(filename, "Check the path, or download the model again.")
         return path
+
+    def lacks(self, what: str, remedy: str) -> CheckpointError:
+        """The error for a file that must be there. It names a deeper cause, if there is one."""
+        names = self.names_in() if self.folder else self._hub.names()
+        suffixes = {Path(name).suffix.lower() for name in names}
+        if ".gguf" in suffixes and suffixes.isdisjoint({".safetensors", ".bin"}):
+            return CheckpointError(f"{self.name} holds a GGUF model, {_INSTEAD_OF_GGUF}")
+        if self.offline:
+            return CheckpointError(
+                f"The local cache of {self.name} has no {what}, and the Hub did not answer or "
+                "refused access. Check the network, HF_HUB_OFFLINE and HF_TOKEN, and try again."
+            )
+        return CheckpointError(f"{self.name} has no {what}. {remedy}")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -93,7 +92,8 @@ def read_json(path: Path) -> dict[str, Any]:
         fields = json.loads(path.read_bytes())  # from bytes, it detects a BOM and UTF-16
     except ValueError as error:
         raise CheckpointError(
-            f"{path} is not valid UTF-8 JSON ({error}). Correct it, or download it again."
+            f"{path} is not valid UTF-8 JSON ({error}). Correct it; if it is damaged, copy or "
+            "download it again."
         ) from error
     if not isinstance(fields, dict):
         raise CheckpointError(f"{path} must hold a JSON object. Correct it, or download it again.")

@@ -9,8 +9,11 @@ from typing import Any, NamedTuple
 import jax
 
 from atom_jax.checkpoints import dummy, formats, metadata, orbax, reading
+from atom_jax.checkpoints.kv_scales import read_kv_scales
 from atom_jax.checkpoints.model import StoredModel
-from atom_jax.checkpoints.tensors import StoredTensors
+from atom_jax.checkpoints.tensors import WEIGHTS_FIELD, StoredTensors
+from atom_jax.checkpoints.tokenizer import read_tokenizer
+from atom_jax.checkpoints.unused import refuse_unused
 from atom_jax.config import LoadOptions, ParallelOptions
 from atom_jax.models import ModelConfig, Params, paths, placing
 from atom_jax.models.families import FAMILIES
@@ -19,7 +22,7 @@ from atom_jax.models.quantizing import round_to
 from atom_jax.models.transformer import Weights
 from atom_jax.progress import progress_bar
 from atom_jax.sharding import Layout, Rules, make_layout
-from atom_jax.startup import enable_compile_cache
+from atom_jax.startup import before_using_jax
 
 
 def load(
@@ -100,12 +103,15 @@ def _supply(model: StoredModel, layout: Layout, dtype: Any) -> _Supply:
     if settings or options.quantization:
         settings = settings or formats.settings_beside(model.files)
         formats.scheme_for(settings, options.quantization)  # refuses before any weight is fetched
-    tensors = StoredTensors(model.files, FAMILIES[config.model_type].prefix, options.load_format)
+    prefix, named_file = FAMILIES[config.model_type].prefix, model.fields.get(WEIGHTS_FIELD)
+    tensors = StoredTensors(model.files, prefix, options.load_format, named_file)
     if not settings and any(name.endswith(".qweight") for name in tensors.entries):
         settings = formats.settings_beside(model.files)
     scheme = formats.scheme_for(settings, options.quantization)
     config = reading.settle_tying(config, tensors)
+    config = dataclasses.replace(config, kv_scales=read_kv_scales(tensors, len(config.layers)))
     reader = reading.Reader(config, tensors, settings)
+    refuse_unused(model, tensors)
     rounded = scheme.forms(config, dtype) if scheme and not settings else {}
     return _Supply(config, one_by_one(reader), reader.forms, rounded)
 
@@ -114,13 +120,13 @@ def open_model(
     model: str | os.PathLike[str], options: LoadOptions, parallel: ParallelOptions, use_tqdm: bool
 ) -> tuple[Params, Callable[[], Weights]]:
     """`Params` of shapes, which is enough to compile, and a function that loads the weights."""
+    before_using_jax()
     stored = StoredModel.open(model, options)
     layout = make_layout(parallel, len(stored.config.layers), placing.extents(stored.config))
     generation = metadata.read_generation_fields(stored.files)
     optional = options.load_format == "dummy" or stored.manifest is not None
-    tokenizer = metadata.read_tokenizer(stored.files, options, optional)
+    tokenizer = read_tokenizer(stored.files, options, optional)
 
-    enable_compile_cache()
     dtype = stored.dtype(layout.devices[0].platform)
     supply = _supply(stored, layout, dtype)
 

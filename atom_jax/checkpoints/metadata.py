@@ -1,4 +1,4 @@
-"""A checkpoint's config, generation defaults and tokenizer, read with transformers."""
+"""A checkpoint's config and generation defaults, read with transformers."""
 
 import copy
 import functools
@@ -7,20 +7,18 @@ from collections.abc import Mapping
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from atom_jax.checkpoints.files import CheckpointError, ModelFiles, read_json
-from atom_jax.config import LoadOptions
+from atom_jax.checkpoints.files import ModelFiles, read_json
 from atom_jax.models import GenerationDefaults
 from atom_jax.models.families import FAMILIES
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
 _SAME_NAMES = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 _SAMPLING_FIELDS = {name: name for name in _SAME_NAMES} | {"max_new_tokens": "max_tokens"}
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 
 
 @functools.cache
-def _transformers() -> ModuleType:
-    """Import it late, since it is slow, and without its advice to install PyTorch."""
+def import_transformers() -> ModuleType:
+    """Import transformers late, since it is slow, and without its advice to install PyTorch."""
     quiet = "TRANSFORMERS_NO_ADVISORY_WARNINGS"
     was_set = quiet in os.environ
     os.environ.setdefault(quiet, "1")
@@ -32,17 +30,6 @@ def _transformers() -> ModuleType:
     return transformers
 
 
-def _one_rope_spelling(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Use the older keys, so that an override in either spelling replaces just what it names."""
-    fields = dict(fields)
-    if "rope_parameters" in fields:
-        scaling = dict(fields.pop("rope_parameters") or {})
-        for name in {"rope_theta", "partial_rotary_factor"}.intersection(scaling):
-            fields[name] = scaling.pop(name)
-        fields["rope_scaling"] = fields.get("rope_scaling") or scaling or None
-    return fields
-
-
 def _unlisted_config(fields: Mapping[str, Any]) -> Any:
     """For a registered family that transformers does not know: the fields as attributes."""
     rope = {"rope_theta": fields.get("rope_theta", 1e4), **(fields.get("rope_scaling") or {})}
@@ -52,19 +39,23 @@ def _unlisted_config(fields: Mapping[str, Any]) -> Any:
     return SimpleNamespace(**defaults | dict(fields))
 
 
-def read_config_fields(files: ModelFiles, options: LoadOptions) -> dict[str, Any]:
+def read_config_fields(files: ModelFiles, trust_remote_code: bool) -> dict[str, Any]:
     fields = read_json(files.require(files.config_name))
-    if options.trust_remote_code and "AutoConfig" in fields.get("auto_map", {}):
-        fields = (
-            _transformers()
-            .AutoConfig.from_pretrained(files.name, revision=files.revision, trust_remote_code=True)
-            .to_dict()
+    if trust_remote_code and "AutoConfig" in (fields.get("auto_map") or {}):
+        config = import_transformers().AutoConfig.from_pretrained(
+            files.name,
+            revision=files.revision,
+            local_files_only=files.offline,
+            trust_remote_code=True,
         )
-    return overridden(fields, options.hf_overrides)
+        return config.to_dict()
+    return fields
 
 
-def overridden(fields: Mapping[str, Any], changes: Mapping[str, Any] | None) -> dict[str, Any]:
-    return _one_rope_spelling(fields) | _one_rope_spelling(changes or {})
+def default_config(model_type: object) -> Any:
+    """transformers' config with no field given, or `None` if it does not know the type."""
+    classes = import_transformers().CONFIG_MAPPING
+    return classes[model_type]() if isinstance(model_type, str) and model_type in classes else None
 
 
 def parse_config(fields: Mapping[str, Any], model: str) -> Any:
@@ -79,9 +70,9 @@ def parse_config(fields: Mapping[str, Any], model: str) -> Any:
     try:
         if fields.get("head_dim", 0) is None:
             fields["head_dim"] = fields["hidden_size"] // fields["num_attention_heads"]
-        if kind not in _transformers().CONFIG_MAPPING:  # so it has no defaults
+        if kind not in import_transformers().CONFIG_MAPPING:  # so it has no defaults
             return _unlisted_config(fields)
-        return _transformers().AutoConfig.for_model(**fields)
+        return import_transformers().AutoConfig.for_model(**fields)
     except Exception as error:  # its validators raise several unrelated types
         raise ValueError(
             f"The config.json of {model} is not a valid config: {error}. Correct that field."
@@ -89,7 +80,7 @@ def parse_config(fields: Mapping[str, Any], model: str) -> Any:
 
 
 def read_generation_fields(files: ModelFiles) -> dict[str, Any]:
-    return read_json(path) if (path := files.find_optional(GENERATION)) else {}
+    return read_json(path) if (path := files.find(GENERATION)) else {}
 
 
 def generation_defaults(fields: Mapping[str, Any], hf_config: Any) -> GenerationDefaults:
@@ -109,28 +100,3 @@ def generation_fields(defaults: GenerationDefaults, original: Mapping[str, Any])
     if defaults.eos_token_ids or "eos_token_id" in fields:
         fields["eos_token_id"] = list(defaults.eos_token_ids)
     return fields
-
-
-def read_tokenizer(files: ModelFiles, options: LoadOptions, optional: bool) -> Any:
-    if options.skip_tokenizer_init:
-        return None
-    if options.tokenizer is not None:
-        files = ModelFiles(options.tokenizer)
-        files.find("tokenizer_config.json")  # says what is wrong with a bad name
-    # Given no vocabulary, transformers would build an empty tokenizer without a word.
-    if not any(files.find_optional(name) for name in _VOCABULARY_FILES):
-        if optional and options.tokenizer is None:
-            return None
-        raise CheckpointError(
-            f"{files.name} has no tokenizer.json. Name another source with tokenizer=, "
-            "or pass skip_tokenizer_init=True and use token ids."
-        )
-    try:
-        return _transformers().AutoTokenizer.from_pretrained(
-            files.name, revision=files.revision, trust_remote_code=options.trust_remote_code
-        )
-    except Exception as error:  # the Rust parser raises a bare Exception
-        raise CheckpointError(
-            f"The tokenizer of {files.name} did not load ({error}). Check its files and "
-            "config.json, or name another source with tokenizer=."
-        ) from error

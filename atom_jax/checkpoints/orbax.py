@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from atom_jax.checkpoints.files import CheckpointError, ModelFiles
+from atom_jax.checkpoints.errors import CheckpointError
+from atom_jax.checkpoints.files import ModelFiles
 from atom_jax.checkpoints.manifest import WEIGHTS, Manifest
 from atom_jax.kernels.quantized import Quantized
 from atom_jax.models import ModelConfig, paths, placing

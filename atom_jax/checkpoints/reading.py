@@ -12,7 +12,7 @@ import numpy as np
 from atom_jax.checkpoints import formats
 from atom_jax.checkpoints.formats.base import Packed, Settings
 from atom_jax.checkpoints.pieces import read_shard, read_whole
-from atom_jax.checkpoints.tensors import StoredTensors
+from atom_jax.checkpoints.tensors import HEAD, StoredTensors
 from atom_jax.kernels.quantized import Form, Quantized
 from atom_jax.models import ModelConfig, paths, placing
 from atom_jax.models.families import FAMILIES
@@ -22,10 +22,7 @@ from atom_jax.models.quantizing import widen
 
 logger = logging.getLogger("atom_jax")
 
-HEAD = "lm_head.weight"
-_NOT_WEIGHTS = (".inv_freq", ".attn.bias", ".attn.masked_bias", HEAD, ".weight_shape")
-_ACTIVATION_SCALES = (".input_scale", ".input_zero_point", ".activation_scale", ".output_scale")
-_CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale")
+_ROWS_COMPARED = 4096  # at a time, so that comparing two matrices takes little memory
 
 
 def settle_tying(config: ModelConfig, stored: StoredTensors) -> ModelConfig:
@@ -35,10 +32,17 @@ def settle_tying(config: ModelConfig, stored: StoredTensors) -> ModelConfig:
     (name,) = FAMILIES[config.model_type].source(config, ("embed", "tokens"), (0, 0)).tensors
     if name not in stored.entries:
         stored.entries[name] = stored.entries.pop(HEAD)
-    elif not np.array_equal(stored.view(name)[:256], stored.view(HEAD)[:256]):
+    elif not _equal(stored.view(name), stored.view(HEAD)):
         logger.warning("The config ties %s to the embeddings, but they differ; using both.", HEAD)
         return dataclasses.replace(config, tied_embeddings=False)
     return config
+
+
+def _equal(first: np.ndarray, second: np.ndarray) -> bool:
+    if first.shape != second.shape:
+        return False
+    blocks = (slice(row, row + _ROWS_COMPARED) for row in range(0, len(first), _ROWS_COMPARED))
+    return all(np.array_equal(first[rows], second[rows]) for rows in blocks)
 
 
 class Reader:
@@ -71,13 +75,6 @@ class Reader:
                 "that are quantised in different ways.",
                 len(widened),
                 widened[0],
-            )
-        spare = (*_NOT_WEIGHTS, *_ACTIVATION_SCALES, *_CACHE_SCALES)
-        if unused := [
-            n for n in stored.entries if n not in stored.checked and not n.endswith(spare)
-        ]:
-            logger.warning(
-                "The config has no use for %d tensors, such as %s.", len(unused), unused[0]
             )
 
     def _source(self, path: Path, shape: Shape) -> Source:

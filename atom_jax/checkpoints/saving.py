@@ -16,6 +16,9 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from atom_jax.checkpoints import export, manifest, metadata, orbax
+from atom_jax.checkpoints.kv_scales import KVScales
+from atom_jax.checkpoints.overrides import apply_overrides
+from atom_jax.checkpoints.tensors import WEIGHTS_FIELD
 from atom_jax.checks import check_choice
 from atom_jax.config import ParallelOptions
 from atom_jax.kernels.quantized import Quantized
@@ -24,6 +27,7 @@ from atom_jax.models.families import FAMILIES
 from atom_jax.models.paths import Path
 from atom_jax.models.quantizing import widen
 from atom_jax.models.sharded import placed
+from atom_jax.startup import check_not_forked
 
 logger = logging.getLogger("atom_jax")
 
@@ -43,6 +47,7 @@ def save(
     It replaces an earlier save in one step. `format="hf"` writes safetensors for transformers,
     into a new folder. `hf_overrides` tells in config.json's terms how `params.config` was edited.
     """
+    check_not_forked()
     check_choice("format", format, ("orbax", "hf"))
     if "://" in os.fspath(folder) or not os.fspath(folder):
         raise ValueError(f"folder must be a path on a mounted file system; got {folder!r}")
@@ -63,20 +68,23 @@ def save(
 def _documents(params: Params, overrides: Mapping[str, Any] | None) -> dict[str, str]:
     """The text of the JSON files, once it is known that they describe these weights."""
     origin, ours = params.origin or {}, params.config.unpadded
-    fields = metadata.overridden(origin.get(metadata.CONFIG, {}), overrides)
-    fields.pop("torch_dtype", None)
+    stored = {"model_type": ours.model_type} | origin.get(metadata.CONFIG, {})
+    fields = apply_overrides(stored, overrides, "these params")
+    # These tell of files that are not written: the original weights, and custom code.
+    for name in ("torch_dtype", WEIGHTS_FIELD, "auto_map"):
+        fields.pop(name, None)
     fields |= {"dtype": str(params.dtype), "tie_word_embeddings": ours.tied_embeddings}
-    hf_config = metadata.parse_config({"model_type": ours.model_type} | fields, "these params")
+    hf_config = metadata.parse_config(fields, "these params")
     theirs = FAMILIES[hf_config.model_type].configure(hf_config)
-    names = [field.name for field in dataclasses.fields(ours)]
+    # The KV scales are saved beside the weights, and config.json does not tell of them.
+    names = [field.name for field in dataclasses.fields(ours) if field.name != "kv_scales"]
     if differing := [name for name in names if getattr(ours, name) != getattr(theirs, name)]:
         raise ValueError(
             f"params.config differs from its config.json in {', '.join(differing)}. Pass that "
             "file's changed fields as hf_overrides, such as {'num_hidden_layers': 20}."
         )
     generation = metadata.generation_fields(params.generation, origin.get(metadata.GENERATION, {}))
-    documents = {metadata.CONFIG: {"model_type": ours.model_type} | fields}
-    documents[metadata.GENERATION] = generation
+    documents = {metadata.CONFIG: fields, metadata.GENERATION: generation}
     return {name: json.dumps(each, indent=2) + "\n" for name, each in documents.items()}
 
 
@@ -141,7 +149,7 @@ def _save_orbax(
                 shutil.rmtree(folder, ignore_errors=True)
             raise
         if leads:
-            _commit(folder, weights)
+            _commit(folder, weights, params.config.kv_scales)
             for stale in (target / match[0] for match in earlier):
                 if (stale / _MARK).exists():
                     shutil.rmtree(stale, ignore_errors=True)
@@ -149,14 +157,19 @@ def _save_orbax(
         multihost_utils.sync_global_devices("atom_jax.save")
 
 
-def _commit(folder: FilePath, weights: dict[Path, Any]) -> None:
+def _commit(folder: FilePath, weights: dict[Path, Any], kv_scales: KVScales) -> None:
     written = sorted(folder.rglob("*"))
-    sizes = {p.relative_to(folder).as_posix(): p.stat().st_size for p in written if p.is_file()}
-    del sizes[_MARK]
-    described = {paths.dotted(path): orbax.describe(weight) for path, weight in weights.items()}
-    (draft := folder / manifest.NAME).write_text(
-        manifest.Manifest(folder.name, sizes, described).text()
+    files = {path.relative_to(folder).as_posix(): path for path in written if path.is_file()}
+    del files[_MARK]
+    contents = manifest.Manifest(
+        folder=folder.name,
+        files={name: path.stat().st_size for name, path in files.items()},
+        weights={paths.dotted(path): orbax.describe(weight) for path, weight in weights.items()},
+        sha256=manifest.file_digests(files),
+        kv_scales=kv_scales,
     )
+    draft = folder / manifest.NAME
+    draft.write_text(contents.text())
     _sync(*written, draft, folder, folder.parent)
     draft.replace(folder.parent / manifest.NAME)
     _sync(folder.parent)

@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from atom_jax.checkpoints.files import CheckpointError
+from atom_jax.checkpoints.errors import CheckpointError
 
 # By safetensors' names. Its own NumPy reader refuses the types that come from ml_dtypes.
 _TYPES = {

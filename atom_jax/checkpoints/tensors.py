@@ -6,47 +6,64 @@ from pathlib import Path
 import numpy as np
 
 from atom_jax.checkpoints import tensor_files
-from atom_jax.checkpoints.files import CheckpointError, ModelFiles, read_json
+from atom_jax.checkpoints.errors import CheckpointError
+from atom_jax.checkpoints.files import ModelFiles, read_json
 from atom_jax.checkpoints.tensor_files import Entry
 
 SAFETENSORS, _PICKLE, INDEX = "model.safetensors", "pytorch_model.bin", ".index.json"
+HEAD = "lm_head.weight"
+WEIGHTS_FIELD = "transformers_weights"  # with it, config.json names the file of the weights
 FLOATS = "bfloat16", "float16", "float32", "float64"
 
 
-def _weight_files(files: ModelFiles, single: str) -> list[Path]:
-    """With an index, only what it names: some models ship a second copy of their weights."""
-    if index := files.find_optional(single + INDEX):
-        weight_map = read_json(index).get("weight_map")
-        if not isinstance(weight_map, dict) or set(map(type, weight_map.values())) != {str}:
-            raise CheckpointError(f"{index} has no weight_map. Download it again.")
-        return [files.require(name) for name in sorted(set(weight_map.values()))]
-    return list(filter(None, [files.find(single)]))
+def _weight_files(files: ModelFiles, *candidates: str) -> list[Path]:
+    """The first candidate that is there; or, if that is an index, the shards that it names."""
+    path = next(filter(None, map(files.find, candidates)), None)
+    if path is None:
+        return []
+    if not path.name.endswith(INDEX):
+        return [path]
+    weight_map = read_json(path).get("weight_map")
+    if not isinstance(weight_map, dict) or set(map(type, weight_map.values())) != {str}:
+        raise CheckpointError(f"{path} has no weight_map. Download it again.")
+    return [files.require(name) for name in sorted(set(weight_map.values()))]
 
 
-def _entries(files: ModelFiles, load_format: str) -> list[Entry]:
-    if load_format != "pt" and (found := _weight_files(files, SAFETENSORS)):
+def _entries(files: ModelFiles, load_format: str, named_file: str | None) -> list[Entry]:
+    """In transformers' order: safetensors before pickles, and a whole file before an index."""
+    candidates = (named_file,) if named_file else (SAFETENSORS, SAFETENSORS + INDEX)
+    if load_format != "pt" and (found := _weight_files(files, *candidates)):
         return [entry for file in found for entry in tensor_files.read_safetensors(file)]
-    remedy = "Check the path, or pass load_format='dummy' for random weights."
+    if load_format != "pt" and named_file:
+        raise files.lacks(named_file, f"Correct {WEIGHTS_FIELD} in config.json, which names it.")
     if load_format == "safetensors":
-        raise CheckpointError(f"{files.name} has no {SAFETENSORS}. Try load_format='auto'.")
-    if not tensor_files.has_safe_torch():  # asked first, so that nothing is fetched in vain
-        lacks = "" if load_format == "pt" else f"{files.name} has no {SAFETENSORS}. "
-        raise CheckpointError(
-            f"{lacks}Reading a {_PICKLE} needs PyTorch: pip install 'torch>=2.6'. If the model "
-            f"has none: {remedy}"
-        )
-    if found := _weight_files(files, _PICKLE):
+        raise files.lacks(SAFETENSORS, "Try load_format='auto'.")
+
+    remedy = "Check the path, or pass load_format='dummy' for random weights."
+    # Asked first, so that nothing is fetched in vain.
+    if not tensor_files.has_safe_torch():
+        needs_torch = f"Reading a {_PICKLE} needs PyTorch: pip install 'torch>=2.6'."
+        if load_format == "pt" or (files.offline and files.find(_PICKLE)):
+            raise CheckpointError(needs_torch)
+        raise files.lacks(SAFETENSORS, f"{needs_torch} If the model has none: {remedy}")
+    if found := _weight_files(files, _PICKLE, _PICKLE + INDEX):
         return [entry for file in found for entry in tensor_files.read_pickle(file)]
-    lacks = f"no {_PICKLE}" if load_format == "pt" else f"no {SAFETENSORS} and no {_PICKLE}"
-    raise CheckpointError(f"{files.name} has {lacks}. {remedy}")
+    raise files.lacks(_PICKLE if load_format == "pt" else f"{SAFETENSORS} and no {_PICKLE}", remedy)
 
 
 class StoredTensors:
     """Names are those of the checkpoint, less `prefix`."""
 
-    def __init__(self, files: ModelFiles, prefix: str, load_format: str = "auto") -> None:
+    def __init__(
+        self,
+        files: ModelFiles,
+        prefix: str,
+        load_format: str = "auto",
+        named_file: str | None = None,
+    ) -> None:
         self.model, self.prefix = files.name, prefix
-        self.entries = {e.name.removeprefix(prefix): e for e in _entries(files, load_format)}
+        entries = _entries(files, load_format, named_file)
+        self.entries = {entry.name.removeprefix(prefix): entry for entry in entries}
         self.checked: set[str] = set()
 
     def check(
@@ -54,7 +71,7 @@ class StoredTensors:
     ) -> Entry:
         if name not in self.entries:
             remedy = "Download the model again, or check that config.json belongs to these weights."
-            if name == "lm_head.weight":
+            if name == HEAD:
                 remedy = "If it equals the embeddings, set tie_word_embeddings in config.json."
             raise CheckpointError(f"{self.model} has no tensor {name}. {remedy}")
         entry = self.entries[name]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from atom_jax.checkpoints.files import ModelFiles, read_json
-from atom_jax.checkpoints.formats import awq, bitsandbytes, compressed, fp8, gptq
+from atom_jax.checkpoints.formats import awq, base, bitsandbytes, compressed, fields, fp8, gptq
 from atom_jax.checkpoints.formats.base import Packed, Settings
 from atom_jax.checkpoints.tensors import StoredTensors
 from atom_jax.kernels.quantized import BITS
@@ -24,7 +24,7 @@ _SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 def settings_beside(files: ModelFiles) -> Settings | None:
     """Before transformers knew these formats, their settings had a file of their own."""
     for name, method in _SIDE_FILES.items():
-        if path := files.find_optional(name):
+        if path := files.find(name):
             return {"quant_method": method, **read_json(path)}
     return None
 
@@ -41,6 +41,13 @@ def _method(settings: Any) -> str:
     return name.lower()
 
 
+def _check_fields(settings: Settings, method: str) -> None:
+    fields.refuse_unknown_fields(settings, {"quant_method", *fields.TOP_LEVEL[method]})
+    base.require(settings, "method", method, method)  # GPTQModel's name for `quant_method`
+    for overrides in (settings.get("dynamic") or {}).values():
+        fields.refuse_unknown_fields(overrides or {}, fields.PER_MODULE)
+
+
 def kind_named(quantization: str) -> str:
     return "nf4" if quantization == "bitsandbytes" else quantization
 
@@ -51,7 +58,9 @@ def scheme_for(
     """What the matrices are, or are to become. Random weights need not be `calibrated`."""
     if settings:
         try:
-            scheme = METHODS[name := _method(settings)].scheme(settings)
+            name = _method(settings)
+            scheme = METHODS[name].scheme(settings)
+            _check_fields(settings, name)
         except (AttributeError, TypeError) as error:
             raise ValueError(
                 f"The quantization_config is malformed: {error}. Correct it."

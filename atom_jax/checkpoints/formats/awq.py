@@ -14,7 +14,10 @@ from atom_jax.models.quantizing import Scheme
 
 def _scheme(settings: Settings) -> Scheme:
     base.require(settings, "bits", settings.get("w_bit", 4), 4)
-    base.require(settings, "version", settings.get("format", "gemm"), "gemm")
+    for packing in ("version", "format", "checkpoint_format"):
+        base.require(settings, packing, "gemm", "gemm")
+    if str(settings.get("backend")).lower() in ("llm-awq", "llm_awq"):  # it has its own packing
+        base.require(settings, "backend", None, "autoawq")
     base.require(settings, "zero_point", True, True)
     return Scheme("int4", base.group_size(settings))
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from atom_jax.checkpoints.formats import base, fp8
+from atom_jax.checkpoints.formats import base, fields, fp8
 from atom_jax.checkpoints.formats.base import Method, Packed, Settings
 from atom_jax.checkpoints.tensors import StoredTensors
 from atom_jax.kernels.quantized import Form, unpack
@@ -19,6 +19,15 @@ def _weights(settings: Settings) -> list[Settings]:
     return [group["weights"] for group in groups if group.get("weights")]
 
 
+def _check_nested_fields(settings: Settings) -> None:
+    fields.refuse_unknown_fields(settings.get("kv_cache_scheme") or {}, fields.QUANTIZATION_ARGS)
+    for group in settings["config_groups"].values():
+        fields.refuse_unknown_fields(group, fields.GROUP)
+        base.require(group, "format", "dense", "dense", *_FORMATS)
+        for tensors in ("weights", "input_activations", "output_activations"):
+            fields.refuse_unknown_fields(group.get(tensors) or {}, fields.QUANTIZATION_ARGS)
+
+
 def _scheme(settings: Settings) -> Scheme:
     base.require(settings, "format", None, *_FORMATS, "mixed-precision")
     base.require(settings.get("sparsity_config") or {}, "format", "dense", "dense")
@@ -27,6 +36,7 @@ def _scheme(settings: Settings) -> Scheme:
             "This compressed-tensors model rotates its activations, or quantises no weights. "
             "Use another checkpoint of it."
         )
+    _check_nested_fields(settings)
     schemes = []
     for weights in _weights(settings):
         is_float = base.require(weights, "type", "int", "int", "float") == "float"

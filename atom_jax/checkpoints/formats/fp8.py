@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 from jaxtyping import Float
 
+from atom_jax.checkpoints.formats import base
 from atom_jax.checkpoints.formats.base import Method, Packed, Settings
 from atom_jax.checkpoints.tensors import FLOATS, StoredTensors
 from atom_jax.checks import is_count
@@ -49,23 +50,44 @@ def find_scales(
     return len(starts), read
 
 
-def find_fp8(stored: StoredTensors, name: str, shape: Shape, blocks: list[Any]) -> Packed | None:
+def find_fp8(
+    stored: StoredTensors, name: str, shape: Shape, blocks: list[Any], divides: bool = False
+) -> Packed | None:
+    """An FP8 matrix, whose values are its codes times its scales, unless it `divides` by them."""
     if name not in stored.entries or stored.entries[name].dtype != FP8.name:
         return None
     codes = stored.check(name, shape, (FP8.name,))
-    # In spite of the name, that one multiplies too.
-    scales = f"{name}_scale_inv" if f"{name}_scale_inv" in stored.entries else f"{name}_scale"
-    groups, read_scales = find_scales(stored, scales, shape, blocks)
-    return Packed(Form("fp8", groups, "float32"), lambda: (codes.view(), read_scales(), None))
+    has_inverse = divides or f"{name}_scale_inv" in stored.entries
+    scales_name = f"{name}_scale_inv" if has_inverse else f"{name}_scale"
+    groups, read_scales = find_scales(stored, scales_name, shape, blocks)
+
+    def read() -> tuple[np.ndarray, np.ndarray, None]:
+        scales = read_scales()
+        return codes.view(), 1 / scales if divides else scales, None
+
+    return Packed(Form("fp8", groups, "float32"), read)
+
+
+def _divides(settings: Settings) -> bool:
+    """GPTQModel divides by `weight_scale_inv`. transformers and vLLM multiply by it."""
+    return any(settings.get(name) for name in ("weight_scale_semantics", "weight_scale_method"))
 
 
 def _scheme(settings: Settings) -> Scheme:
+    for name in ("fmt", "format", "checkpoint_format"):
+        base.require(settings, name, "e4m3", "e4m3", "float8_e4m3fn", "fp8")
+    base.require(settings, "expert_dtype", "fp8", "fp8")
+    base.require(settings, "scale_fmt", "float", "float", "ue8m0")
+    base.require(settings, "activation_scheme", "dynamic", "dynamic", "static")
+    base.require(settings, "weight_scale_semantics", "inverse", "inverse")
+    base.require(settings, "weight_scale_method", "row", "tensor", "row", "block")
     block = check_block(settings.get("weight_block_size"))
     return Scheme("fp8", block[1] if block else None)
 
 
 def _find(settings: Settings, stored: StoredTensors, name: str, shape: Shape) -> Packed | None:
-    return find_fp8(stored, name, shape, list(filter(None, [settings.get("weight_block_size")])))
+    block = settings.get("weight_block_size")
+    return find_fp8(stored, name, shape, [block] if block else [], _divides(settings))
 
 
 METHOD = Method(_scheme, _find)

@@ -16,7 +16,8 @@ _ONES = {4: 0x11111111, 8: 0x01010101}
 
 
 def _version(settings: Settings) -> str:
-    default = "marlin" if settings.get("is_marlin_format") else settings.get("format") or "gptq"
+    base.require(settings, "is_marlin_format", False, False)
+    default = base.require(settings, "format", "gptq", "gptq", "gptq_v2")
     return base.require(settings, "checkpoint_format", default, "gptq", "gptq_v2")
 
 
