@@ -18,7 +18,16 @@ from atom_jax.entrypoints.batch import BatchActor, BatchSummary, run_batch
 from atom_jax.entrypoints.offline_chat import OfflineChat, register_schema
 from atom_jax.kernels import register_attention_backend, register_backend
 from atom_jax.kernels.quantized import Quantized
-from atom_jax.models import Params, dequantize, forward, quantize, register_model, shard, unembed
+from atom_jax.models import (
+    Params,
+    dequantize,
+    forward,
+    quantize,
+    register_model,
+    shard,
+    unembed,
+    with_architecture,
+)
 from atom_jax.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
 from atom_jax.probes import Intervention, LogitsProcessor
 from atom_jax.requests import (
@@ -83,6 +92,7 @@ __all__ = [
     "shard",
     "simulate",
     "unembed",
+    "with_architecture",
 ]
 
 _take_over_memory_management()

@@ -241,8 +241,6 @@ def test_a_family_that_transformers_does_not_know(params, tmp_path):
     atom_jax.register_model("novel", Family(llama.configure, lambda config: {}))
     with pytest.raises(ValueError, match=r"'novel' names no tensor for 'embed\.tokens'"):
         tiny.load(tmp_path)
-    with pytest.raises(ValueError, match="built in"):
-        atom_jax.register_model("llama", llama.LLAMA)
     with pytest.raises(TypeError, match="functions"):
         atom_jax.register_model("novel", Family(llama.configure, llama.NAMES))
 

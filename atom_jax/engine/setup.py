@@ -12,7 +12,8 @@ from atom_jax.engine import hosts
 from atom_jax.kernels import Kernels
 from atom_jax.kernels.quantized import FP8
 from atom_jax.models import Params, paths, placing
-from atom_jax.models.transformer import Weights
+from atom_jax.models.graph import Weights, graph_of
+from atom_jax.plugins import load_plugins
 from atom_jax.runner import RunnerSpec, memory
 
 logger = logging.getLogger("atom_jax")
@@ -30,6 +31,7 @@ def _num_tokens(tokenizer: Any, vocab_size: int) -> int:
 
 def runner_spec(params: Params, options: EngineOptions, device: Any = None) -> RunnerSpec:
     """The weights may be shapes still, and `device` one that is only planned for."""
+    load_plugins()
     config, layout = params.config, params.layout
     assert layout is not None
     device = device or layout.local_devices[0]
@@ -56,7 +58,7 @@ def runner_spec(params: Params, options: EngineOptions, device: Any = None) -> R
     small = placing.device_bytes(params.weights) < _HOST_BOUND_BYTES
     host_bound = on_gpu and small and not pipelined
     return RunnerSpec(
-        config=config,
+        graph=graph_of(config),
         dtype=params.dtype,
         cache_dtype=params.dtype if options.kv_cache_dtype == "auto" else FP8,
         layout=layout,

@@ -1,13 +1,20 @@
-"""Decoder-only transformers as pure functions of their weights."""
+"""Architectures as Flax NNX modules, and their weights as a pytree."""
 
 from atom_jax.models.config import ExpertsConfig, GenerationDefaults, LayerConfig, ModelConfig
+from atom_jax.models.context import Context
+from atom_jax.models.decoder import Decoder, DecoderLayer
+from atom_jax.models.dense import forward, unembed
 from atom_jax.models.families import register_model
-from atom_jax.models.params import Params, forward, unembed
+from atom_jax.models.params import Params
 from atom_jax.models.quantizing import dequantize, quantize
+from atom_jax.models.rebuild import with_architecture
 from atom_jax.models.rope import Rope
 from atom_jax.models.sharded import shard
 
 __all__ = [
+    "Context",
+    "Decoder",
+    "DecoderLayer",
     "ExpertsConfig",
     "GenerationDefaults",
     "LayerConfig",
@@ -20,4 +27,5 @@ __all__ = [
     "register_model",
     "shard",
     "unembed",
+    "with_architecture",
 ]

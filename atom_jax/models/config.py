@@ -1,11 +1,12 @@
-"""What the shared layers need to know of a model. Frozen, so that it can key a compilation."""
+"""What a model's layers are built from. Frozen, so that it can key a compilation."""
 
 import dataclasses
 from typing import Literal, NamedTuple, get_args
 
+from flax import nnx
+
 from atom_jax.checks import check_choice
 from atom_jax.models.rope import Rope
-
 
 NormKind = Literal["rms", "layer"]
 BlockKind = Literal["pre-norm", "post-norm", "parallel", "parallel-one-norm"]
@@ -28,6 +29,8 @@ class ExpertsConfig(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig:
+    """A model's sizes and choices. An architecture that has more adds them in a subclass."""
+
     model_type: str
     vocab_size: int
     hidden_size: int
@@ -54,9 +57,12 @@ class ModelConfig:
     block: BlockKind = "pre-norm"
     final_norm: bool = True
     norm_weights: bool = True
+    norm_offset: float = 0.0  # an RMS norm multiplies by this plus its scale
     embedding_size: int | None = None  # if it is projected to and from the hidden size
     # Each layer's key scale and value scale. An FP8 cache holds keys and values divided by them.
     kv_scales: tuple[tuple[float, float], ...] = dataclasses.field(default=(), repr=False)
+    # The NNX module that is built from this config. `None` is the standard `Decoder`.
+    architecture: type[nnx.Module] | None = None
     # What a mesh needs so that the weights divide. `num_kv_heads` counts the copies.
     kv_copies: int = 1
     vocab_padding: int = 0
@@ -64,6 +70,12 @@ class ModelConfig:
     def __post_init__(self) -> None:
         check_choice("norm", self.norm, get_args(NormKind))
         check_choice("block", self.block, get_args(BlockKind))
+        architecture = self.architecture or nnx.Module
+        if not isinstance(architecture, type) or not issubclass(architecture, nnx.Module):
+            raise TypeError(
+                "An architecture is an NNX module class, such as a subclass of "
+                f"atom_jax.models.Decoder; got {architecture!r:.60}"
+            )
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if field.type is bool and value not in (True, False, None):
@@ -94,7 +106,7 @@ class ModelConfig:
 
     @property
     def unpadded(self) -> "ModelConfig":
-        """As the checkpoint has it."""
+        """The config as the checkpoint has it, without a mesh's copies and padding."""
         heads = self.num_kv_heads // self.kv_copies
         return dataclasses.replace(self, num_kv_heads=heads, kv_copies=1, vocab_padding=0)
 

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 from atom_jax.kernels import Kernels
 from atom_jax.kernels.experts import experts
 from atom_jax.kernels.linear import linear
+from atom_jax.kernels.linear.xla import finish
 from atom_jax.kernels.norm import Norm
 from atom_jax.kernels.quantized import Matrix, Quantized
 from atom_jax.sharding import Axes, Split
@@ -58,37 +59,56 @@ class Ops:
         kernel: Matrix,
         axes: Axes,
         *,
-        rows: str | None,
+        split_tokens: bool = True,
         norm: Norm | None = None,
         bias: Float[Array, "*outputs"] | None = None,
+        activation: str | None = None,
+        gated: bool = False,
         residual: Array | None = None,
-        **after: Any,
+        out_dtype: jnp.dtype | None = None,
     ) -> Array:
-        """`axes` are the kernel's logical axes, and `rows` that of the tokens."""
-        choice = {"backend": self.kernels.linear, "device": self.kernels.device}
-        run: Callable[..., Array] = functools.partial(linear, **choice, **after)
+        """The `linear` op on each device's part of `kernel`, whose logical axes are `axes`.
+
+        Without `split_tokens`, every device has all rows, whatever the rule for "tokens" says.
+        """
+        run = functools.partial(
+            linear, out_dtype=out_dtype, backend=self.kernels.linear, device=self.kernels.device
+        )
+        whole_op = functools.partial(run, activation=activation, gated=gated)
         split = self.split
         if split.mesh is None:
-            return run(x, kernel, norm=norm, bias=bias, residual=residual)
+            return whole_op(x, kernel, norm=norm, bias=bias, residual=residual)
 
+        # A matrix that is stored split along "embed" is gathered for use.
         *outputs, summed = split.assign(tuple(None if a == "embed" else a for a in axes))
+        rows = split.rows(len(x)) if split_tokens else None
         tokens, taken = split.mesh_axes(rows), {n for names in (*outputs, summed) for n in names}
         kept = tuple(name for name in tokens if name not in taken)
         scattered = tuple(name for name in tokens if name in summed)
-        if norm is not None and kept != tokens:  # each device does its own, before the gather
+        if norm is not None and summed:  # a device has only a part of each row
+            x, norm = norm(x), None
+        elif norm is not None and kept != tokens:  # each device does its own, before the gather
             x, norm = split.constrain(norm(x), rows), None
 
-        def local(x: Array, kernel: Matrix, norm: Any, bias: Any, residual: Any) -> Array:
+        def local(
+            x: Array, kernel: Matrix, norm: Norm | None, bias: Array | None, residual: Array | None
+        ) -> Array:
             if not summed:
-                return run(x, kernel, norm=norm, bias=bias, residual=residual)
-            # No such layer has a norm or an activation.
+                return whole_op(x, kernel, norm=norm, bias=bias, residual=residual)
             y = _sum(run(_inputs_for(kernel, x, summed), kernel), summed, scattered)
-            y = y if bias is None else y + bias.astype(y.dtype)
-            return y if residual is None else residual + y
+            return finish(
+                y,
+                bias=bias,
+                activation=activation,
+                gated=gated,
+                residual=residual,
+                out_dtype=y.dtype,
+            )
 
-        result = _spec(kept + scattered, *outputs[after.get("gated", False) :])
+        between = [()] * (x.ndim - 2)
+        result = _spec(kept + scattered, *between, *outputs[gated:])
         matrix = _matrix_spec(kernel, *outputs, summed)
-        given = _spec(kept, summed), matrix, _spec(), _spec(*outputs), result
+        given = _spec(kept, *between, summed), matrix, _spec(), _spec(*outputs), result
         return split.on_shards(local, given, result)(x, kernel, norm, bias, residual)
 
     def mixture(
@@ -98,7 +118,9 @@ class Ops:
         route: Callable[..., tuple[Array, Array]],
         up: Float[Array, "experts *halves mlp embed"] | Quantized,
         down: Float[Array, "experts embed mlp"] | Quantized,
-        **after: Any,
+        *,
+        activation: str,
+        gated: bool,
     ) -> Float[Array, "tokens embed"]:
         """The sum of each token's experts, with the shares and choices of `route(*by_token)`.
 
@@ -115,11 +137,11 @@ class Ops:
             shares, chosen = route(*by_token)
             if each:
                 chosen -= lax.axis_index(each) * up.shape[0]
-            hidden = run(x[:, None], up, chosen, **after)
+            hidden = run(x[:, None], up, chosen, activation=activation, gated=gated)
             results = run(_inputs_for(down, hidden, inner), down, chosen)
             return _sum((results * shares[..., None]).sum(1).astype(x.dtype), summed, scattered)
 
-        halves = [()] * after["gated"]
+        halves = [()] * gated
         matrices = _matrix_spec(up, each, *halves, inner, ()), _matrix_spec(down, each, (), inner)
         given, result = (_spec(kept), _spec(kept), *matrices), _spec(kept + scattered)
         return split.on_shards(local, given, result)(x, by_token, up, down)
@@ -127,7 +149,10 @@ class Ops:
     def lookup(
         self, table: Float[Array, "entries embed"], axes: Axes, ids: Int[Array, "..."]
     ) -> Float[Array, "... embed"]:
-        """Left to XLA, a split of the tokens would spread back into the arithmetic on their ids."""
+        """The rows of an embedding table, whose logical axes are `axes`.
+
+        Left to XLA, a split of the tokens would spread back into the arithmetic on their ids.
+        """
         if (split := self.split).mesh is None:
             return table[ids]
         entries, width = split.assign(axes)

@@ -2,22 +2,19 @@
 
 import collections
 import dataclasses
-import functools
 import math
-import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int
+from flax import nnx
 
 from atom_jax import display
-from atom_jax.models import paths, transformer
-from atom_jax.models.attending import Dense
+from atom_jax.models import paths
 from atom_jax.models.config import GenerationDefaults, ModelConfig
-from atom_jax.models.layers import Hidden
-from atom_jax.models.transformer import Weights
+from atom_jax.models.graph import Weights, architecture_of, graph_of
+from atom_jax.models.layers.param import ShapesOnly
 from atom_jax.sharding import Layout
 
 
@@ -36,7 +33,13 @@ class _Metadata:
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Params:
-    """The leaves are the weights; the rest rides along as static metadata."""
+    """A model's weights as a pytree, with its config and tokenizer as static metadata.
+
+    Example:
+        params = atom_jax.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+        params.weights["layers"][0]["mlp"]["down"]["kernel"].shape
+        shrunk = jax.tree.map(lambda weight: 0.9 * weight, params)
+    """
 
     weights: Weights
     config: ModelConfig
@@ -47,14 +50,21 @@ class Params:
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Weights]], _Metadata]:
         on_mesh = self.layout if self.layout and self.layout.mesh else None
-        carried = self.config, self.generation, self.tokenizer, self.layout
-        metadata = _Metadata(*carried, on_mesh, self.origin)
+        metadata = _Metadata(
+            self.config, self.generation, self.tokenizer, self.layout, on_mesh, self.origin
+        )
         return [(jax.tree_util.GetAttrKey("weights"), self.weights)], metadata
 
     @classmethod
     def tree_unflatten(cls, metadata: _Metadata, children: tuple[Weights]) -> "Params":
-        config, generation, tokenizer, layout, _, origin = vars(metadata).values()
-        return cls(children[0], config, generation, tokenizer, layout, origin)
+        return cls(
+            weights=children[0],
+            config=metadata.config,
+            generation=metadata.generation,
+            tokenizer=metadata.tokenizer,
+            layout=metadata.layout,
+            origin=metadata.origin,
+        )
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -63,9 +73,17 @@ class Params:
 
     def logical_axes(self) -> Weights:
         """A tree like `weights`, with a tuple of axis names for each array."""
-        axes = transformer.map_layout(lambda weight: weight.logical_axes, self.config)
-        weights = paths.by_path(self.weights)
-        return paths.map_weights(lambda path, names: paths.label(weights.get(path), names), axes)
+        weights, specs = paths.by_path(self.weights), graph_of(self.config).weight_specs
+        return paths.map_weights(
+            lambda path, spec: paths.label(weights.get(path), spec.logical_axes), specs
+        )
+
+    def module(self) -> nnx.Module:
+        """The model as a Flax NNX module with these weights in it, as for `nnx.display`."""
+        architecture = architecture_of(self.config)
+        model = nnx.eval_shape(lambda: architecture(self.config, rngs=ShapesOnly(0)))
+        layers = dict(enumerate(self.weights["layers"]))
+        return nnx.merge(nnx.graphdef(model), self.weights | {"layers": layers})
 
     def __repr__(self) -> str:
         leaves = jax.tree.leaves(self.weights)
@@ -93,65 +111,3 @@ class Params:
         header = "Weight", "Shape", "Axes", "Type", "Split over", "Count", "MiB"
         place = f" on {self.layout}" if self.layout and self.layout.mesh else ""
         return display.table(f"{self!r}{place}", header, rows)
-
-
-def forward(
-    params: Params, tokens: Int[ArrayLike, "batch tokens"]
-) -> Float[Array, "batch tokens vocab"]:
-    """Logits at every position, from the engine's own layers with no cache. Pad on the right."""
-    check_one_program(params)
-    return _forward(params, tokens)
-
-
-def unembed(params: Params, residual: Float[ArrayLike, "... embed"]) -> Float[Array, "... vocab"]:
-    """The logits that the model would give if this were its last layer's output: the logit lens."""
-    x = jnp.asarray(residual, params.dtype)
-    if x.shape[-1:] != (params.config.hidden_size,):
-        raise ValueError(
-            f"residual must be [..., {params.config.hidden_size}]; got shape {x.shape}"
-        )
-    check_one_program(params)
-    return _unembed(params, x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1)
-
-
-def check_one_program(params: Params) -> None:
-    if not isinstance(params, Params):
-        raise TypeError(f"Expected the Params from atom_jax.load; got {type(params).__name__}.")
-    leaves = [leaf for leaf in jax.tree.leaves(params) if not isinstance(leaf, jax.core.Tracer)]
-    placed = [leaf for leaf in leaves if getattr(leaf, "committed", False)]
-    if len({frozenset(leaf.sharding.device_set) for leaf in placed}) > 1:
-        raise ValueError(
-            "This runs as one program, but the weights lie on different devices, as a pipeline's "
-            "do. Lay them out without stages: atom_jax.shard(params, tensor_parallel_size=...)."
-        )
-
-
-@jax.jit
-def _forward(
-    params: Params, tokens: Int[ArrayLike, "batch tokens"]
-) -> Float[Array, "batch tokens vocab"]:
-    return _unembed(params, final_hidden(params, jnp.asarray(tokens)))
-
-
-@jax.jit
-def _unembed(params: Params, x: Hidden) -> Float[Array, "... vocab"]:
-    return transformer.head(params.config, params.weights, x, Dense.ops)
-
-
-def _rematerialised(run: Callable[..., Any], *arrays: Any, **static: Any) -> Any:
-    return jax.checkpoint(functools.partial(run, **static))(*arrays)
-
-
-def final_hidden(
-    params: Params, tokens: Int[Array, "batch tokens"], remat: bool = False
-) -> Float[Array, "batch tokens embed"]:
-    config, weights = params.config, params.weights
-    if tokens.ndim != 2 or tokens.shape[1] > config.context_length:
-        raise ValueError(
-            f"tokens must be [batch, at most {config.context_length}]; got shape {tokens.shape}"
-        )
-    positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
-    x = transformer.embed(config, weights, tokens, positions, Dense.ops)
-    rotation, attending = transformer.rotation_at(config, positions), Dense(config.kv_copies)
-    call = _rematerialised if remat else operator.call
-    return transformer.run_layers(config, weights, x, rotation, attending, call=call)[0]

@@ -7,7 +7,7 @@ import jax
 
 from atom_jax.kernels.quantized import Form, Quantized
 from atom_jax.models.config import ModelConfig
-from atom_jax.models.transformer import Weights, map_layout
+from atom_jax.models.graph import Weights, graph_of
 from atom_jax.sharding import Axes
 
 Shape = tuple[int, ...]
@@ -36,11 +36,19 @@ def dotted(path: Path) -> str:
 
 
 def shapes_and_axes(config: ModelConfig) -> Weights:
-    return map_layout(lambda weight: (weight.shape, weight.logical_axes), config)
+    """A tree like the weights, with each one's shape and logical axes."""
+    specs = graph_of(config).weight_specs
+    return jax.tree.map(lambda spec: (spec.shape, spec.logical_axes), specs)
 
 
 def layout_of(config: ModelConfig) -> dict[Path, tuple[Shape, Axes]]:
     return by_path(shapes_and_axes(config))
+
+
+def quantizable(config: ModelConfig) -> dict[Path, Shape]:
+    """The shapes of the matrices that the model can multiply by when they are quantised."""
+    specs = by_path(graph_of(config).weight_specs)
+    return {path: spec.shape for path, spec in specs.items() if spec.quantizable}
 
 
 def forms_of(weights: Weights) -> Forms:

@@ -13,8 +13,8 @@ from jaxtyping import Array
 from atom_jax.kernels.quantized import Form, codes_a_word
 from atom_jax.models import paths
 from atom_jax.models.config import ModelConfig
+from atom_jax.models.graph import Weights
 from atom_jax.models.paths import Forms, Path
-from atom_jax.models.transformer import Weights
 from atom_jax.sharding import Axes, Layout
 
 _VOCAB_ALIGNMENT = 8  # of each device's part of a padded vocabulary, for the tensor cores
@@ -51,9 +51,11 @@ def fitted(config: ModelConfig, layout: Layout) -> ModelConfig:
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def refit(weight: Array, axes: Axes, old: ModelConfig, new: ModelConfig) -> Array:
     """A weight under one config's copies and padding, from that under another's."""
-    if axes[0] == "vocab" and old.vocab_padding != new.vocab_padding:
-        return jnp.pad(weight[: old.vocab_size], ((0, new.vocab_padding), (0, 0)))
-    if axes[0] == "kv_heads" and old.kv_copies != new.kv_copies:
+    if axes[:1] == ("vocab",) and old.vocab_padding != new.vocab_padding:
+        return jnp.pad(
+            weight[: old.vocab_size], [(0, new.vocab_padding)] + [(0, 0)] * (weight.ndim - 1)
+        )
+    if axes[:1] == ("kv_heads",) and old.kv_copies != new.kv_copies:
         queries = weight[:, : old.group].reshape(new.num_kv_heads, -1, *weight.shape[2:])
         keys_values = weight[:: old.kv_copies, old.group :].repeat(new.kv_copies, axis=0)
         return jnp.concatenate([queries, keys_values], axis=1)

@@ -34,12 +34,11 @@ class Scheme(NamedTuple):
         return Form(self.kind, groups, str(dtype) if narrow else "float32")
 
     def forms(self, config: ModelConfig, dtype: Any) -> Forms:
-        """For the layers' matrices. A router is small, and a wrong choice of its costs much."""
+        """The forms of the layers' matrices. The embedding and the head stay plain."""
         return {
             path: self.form(shape[-1], dtype)
-            for path, (shape, _) in paths.layout_of(config).items()
-            if path[0] == "layers" and path[-1] == "kernel" and "router" not in path
-            if shape[-1] % codes_a_word(self.kind) == 0
+            for path, shape in paths.quantizable(config).items()
+            if path[0] == "layers" and shape[-1] % codes_a_word(self.kind) == 0
         }
 
 

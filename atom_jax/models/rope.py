@@ -17,13 +17,20 @@ Frequencies = Float[np.ndarray, " half_turned"]
 
 @dataclasses.dataclass(frozen=True)
 class Rope:
+    """The angle by which each pair of a head's values turns from one position to the next."""
+
     kind: str
     frequencies: tuple[float, ...] = dataclasses.field(repr=False)
     magnitude: float = 1.0
+    # LongRoPE turns the whole of a sequence that is longer than `switch` by other frequencies.
+    switch: int | None = None
+    long_frequencies: tuple[float, ...] = dataclasses.field(default=(), repr=False)
 
     @classmethod
-    def from_parameters(cls, parameters: Mapping[str, Any], head_dim: int) -> "Rope":
-        """Build from transformers' `rope_parameters`."""
+    def from_parameters(
+        cls, parameters: Mapping[str, Any], head_dim: int, context_length: int | None = None
+    ) -> "Rope":
+        """Build from transformers' `rope_parameters`. LongRoPE needs the `context_length` too."""
         kind = parameters["rope_type"]
         if kind not in _SCALINGS:
             raise ValueError(
@@ -39,11 +46,26 @@ class Rope:
         # Rounded as in training, where they were float32: late positions magnify a last bit.
         exponents = np.arange(0, turned, 2, dtype=np.float32) / np.float32(turned)
         plain = 1 / (float(parameters["rope_theta"]) ** exponents.astype(float)).astype(np.float32)
-        magnitude = _yarn_magnitude(parameters) if kind == "yarn" else 1.0
-        return cls(kind, tuple(_SCALINGS[kind](plain, parameters).tolist()), magnitude)
+        frequencies = tuple(_SCALINGS[kind](plain, parameters).tolist())
+        if kind == "longrope":
+            return cls(
+                kind,
+                frequencies,
+                magnitude=_longrope_magnitude(parameters, context_length),
+                switch=parameters["original_max_position_embeddings"],
+                long_frequencies=tuple(_longrope(plain, parameters, "long_factor").tolist()),
+            )
+        return cls(kind, frequencies, _yarn_magnitude(parameters) if kind == "yarn" else 1.0)
 
-    def rotation(self, positions: Int[Array, "..."]) -> Rotation:
-        angles = positions[..., None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
+    def rotation(
+        self, positions: Int[Array, " tokens"], lengths: Int[Array, " tokens"]
+    ) -> Rotation:
+        """The cosines and sines of tokens at these positions, in sequences of these lengths."""
+        frequencies = jnp.array(self.frequencies, jnp.float32)
+        if self.switch is not None:
+            long = jnp.array(self.long_frequencies, jnp.float32)
+            frequencies = jnp.where(lengths[:, None] > self.switch, long, frequencies)
+        angles = positions[:, None].astype(jnp.float32) * frequencies
         cos, sin = jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude
         # Without the barrier, the compiler may work them out again in every layer.
         return lax.optimization_barrier((cos, jnp.stack([-sin, sin], axis=-2)))
@@ -96,9 +118,32 @@ def _yarn_magnitude(parameters: Mapping[str, Any]) -> float:
     return growth(1)
 
 
+def _longrope(
+    plain: Frequencies, parameters: Mapping[str, Any], name: str = "short_factor"
+) -> Frequencies:
+    if len(factors := parameters[name]) != len(plain):
+        raise ValueError(
+            f"LongRoPE's {name} has {len(factors)} entries, but a head turns {len(plain)} pairs. "
+            "Check config.json."
+        )
+    return plain / np.array(factors, np.float32)
+
+
+def _longrope_magnitude(parameters: Mapping[str, Any], context_length: int | None) -> float:
+    if parameters.get("attention_factor") is not None:
+        return float(parameters["attention_factor"])
+    original, factor = parameters["original_max_position_embeddings"], parameters.get("factor")
+    if factor is None:
+        if context_length is None:
+            raise ValueError("This LongRoPE states no factor. Pass the model's context_length.")
+        factor = context_length / original
+    return math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))
+
+
 _SCALINGS: dict[str, Callable[[Frequencies, Mapping[str, Any]], Frequencies]] = {
     "default": lambda plain, parameters: plain,
     "linear": lambda plain, parameters: plain / parameters["factor"],
     "llama3": _llama3,
+    "longrope": _longrope,
     "yarn": _yarn,
 }

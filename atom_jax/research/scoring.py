@@ -12,8 +12,8 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from atom_jax.checks import check_counts
-from atom_jax.models import Params, unembed
-from atom_jax.models.params import check_one_program, final_hidden
+from atom_jax.models import Params, dense
+from atom_jax.models.graph import ModelGraph, graph_of
 from atom_jax.runner.spec import ladder
 from atom_jax.text.prompts import parse_completion, parse_prompt, split_prompts
 
@@ -109,38 +109,61 @@ def score_packed(
     chunk_size: int = _CHUNK,
 ) -> Scores:
     """`score` on arrays, for use under `jax.jit`. `packed` is from `pack`, or any such triple."""
-    check_one_program(params)
+    dense.check_one_program(params)
     check_counts(chunk_size=chunk_size)
     if isinstance(temperature, numbers.Real) and not 0 < float(temperature) < math.inf:
         raise ValueError(f"temperature must be above 0; got {temperature}. The sampler's use 1.")
-    tokens, starts, mask = map(jnp.asarray, packed)
+    tokens, starts, mask = (x if isinstance(x, jax.Array) else np.asarray(x) for x in packed)
     if (tokens.ndim, mask.ndim) != (2, 2) or not starts.shape == mask.shape[:1] == tokens.shape[:1]:
         raise ValueError(
             "packed must be tokens [batch, length], starts [batch] and mask [batch, width]; got "
             f"{tokens.shape}, {starts.shape} and {mask.shape}. atom_jax.pack makes them."
         )
-    return _score(params, tokens, starts, mask.astype(bool), temperature, remat, chunk_size)
+    tokens, mask = dense.as_token_ids(tokens, params), mask.astype(bool)
+    if dense.is_readable(starts) and dense.is_readable(mask):
+        lengths = _lengths(*jax.device_get((starts, mask)))
+        before_padding = np.arange(tokens.shape[1]) < lengths[:, None]
+        dense.check_in_vocabulary(tokens, params, before_padding)
+    score = functools.partial(
+        _score, graph=graph_of(params.config), remat=remat, chunk_size=chunk_size
+    )
+    return dense.run_on_mesh(score, params, tokens, starts, mask, temperature)
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6))
+def _lengths(
+    starts: Int[ArrayLike, " batch"], mask: Bool[ArrayLike, "batch width"]
+) -> Int[ArrayLike, " batch"]:
+    """Each sequence's length: up to the last token that is scored."""
+    return starts + (mask * np.arange(1, mask.shape[1] + 1)).max(axis=1, initial=0)
+
+
+@functools.partial(jax.jit, static_argnames=("graph", "remat", "chunk_size"))
 def _score(
     params: Params,
     tokens: Int[Array, "batch length"],
     starts: Int[Array, " batch"],
     mask: Bool[Array, "batch width"],
     temperature: Float[Array, ""],
+    *,
+    graph: ModelGraph,
     remat: bool,
     chunk_size: int,
 ) -> Scores:
     at = starts[:, None] + jnp.arange(mask.shape[1])
     exists = (at > 0) & (at < tokens.shape[1])
     rows, at = jnp.arange(len(tokens))[:, None], jnp.where(mask & exists, at, 1)
-    hidden = final_hidden(params, tokens, remat)[rows, at - 1]
+    hidden = dense.final_hidden(params, tokens, _lengths(starts, mask), graph=graph, remat=remat)
+    hidden, targets = hidden[rows, at - 1], tokens[rows, at]
+    # Padding may hold any id, and its NaN would reach the gradient even through the mask.
+    hidden = jnp.where(mask[..., None], hidden, 0)
+    exists &= (targets >= 0) & (targets < params.config.vocab_size)
 
     @jax.checkpoint  # or the gradient would keep every chunk's logits
     def logprobs(chunk: tuple[Array, Array]) -> Float[Array, " chunk"]:
-        logits, targets = unembed(params, chunk[0]) / temperature, chunk[1][:, None]
-        return jnp.take_along_axis(logits, targets, 1)[:, 0] - jax.nn.logsumexp(logits, 1)
+        x, ids = chunk
+        logits = dense.logits_of(params, x, graph=graph) / temperature
+        chosen = jnp.take_along_axis(logits, ids[:, None], 1, mode="clip")[:, 0]
+        return chosen - jax.nn.logsumexp(logits, 1)
 
     count = -(-mask.size // chunk_size)
     size = -(-mask.size // max(count, 1))
@@ -150,6 +173,6 @@ def _score(
         padding = [(0, count * size - mask.size)] + [(0, 0)] * (flat.ndim - 1)
         return jnp.pad(flat, padding).reshape(count, size, *x.shape[2:])
 
-    found = lax.map(logprobs, (in_chunks(hidden), in_chunks(tokens[rows, at])))
+    found = lax.map(logprobs, (in_chunks(hidden), in_chunks(targets)))
     found = jnp.where(exists, found.ravel()[: mask.size].reshape(mask.shape), jnp.nan)
     return Scores(jnp.where(mask, found, 0), mask)

@@ -1,5 +1,6 @@
 """The jitted functions of a step. They live at module level, so all engines share compilations."""
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable
@@ -7,17 +8,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
 from atom_jax.kernels.draw import Logits
 from atom_jax.kernels.paged_attention import RaggedBatch
 from atom_jax.kernels.paged_attention.layout import Pages
-from atom_jax.kernels.rope_cache import Rotation
-from atom_jax.models import ModelConfig, transformer
-from atom_jax.models.attending import Paged
+from atom_jax.models import Context, ModelConfig, transformer
+from atom_jax.models.batches import PagedBatch
+from atom_jax.models.graph import ModelGraph
 from atom_jax.models.ops import Ops
-from atom_jax.models.taps import Operands, Rows
+from atom_jax.models.taps import Operands, Rows, Taps
 from atom_jax.models.transformer import Weights
 from atom_jax.probes import Site, Token
 from atom_jax.runner.packing import FROM_DEVICE, ROW_FIELDS, step_size
@@ -39,12 +41,16 @@ def compiler_options(command_buffers: bool = True) -> dict[str, Any]:
 class Model(NamedTuple):
     """With a bucket, the static half of a stage's forward pass."""
 
-    config: ModelConfig
+    graph: ModelGraph
     layers: range
     page_size: int
     ops: Ops
     shares_prefixes: bool
     num_tokens: int  # that can be drawn
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.graph.config
 
     @property
     def is_last(self) -> bool:
@@ -85,9 +91,9 @@ def _begin(
     model: Model,
     bucket: Bucket,
     probing: Probing | None = None,
-) -> tuple[Paged, Hidden | None, Rotation | None, tuple[Token, list[Operands]] | None]:
+) -> tuple[Context, Hidden | None, tuple[Token, list[Operands]] | None]:
     """Unpack the step and enter its new pages in the table. The first stage embeds its tokens."""
-    config, layers, page_size, ops, shares_prefixes, _ = model
+    graph, layers, page_size, ops, shares_prefixes, _ = model
     slots, starts, counts, new_pages, shared = packed[: -bucket.tokens].reshape(ROW_FIELDS, -1)
     tokens = packed[-bucket.tokens :]
 
@@ -104,10 +110,11 @@ def _begin(
     sampled = jnp.pad(last_tokens[slots], (0, bucket.tokens - bucket.rows))
     tokens = jnp.where(tokens == FROM_DEVICE, sampled, tokens)
     # The barrier keeps each layer from working these out of `packed` again.
-    attending = lax.optimization_barrier(Paged(batch, kv_slots, ops))
-    x = None if layers.start else transformer.embed(config, weights, tokens, positions, ops)
+    paged = lax.optimization_barrier(PagedBatch(batch, kv_slots))
+    context = Context(ops, positions, positions + 1, paged).with_rotations(graph.ropes)
+    x = None if layers.start else transformer.embed(graph, weights, tokens, context)
     by_token = (Token(tokens, positions), probing.operands()) if probing else None
-    return attending, x, transformer.rotation_at(config, positions), by_token
+    return context, x, by_token
 
 
 @functools.partial(jax.jit, static_argnames="split", donate_argnums=0)
@@ -138,17 +145,24 @@ def forward_in_parts(
 ) -> tuple[Pool, Hidden, Captured]:
     """Run the step's tokens through a stage's layers, each part by way of `call`."""
     inputs = {"embed": weights["embed"]}, pool.page_table, last_tokens, packed
-    attending, x, rotation, by_token = call(
-        _begin, *inputs, model=model, bucket=bucket, probing=probing
-    )
-    taps = probing.taps(*by_token) if probing else None
+    context, x, by_token = call(_begin, *inputs, model=model, bucket=bucket, probing=probing)
+    taps = probing.taps(*by_token) if probing else {}
     x = x if handed_over is None else handed_over
-    batch, only = attending.batch, None
+    batch, only = context.batch.ragged, None
     if bucket.row_ends_only and model.is_last:
         only = batch.query_starts + batch.query_lens - 1
-    x, layers, captured = transformer.run_layers(
-        model.config, weights, x, rotation, attending, pool.layers, model.layers, only, call, taps
-    )
+    layers, captured, scales = [], {}, model.config.kv_scales
+    for index, cache in zip(model.layers, pool.layers, strict=True):
+        own = dataclasses.replace(
+            context,
+            output_rows=only if index == model.layers[-1] else None,
+            kv_scales=np.float32(scales[index]) if scales else None,
+        )
+        arrays = weights["layers"][index], x, cache, own, taps.get(index, Taps())
+        with jax.named_scope(f"layer_{index}"):
+            x, cache, kept = call(transformer.run_layer, *arrays, layer=model.graph.layers[index])
+        layers.append(cache)
+        captured |= {(point, index): rows for point, rows in kept.items()}
     hidden = call(_keep, pool.hidden, x, split=model.ops.split) if model.is_last else None
     return Pool(layers, batch.page_ids, hidden), x, captured
 
@@ -162,7 +176,7 @@ def head(
     model: Model,
 ) -> Logits:
     """The logits after the step's tokens at `index`."""
-    return transformer.head(model.config, weights, hidden[index], model.ops)
+    return transformer.head(model.graph, weights, hidden[index], model.ops)
 
 
 def _draw(logits: Logits, last_tokens: LastTokens, controls: Packed, model: Model) -> LastTokens:
@@ -180,7 +194,7 @@ def _sample(
     *,
     model: Model,
 ) -> tuple[Logits, LastTokens]:
-    logits = transformer.head(model.config, weights, hidden[unpack(controls).source], model.ops)
+    logits = transformer.head(model.graph, weights, hidden[unpack(controls).source], model.ops)
     return logits, _draw(logits, last_tokens, controls, model)
 
 

@@ -82,7 +82,7 @@ class Runner:
         layout, layers = spec.layout.part((index,), self.replica), spec.layout.stages[index]
         ops = Ops(spec.kernels, layout.split)
         model = programs.Model(
-            config, layers, spec.page_size, ops, spec.shares_prefixes, spec.num_tokens
+            spec.graph, layers, spec.page_size, ops, spec.shares_prefixes, spec.num_tokens
         )
         whole, by_head = layout.sharding(), layout.sharding(None, "cache_heads")
         shape = pages_shape(self.num_pages, config.num_kv_heads, spec.page_size, config.head_dim)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from atom_jax.kernels import OPS, Kernels, linear, paged_attention, rope_cache
 from atom_jax.kernels.paged_attention.layout import NARROW_ROWS
 from atom_jax.models import ModelConfig
+from atom_jax.models.graph import ModelGraph
 from atom_jax.scheduler import Plan
 from atom_jax.sharding import Layout
 
@@ -41,7 +42,7 @@ def _round_up(size: int, sizes: tuple[int, ...]) -> int:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunnerSpec:
-    config: ModelConfig
+    graph: ModelGraph
     dtype: jnp.dtype
     cache_dtype: jnp.dtype
     layout: Layout
@@ -60,6 +61,10 @@ class RunnerSpec:
 
     def __post_init__(self) -> None:
         _ = self.backends  # raises now if one that was asked for cannot run
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.graph.config
 
     @property
     def device(self) -> Any:

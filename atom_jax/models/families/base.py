@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from atom_jax.models.config import ModelConfig
-from atom_jax.models.paths import Path, Shape
+from atom_jax.models.paths import Path, Shape, dotted
 
 Pieces = Sequence[np.ndarray | Sequence[np.ndarray]]
 
@@ -33,14 +33,22 @@ Names = Mapping[str, str | tuple[str, ...] | Callable[[Path, Shape], Source]]
 
 
 class Family(NamedTuple):
+    """How the checkpoints of one `model_type` are read: their config, and their tensors' names."""
+
     configure: Callable[[Any], ModelConfig]  # from transformers' config
     names: Callable[[ModelConfig], Names]
     prefix: str = "model."  # which checkpoints may or may not put before the names
 
     def source(self, config: ModelConfig, path: Path, shape: Shape) -> Source:
+        """The stored tensors of one weight.
+
+        In an architecture of one's own, a weight that `names` leaves out is stored under its path.
+        """
         inside = path[2:] if path[0] == "layers" else path
-        module = ".".join(inside[:-1] if path[-1] in ("kernel", "scale", "bias") else inside)
+        module = dotted(inside[:-1] if path[-1] in ("kernel", "scale", "bias") else inside)
         if (stored := self.names(config).get(module)) is None:
+            if config.architecture is not None:
+                return Source({dotted(path): shape})
             raise ValueError(
                 f"The family {config.model_type!r} names no tensor for {module!r}, which its "
                 "config calls for. Add it to the family's names."

@@ -1,0 +1,31 @@
+"""Weights whose axes have logical names, by which the sharding rules split them."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jax.nn import initializers
+from jaxtyping import Array, Float
+
+Hidden = Float[Array, "tokens embed"]  # the residual stream
+Axis = tuple[str | None, int]  # a logical name, or `None` for one that is never split; and a size
+
+_NORMAL = initializers.normal(stddev=0.02)
+
+
+class ShapesOnly(nnx.Rngs):
+    """The `rngs` of a model that is built only for its shapes, so `param` need trace no draw."""
+
+
+def param(
+    *axes: Axis, rngs: nnx.Rngs, init: initializers.Initializer = _NORMAL, quantizable: bool = False
+) -> nnx.Param:
+    """An `nnx.Param` with named axes, such as `param(("mlp", 512), ("embed", 64), rngs=rngs)`.
+
+    A `quantizable` one may be given a `Quantized` value, which only `context.ops` can multiply by.
+    """
+    names = tuple(name for name, _ in axes)
+    shape = tuple(size for _, size in axes)
+    if isinstance(rngs, ShapesOnly):
+        value = jnp.zeros(shape, jnp.float32)
+    else:
+        value = init(rngs.params(), shape, jnp.float32)
+    return nnx.Param(value, logical_axes=names, quantizable=quantizable)
