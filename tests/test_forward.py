@@ -98,3 +98,15 @@ def test_kv_scales_keep_large_values_from_saturating_an_fp8_cache(params):
         return np.abs(np.array(tiny.scores(out)) - exact).mean()
 
     assert error(4096.0) < 0.2 < 1 < error(1.0)
+
+
+def test_copies_of_a_kv_head_each_get_the_whole_gradient(params):
+    def gradient(params):
+        return jax.grad(lambda params: atom_jax.forward(params, TOKENS).var())(params)
+
+    copied = atom_jax.shard(params, {"tensor": 6}, {"kv_heads": "tensor"})
+    assert copied.config.kv_copies == 3
+    found = gradient(copied)
+    expected = atom_jax.shard(gradient(params), {"tensor": 6}, {"kv_heads": "tensor"})
+    for ours, theirs in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)

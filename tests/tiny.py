@@ -12,103 +12,18 @@ import jax
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
+from tiny_configs import CONFIGS, VOCAB, prompt_of  # noqa: F401  (tests take them from here)
 
 import atom_jax
 from atom_jax.runner import packing, programs
 from atom_jax.sampling.controls import blank_records
 
 REFERENCE = Path(__file__).parent / "reference"
-VOCAB = 320  # wider than the tokenizer
 SMOLLM, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
-
-_LLAMA = {
-    "model_type": "llama",
-    "vocab_size": 48,
-    "hidden_size": 48,
-    "intermediate_size": 80,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 6,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 4096,
-    "eos_token_id": 2,
-}
-_GPT2 = {"model_type": "gpt2", "vocab_size": 48, "n_embd": 48, "n_layer": 2, "n_head": 3}
-_GPT2 |= {"n_positions": 128, "bos_token_id": 2, "eos_token_id": 2}
-_ORIGINAL = {"original_max_position_embeddings": 256}
-_WINDOW = {"sliding_window": 11, "max_window_layers": 1}
-_OPT = {"model_type": "opt", "vocab_size": 48, "hidden_size": 48, "ffn_dim": 80}
-_OPT |= {"num_hidden_layers": 2, "num_attention_heads": 6, "max_position_embeddings": 128}
-_FALCON = {"model_type": "falcon", "vocab_size": 48, "hidden_size": 48, "num_hidden_layers": 2}
-_FALCON |= {"num_attention_heads": 6, "ffn_hidden_size": 80}
-_STABLELM = _LLAMA | {"model_type": "stablelm", "num_attention_heads": 4}
-_QWEN3_MOE = _LLAMA | {"model_type": "qwen3_moe", "num_experts": 6, "num_experts_per_tok": 3}
-_QWEN3_MOE |= {"moe_intermediate_size": 16}
-
-CONFIGS = {
-    "llama": _LLAMA | {"vocab_size": VOCAB, "max_position_embeddings": 512},
-    "llama-biases-tied": _LLAMA
-    | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "head_dim": None},
-    "rope-linear": _LLAMA | {"rope_scaling": {"type": "linear", "factor": 4.0}, "head_dim": 16},
-    "rope-llama3": _LLAMA
-    | {
-        "head_dim": 32,
-        "rope_theta": 5e5,
-        "rope_scaling": _ORIGINAL
-        | {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
-    },
-    "rope-yarn": _LLAMA
-    | {
-        "head_dim": 32,
-        "rope_parameters": _ORIGINAL | {"rope_type": "yarn", "factor": 16.0, "rope_theta": 1e6},
-    },
-    "rope-yarn-tuned": _LLAMA
-    | {
-        "head_dim": 32,
-        "rope_scaling": _ORIGINAL
-        | {"type": "yarn", "factor": 16.0, "beta_fast": 16.0, "beta_slow": 2.0, "truncate": False}
-        | {"mscale": 1.0, "mscale_all_dim": 0.7},
-    },
-    "mistral-window": _LLAMA | {"model_type": "mistral", "sliding_window": 11},
-    "mistral-no-window": _LLAMA | {"model_type": "mistral", "sliding_window": None},
-    "qwen2-window-off": _LLAMA | _WINDOW | {"model_type": "qwen2", "use_sliding_window": False},
-    "qwen2-some-layers": _LLAMA | _WINDOW | {"model_type": "qwen2", "use_sliding_window": True},
-    "qwen3": _LLAMA | {"model_type": "qwen3", "head_dim": 16, "tie_word_embeddings": True},
-    "gpt2": _GPT2,
-    "gpt2-variant": _GPT2
-    | {"n_inner": 40, "activation_function": "gelu", "scale_attn_by_inverse_layer_idx": True},
-    "mixtral": _LLAMA | {"model_type": "mixtral", "num_local_experts": 4, "sliding_window": 11},
-    "qwen3-moe": _QWEN3_MOE | {"norm_topk_prob": True, "head_dim": 16},
-    "qwen3-moe-some-dense": _QWEN3_MOE
-    | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
-    | {"attention_bias": True, "use_sliding_window": True, "sliding_window": 11},
-    "opt": _OPT,
-    "opt-post-norm-narrow": _OPT | {"do_layer_norm_before": False, "word_embed_proj_dim": 24},
-    "opt-bare": _OPT
-    | {"enable_bias": False, "layer_norm_elementwise_affine": False}
-    | {"_remove_final_layer_norm": True, "tie_word_embeddings": False},
-    "falcon-one-kv-head": _FALCON,
-    "falcon-two-norms": _FALCON | {"new_decoder_architecture": True, "num_kv_heads": 2},
-    "falcon-one-norm": _FALCON
-    | {"new_decoder_architecture": True, "num_kv_heads": 3, "num_ln_in_parallel_attn": 1}
-    | {"tie_word_embeddings": False, "rope_scaling": {"type": "linear", "factor": 2.0}},
-    "falcon-alibi": _FALCON
-    | {"alibi": True, "multi_query": False, "parallel_attn": False, "bias": True},
-    "stablelm": _STABLELM | {"use_qkv_bias": True, "partial_rotary_factor": 0.5},
-    "stablelm-parallel-head-norms": _STABLELM
-    | {"hidden_size": 64, "qk_layernorm": True, "use_parallel_residual": True},
-    "phi3": _LLAMA | {"model_type": "phi3", "sliding_window": 11, "pad_token_id": 0},
-}
 
 
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
-
-
-def prompt_of(name):
-    """Token ids, and the positions whose logits are stored. Some are checked far out."""
-    length = 1500 if name.startswith("rope") else 600 if "alibi" in name else 100
-    ids = np.random.RandomState(0).randint(3, CONFIGS[name]["vocab_size"], length)
-    return ids.tolist(), np.linspace(0, length - 2, 12).astype(int)
 
 
 def seeded_tensor(name, shape):

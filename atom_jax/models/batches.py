@@ -85,7 +85,6 @@ class DenseBatch:
     """The differentiable pass: whole sequences of one length, one after another."""
 
     length: int = dataclasses.field(metadata={"static": True})
-    kv_copies: int = dataclasses.field(metadata={"static": True})  # that a mesh made of each head
 
     def attend(
         self,
@@ -97,11 +96,6 @@ class DenseBatch:
     ) -> tuple[Queries, Cache]:
         """Attention as it is defined, with a score for every pair of a sequence's tokens."""
         flat_queries, keys_values = heads.finish()
-        if self.kv_copies > 1:  # so that they get equal gradients, and stay equal in training
-            copies = keys_values.reshape(
-                len(keys_values), -1, self.kv_copies, *keys_values.shape[2:]
-            )
-            keys_values = copies.mean(2).repeat(self.kv_copies, axis=1)
         queries = flat_queries.reshape(-1, self.length, *flat_queries.shape[1:])
         keys_values = keys_values.reshape(-1, self.length, *keys_values.shape[1:])
         keys, values = keys_values[..., 0, :], keys_values[..., 1, :]

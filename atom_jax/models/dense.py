@@ -1,5 +1,6 @@
 """The differentiable pass: the engine's own layers over whole sequences, with no cache."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -18,6 +19,8 @@ from atom_jax.models.graph import ModelGraph, graph_of
 from atom_jax.models.ops import Ops
 from atom_jax.models.params import Params
 from atom_jax.models.taps import Taps
+from atom_jax.sharding import Axes
+from atom_jax.startup import check_not_forked
 
 T = TypeVar("T")
 
@@ -88,11 +91,13 @@ def final_hidden(
 ) -> Float[Array, "batch tokens embed"]:
     """The last layer's output. It is NaN from an id that is outside the vocabulary on."""
     config, (batch, length) = params.config, tokens.shape
+    if config.kv_copies > 1:
+        params = _with_copies_tied(params)
     context = Context(
         _OPS,
         positions=jnp.tile(jnp.arange(length), batch),
         lengths=lengths.repeat(length),
-        batch=DenseBatch(length, config.kv_copies),
+        batch=DenseBatch(length),
     ).with_rotations(graph.ropes)
     # NaN as an input would spread to earlier tokens too, through attention's zero weights.
     invalid = (tokens < 0) | (tokens >= config.vocab_size)
@@ -104,8 +109,32 @@ def final_hidden(
     return jnp.where(invalid.cumsum(1)[..., None] > 0, jnp.nan, x)
 
 
+def _with_copies_tied(params: Params) -> Params:
+    """Give each of a mesh's copies of a KV head the gradient of the whole head.
+
+    The copies then stay equal in training, and an optimiser's step is that on one device.
+    """
+    copies, group = params.config.kv_copies, params.config.group
+
+    def sum_over_copies(_: None, gradient: Array) -> tuple[Array]:
+        keys_values = gradient[:, group:]
+        total = keys_values.reshape(len(gradient) // copies, copies, *keys_values.shape[1:]).sum(1)
+        return (gradient.at[:, group:].set(total.repeat(copies, axis=0)),)
+
+    tied = jax.custom_vjp(lambda weight: weight)
+    tied.defvjp(lambda weight: (weight, None), sum_over_copies)
+
+    def tie(weight: Array, axes: Axes) -> Array:
+        is_copied = axes[:1] == ("kv_heads",) and jnp.issubdtype(weight.dtype, jnp.floating)
+        return tied(weight) if is_copied else weight
+
+    weights = jax.tree.map(tie, params.weights, params.logical_axes())
+    return dataclasses.replace(params, weights=weights)
+
+
 def check_one_program(params: Params) -> None:
     """Refuse weights that no single program can take, as a pipeline's."""
+    check_not_forked()
     if not isinstance(params, Params):
         raise TypeError(f"Expected the Params from atom_jax.load; got {type(params).__name__}.")
     if len(_device_sets(params)) > 1:

@@ -12,6 +12,7 @@ from atom_jax.config import ParallelOptions
 from atom_jax.models import paths, placing
 from atom_jax.models.params import Params
 from atom_jax.sharding import Layout, Rules, make_layout
+from atom_jax.startup import check_not_forked
 
 
 def shard(
@@ -40,6 +41,7 @@ def shard(
 
 def placed(params: Params, options: ParallelOptions) -> Params:
     """Check the tree, and put each leaf where it belongs; those already there are not copied."""
+    check_not_forked()
     check_params(params)
     layout, old = _layout(params, options), params.config
     new = placing.fitted(old, layout)

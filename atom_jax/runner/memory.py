@@ -139,7 +139,7 @@ class Budget:
         if self.card.cap < self.utilization * self.card.total:
             text += (
                 f" JAX is capped at {self.card.cap / self.card.total:.0%} of the card: import "
-                "atom_jax before JAX first runs, or raise XLA_PYTHON_CLIENT_MEM_FRACTION."
+                "atom_jax before JAX first runs, or raise XLA_CLIENT_MEM_FRACTION."
             )
         return text
 
