@@ -14,7 +14,7 @@ import tiny
 import atom_jax
 from atom_jax import AsyncEngineArgs, AsyncEngineDeadError, AsyncLLMEngine, SamplingParams
 from atom_jax.runner import Runner
-from atom_jax.text import grammar
+from atom_jax.text.grammar import definitions
 
 LONG = SamplingParams(max_tokens=500, ignore_eos=True)
 SHORT = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True)
@@ -127,9 +127,9 @@ def test_a_bad_request_fails_alone(engine):
 
 
 def test_a_grammar_that_is_compiling_holds_up_no_other_request(engine, monkeypatch):
-    begun, may_end, define = threading.Event(), threading.Event(), grammar.definition_of
+    begun, may_end, define = threading.Event(), threading.Event(), definitions.definition_of
     monkeypatch.setattr(
-        grammar, "definition_of", lambda form: (begun.set(), may_end.wait(60), define(form))[2]
+        definitions, "definition_of", lambda form: (begun.set(), may_end.wait(60), define(form))[2]
     )
 
     async def main():

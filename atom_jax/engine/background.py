@@ -10,7 +10,7 @@ import math
 import queue
 import threading
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -26,6 +26,9 @@ logger = logging.getLogger("atom_jax")
 
 Outputs = dict[int, RequestOutput]  # by the job's place in its stream
 
+# How much of one request is queued between two steps. It is more than a step can take in.
+_SAMPLES_A_PART, _TOKENS_A_PART = 512, 1 << 18
+
 
 class AsyncEngineDeadError(RuntimeError):
     """The engine's loop has ended. If it failed, the failure is this error's cause."""
@@ -39,7 +42,7 @@ class Stream:
 
     def __init__(self, final_only: bool = False) -> None:
         self.final_only, self.loop = final_only, asyncio.get_running_loop()
-        self.jobs: Sequence[Job] = ()  # these two belong to the engine's thread
+        self.jobs: list[Job] = []  # these two belong to the engine's thread
         self.aborted = False
         self._news: Outputs = {}
         self._error: BaseException | None = None
@@ -60,6 +63,20 @@ class Stream:
         elif not news:
             raise self._error
         return news
+
+
+def _in_parts(jobs: Sequence[Job]) -> Iterator[list[Job]]:
+    """Queueing takes time for each sample and each token, and no step runs meanwhile."""
+    part, samples, tokens = list[Job](), 0, 0
+    for job in jobs:
+        part.append(job)
+        samples += len(job.samples)
+        tokens += len(job.samples) * len(job.prompt.token_ids)
+        if samples >= _SAMPLES_A_PART or tokens >= _TOKENS_A_PART:
+            yield part
+            part, samples, tokens = [], 0, 0
+    if part:
+        yield part
 
 
 def _put_all(deliveries: list[tuple[Stream, Outputs | BaseException]]) -> None:
@@ -120,7 +137,8 @@ class EngineThread:
         """Run the jobs to their end. However the reader leaves, none stays in the engine."""
         unfinished = len(jobs)
         try:
-            await asyncio.wrap_future(self.call(lambda: self._add(stream, jobs)))
+            for part in _in_parts(jobs):
+                await asyncio.wrap_future(self.call(functools.partial(self._add, stream, part)))
             while unfinished:
                 news = await stream.get()
                 unfinished -= sum(output.finished for output in news.values())
@@ -144,9 +162,9 @@ class EngineThread:
             self._thread.join()
 
     def _add(self, stream: Stream, jobs: Sequence[Job]) -> None:
-        stream.jobs = jobs
-        for place, job in enumerate(jobs):
+        for place, job in enumerate(jobs, len(stream.jobs)):
             job.updates, self._readers[job] = self._updates, (stream, place)
+        stream.jobs += jobs
         self._unstarted.update(jobs)
         self._paced = None if self.engine.reorders else False
         if stream.aborted:

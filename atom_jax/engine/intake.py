@@ -133,7 +133,7 @@ class Intake:
         priority: int = 0,
     ) -> Job:
         tokenizer, vocab_size = self.params.tokenizer, self.params.config.vocab_size
-        prompt = parse_prompt(given, tokenizer, vocab_size, label)
+        prompt = parse_prompt(given, tokenizer, vocab_size, label, self.max_model_len)
         max_tokens = self._max_tokens(len(prompt.token_ids), options, label)
         stop_ids = frozenset(options.stop_token_ids or ())
         if not options.ignore_eos or options.structured_outputs:  # a grammar may allow no more

@@ -1,23 +1,35 @@
 """What has come of one prompt so far: its samples' tokens, text and logprobs."""
 
+import logging
 import time
-from collections.abc import Mapping, Sequence
-
-import numpy as np
-from jaxtyping import Int
+from collections.abc import Sequence
 
 from atom_jax.engine.activations import Activations
 from atom_jax.outputs import CompletionOutput, FinishReason, Logprob, RequestMetrics, RequestOutput
 from atom_jax.requests import Request
 from atom_jax.runner import RowLogprobs
 from atom_jax.text.detokenizer import Decoder, Detokenizer
-from atom_jax.text.grammar import Grammar, Matcher, next_masks
+from atom_jax.text.grammar import Grammar
+from atom_jax.text.grammar.checking import Allowance, TextChecker
+from atom_jax.text.grammar.matcher import Matcher, StopRules
 from atom_jax.text.prompts import Prompt
+
+logger = logging.getLogger("atom_jax")
 
 NOT_FINITE = (
     "The model's logits were not finite. In float16 that is overflow: use dtype='bfloat16' or "
     "'float32'. Otherwise look for NaN or infinity in the weights, or from your own functions."
 )
+
+
+def _failure_of(error: BaseException) -> str:
+    """What to tell a request whose text handling raised `error`. An interrupt is raised again.
+
+    Callers catch `BaseException` because that is what a panic in a Rust library raises.
+    """
+    if isinstance(error, KeyboardInterrupt | SystemExit):
+        raise error
+    return f"Handling this request's text failed with {type(error).__name__}: {error!s:.300}"
 
 
 class Job:
@@ -35,7 +47,9 @@ class Job:
         self.options = requests[0].sampling
         self.decoder = decoder  # None if no text is wanted
         self.grammar = grammar
+        self.check_allowance = Allowance()  # for checking stop strings against the grammar
         self._prompt_token_ids: list[int] | None = None  # one list for all its snapshots
+        self._token_names: dict[int, str] = {}  # for logprobs, which name a few tokens many times
         self.updates: dict[Job, None] = {}
         self.samples = [Sample(self, request) for request in requests]
         for sample in self.samples if self.options.capture else ():
@@ -59,22 +73,27 @@ class Job:
 
     def logprob_entry(self, token: int, row: RowLogprobs, top: int) -> dict[int, Logprob]:
         """The token itself first, then the `top` likeliest."""
-        decoder = self.decoder
-        found = {
-            token: Logprob(row.chosen, row.rank, decoder.text_of([token]) if decoder else None)
-        }
+        found = {token: Logprob(row.chosen, row.rank, self._name_of(token))}
         for rank, other in enumerate(row.top_ids[:top], 1):
-            found[other] = Logprob(
-                row.top[rank - 1], rank, decoder.text_of([other]) if decoder else None
-            )
+            found[other] = Logprob(row.top[rank - 1], rank, self._name_of(other))
         return found
+
+    def _name_of(self, token: int) -> str | None:
+        if self.decoder is not None and token not in self._token_names:
+            self._token_names[token] = self.decoder.text_of([token])
+        return self._token_names.get(token)
 
     def score_prompt(self, position: int, rows: list[RowLogprobs]) -> None:
         """A preempted prompt is scored again, so entries may be replaced."""
         ids, top = self.prompt.token_ids, self.options.prompt_logprobs or 0
-        self.prompt_logprobs[position : position + len(rows)] = [
-            self.logprob_entry(ids[at], row, top) for at, row in enumerate(rows, position)
-        ]
+        try:
+            self.prompt_logprobs[position : position + len(rows)] = [
+                self.logprob_entry(ids[at], row, top) for at, row in enumerate(rows, position)
+            ]
+        except BaseException as error:
+            cause = _failure_of(error)
+            for sample in self.samples:
+                sample.note_failure(cause)
 
     def output(self) -> RequestOutput:
         """A snapshot, which later steps do not change."""
@@ -101,7 +120,7 @@ class Job:
 
 
 class Sample:
-    """One of a job's `n` completions."""
+    """One of a job's `n` completions. A fault in handling its text ends it alone, with `error`."""
 
     def __init__(self, job: Job, request: Request) -> None:
         self.job, self.request = job, request
@@ -110,23 +129,75 @@ class Sample:
         self.finish_reason: FinishReason | None = None
         self.activations: Activations | None = None
         self._num_whole = 0  # tokens that `advance` saw through to its end
+        self._matcher: Matcher | None = None
+        self._failure: str | None = None
+        self._text = ""  # as last reported
         self.roll_back()
 
     def roll_back(self) -> None:
         """Drop a token that an interrupt left half accepted; it will be drawn again."""
+        self.drop_matcher()
         del self.token_ids[self._num_whole :], self.logprobs[self._num_whole :]
         self.stop_reason: int | str | None = None
-        self.matcher: Matcher | None = None  # made when first needed, since it is large
         self._total = sum(e[t].logprob for e, t in zip(self.logprobs, self.token_ids, strict=False))
-        self.detokenizer, job = None, self.job
+        self.detokenizer: Detokenizer | None = None
+        try:
+            self._restart_detokenizer()
+        except BaseException as error:
+            self.note_failure(error)
+
+    def _restart_detokenizer(self) -> None:
+        job = self.job
         if job.decoder is not None:
-            is_valid = job.grammar.accepts if job.grammar else None
+            is_valid = (
+                TextChecker(job.grammar, job.check_allowance).accepts if job.grammar else None
+            )
             self.detokenizer = Detokenizer(job.decoder, self.request.prompt, job.options, is_valid)
             for token in self.token_ids:
                 self.detokenizer.push(token, may_stop=False)
 
+    def matcher(self) -> Matcher:
+        """Its place in the job's grammar. That is large, so it is made when first needed."""
+        if self._matcher is None:
+            assert self.job.grammar is not None
+            options, stop_tokens = self.job.options, self.request.stop_token_ids
+            wanted = frozenset(options.stop_token_ids or ()) if options.ignore_eos else stop_tokens
+            stops = StopRules(stop_tokens, wanted, options.min_tokens)
+            self._matcher = Matcher(self.job.grammar, self.token_ids, stops)
+        return self._matcher
+
+    def drop_matcher(self) -> None:
+        if self._matcher is not None:
+            self._matcher.dropped = True
+            self._matcher = None
+
+    def note_failure(self, cause: str | BaseException) -> None:
+        """The sample will end with `error` and this cause, at its next token at the latest."""
+        message = cause if isinstance(cause, str) else _failure_of(cause)
+        self._failure = self._failure or message
+
     def advance(self, token: int, row: RowLogprobs | None, reason: FinishReason | None) -> None:
         """Accept a token. `reason` is the scheduler's; a stop string comes before it."""
+        stop = None
+        try:
+            if self._failure is None:
+                stop = self._append(token, row, reason)
+        except BaseException as error:
+            self.note_failure(error)
+        if self._failure is not None:
+            self.end("error")
+        elif stop is not None:
+            self._finish("stop", stop)
+        elif reason:
+            asked_for = token in (self.job.options.stop_token_ids or ())
+            self._finish(reason, token if asked_for else None)
+        else:
+            self._num_whole += 1
+
+    def _append(
+        self, token: int, row: RowLogprobs | None, reason: FinishReason | None
+    ) -> str | None:
+        """Returns the stop string that the token completes, if any."""
         options, stop = self.job.options, None
         if options.logprobs is not None and row is not None:
             self.logprobs.append(self.job.logprob_entry(token, row, options.logprobs))
@@ -138,52 +209,41 @@ class Sample:
                 stop = self.detokenizer.push(token, may_stop=may_stop)
             if reason and stop is None:
                 stop = self.detokenizer.flush(may_stop=may_stop)
-        if stop is not None:
-            self.stop_reason, self.finish_reason = stop, "stop"
-        elif reason:
-            asked_for = token in (options.stop_token_ids or ())
-            self.stop_reason, self.finish_reason = token if asked_for else None, reason
-        else:
-            self._num_whole += 1
-            return
-        self.matcher = None
+        return stop
 
     def end(self, reason: FinishReason) -> None:
         """Finish without a further token."""
-        advice = NOT_FINITE
-        if self.matcher is not None:
-            cause = self.matcher.state.get_error() or "the other options ban all that it allows"
-            advice = f"The grammar left no token ({cause:.300}): simplify them. Or else: {advice}"
-        self.stop_reason, self.finish_reason = advice if reason == "error" else None, reason
-        self.matcher = None
+        if reason == "abort" or (reason != "error" and self._failure is None):
+            self._finish(reason, None)
+        else:
+            cause = self._failure or self._why_no_token()
+            logger.warning("Request %s failed. %s", self.job.request_id, cause)
+            self._finish("error", cause)
+
+    def _why_no_token(self) -> str:
+        if self._matcher is None:
+            return NOT_FINITE
+        cause = self._matcher.error or "the other options ban all that it allows"
+        return f"The grammar left no token ({cause:.300}): simplify them. Or else: {NOT_FINITE}"
+
+    def _finish(self, reason: FinishReason, stop_reason: int | str | None) -> None:
+        self.stop_reason, self.finish_reason = stop_reason, reason
+        self.drop_matcher()
 
     def output(self, index: int) -> CompletionOutput:
-        text, logprobs, total = "", None, None
-        if self.detokenizer is not None:
-            text = self.detokenizer.text if self.finish_reason else self.detokenizer.settled_text
-        if self.job.options.logprobs is not None:
-            logprobs, total = list(self.logprobs), self._total
-        captured = self.activations.output(len(self.token_ids)) if self.activations else None
-        reasons = self.finish_reason, self.stop_reason
+        try:
+            if (detokenizer := self.detokenizer) is not None:
+                self._text = detokenizer.text if self.finish_reason else detokenizer.settled_text
+        except BaseException as error:
+            self.note_failure(error)
+        has_logprobs = self.job.options.logprobs is not None
         return CompletionOutput(
-            index, text, list(self.token_ids), total, logprobs, *reasons, captured
+            index=index,
+            text=self._text,
+            token_ids=list(self.token_ids),
+            cumulative_logprob=self._total if has_logprobs else None,
+            logprobs=list(self.logprobs) if has_logprobs else None,
+            finish_reason=self.finish_reason,
+            stop_reason=self.stop_reason,
+            activations=self.activations.output(len(self.token_ids)) if self.activations else None,
         )
-
-
-def grammar_masks(samples: Mapping[int, Sample], rows: int) -> Int[np.ndarray, "rows words"]:
-    """The tokens that each of these rows may draw next."""
-    matchers = []
-    for row, sample in samples.items():
-        assert sample.job.grammar is not None
-        sample.matcher = sample.matcher or Matcher(sample.job.grammar, sample.token_ids)
-        matchers.append((sample.matcher, row))
-    masks = next_masks(matchers, rows)
-    for matcher, row in matchers:
-        request = samples[row].request
-        options, may_end = request.sampling, request.stop_token_ids
-        if len(matcher.tokens) < options.min_tokens:
-            may_end = frozenset()
-        elif options.ignore_eos:
-            may_end = frozenset(options.stop_token_ids or ())
-        matcher.settle_stops(masks[row], request.stop_token_ids, may_end)
-    return masks

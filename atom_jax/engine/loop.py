@@ -17,11 +17,13 @@ from atom_jax import scheduler
 from atom_jax.config import EngineOptions
 from atom_jax.engine import hosts, setup
 from atom_jax.engine.activations import Captured
-from atom_jax.engine.job import Job, Sample, grammar_masks
+from atom_jax.engine.job import Job, Sample
+from atom_jax.engine.masks import GrammarMasks
 from atom_jax.engine.replicas import Masks, Replicas
 from atom_jax.engine.routing import Router
 from atom_jax.models import placing
 from atom_jax.models.transformer import Weights
+from atom_jax.outputs import FinishReason
 from atom_jax.runner import Runner, RunnerSpec, memory, warmup
 from atom_jax.runner.runner import Compiled
 from atom_jax.startup import enable_compile_cache, quick_garbage_collection
@@ -70,6 +72,7 @@ class Engine:
         self.weights = weights
         self._router = Router(spec.layout.replicas)
         self._samples: dict[int, Sample] = {}  # the unfinished ones, by request id
+        self._grammar_masks = GrammarMasks()
         self._compiled: list[Compiled] = []
         self._compiled_for = 0  # pages
         self.totals: Counter[str] = Counter()  # tokens: prompt, cached, generated; and preempted
@@ -151,7 +154,10 @@ class Engine:
                 runner.compiled = compiled if self._compiled_for == self.num_pages else {}
             self.replicas.clear(self._scheduler_config())
             self._router = Router(len(runners))
-            self._samples = {i: s for i, s in self._samples.items() if not s.finish_reason}
+            self._grammar_masks = GrammarMasks()
+            unfinished = (sample for sample in self._samples.values() if not sample.finish_reason)
+            by_id = {sample.request.id: sample for sample in unfinished}  # `_unpark` renumbers
+            self._samples = dict(sorted(by_id.items()))
             for sample in self._samples.values():
                 sample.roll_back()
                 self._queue(sample)
@@ -210,10 +216,14 @@ class Engine:
     def add(self, jobs: Iterable[Job]) -> None:
         with self.lock, self._changing():
             for sample in (sample for job in jobs for sample in job.samples):
-                self._last_id += 1
-                sample.request = sample.request._replace(id=self._last_id)
-                self._queue(sample)
-                self._samples[self._last_id] = sample
+                self._enter(sample)
+
+    def _enter(self, sample: Sample) -> None:
+        """Queue a sample under a new request id."""
+        self._last_id += 1
+        sample.request = sample.request._replace(id=self._last_id)
+        self._queue(sample)
+        self._samples[self._last_id] = sample
 
     def abort(self, jobs: Iterable[Job]) -> None:
         with self.lock:
@@ -286,6 +296,7 @@ class Engine:
             with jax.profiler.TraceAnnotation("wait and commit"):
                 for index, count in enumerate(latest):
                     self._take_in(index, leaving=count if self.options.async_scheduling else 0)
+            self._unpark()
             if not self.busy:
                 replicas.forget_in_flight()  # they ran only for requests that have ended
 
@@ -312,7 +323,27 @@ class Engine:
         live = (has_grammar[: len(slots)] > 0) & (lengths.ticket[slots] == plan.tickets)
         ids = lengths.request_id[slots].tolist()
         samples = {row: self._samples[ids[row]] for row in np.flatnonzero(live).tolist()}
-        return grammar_masks(samples, len(has_grammar)) if samples else None
+        if not samples:
+            return None
+        masks, late = self._grammar_masks.compute(samples, len(has_grammar))
+        for sample in late:  # parked: the scheduler drops the token that this step draws for it
+            self.replicas.finish(index, sample.request.id, "abort")
+        return masks
+
+    def _unpark(self) -> None:
+        """Queue again the samples whose late masks have come, and end those that are overdue."""
+        masks = self._grammar_masks
+        ready, overdue = masks.unpark(engine_is_idle=len(masks.parked) >= len(self._samples))
+        if ready:  # a step in flight may hold their prompts' logprobs, under the old ids
+            for index in range(len(self.replicas.runners)):
+                self._take_in(index, leaving=0)
+        for sample in ready:
+            parked_id = sample.request.id
+            self._enter(sample)
+            self._forget(parked_id)
+        for sample in overdue:
+            self._end(sample, "error", time.perf_counter())
+        masks.close_lanes(self._samples)
 
     def _take_in(self, index: int, leaving: int) -> None:
         while len(self.replicas.in_flight[index]) > leaving:
@@ -352,12 +383,13 @@ class Engine:
             sample.advance(token, logprobs[row] if logprobs else None, reasons.get(request_id))
             if sample.finish_reason:
                 self._forget(request_id)
-                if reasons.pop(request_id, None) is None:  # by a stop string
-                    self.replicas.finish(index, request_id, "stop")
+                if reasons.pop(request_id, None) is None:  # by a stop string, or a failure
+                    self.replicas.finish(index, request_id, sample.finish_reason)
         for request_id, reason in reasons.items():
-            sample = samples[request_id]
-            sample.job.touch(now, has_token=False)
-            sample.end(reason)
-            self._forget(request_id)
-            if reason == "error":
-                logger.warning("Request %s failed. %s", sample.job.request_id, sample.stop_reason)
+            self._end(samples[request_id], reason, now)
+
+    def _end(self, sample: Sample, reason: FinishReason, now: float) -> None:
+        """Finish a sample that the scheduler no longer holds."""
+        sample.job.touch(now, has_token=False)
+        sample.end(reason)
+        self._forget(sample.request.id)

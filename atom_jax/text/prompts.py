@@ -8,10 +8,24 @@ import numpy as np
 
 from atom_jax.checks import is_integer
 
+CHARACTERS_A_TOKEN = 32  # a text with more for each token of the context is refused unread
+_SLICE_CHARACTERS = 1 << 17  # tokenising takes about 200 bytes of memory for each
+_TOKENS_A_CUT = 64  # far more than cutting a text in two adds
+
 
 class Prompt(NamedTuple):
     text: str | None
     token_ids: tuple[int, ...]
+
+
+class RenderedChat(NamedTuple):
+    """A chat template's text, not tokenised yet. The template has written the special tokens."""
+
+    text: str
+
+
+class TextTooLongError(ValueError):
+    """A text was refused before the whole of it was tokenised."""
 
 
 def _as_list(values: Any) -> list[Any]:
@@ -42,10 +56,37 @@ def check_text(text: str, label: str) -> None:
         ) from None
 
 
+def check_characters(text: str, max_model_len: int, label: str) -> None:
+    if len(text) > CHARACTERS_A_TOKEN * max_model_len:
+        raise TextTooLongError(
+            f"{label} has {len(text)} characters, far more than the maximum context length of "
+            f"{max_model_len} tokens (max_model_len) holds. Shorten it."
+        )
+
+
+def check_may_fit(tokenizer: Any, text: str, max_model_len: int, label: str) -> None:
+    """Refuse a huge text in bounded time and memory: it is counted in slices, as far as needed."""
+    check_characters(text, max_model_len, label)
+    if len(text) <= 2 * _SLICE_CHARACTERS:
+        return
+    at_least = 0
+    for start in range(0, len(text), _SLICE_CHARACTERS):
+        piece = text[start : start + _SLICE_CHARACTERS]
+        at_least += len(encode(tokenizer, piece, add_special_tokens=False)) - _TOKENS_A_CUT
+        if at_least > max_model_len:
+            raise TextTooLongError(
+                f"{label} has {len(text)} characters, which pass the maximum context length of "
+                f"{max_model_len} tokens (max_model_len). Shorten it."
+            )
+
+
 def encode(tokenizer: Any, text: str, *, add_special_tokens: bool = True) -> tuple[int, ...]:
     """A text that begins with BOS, as a rendered chat does, is not given a second."""
     add = add_special_tokens and not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
-    return tuple(tokenizer(text, add_special_tokens=add, verbose=False)["input_ids"])
+    try:
+        return tuple(tokenizer(text, add_special_tokens=add, verbose=False)["input_ids"])
+    except Exception as error:  # a bare Exception, such as for a character that it has no token for
+        raise ValueError(f"The tokenizer cannot encode this text: {error!s:.300}") from error
 
 
 def _all_below(ids: list[int], limit: int) -> bool:
@@ -56,8 +97,13 @@ def _all_below(ids: list[int], limit: int) -> bool:
         return False
 
 
-def parse_prompt(prompt: Any, tokenizer: Any, vocab_size: int, label: str) -> Prompt:
-    """Errors begin with `label`, which says which of the caller's prompts this is."""
+def parse_prompt(
+    prompt: Any, tokenizer: Any, vocab_size: int, label: str, max_model_len: int | None = None
+) -> Prompt:
+    """Errors begin with `label`, which says which of the caller's prompts this is.
+
+    A text that is far too long for `max_model_len` is refused without being tokenised.
+    """
     text, ids = _text_or_ids(prompt, label)
     if ids is None:
         assert text is not None
@@ -66,7 +112,10 @@ def parse_prompt(prompt: Any, tokenizer: Any, vocab_size: int, label: str) -> Pr
             raise ValueError(
                 f"{label} is text, but the model has no tokenizer. Pass token ids, or load one."
             )
-        ids = list(encode(tokenizer, text)) if text else []
+        if max_model_len is not None:
+            check_may_fit(tokenizer, text, max_model_len, label)
+        is_plain = not isinstance(prompt, RenderedChat)
+        ids = list(encode(tokenizer, text, add_special_tokens=is_plain)) if text else []
     if not ids:
         raise ValueError(f"{label} is empty. Give it at least one token, or leave it out.")
     if set(map(type, ids)) != {int}:
@@ -84,7 +133,12 @@ def parse_prompt(prompt: Any, tokenizer: Any, vocab_size: int, label: str) -> Pr
 
 
 def parse_completion(
-    given: Any, prompt: Prompt, tokenizer: Any, vocab_size: int, label: str
+    given: Any,
+    prompt: Prompt,
+    tokenizer: Any,
+    vocab_size: int,
+    label: str,
+    max_model_len: int | None = None,
 ) -> tuple[int, ...]:
     """What follows a prompt, which may be nothing. The prompt's own tokens never change."""
     text, ids = _text_or_ids(given, label)
@@ -94,6 +148,8 @@ def parse_completion(
         return parse_prompt(given, tokenizer, vocab_size, label).token_ids
     assert text is not None
     check_text(text, label)
+    if max_model_len is not None:
+        check_may_fit(tokenizer, text, max_model_len, label)
     # Alone, SentencePiece would take it for the start of a text and put a space before it.
     for lead in filter(None, [prompt.text, "\n"]):
         start, whole = (encode(tokenizer, lead + rest) for rest in ("", text))
@@ -106,6 +162,8 @@ def _text_or_ids(prompt: Any, label: str) -> tuple[str | None, list[Any] | None]
     text = None
     if isinstance(prompt, Prompt):
         return prompt.text, list(prompt.token_ids)
+    if isinstance(prompt, RenderedChat):
+        return prompt.text, None
     if isinstance(prompt, Mapping):
         if not prompt or not set(prompt) <= {"prompt", "prompt_token_ids"}:
             raise ValueError(

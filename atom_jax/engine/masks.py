@@ -1,0 +1,191 @@
+"""Grammar masks for each step, computed so that a slow grammar delays only its own samples.
+
+Ordinary grammars are computed together, while the device runs the forward pass. If that batch is
+late, each of its grammars is given a thread of its own, which shows the slow ones. A sample whose
+mask is late is *parked*: the engine takes it out of the scheduler, and queues it again with its
+tokens once the mask is there.
+"""
+
+import collections
+import concurrent.futures
+import os
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING, NamedTuple
+
+from atom_jax.engine.job import Sample
+from atom_jax.text.grammar import Grammar
+from atom_jax.text.grammar.matcher import Mask, Masks, Matcher, blank_masks, catch_up, fill_masks
+
+if TYPE_CHECKING:
+    from llguidance import LLExecutor
+
+PATIENCE_SECONDS, PATIENCE_SECONDS_A_ROW = 0.1, 0.001  # how long a step waits for its masks
+MAX_PARKED_SECONDS = 10.0
+_SLOW_MASK_SECONDS = 0.025  # of CPU time; an ordinary mask takes under a millisecond
+_PROBATION_MASKS = 32  # quick ones in a row, after which a slow grammar rejoins the batch
+_IDLE_SECONDS = 0.01
+
+
+def _llguidance_threads(count: int | None = None) -> "LLExecutor":
+    from llguidance import LLExecutor
+
+    return LLExecutor(count)
+
+
+class _Lane:
+    """The thread of one grammar that is slow, or was in a batch that was."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "atom_jax-slow-masks")
+        self._threads = _llguidance_threads(1)
+        self._quick_masks_owed = 0
+        self.is_slow = False  # steps do not wait for it
+
+    @property
+    def is_cleared(self) -> bool:
+        return self._quick_masks_owed <= 0
+
+    def start(self, matchers: Sequence[Matcher]) -> list[Future[Mask]]:
+        self._thread.submit(catch_up, matchers, self._threads)  # a replay is quicker together
+        return [self._thread.submit(self._compute, matcher) for matcher in matchers]
+
+    def _compute(self, matcher: Matcher) -> Mask:
+        masks, began = blank_masks(matcher.grammar, 1), time.thread_time()
+        if not matcher.dropped:
+            fill_masks({0: matcher}, masks, self._threads)
+            self._judge(time.thread_time() - began)
+        return masks[0]
+
+    def _judge(self, seconds: float) -> None:
+        self.is_slow = seconds > _SLOW_MASK_SECONDS
+        self._quick_masks_owed = _PROBATION_MASKS if self.is_slow else self._quick_masks_owed - 1
+        if self.is_slow and sys.platform == "linux":  # where a priority is one thread's
+            os.setpriority(os.PRIO_PROCESS, 0, min(os.getpriority(os.PRIO_PROCESS, 0) + 1, 19))
+
+
+class _Pending(NamedTuple):
+    """A mask that a lane has been asked for."""
+
+    mask: Future[Mask]
+    since: float
+
+
+class GrammarMasks:
+    """One engine's masks, and its parked samples."""
+
+    def __init__(self) -> None:
+        self._batch_thread: tuple[ThreadPoolExecutor, LLExecutor] | None = None
+        self._lanes: dict[Grammar, _Lane] = {}
+        self._pending: dict[Sample, _Pending] = {}
+        self.parked: dict[Sample, None] = {}
+
+    def compute(self, samples: Mapping[int, Sample], rows: int) -> tuple[Masks, list[Sample]]:
+        """The masks of these rows, and the samples to park, whose rows mean nothing."""
+        patience = PATIENCE_SECONDS + PATIENCE_SECONDS_A_ROW * len(samples)
+        together, apart = dict[int, Sample](), dict[int, Sample]()
+        for row, sample in samples.items():
+            is_apart = sample in self._pending or sample.job.grammar in self._lanes
+            (apart if is_apart else together)[row] = sample
+
+        self._start_apart(list(apart.values()))
+        masks = self._compute_together(together, rows, patience) if together else None
+        if masks is None:
+            for sample in together.values():
+                sample.drop_matcher()  # the late batch still holds it
+            self._start_apart(list(together.values()))
+            apart |= together
+            masks = blank_masks(next(iter(samples.values())).matcher().grammar, rows)
+
+        self._wait_for_quick_lanes(list(apart.values()), patience)
+        late = []
+        for row, sample in apart.items():
+            if self._pending[sample].mask.done():
+                masks[row] = self._collect(sample)
+            else:
+                late.append(sample)
+        self.parked |= dict.fromkeys(late)
+        return masks, late
+
+    def _compute_together(
+        self, samples: Mapping[int, Sample], rows: int, patience: float
+    ) -> Masks | None:
+        """`None` if the batch is late or fails. It cannot be interrupted, so it is left behind."""
+        if self._batch_thread is None:
+            self._batch_thread = ThreadPoolExecutor(1, "atom_jax-masks"), _llguidance_threads()
+        thread, llguidance_threads = self._batch_thread
+        matchers = {row: sample.matcher() for row, sample in samples.items()}
+        masks = blank_masks(next(iter(matchers.values())).grammar, rows)
+        batch = thread.submit(fill_masks, matchers, masks, llguidance_threads)
+        if concurrent.futures.wait([batch], patience).done and batch.exception() is None:
+            return masks
+        self._batch_thread = None
+        return None
+
+    def _start_apart(self, samples: Sequence[Sample]) -> None:
+        by_grammar = collections.defaultdict[Grammar, list[Sample]](list)
+        for sample in samples:
+            if sample not in self._pending:
+                by_grammar[sample.matcher().grammar].append(sample)
+        for grammar, group in by_grammar.items():
+            if grammar not in self._lanes:
+                self._lanes[grammar] = _Lane()
+            masks = self._lanes[grammar].start([sample.matcher() for sample in group])
+            for sample, mask in zip(group, masks, strict=True):
+                self._pending[sample] = _Pending(mask, time.monotonic())
+
+    def _wait_for_quick_lanes(self, samples: Sequence[Sample], patience: float) -> None:
+        slow = {grammar for grammar, lane in self._lanes.items() if lane.is_slow}
+        awaited = [self._pending[s].mask for s in samples if s.job.grammar not in slow]
+        if awaited:
+            concurrent.futures.wait(awaited, patience)
+
+    def _collect(self, sample: Sample) -> Mask | int:
+        mask = self._pending.pop(sample).mask
+        if (error := mask.exception()) is not None:
+            sample.note_failure(error)
+            return 0  # nothing can be drawn, which ends the sample
+        return mask.result()
+
+    def unpark(self, *, engine_is_idle: bool) -> tuple[list[Sample], list[Sample]]:
+        """After a step: the parked samples whose masks have come, and those that are out of time.
+
+        If the engine has nothing else to run, this waits a moment, so that its loop does not spin.
+        """
+        if not self._lanes and not self._pending:
+            return [], []
+        self._pending = {s: pending for s, pending in self._pending.items() if not s.finish_reason}
+        waiting = {
+            sample: self._pending[sample] for sample in self.parked if not sample.finish_reason
+        }
+        if engine_is_idle:
+            masks = [pending.mask for pending in waiting.values()]
+            concurrent.futures.wait(masks, _IDLE_SECONDS, concurrent.futures.FIRST_COMPLETED)
+
+        ready, overdue, now = [], [], time.monotonic()
+        self.parked = {}
+        for sample, pending in waiting.items():
+            if pending.mask.done():
+                ready.append(sample)
+            elif now - pending.since > MAX_PARKED_SECONDS:
+                overdue.append(sample)
+                sample.note_failure(
+                    f"The grammar took over {MAX_PARKED_SECONDS:g} s to choose one token. "
+                    "Make it less ambiguous."
+                )
+            else:
+                self.parked[sample] = None
+        return ready, overdue
+
+    def close_lanes(self, running: Mapping[int, Sample]) -> None:
+        """Let the grammars that have proved quick rejoin the batch, and forget the unused ones."""
+        if self._lanes:
+            used = {sample.job.grammar for sample in running.values()}
+            awaited = {sample.job.grammar for sample in self._pending}
+            self._lanes = {
+                grammar: lane
+                for grammar, lane in self._lanes.items()
+                if grammar in used and (grammar in awaited or not lane.is_cleared)
+            }

@@ -1,0 +1,88 @@
+"""A sample's place in its grammar, and the tokens that may come next."""
+
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from atom_jax.text.grammar.compiler import Grammar
+
+if TYPE_CHECKING:
+    from llguidance import LLExecutor, LLMatcher
+
+Mask = Int[np.ndarray, " words"]  # a bit for each token
+Masks = Int[np.ndarray, "rows words"]
+
+
+class StopRules(NamedTuple):
+    """The tokens that end a sample. A grammar allows them only after valid text."""
+
+    tokens: Collection[int]
+    wanted: Collection[int]  # the others end it only when the grammar allows nothing more
+    min_tokens: int
+
+
+class Matcher:
+    """Follows `tokens`, which the sample appends to. One thread at a time may work on it."""
+
+    def __init__(self, grammar: Grammar, tokens: list[int], stops: StopRules) -> None:
+        self.grammar, self.tokens, self._stops = grammar, tokens, stops
+        self.state = grammar.start.deep_copy()
+        self.num_consumed = 0
+        self.dropped = False  # its masks are no longer wanted
+
+    @property
+    def error(self) -> str:
+        """Why it allows nothing, if it has passed one of llguidance's limits."""
+        return self.state.get_error()
+
+    def settle(self, mask: Mask) -> None:
+        """Turn llguidance's mask into the one to sample with."""
+        if self.state.is_error():  # it would allow the end, after text that is not valid
+            self.grammar.spoiled = True
+            mask[:] = 0
+        elif not self.state.is_stopped():
+            self._settle_stops(mask)
+
+    def _settle_stops(self, mask: Mask) -> None:
+        octets, eos = mask.data.cast("B"), self.grammar.vocabulary.eos_token
+        # Read from the mask, since `is_accepting` may wait for the shared lexer with the GIL held.
+        is_valid = octets[eos >> 3] >> eos % 8 & 1
+        may_end = is_valid and self.num_consumed >= self._stops.min_tokens
+        for token in self._stops.tokens:
+            bit = 1 << token % 8
+            if may_end and token in self._stops.wanted:
+                octets[token >> 3] |= bit
+            else:
+                octets[token >> 3] &= ~bit
+
+
+def blank_masks(grammar: Grammar, rows: int) -> Masks:
+    """Room for masks. What it holds at first means nothing."""
+    return np.empty((rows, -(-grammar.vocabulary.vocab_size // 32)), np.int32)
+
+
+def _consume(steps: list[tuple["LLMatcher", int]], grammar: Grammar, threads: "LLExecutor") -> None:
+    if len(steps) == 1:  # llguidance releases the GIL only for two or more
+        steps.append((grammar.start.deep_copy(), grammar.vocabulary.eos_token))
+    threads.consume_token_par(steps)
+
+
+def catch_up(matchers: Sequence[Matcher], threads: "LLExecutor") -> None:
+    """Have each matcher consume the tokens that it has not seen."""
+    while behind := [m for m in matchers if m.num_consumed < len(m.tokens) and not m.dropped]:
+        steps = [(matcher.state, matcher.tokens[matcher.num_consumed]) for matcher in behind]
+        _consume(steps, behind[0].grammar, threads)
+        for matcher in behind:
+            matcher.num_consumed += 1
+
+
+def fill_masks(by_row: dict[int, Matcher], masks: Masks, threads: "LLExecutor") -> None:
+    """Write into each matcher's row which tokens may come next, in parallel and without the GIL."""
+    from llguidance.numpy import fill_next_token_bitmask_par
+
+    catch_up(list(by_row.values()), threads)
+    fill_next_token_bitmask_par(threads, [(m.state, row) for row, m in by_row.items()], masks)
+    for row, matcher in by_row.items():
+        matcher.settle(masks[row])
