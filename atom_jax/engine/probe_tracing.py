@@ -29,10 +29,10 @@ class TracedFunction:
     key_impls: tuple[Any, ...] = dataclasses.field(compare=False, repr=False)
 
     def __call__(self, x: Array, token: Token, *arrays: Array) -> Array:
-        each = zip((x, *token, *arrays), self.key_impls, self.jaxpr.invars, strict=True)
+        types: list[Any] = [variable.aval for variable in self.jaxpr.invars]
         inputs = [
-            jax.random.wrap_key_data(array, impl=impl) if impl else array.astype(var.aval.dtype)
-            for array, impl, var in each
+            jax.random.wrap_key_data(array, impl=impl) if impl else array.astype(traced.dtype)
+            for array, impl, traced in zip((x, *token, *arrays), self.key_impls, types, strict=True)
         ]
         (result,) = eval_jaxpr(self.jaxpr, (), *inputs)
         return jnp.asarray(result)
@@ -110,5 +110,6 @@ def _embedded_constants(jaxpr: Jaxpr) -> Iterator[ArrayLike]:
         for parameter in equation.params.values():
             for inner in parameter if isinstance(parameter, tuple) else (parameter,):
                 if hasattr(inner, "eqns"):
-                    yield from getattr(inner, "consts", ())
-                    yield from _embedded_constants(getattr(inner, "jaxpr", inner))
+                    is_closed = isinstance(inner, ClosedJaxpr)
+                    yield from inner.consts if is_closed else ()
+                    yield from _embedded_constants(inner.jaxpr if is_closed else inner)
