@@ -137,6 +137,8 @@ class SamplingParams:
             raise ValueError("top_p must be above 0; for greedy decoding use temperature=0")
         if self.seed is not None:
             self.seed = _integer("seed", self.seed)
+        if self.seed == -1:  # vLLM's way to say that there is none
+            self.seed = None
         for name in ("max_tokens", "logprobs", "prompt_logprobs"):
             if getattr(self, name) is not None:
                 setattr(self, name, _integer(name, getattr(self, name), low=0))

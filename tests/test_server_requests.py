@@ -143,7 +143,7 @@ def test_messages_are_normalised_before_the_template(server, params):
     messages += [{"role": "assistant", "content": None, "tool_calls": []}]
     body = {"messages": messages, "chat_template_kwargs": {"enable_thinking": False}}
     _, reply = server.call(CHAT, body | {"max_tokens": 1, "return_token_ids": True})
-    prompt = params.tokenizer.decode(reply["choices"][0]["prompt_token_ids"])
+    prompt = params.tokenizer.decode(reply["prompt_token_ids"])
     assert prompt == "<s>system:a\nb;assistant:;assistant:<think></think>"
 
 

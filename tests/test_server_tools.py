@@ -1,8 +1,10 @@
 """Tool calls and reasoning over HTTP, as the official client puts their pieces together."""
 
+import dataclasses
 import json
 
 import jsonschema
+import openai
 import pytest
 import serving
 import tiny
@@ -68,6 +70,10 @@ def test_a_model_that_chooses_to_call(params, parser, pieces, special, content):
         assert (said, parsed(calls), reason) == (content, OSLO, "tool_calls")
         assert ask(server, tools=[WEATHER], max_tokens=len(pieces) - 1)[3] == "length"
         plain = "".join(piece for piece in pieces if piece not in special)
+        assert ask(server, tools=[WEATHER], stop=["s", '"', "}"][bool(content) :])[2:] == (
+            calls,
+            reason,
+        )
         assert ask(server, tools=[WEATHER], tool_choice="none") == ("", plain, [], "stop")
 
 
@@ -116,9 +122,13 @@ def test_reasoning_is_split_from_the_content(params, special):
     model = serving.saying(params, ["<think>", "\nHmm.\n", "</think>", "\n\nYes."], special)
     with serving.on_a_thread(model) as server:  # the template names the tags
         assert ask(server) == ("Hmm.", "Yes.", [], "stop")
+        assert ask(server, stop=["Hmm", "\n", "think", "s."]) == ("Hmm.", "Ye", [], "stop")
+        assert ask(server, stop="</think>") == ("Hmm.\n", "", [], "stop")
         assert ask(server, max_tokens=2)[1:] == ("", [], "length")
         form = {"guided_choice": ["Maybe"]}
         assert ask(server, extra_body=form) == ("Hmm.", "Maybe", [], "stop")
+        form = {"guided_regex": "a[.]b[.]{9}|a[.]b"}
+        assert ask(server, extra_body=form, stop=".") == ("Hmm.", "a.b", [], "stop")
         reasoning, _, calls, _ = ask(server, tools=[TIME], tool_choice=TIME)
         assert (reasoning, parsed(calls)) == ("Hmm.", [("time", {})])
     with serving.on_a_thread(model, reasoning_parser="none") as server:
@@ -143,3 +153,90 @@ def test_a_call_and_its_result_go_back_into_the_template(params):
         )
     assert '"arguments": {"x": 1}' in text
     assert '"tool_call_id": "a"' in text
+
+
+def test_a_stop_ends_the_answer_at_once_and_spares_the_thought(params):
+    pieces = [
+        "<think>",
+        "The Question: is easy",
+        "</think>",
+        "It is 4.",
+        " Quest",
+        "ion: 2",
+        "More",
+    ]
+    with serving.on_a_thread(serving.saying(params, pieces)) as server:
+        assert ask(server, stop=["Question:"]) == ("The Question: is easy", "It is 4. ", [], "stop")
+        kept = {"include_stop_str_in_output": True}
+        assert ask(server, stop="Question:", extra_body=kept)[1] == "It is 4. Question:"
+        assert ask(server, stop="Question:", extra_body={"min_tokens": 6})[1].endswith("2More")
+        reply = server.client.chat.completions.create(
+            model="m", messages=user("go"), stop="Question:", logprobs=True
+        )
+        (choice,) = reply.choices
+        assert [entry.token for entry in choice.logprobs.content] == pieces[:6]
+        assert (choice.stop_reason, reply.usage.completion_tokens) == ("Question:", 6)
+        (plain,) = server.call("/v1/completions", {"prompt": ":", "stop": "Question:"})[1][
+            "choices"
+        ]
+        assert plain["text"] == "<think>The "
+
+
+def test_a_reply_that_ends_inside_a_call_does_not_claim_to_have_called(params):
+    pieces = ["<think>So", '<tool_call>{"name": "weather", "arguments": {"city', '": "Oslo"', "}}"]
+    model = serving.saying(params, pieces)
+    with serving.on_a_thread(model, tool_call_parser="hermes") as server:
+        reasoning, _, calls, reason = ask(server, tools=[WEATHER])
+        assert (reasoning, parsed(calls), reason) == ("So", OSLO, "tool_calls")
+        early = {"stop_token_ids": model.tokenizer.convert_tokens_to_ids(pieces[2:3])}
+        assert ask(server, tools=[WEATHER], extra_body=early)[3] == "stop"
+
+
+def test_only_special_tokens_that_are_tags_reach_the_parser(params):
+    pieces = ["<think>", "Hm", "<|pad|>", "</think>", "Yes"]
+    model = serving.saying(params, pieces, special=["<think>", "<|pad|>", "</think>"])
+    with serving.on_a_thread(model) as server:
+        assert ask(server)[:2] == ("Hm", "Yes")
+        assert ask(server, extra_body={"skip_special_tokens": False})[:2] == ("Hm<|pad|>", "Yes")
+
+
+def test_continuing_a_thought_or_a_call(params):
+    pieces = [" add", "</think>", "Four"]
+    with serving.on_a_thread(serving.saying(params, pieces), tool_call_parser="hermes") as server:
+
+        def continued(prefill, extra=None, **fields):
+            messages = [*user("go"), {"role": "assistant", "content": prefill}]
+            extra = {"continue_final_message": True} | (extra or {})
+            return ask(server, messages=messages, extra_body=extra, **fields)
+
+        assert continued("<think>\nI will:", stop="add")[:2] == (" add", "Four")
+        assert continued("<think>\nI will:", {"guided_choice": ["4"]})[:2] == (" add", "4")
+        assert continued("I will:")[:2] == ("", " add</think>Four")
+        call = '<tool_call>{"name": "weather", "arguments": {"city":'
+        assert continued(call, tools=[WEATHER], max_tokens=1)[2] == [("weather", '{"city": add')]
+        with pytest.raises(openai.BadRequestError, match="ends inside a tool call"):
+            continued(call, tools=[WEATHER], tool_choice="required")
+
+
+def test_the_checkpoints_cap_is_the_default_on_both_routes(params):
+    generation = dataclasses.replace(params.generation, sampling=(("max_tokens", 3),))
+    with serving.on_a_thread(dataclasses.replace(params, generation=generation)) as server:
+        for path, body in [
+            ("/v1/completions", {"prompt": "go", "ignore_eos": True}),
+            ("/v1/chat/completions", {"messages": user("go"), "ignore_eos": True}),
+        ]:
+            usages = [server.call(path, body | cap)[1]["usage"] for cap in ({}, {"max_tokens": 5})]
+            assert [usage["completion_tokens"] for usage in usages] == [3, 5]
+
+
+def test_a_chats_prompt_is_described_beside_the_choices(params):
+    ids = params.tokenizer.apply_chat_template(user("go"), add_generation_prompt=True)["input_ids"]
+    fields = {"model": "m", "messages": user("go"), "max_tokens": 2, "n": 2}
+    fields["extra_body"] = {"return_token_ids": True, "prompt_logprobs": 0}
+    with serving.on_a_thread(params) as server:
+        whole = server.client.chat.completions.create(**fields)
+        first, *later = server.client.chat.completions.create(**fields, stream=True)
+    for reply in (whole, first):
+        assert (reply.prompt_token_ids, len(reply.prompt_logprobs)) == (ids, len(ids))
+        assert reply.choices[0].model_extra.keys() - {"stop_reason"} == {"token_ids"}
+    assert [chunk.model_extra for chunk in later] == [{}] * len(later)

@@ -4,15 +4,19 @@ import dataclasses
 import json
 import shutil
 
+import pandas as pd
 import pytest
+import serving
 import tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny import ID
-from transformers import AutoTokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import atom_jax
 from atom_jax import SamplingParams
+from atom_jax.text.chat import chat_text
 from atom_jax.text.detokenizer import Decoder, Detokenizer
 
 HELLO = [{"role": "user", "content": "go"}]
@@ -136,6 +140,130 @@ def test_any_tokens_decode_without_taking_text_back(tokenizer, prompt, ids):
     assert text.endswith(" ok")
 
 
+@pytest.mark.parametrize(
+    ("decoder", "pieces"),
+    [
+        (decoders.Metaspace(), ["▁", "▁e4", "▁N", "f3"]),
+        (decoders.WordPiece(), ["e4", "N", "##f3"]),
+        (None, ["e4", "Nf3"]),
+        (
+            decoders.Sequence([decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]),
+            ["<0x20>", "<0x65>", "<0x20>", "<0xC3>", "<0xA9>"],
+        ),
+    ],
+)
+def test_a_vocabulary_without_punctuation(decoder, pieces):
+    vocabulary = {piece: index for index, piece in enumerate(dict.fromkeys(["<unk>", *pieces]))}
+    backend = Tokenizer(models.WordLevel(vocabulary, "<unk>"))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Whitespace(), decoder
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="<unk>")
+    ids, decoder = [vocabulary[piece] for piece in pieces], Decoder(tokenizer)
+    expected = tokenizer.decode(ids * 2).removeprefix(tokenizer.decode(ids))
+    detokenizer = Detokenizer(decoder, ids, SamplingParams())
+    for token in ids:
+        detokenizer.push(token)
+    detokenizer.flush()
+    assert detokenizer.text == b"".join(map(decoder.bytes_of, ids)).decode() == expected
+
+
+def test_a_replacement_character_that_the_model_wrote_is_kept(params):
+    assert stream(params, ["ok", *tiny.byte_ids("\ufffd")])[0].text == "ok\ufffd"
+
+
+def test_a_seed_of_minus_one_is_no_seed(llm):
+    outputs = tiny.run(llm, ["go"] * 3, seed=-1, temperature=2)
+    assert len({tuple(ids) for ids in tiny.ids(outputs)}) == 3
+
+
+def test_an_offline_chat_stops_in_its_answer(params):
+    call = '<tool_call>{"name": "f", "arguments": {"a": "b.c"}}</tool_call>'
+    llm = tiny.engine(serving.saying(params, ["<think>Hm.</think>", call, "Yes. No."]))
+    options = {"tools": [{"type": "function", "function": {"name": "f"}}], "use_tqdm": False}
+    options["chat_template"] = tiny.CHAT_TEMPLATE + "{# <tool_call> #}"
+    (output,) = llm.chat(HELLO, SamplingParams(stop="."), **options)
+    assert output.text == f"<think>Hm.</think>{call}Yes"
+    assert llm.generate(output.prompt, SamplingParams(stop="."))[0].text == "<think>Hm"
+
+
+def calling(content, arguments, name="f"):
+    call = {"id": "a", "type": "function", "function": {"name": name, "arguments": arguments}}
+    return {"role": "assistant", "content": content, "tool_calls": [call]}
+
+
+def showing(call, when="m.tool_calls is defined"):
+    """A template that shows a message's calls, or else its content."""
+    return (
+        f"{{% for m in messages %}}{{% if {when} %}}{{% for c in m.tool_calls %}}"
+        f"{{{{ {call} }}}}{{% endfor %}}"
+        "{% else %}{{ m.content + '' }}{% endif %};{% endfor %}"
+    )
+
+
+AS_DICT = "c.function.name + c.function.arguments | tojson"
+AS_TEXT = "c.function.name + c.function.arguments"
+TEMPLATES = {
+    "dicts": showing(AS_DICT),
+    "text": showing(AS_TEXT),
+    "prints": showing("c.function.name ~ c.function.arguments"),
+    "null content": showing(AS_DICT, when="m.content is none"),
+    "null content, text": showing(AS_TEXT, when="m.content is none"),
+}
+
+
+@pytest.mark.parametrize("arguments", ['{"a": "é"}', {"a": "é"}])
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_a_call_reaches_the_prompt_whatever_the_template_expects(params, template, arguments):
+    def rendered(*messages):
+        return chat_text(params.tokenizer, messages, "It", chat_template=TEMPLATES[template])
+
+    for content in (None, ""):
+        assert rendered(*HELLO, calling(content, arguments)) == 'go;f{"a": "é"};'
+    both = rendered(calling(None, arguments), calling("So.", arguments, name="g"))
+    assert both.replace("So.;", "") == 'f{"a": "é"};g{"a": "é"};'
+    assert ("So." in both) == template.startswith("null content")
+
+
+def test_a_template_that_knows_no_calls_shows_them_as_content(params):
+    template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    text = chat_text(params.tokenizer, [calling("So.", '{"a": 1}')], "It", chat_template=template)
+    assert text == 'So.\n{"name": "f", "parameters": {"a": 1}}'
+
+
+@pytest.mark.parametrize("fault", ["1 + messages", "1 // 0", "messages[0].no.field"])
+def test_a_template_that_fails_is_named(params, fault):
+    for messages in (HELLO, [calling(None, {})]):
+        with pytest.raises(ValueError, match="It was refused by the chat template"):
+            chat_text(params.tokenizer, messages, "It", chat_template=f"{{{{ {fault} }}}}")
+
+
+def test_an_empty_list_of_tools_is_no_tools(llm):
+    template = "{% if tools is not none %}Tools. {% endif %}{{ messages[0].content }}"
+    assert llm.chat(HELLO, tools=[], chat_template=template)[0].prompt == "go"
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_conversations_from_parquet_equal_lists(llm, tmp_path, as_text):
+    def parts(*texts):
+        return [{"type": "text", "text": text} for text in texts]
+
+    spell = json.dumps if as_text else dict
+    conversations = [
+        [{"role": "user", "content": parts("a", "b")}, calling(None, spell({"days": 3, "x": 0.5}))],
+        [calling(parts("c"), spell({"cities": ["Oslo", "Rome"]})), calling(None, spell({}))],
+        [{"role": "tool", "content": parts("d"), "tool_call_id": "a"}],
+    ]
+    pd.DataFrame({"messages": conversations}).to_parquet(tmp_path / "chats.parquet")
+    column = pd.read_parquet(tmp_path / "chats.parquet")["messages"]
+
+    def prompts(messages):
+        template = "{{ messages | tojson(sort_keys=true) }}"
+        outputs = llm.chat(messages, SamplingParams(max_tokens=0), chat_template=template)
+        return [output.prompt for output in outputs]
+
+    assert prompts(column) == prompts(conversations)
+    assert prompts(column[1]) == prompts(conversations[1])
+
+
 def test_a_rendered_chat_gets_one_bos(llm):
     tokenizer = llm.get_tokenizer()
     rendered = tokenizer.apply_chat_template(HELLO, tokenize=False, add_generation_prompt=True)
@@ -173,6 +301,8 @@ def test_chat_options_reach_the_template(llm):
         ([{"content": "x"}], "'role'"),
         ([{"role": "user", "text": "x"}], "no 'content'"),
         ([{"role": "user", "content": float("nan")}], "nan"),
+        ([{"role": "assistant", "tool_calls": 1}], "list of dicts"),
+        ([{"role": "assistant", "tool_calls": [{"function": {}}]}], "A call is"),
         ([], "at least one message"),
     ],
 )

@@ -24,7 +24,9 @@ from atom_jax.outputs import RequestOutput
 from atom_jax.requests import GuidedDecodingRequest, SamplingParams
 from atom_jax.scheduler import policy_of
 from atom_jax.startup import before_using_jax, check_not_forked, is_forked, quick_garbage_collection
-from atom_jax.text.chat import render_chat, split_conversations
+from atom_jax.text.chat import render_chat
+from atom_jax.text.chat_sampling import stop_in_answer
+from atom_jax.text.messages import final_text, names_of, split_conversations
 
 logger = logging.getLogger("atom_jax")
 
@@ -210,11 +212,24 @@ class LLMEngine:
             "continue_final_message": continue_final_message,
             **(chat_template_kwargs or {}),
         }
+        tokenizer, conversations = self.params.tokenizer, split_conversations(messages)
         prompts = [
-            render_chat(self.params.tokenizer, turns, f"Conversation {index}", **template_options)
-            for index, turns in enumerate(split_conversations(messages))
+            render_chat(tokenizer, turns, f"Conversation {index}", **template_options)
+            for index, turns in enumerate(conversations)
         ]
-        return self.generate(prompts, sampling_params, use_tqdm)
+        given = sampling_for_each(self.params, sampling_params, len(prompts))
+        each = [
+            stop_in_answer(
+                options,
+                tokenizer,
+                prompt,
+                chat_template=chat_template,
+                tool_names=names_of(tools),
+                prefill=final_text(turns) if continue_final_message else "",
+            )
+            for options, prompt, turns in zip(given, prompts, conversations, strict=True)
+        ]
+        return self.generate(prompts, each, use_tqdm)
 
     def add_request(
         self,

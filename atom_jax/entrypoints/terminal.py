@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import dataclasses
 import secrets
 import sys
 from typing import Any
@@ -12,6 +11,7 @@ from atom_jax.entrypoints import flags
 from atom_jax.outputs import CompletionOutput
 from atom_jax.requests import SamplingParams
 from atom_jax.text.chat import render_chat
+from atom_jax.text.chat_sampling import stop_in_answer
 
 
 def configure_generate(parser: argparse.ArgumentParser) -> None:
@@ -46,10 +46,11 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _start(arguments: argparse.Namespace, max_tokens: int | None) -> tuple[LLM, SamplingParams]:
     """Flags replace the checkpoint's sampling defaults one by one."""
-    fields: dict[str, Any] = {"max_tokens": max_tokens} | flags.given(arguments, flags.SAMPLING)
-    SamplingParams(**fields)  # refuse a bad value before the slow part
+    given = flags.given(arguments, flags.SAMPLING)
+    defaults: dict[str, Any] = {"max_tokens": max_tokens}
+    SamplingParams(**defaults | given)  # refuse a bad value before the slow part
     llm = LLM(arguments.model, seed=secrets.randbits(63), **_options(arguments))
-    return llm, dataclasses.replace(llm.get_default_sampling_params(), **fields)
+    return llm, SamplingParams(**defaults | dict(llm.params.generation.sampling) | given)
 
 
 def _stream(llm: LLM, prompt: Any, sampling: SamplingParams, prefix: str = "") -> CompletionOutput:
@@ -112,7 +113,7 @@ def _chat(arguments: argparse.Namespace) -> int:
             turns = [*history, {"role": "user", "content": line}]
             try:
                 prompt = render_chat(tokenizer, turns, "The chat", add_generation_prompt=True)
-                answer = _stream(llm, prompt, sampling)
+                answer = _stream(llm, prompt, stop_in_answer(sampling, tokenizer, prompt))
                 history = [*turns, {"role": "assistant", "content": answer.text}]
             except ValueError as error:
                 print(f"{error} Type /clear to start over.", file=sys.stderr)

@@ -1,98 +1,151 @@
-"""Conversations to prompts, through the model's chat template."""
+"""Conversations to prompts, through the model's chat template.
 
+Templates disagree on how a message with tool calls is spelled. Given another spelling than their
+own, they fail or leave the calls out. So the spellings are tried, and one that shows them is used.
+"""
+
+import contextlib
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+import re
+import uuid
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
-from atom_jax.text.prompts import Prompt, check_text, encode
+from atom_jax.text.messages import Message, function_of, normalise, with_function, without_arrays
+from atom_jax.text.prompts import RenderedChat, check_text
 
-Message = Mapping[str, Any]
-
-
-def split_conversations(messages: Any) -> list[Any]:
-    """One conversation or many, as a list."""
-    if isinstance(messages, str | Mapping) or not hasattr(messages, "__iter__"):
-        raise TypeError(
-            "messages must be a list such as [{'role': 'user', 'content': 'Hello'}], "
-            "or a list of such lists."
-        )
-    items = list(messages)
-    return [items] if items and isinstance(items[0], Mapping) else items
+Render = Callable[[list[Message]], str]
 
 
-def _text_of(content: Any, label: str) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    if not isinstance(content, Sequence):
-        raise TypeError(f"{label} has the content {content!r:.60}; use text or a list of parts.")
-    texts = []
-    for part in content:
-        kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
-        if kind != "text" or not isinstance(part.get("text"), str):
-            raise ValueError(
-                f"{label} has a part of type {kind!r}. Only text is supported: "
-                "{'type': 'text', 'text': ...}."
-            )
-        texts.append(part["text"])
-    return "\n".join(texts)
+class _Spelling(NamedTuple):
+    arguments_as_text: bool  # or else as a dict
+    no_content: str | None  # what stands for the content of a message that only calls
+    calls_apart: bool = False  # text and calls go in a message each
 
 
-def _normalise(message: Any, label: str) -> dict[str, Any]:
-    """Templates expect plain text, know no `developer`, and take any `tool_calls` for a call."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise TypeError(f"{label} must be a dict with a 'role' and a 'content'.")
-    if "content" not in message and not message.get("tool_calls"):
-        raise ValueError(f"{label} has no 'content'; its keys are {list(message)}.")
-    normal = {**message, "content": _text_of(message.get("content"), label)}
-    if normal["role"] == "developer":
-        normal["role"] = "system"
-    if calls := normal.pop("tool_calls", None):
-        normal["tool_calls"] = [_with_parsed_arguments(call, label) for call in calls]
-    return normal
+_USUAL = _Spelling(arguments_as_text=False, no_content="")
+_SPELLINGS = [
+    _USUAL,
+    _Spelling(arguments_as_text=True, no_content=""),
+    _Spelling(arguments_as_text=False, no_content=None),
+    _Spelling(arguments_as_text=True, no_content=None),
+    _Spelling(arguments_as_text=False, no_content=None, calls_apart=True),
+    _Spelling(arguments_as_text=True, no_content=None, calls_apart=True),
+]
 
 
-def _with_parsed_arguments(call: Any, label: str) -> Any:
-    """OpenAI's messages hold arguments as text, which a template would quote a second time."""
-    if not isinstance(call, Mapping):
-        raise TypeError(f"{label} must have a list of dicts as its 'tool_calls'.")
-    function = call.get("function")
-    if not isinstance(function, Mapping) or not isinstance(function.get("arguments"), str):
-        return call
-    try:
-        arguments = json.loads(function["arguments"] or "{}")
-    except ValueError:  # a model may have written them so
-        return call
-    return {**call, "function": {**function, "arguments": arguments}}
+def _spelled_call(call: Mapping[str, Any], as_text: bool) -> dict[str, Any]:
+    arguments = function_of(call)["arguments"]
+    if as_text and not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    elif not as_text and isinstance(arguments, str):
+        with contextlib.suppress(ValueError):  # a model may have written them broken
+            arguments = json.loads(arguments)
+    spelled = with_function(call, arguments=arguments)
+    return {"type": "function"} | spelled if as_text else spelled
 
 
-def chat_text(
-    tokenizer: Any, conversation: Sequence[Message], label: str, **template_options: Any
-) -> str:
+def _spelled(messages: Iterable[Message], spelling: _Spelling) -> list[Message]:
+    spelled = []
+    for message in messages:
+        if "tool_calls" not in message:
+            spelled.append(message)
+            continue
+        content = message["content"]
+        if content and spelling.calls_apart:
+            spelled.append({"role": message["role"], "content": content})
+            content = ""
+        calls = [_spelled_call(call, spelling.arguments_as_text) for call in message["tool_calls"]]
+        spelled.append(message | {"content": content or spelling.no_content, "tool_calls": calls})
+    return spelled
+
+
+def _with_calls_in_content(message: Message) -> Message:
+    """For a template that knows no calls: the plain JSON in which such a model is made to call."""
+    if "tool_calls" not in message:
+        return message
+    functions = [function_of(_spelled_call(call, as_text=False)) for call in message["tool_calls"]]
+    calls = "; ".join(
+        json.dumps({"name": each["name"], "parameters": each["arguments"]}, ensure_ascii=False)
+        for each in functions
+    )
+    return message | {"content": f"{message['content']}\n{calls}" if message["content"] else calls}
+
+
+def _with_marked_calls(messages: Iterable[Message], mark: str) -> list[Message]:
+    """Gives each call a name and an argument by which to find it in a prompt."""
+    marked = []
+    for place, message in enumerate(messages):
+        calls = []
+        for index, call in enumerate(message.get("tool_calls", ())):
+            name = f"{mark}_{place}_{index}"
+            arguments = function_of(_spelled_call(call, as_text=False))["arguments"]
+            known = arguments if isinstance(arguments, dict) else {}
+            calls.append(with_function(call, name=name, arguments=known | {f"{name}_key": name}))
+        marked.append(message | {"tool_calls": calls} if calls else message)
+    return marked
+
+
+def _render_with_calls(render: Render, messages: list[Message]) -> str:
+    mark = f"call{uuid.uuid4().hex}"
+    marked = _with_marked_calls(messages, mark)
+    num_calls = sum(len(message.get("tool_calls", ())) for message in messages)
+    best_text, best_score, refusals = "", (0, True), {}
+    for spelling in _SPELLINGS:
+        try:
+            trial = render(_spelled(marked, spelling))
+            num_shown = len(set(re.findall(rf"{mark}_\d+_\d+", trial)))
+            as_json = not re.search(rf"'{mark}\w+_key'", trial)  # and not as Python prints a dict
+            if (num_shown, as_json) > best_score:
+                best_text, best_score = render(_spelled(messages, spelling)), (num_shown, as_json)
+        except ValueError as refusal:
+            refusals[spelling] = refusal
+        if best_score == (num_calls, True):
+            break
+    if best_text:
+        return best_text
+    if _USUAL in refusals:  # it knows calls, and objects to these
+        raise refusals[_USUAL]
+    return render(_spelled(map(_with_calls_in_content, messages), _USUAL))
+
+
+def _apply_template(tokenizer: Any, messages: list[Message], options: dict[str, Any]) -> str:
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    if all(message["content"] is not None for message in messages):
+        return tokenizer.apply_chat_template(messages, tokenize=False, **options)
+    # `apply_chat_template` would remove the null that the template looks for.
+    template = tokenizer.get_chat_template(options.get("chat_template"), options["tools"])
+    variables = tokenizer.special_tokens_map | options | {"chat_template": template}
+    (text,), _ = render_jinja_template([messages], **variables)
+    return text
+
+
+def chat_text(tokenizer: Any, conversation: Any, label: str, **template_options: Any) -> str:
     """`template_options` go to transformers' `apply_chat_template`, and on to the template."""
-    from jinja2 import TemplateError
-
     if tokenizer is None or not (template_options.get("chat_template") or tokenizer.chat_template):
         raise ValueError(
             "This model has no chat template. Use generate, load an instruction-tuned model, "
             "or pass chat_template= (to a server, --chat-template)."
         )
-    if (
-        isinstance(conversation, str)
-        or not hasattr(conversation, "__len__")
-        or not len(conversation)
-    ):
-        raise ValueError(f"{label} must be a list of at least one message.")
-    messages = [_normalise(m, f"{label}, message {i},") for i, m in enumerate(conversation)]
-    try:
-        text = tokenizer.apply_chat_template(messages, tokenize=False, **template_options)
-    except TemplateError as error:
-        raise ValueError(f"{label} was refused by the chat template: {error}") from error
+    # Some templates take an empty list for an offer of tools.
+    template_options["tools"] = without_arrays(template_options.get("tools")) or None
+
+    def render(messages: list[Message]) -> str:
+        try:
+            return _apply_template(tokenizer, messages, template_options)
+        except Exception as error:  # a template is a program, and may raise anything
+            raise ValueError(f"{label} was refused by the chat template: {error}") from error
+
+    messages = normalise(conversation, label)
+    has_calls = any("tool_calls" in message for message in messages)
+    text = _render_with_calls(render, messages) if has_calls else render(messages)
     check_text(text, label)
     return text
 
 
 def render_chat(
-    tokenizer: Any, conversation: Sequence[Message], label: str, **template_options: Any
-) -> Prompt:
-    text = chat_text(tokenizer, conversation, label, **template_options)
-    return Prompt(text, encode(tokenizer, text, add_special_tokens=False))
+    tokenizer: Any, conversation: Any, label: str, **template_options: Any
+) -> RenderedChat:
+    """A prompt for the engine, which tokenises it once it knows that it may fit."""
+    return RenderedChat(chat_text(tokenizer, conversation, label, **template_options))

@@ -5,11 +5,15 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from atom_jax.requests import SamplingParams
+from atom_jax.text.chat_sampling import ChatSamplingParams
+from atom_jax.text.stops import AnswerStopFinder, StopFinder, StopMatch
 
 _REPLACEMENT = "\ufffd"
+_BYTE_PIECE = re.compile("<0x([0-9A-Fa-f]{2})>")  # SentencePiece's fallback
 
 
 @functools.cache
@@ -18,6 +22,19 @@ def _byte_of_symbol() -> dict[str, int]:
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
     return {symbol: byte for byte, symbol in bytes_to_unicode().items()}
+
+
+def _find_lead(backend: Tokenizer) -> list[int]:
+    """A token that is whole text and is never skipped, if the vocabulary has one."""
+    lead: list[int] = []
+    for token in range(backend.get_vocab_size()):
+        text = backend.decode([token], skip_special_tokens=True)
+        if text.strip() and _REPLACEMENT not in text:
+            lead = [token]
+            # A byte is the last resort, since it is decoded together with any bytes that follow.
+            if not _BYTE_PIECE.fullmatch(backend.id_to_token(token)):
+                break
+    return lead
 
 
 class Decoder:
@@ -34,7 +51,7 @@ class Decoder:
                 "tokenizer.json, or pass detokenize=False."
             )
         self.backend = tokenizer.backend_tokenizer
-        self.lead: list[int] = tokenizer.encode("!", add_special_tokens=False)
+        self.lead = _find_lead(self.backend)
         self._lead_text = self.backend.decode(self.lead)
 
     def text_of(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
@@ -46,8 +63,8 @@ class Decoder:
         text, piece = self.text_of([token]), self.backend.id_to_token(token) or ""
         if _REPLACEMENT not in text or _REPLACEMENT in piece:
             return text.encode()
-        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
-            return bytes.fromhex(piece[3:5])
+        if byte := _BYTE_PIECE.fullmatch(piece):
+            return bytes.fromhex(byte[1])
         return bytes(_byte_of_symbol()[symbol] for symbol in piece)
 
 
@@ -64,14 +81,22 @@ class Detokenizer:
         """With `is_valid`, a stop string counts only if it leaves a text that passes."""
         self.text, self._is_valid = "", is_valid
         self._decoder, self._skip = decoder, options.skip_special_tokens
-        self._stops = list(options.stop or ())
-        self._keep_stop = options.include_stop_str_in_output
         follows_text = len(prompt) > 1 or decoder.text_of(prompt, self._skip)  # not a lone BOS
         self._stream = DecodeStream(decoder.lead if follows_text else [], self._skip)
         self._held: list[int] = []  # tokens that have given no text yet
 
+        chat = options if isinstance(options, ChatSamplingParams) else None
+        self._skipped_ids = chat.skipped_token_ids if chat else frozenset()
+        self._keep_stop = options.include_stop_str_in_output
+        self._stops_from = 0  # a stop string that ends before this character does not count
+        self._stops: StopFinder | AnswerStopFinder | None = None
+        if stops := options.stop:
+            self._stops = AnswerStopFinder(stops, chat.markup) if chat else StopFinder(stops)
+
     def push(self, token: int, *, may_stop: bool = True) -> str | None:
         """Add a token. Returns the stop string that it completes, if any."""
+        if token in self._skipped_ids:
+            return None
         self._held.append(token)
         try:
             piece = self._stream.step(self._decoder.backend, token)
@@ -81,35 +106,40 @@ class Detokenizer:
         if piece is None:
             return None
         self._held = []
-        return self._extend(piece, may_stop)
+        return self._cut_at_first(self._extend(piece, may_stop))
 
-    def flush(self, *, may_stop: bool = True) -> str | None:
-        """At the end, add what was held, less a character that was cut short."""
-        piece = self._decoder.text_of(self._held, self._skip).rstrip(_REPLACEMENT)
+    def flush(self, *, may_stop: bool = True, cut_short: bool = True) -> str | None:
+        """At the end, add what was held, less an unfinished character.
+
+        `cut_short` says that the model had more to write.
+        """
+        piece = self._decoder.text_of(self._held, self._skip)
+        if not b"".join(map(self._decoder.bytes_of, self._held)).endswith(_REPLACEMENT.encode()):
+            piece = piece.rstrip(_REPLACEMENT)  # they stand for bytes; the model did not write them
         self._held = []
-        return self._extend(piece, may_stop)
-
-    def _extend(self, piece: str, may_stop: bool) -> str | None:
-        checked = len(self.text)
-        self.text += piece
-        matches = [
-            (start + len(stop), start, stop)
-            for stop in (self._stops if may_stop else ())
-            if (start := self.text.find(stop, max(checked - len(stop) + 1, 0))) >= 0
-        ]
-        for end, start, stop in sorted(matches):  # the first to complete; of those, the longest
-            kept = self.text[: end if self._keep_stop else start]
-            if self._is_valid is None or self._is_valid(kept):
-                self.text = kept
-                return stop
-        return None
+        matches = self._extend(piece, may_stop)
+        if self._stops:
+            matches += self._stops.finish(cut_short=cut_short)
+        return self._cut_at_first(matches)
 
     @property
     def settled_text(self) -> str:
-        """The text, less an ending that may yet turn out to begin a stop string."""
-        if self._stops and not self._keep_stop:
-            longest = max(map(len, self._stops))
-            for start in range(max(len(self.text) - longest + 1, 0), len(self.text)):
-                if any(stop.startswith(self.text[start:]) for stop in self._stops):
-                    return self.text[:start]
-        return self.text
+        """The text, less an ending that a stop string may yet cut off."""
+        if self._stops is None:
+            return self.text
+        return self.text[: self._stops.checked if self._keep_stop else self._stops.settled]
+
+    def _extend(self, piece: str, may_stop: bool) -> list[StopMatch]:
+        self.text += piece
+        if not may_stop:
+            self._stops_from = len(self.text) + 1
+        return self._stops.feed(piece) if self._stops else []
+
+    def _cut_at_first(self, matches: list[StopMatch]) -> str | None:
+        for match in sorted(matches):
+            if match.end >= self._stops_from:
+                kept = self.text[: match.end if self._keep_stop else match.start]
+                if self._is_valid is None or self._is_valid(kept):
+                    self.text = kept
+                    return match.stop
+        return None

@@ -1,226 +1,101 @@
-"""Splitting a reply, as it arrives, into reasoning, content and tool calls.
+"""The state machine that splits a reply, as it arrives, into thought, content, calls and markup.
 
-The parser is a generator that yields whenever it needs more text. So it cannot tell how the text
-was cut up, and a streamed reply comes out the same as a whole one.
+The engine runs it to learn where stop strings apply, and the server to fill in a message.
 """
 
-import contextlib
-import dataclasses
-import json
-import re
-from collections.abc import Callable, Generator
-from typing import TypeVar
-
-from atom_jax.text.markup import ARGS, CALL_ID, END_THINK, MISTRAL, THINK, Markup
-
-T = TypeVar("T")
-Parsing = Generator[None, None, T]
-Sink = Callable[[str], object]
-
-
-@dataclasses.dataclass
-class CallPiece:
-    index: int
-    name: str | None  # only in a call's first piece
-    arguments: str = ""
-
-
-@dataclasses.dataclass
-class Delta:
-    reasoning: str = ""
-    content: str = ""
-    calls: list[CallPiece] = dataclasses.field(default_factory=list)
-
-
-class _Reader:
-    """The text that has arrived and is not parsed yet."""
-
-    def __init__(self) -> None:
-        self.text, self.ended = "", False
-        self.taken: list[str] = []  # since it was last cleared, for putting back
-
-    def take(self, count: int) -> str:
-        piece, self.text = self.text[:count], self.text[count:]
-        self.taken.append(piece)
-        return piece
-
-    def next_is(self, *options: str) -> Parsing[str | None]:
-        """Which of them follows any blanks. Nothing is taken."""
-        while True:
-            rest = self.text.lstrip()
-            if found := next((option for option in options if rest.startswith(option)), None):
-                return found
-            if self.ended or not any(option.startswith(rest) for option in options):
-                return None
-            yield
-
-    def skip(self, *options: str) -> Parsing[str | None]:
-        """If one of them follows any blanks, take both."""
-        if found := (yield from self.next_is(*options)):
-            self.take(self.text.index(found) + len(found))
-        return found
-
-    def skip_blanks(self) -> Parsing[None]:
-        while not self.text.strip() and not self.ended:
-            yield
-        self.take(len(self.text) - len(self.text.lstrip()))
-
-    def until(self, tags: tuple[str, ...], sink: Sink) -> Parsing[str | None]:
-        """Pass on text up to the first tag, less the blanks before it. `None` at the end."""
-        while True:
-            if found := [(self.text.index(tag), tag) for tag in tags if tag in self.text]:
-                start, tag = min(found)
-                sink(self.take(start).rstrip())
-                return self.take(len(tag))
-            if self.ended:
-                sink(self.take(len(self.text)))
-                return None
-            sure = self.text
-            for size in range(min(max(map(len, tags), default=0), len(sure)), 0, -1):
-                if any(tag.startswith(sure[-size:]) for tag in tags):
-                    sure = sure[:-size]
-                    break
-            sink(self.take(len(sure.rstrip() if tags else sure)))
-            yield
-
-    def value(self, sink: Sink) -> Parsing[bool]:
-        """Pass on the text of one JSON value. Returns whether it was whole."""
-        yield from self.skip_blanks()
-        depth, quoted, escaped = 0, False, False
-        while True:
-            for at, char in enumerate(self.text):
-                if not quoted and not depth and char in ",}]":  # the end of a number or a word
-                    sink(self.take(at))
-                    return True
-                if escaped or (quoted and char == "\\"):
-                    escaped = not escaped
-                    continue
-                quoted ^= char == '"'
-                depth += 0 if quoted else (char in "{[") - (char in "}]")
-                if not quoted and not depth and char in '"}]':
-                    sink(self.take(at + 1))
-                    return True
-            sink(self.take(len(self.text)))
-            if self.ended:
-                return False
-            yield
-
-    def string(self) -> Parsing[str | None]:
-        pieces: list[str] = []
-        if (yield from self.next_is('"')) and (yield from self.value(pieces.append)):
-            with contextlib.suppress(ValueError):
-                return json.loads("".join(pieces), strict=False)
-        return None
+from atom_jax.text.calls import CallReader
+from atom_jax.text.cursor import BLANKS, Cursor, Kind, Parsing, Span
+from atom_jax.text.markup import END_THINK, THINK, Markup, Phase
 
 
 class ReplyParser:
+    """Labels every character of one reply. Text that is no thought and no call is content."""
+
     def __init__(self, markup: Markup) -> None:
-        self.num_calls = 0
-        self._markup, self._reader, self._delta = markup, _Reader(), Delta()
-        self._steps = self._parse()
+        self._form, self._cursor = markup.form, Cursor(markup.open_call)
+        self._calls = markup.form and CallReader(self._cursor, markup.form, markup.tools)
+        self._cut_short = False
+        self._steps = self._run(markup.phase)
 
-    def feed(self, text: str, last: bool) -> Delta:
-        """What has become certain. With `last`, that is everything."""
-        self._reader.text += text
-        self._reader.ended, self._delta = last, Delta()
+    def feed(self, text: str) -> list[Span]:
+        """Add text, and return the spans that have become certain."""
+        self._cursor.text += text
         next(self._steps, None)
-        if self._markup.one_call:
-            self._delta.calls = [piece for piece in self._delta.calls if piece.index == 0]
-        return self._delta
+        spans, self._cursor.spans = self._cursor.spans, []
+        return spans
 
-    def _think(self, text: str) -> None:
-        self._delta.reasoning += text
+    def finish(self, *, cut_short: bool) -> list[Span]:
+        """The remaining spans. `cut_short` says that the model had more to write."""
+        self._cursor.ended, self._cut_short = True, cut_short
+        return self.feed("")
 
-    def _say(self, text: str) -> None:
-        if not self._markup.must_call:  # there it could only be a call that was cut short
-            self._delta.content += text
+    @property
+    def ended_in_arguments(self) -> bool:
+        return self._calls is not None and self._calls.ended_in_arguments
 
-    def _open_call(self, name: str) -> None:
-        self._delta.calls.append(CallPiece(self.num_calls, name))
-        self.num_calls += 1
+    def _run(self, phase: Phase) -> Parsing[None]:
+        transitions = {
+            Phase.START: self._start,
+            Phase.THOUGHT_OPENED: lambda: self._gap_before(Phase.THOUGHT),
+            Phase.THOUGHT: self._thought,
+            Phase.THOUGHT_CLOSED: lambda: self._gap_before(Phase.ANSWER),
+        }
+        while phase is not Phase.ANSWER:
+            phase = yield from transitions[phase]()
+        yield from self._answer()
 
-    def _argue(self, text: str) -> None:
-        if text and not self._delta.calls:
-            self._delta.calls.append(CallPiece(self.num_calls - 1, None))
-        if text:
-            self._delta.calls[-1].arguments += text
+    def _start(self) -> Parsing[Phase]:
+        if not (yield from self._cursor.accept(THINK)):
+            return Phase.ANSWER
+        self._cursor.label(Kind.MARKUP)
+        return Phase.THOUGHT_OPENED
 
-    def _parse(self) -> Parsing[None]:
-        markup, form, reader = self._markup, self._markup.form, self._reader
-        if markup.may_think and ((yield from reader.skip(THINK)) or markup.thinking):
-            yield from reader.skip_blanks()
-            yield from reader.until((END_THINK,), self._think)
-            yield from reader.skip_blanks()
-        if form is None:
-            yield from reader.until((), self._say)
-            return
-        if form.bare and (yield from reader.next_is("{")):
-            yield from self._calls(tagged=False)
-        tags = (form.opener, form.closer) if form.closer else (form.opener,)
-        while tag := (yield from reader.until(tags, self._say)):
-            if tag == form.opener:
-                yield from self._calls(tagged=True)
-            else:
-                yield from reader.skip_blanks()
+    def _gap_before(self, phase: Phase) -> Parsing[Phase]:
+        yield from self._cursor.skip(BLANKS)
+        self._cursor.label(Kind.GAP)
+        return phase
 
-    def _calls(self, tagged: bool) -> Parsing[None]:
-        """Calls in a row, in a list or not. What turns out to be none is put back, as content."""
-        reader, before = self._reader, self.num_calls
-        reader.taken.clear()
-        if self._markup.form == MISTRAL and not (yield from reader.next_is("[", "{")):
-            yield from self._named_call()
-        else:
-            listed = yield from reader.skip("[")
-            while (yield from reader.skip("{")) and (yield from self._call(tagged)):
-                yield from reader.skip(",", ";")
-                reader.taken.clear()
-            if listed and (yield from reader.skip("]")) and self.num_calls > before:
-                reader.taken.clear()
-        reader.text = "".join(reader.taken) + reader.text
-        if tagged or self.num_calls > before:
-            yield from reader.skip_blanks()
+    def _thought(self) -> Parsing[Phase]:
+        """A call in a thought is a draft, unless the model ends without closing the thought."""
+        cursor = self._cursor
+        openers = (self._form.opener,) if self._form else ()
+        yield from cursor.seek((END_THINK, *openers), Kind.THOUGHT)
+        closed = yield from cursor.seek((END_THINK,))
+        if not closed and not self._cut_short:
+            cursor.put_back()
+            yield from self._up_to_a_call(Kind.THOUGHT)
+            return Phase.ANSWER
+        cursor.label(Kind.THOUGHT)
+        yield from cursor.accept(END_THINK)
+        cursor.label(Kind.MARKUP)
+        return Phase.THOUGHT_CLOSED
 
-    def _named_call(self) -> Parsing[None]:
-        """`name[ARGS]{...}`"""
-        reader, pieces = self._reader, list[str]()
-        tag = yield from reader.until((CALL_ID, ARGS, "{"), pieces.append)
-        if tag == CALL_ID:
-            tag = yield from reader.until((ARGS,), len)
-        name = "".join(pieces).strip()
-        if tag and re.fullmatch(r"[\w.-]+", name):
-            reader.text = "{" * (tag == "{") + reader.text
-            self._open_call(name)
-            yield from reader.value(self._argue)
-            reader.taken.clear()
+    def _answer(self) -> Parsing[None]:
+        if self._calls:
+            yield from self._calls.read()  # only here may a call come without its tag
+        while (yield from self._up_to_a_call(Kind.CONTENT)):
+            pass
 
-    def _call(self, tagged: bool) -> Parsing[bool]:
-        """An object, after its brace. Returns whether it was a call.
+    def _up_to_a_call(self, kind: Kind) -> Parsing[bool]:
+        """Label text as `kind`, and read the call that ends it. Returns whether there was one."""
+        cursor = self._cursor
+        if self._form is None or self._calls is None:
+            yield from cursor.label_rest(kind)
+            return False
+        while opener := (yield from cursor.seek((self._form.opener,), kind)):
+            if (yield from self._calls.read()):
+                return True
+            yield from cursor.advance(len(opener))  # it was only mentioned
+        return False
 
-        Without a tag, it is one only if it names a known tool and gives arguments.
-        """
-        reader, name, held, opened = self._reader, None, None, False
-        while (key := (yield from reader.string())) is not None and (yield from reader.skip(":")):
-            if key == "name":
-                name = yield from reader.string()
-                if not tagged and name not in self._markup.tools:
-                    break
-            elif key not in ("arguments", "parameters") or opened:
-                yield from reader.value(len)
-            elif (yield from reader.next_is('"')):  # JSON inside a string
-                held = [(yield from reader.string()) or "{}"]
-            elif name:
-                self._open_call(name)
-                opened = True
-                yield from reader.value(self._argue)
-            else:
-                held = []
-                yield from reader.value(held.append)
-            if not (yield from reader.skip(",")):
-                break
-        closed = yield from reader.skip("}")
-        known = tagged or (name in self._markup.tools and held is not None)
-        if closed and name and known and not opened:
-            self._open_call(name)
-            self._argue("".join(held or "{}"))
-            return True
-        return opened
+
+def open_call_in(prefill: str, markup: Markup) -> str:
+    """The call that the final message of a prompt has begun and not finished, if any."""
+    form, answer = markup.form, prefill.rpartition(END_THINK)[2]
+    if form is None or markup.may_think:
+        return ""
+    _, opener, rest = answer.rpartition(form.opener)
+    parser = ReplyParser(Markup(form=form, tools=markup.tools))
+    kinds = {span.kind for span in parser.feed(opener + rest)}
+    closed = form.closer in rest if form.closer else Kind.MARKUP in kinds
+    return "" if closed or Kind.CONTENT in kinds else (opener + rest).lstrip()

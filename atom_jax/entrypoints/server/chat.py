@@ -14,10 +14,17 @@ from atom_jax.entrypoints.server.replies import Choice, reply
 from atom_jax.entrypoints.server.service import Service, aside
 from atom_jax.entrypoints.server.transport import ApiError, Json
 from atom_jax.outputs import CompletionOutput, RequestOutput
-from atom_jax.text.markup import LLAMA, Markup, enforce
-from atom_jax.text.reply import CallPiece, ReplyParser
+from atom_jax.requests import SamplingParams
+from atom_jax.text.chat_sampling import ChatSamplingParams
+from atom_jax.text.deltas import CallPiece, MessageBuilder
+from atom_jax.text.markup import LLAMA, Markup, phase_after
+from atom_jax.text.messages import final_text
+from atom_jax.text.prompts import Prompt
+from atom_jax.text.reply import open_call_in
+from atom_jax.text.reply_grammar import enforce
 
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
+_MAX_OPEN_CALL = 1 << 16  # characters, over all samples, since each parses the call again
 
 
 def _describe_call(piece: CallPiece, streamed: bool) -> Json:
@@ -37,11 +44,14 @@ class _Choice(Choice):
 
     def __init__(self, index: int, request: protocol.Chat, job: Job, markup: Markup) -> None:
         super().__init__(index, request)
-        self.parser, self.decoder = ReplyParser(markup), job.decoder
+        self.builder, self.decoder = MessageBuilder(markup), job.decoder
 
     def describe(self, output: RequestOutput, sample: CompletionOutput) -> Json:
-        streamed = self.request.stream
-        delta = self.parser.feed(sample.text[self.characters :], last=sample.finished())
+        streamed, text = self.request.stream, sample.text[self.characters :]
+        if sample.finished():
+            delta = self.builder.finish(text, cut_short=sample.finish_reason != "stop")
+        else:
+            delta = self.builder.feed(text)
         message: Json = {} if self.begun else {"role": "assistant", "content": "", "refusal": None}
         if delta.content:
             message["content"] = delta.content
@@ -52,7 +62,7 @@ class _Choice(Choice):
         if delta.calls:
             message["tool_calls"] = [_describe_call(piece, streamed) for piece in delta.calls]
         piece: Json = {"delta" if streamed else "message": message}
-        if sample.finish_reason == "stop" and self.parser.num_calls:
+        if sample.finish_reason == "stop" and self.builder.made_calls:
             piece["finish_reason"] = "tool_calls"
         if sample.logprobs is not None and self.decoder is not None:
             new = sample.token_ids[self.tokens :], sample.logprobs[self.tokens :]
@@ -84,22 +94,56 @@ def _tool_markup(service: Preparer, request: protocol.Chat) -> Markup:
     return Markup(form=form or LLAMA, tools=tools, must_call=True, one_call=single)
 
 
+def _resumed(markup: Markup, service: Preparer, request: protocol.Chat, prompt: Prompt) -> Markup:
+    """`markup`, beginning where the prompt leaves off."""
+    prefill = final_text(request.messages) if request.continue_final_message else ""
+    if service.splits_reasoning:
+        always_thinks = service.settings.reasoning_parser == "deepseek_r1"
+        phase = phase_after(prompt.text or "", prefill, always_thinks)
+        markup = dataclasses.replace(markup, phase=phase)
+    open_call = open_call_in(prefill, markup)
+    if len(open_call) * request.n > _MAX_OPEN_CALL:
+        raise ApiError(
+            f"The unfinished call in the final message has over {_MAX_OPEN_CALL} characters, "
+            "counted for each sample. Shorten it, or lower n.",
+            "messages",
+        )
+    return dataclasses.replace(markup, open_call=open_call)
+
+
+def _with_markup(
+    options: SamplingParams, markup: Markup, service: Preparer, strict: bool
+) -> ChatSamplingParams:
+    chat = ChatSamplingParams(**vars(options), markup=markup)
+    chat.structured_outputs = enforce(
+        markup, options.structured_outputs, strict, service.added_tokens
+    )
+    if markup.open_call and (markup.must_call or options.structured_outputs):
+        raise ApiError(
+            "The final message ends inside a tool call, where a grammar cannot begin. Use "
+            "tool_choice 'auto' with no response_format, or end the message before the call.",
+            "messages",
+        )
+    tag_ids = {service.added_tokens.get(tag) for tag in markup.tags}
+    if options.skip_special_tokens and service.special_ids & tag_ids:  # the parser must see them
+        chat.skip_special_tokens = False
+        chat.skipped_token_ids = service.special_ids - tag_ids
+    return chat
+
+
 def prepare(service: Preparer, request: protocol.Chat) -> tuple[list[Job], list[Choice]]:
     if request.top_logprobs and not request.logprobs:
         raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
     cap = request.max_completion_tokens
     cap = request.max_tokens if cap is None else cap
     top = request.top_logprobs if request.logprobs else None
-    options = service.sampling(request, max_tokens=cap, logprobs=top)
+    # With no cap from the client or the checkpoint, a chat may take the rest of the context.
+    max_tokens = service.defaults.get("max_tokens") if cap is None else cap
+    options = service.sampling(request, max_tokens=max_tokens, logprobs=top)
     markup, prompt = _tool_markup(service, request), service.render(request)
-    if service.splits_reasoning:
-        always = service.settings.reasoning_parser == "deepseek_r1"
-        markup = markup.after(prompt.text or "", always and not request.continue_final_message)
+    markup = _resumed(markup, service, request, prompt)
     strict = any(tool.function.strict for tool in request.tools)
-    form = enforce(markup, options.structured_outputs, strict, service.added_tokens)
-    options = dataclasses.replace(options, structured_outputs=form)
-    if service.special_tokens.intersection(markup.tags):  # the parser must see them
-        options.skip_special_tokens = False
+    options = _with_markup(options, markup, service, strict)
     job = service.job(request, prompt, options, "The chat", cap)
     return [job], [_Choice(index, request, job, markup) for index in range(request.n)]
 

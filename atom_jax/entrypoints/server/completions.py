@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from atom_jax.engine.job import Job
 from atom_jax.entrypoints.server import logprobs, protocol
 from atom_jax.entrypoints.server.preparer import Preparer
-from atom_jax.entrypoints.server.replies import Choice, reply
+from atom_jax.entrypoints.server.replies import Choice, prompt_fields, reply
 from atom_jax.entrypoints.server.service import Service, aside
 from atom_jax.entrypoints.server.transport import LINES, Json
 from atom_jax.outputs import CompletionOutput, RequestOutput
@@ -58,6 +58,8 @@ class _Choice(Choice):
     def describe(self, output: RequestOutput, sample: CompletionOutput) -> Json:
         echoes = self.request.echo and not self.begun
         piece: Json = {"text": self.echo.text * echoes + sample.text[self.characters :]}
+        if not self.begun:
+            piece |= prompt_fields(self.request, output)
         if sample.logprobs is not None:
             tokens = sample.token_ids[self.tokens :]
             entries: list[Any] = sample.logprobs[self.tokens :]

@@ -36,7 +36,7 @@ class Preparer:
         self.decoder = self.intake.decoder
         added = getattr(self.tokenizer, "added_tokens_decoder", {})
         self.added_tokens = {token.content: index for index, token in added.items()}
-        self.special_tokens = {token.content for token in added.values() if token.special}
+        self.special_ids = frozenset(index for index, token in added.items() if token.special)
         self.defaults: Json = {}
         if settings.generation_config == "auto":
             self.defaults = dict(self.intake.params.generation.sampling)

@@ -38,13 +38,24 @@ class Choice(abc.ABC):
             piece["stop_reason"] = sample.stop_reason
         if self.request.return_token_ids:
             piece["token_ids"] = sample.token_ids[self.tokens :]
-        if self.request.return_token_ids and not self.begun:
-            piece["prompt_token_ids"] = output.prompt_token_ids
-        if self.request.prompt_logprobs is not None and not self.begun:
-            piece["prompt_logprobs"] = logprobs.by_id(output.prompt_logprobs or [])
         self.characters, self.tokens = len(sample.text), len(sample.token_ids)
         self.begun, self.ended = True, sample.finished()
         return piece
+
+
+def prompt_fields(request: protocol.OpenAI, output: RequestOutput) -> Json:
+    """What the request asks to be told of a prompt."""
+    fields: Json = {}
+    if request.return_token_ids:
+        fields["prompt_token_ids"] = output.prompt_token_ids
+    if request.prompt_logprobs is not None:
+        fields["prompt_logprobs"] = logprobs.by_id(output.prompt_logprobs or [])
+    return fields
+
+
+def _top_level_fields(request: protocol.OpenAI, outputs: Outputs) -> Json:
+    """A chat has one prompt, so vLLM describes it beside the choices and not in each."""
+    return prompt_fields(request, outputs[0]) if isinstance(request, protocol.Chat) else {}
 
 
 def _usage(outputs: Outputs) -> Json:
@@ -76,11 +87,21 @@ def _pieces(request: protocol.OpenAI, choices: Sequence[Choice], news: Outputs) 
     return [piece for piece in found if piece is not None]
 
 
+def _chunks(
+    request: protocol.OpenAI, choices: Sequence[Choice], news: Outputs, opening: bool
+) -> list[Json]:
+    """A chunk for each piece. `opening` says that none has been sent before."""
+    chunks: list[Json] = [{"choices": [piece]} for piece in _pieces(request, choices, news)]
+    if chunks and opening:
+        chunks[0] |= _top_level_fields(request, news)
+    return chunks
+
+
 def whole(
     model: str, request: protocol.OpenAI, choices: Sequence[Choice], outputs: Outputs
 ) -> Json:
     parts = {"choices": _pieces(request, choices, outputs), "usage": _usage(outputs)}
-    return _head(model, request) | parts
+    return _head(model, request) | parts | _top_level_fields(request, outputs)
 
 
 async def reply(
@@ -91,7 +112,7 @@ async def reply(
 ) -> AsyncGenerator[Any, None]:
     if request.stream_options and not request.stream:
         raise ApiError("stream_options needs stream to be true.", "stream_options")
-    head, pieces = _head(service.name, request), functools.partial(_pieces, request, choices)
+    head, opening = _head(service.name, request), True
     options, latest = request.stream_options or protocol.StreamOptions(), dict[int, RequestOutput]()
     if request.stream:
         yield EVENTS
@@ -103,9 +124,11 @@ async def reply(
             if request.stream:
                 # A long prompt's logprobs come with its first piece.
                 slow = first and any(output.prompt_logprobs for output in news.values())
-                new = await asyncio.to_thread(pieces, news) if slow else pieces(news)
+                describe = functools.partial(_chunks, request, choices, news, opening)
+                chunks = await asyncio.to_thread(describe) if slow else describe()
+                opening = opening and not chunks
                 head |= {"usage": _usage(latest)} if options.continuous_usage_stats else {}
-                yield [head | {"choices": [piece]} for piece in new]
+                yield [head | chunk for chunk in chunks]
     if not request.stream:
         yield await asyncio.to_thread(whole, service.name, request, choices, latest)
     elif options.include_usage:

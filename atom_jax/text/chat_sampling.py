@@ -1,0 +1,47 @@
+"""Sampling parameters that tell the detokenizer how a chat reply is marked up."""
+
+import dataclasses
+from typing import Any
+
+from atom_jax.requests import SamplingParams
+from atom_jax.text.markup import END_THINK, Markup, phase_after, tool_format_of
+from atom_jax.text.prompts import RenderedChat
+
+
+@dataclasses.dataclass(kw_only=True)
+class ChatSamplingParams(SamplingParams):
+    """`SamplingParams` whose stop strings apply only to the answer."""
+
+    markup: Markup = dataclasses.field(default_factory=Markup)
+    # Special tokens to leave out of the text, where `skip_special_tokens` would take tags too.
+    skipped_token_ids: frozenset[int] = frozenset()
+
+
+def stop_in_answer(
+    options: SamplingParams,
+    tokenizer: Any,
+    prompt: RenderedChat,
+    *,
+    chat_template: str | None = None,
+    tool_names: frozenset[str] = frozenset(),
+    prefill: str = "",
+) -> SamplingParams:
+    """`options` for a chat whose reply is returned as raw text, with its thought and its calls.
+
+    `prefill` is the final message, if the model is to continue it.
+    """
+    if not options.stop or options.structured_outputs:  # a grammar allows nothing but the answer
+        return options
+    template = str(chat_template or tokenizer.chat_template)
+    markup = Markup()
+    if END_THINK in template and _is_shown(END_THINK, tokenizer, options):
+        markup = Markup(phase_after(prompt.text, prefill))
+    if tool_names and (form := tool_format_of(template)):
+        markup = dataclasses.replace(markup, form=form, tools=dict.fromkeys(tool_names))
+    return ChatSamplingParams(**vars(options) | {"markup": markup})
+
+
+def _is_shown(tag: str, tokenizer: Any, options: SamplingParams) -> bool:
+    """A tag that is a special token may be left out of the text, where no parser could see it."""
+    ids = tokenizer.encode(tag, add_special_tokens=False)
+    return tag in tokenizer.decode(ids, skip_special_tokens=options.skip_special_tokens)
