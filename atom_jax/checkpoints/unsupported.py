@@ -6,7 +6,7 @@ from typing import Any
 
 from atom_jax.checkpoints.errors import CheckpointError
 from atom_jax.checkpoints.files import ModelFiles, read_json
-from atom_jax.models.families import _BUILT_IN
+from atom_jax.models.families import is_built_in
 
 # These families were published as custom code, which transformers then took in unchanged.
 _STOCK_CODE = {
@@ -48,7 +48,7 @@ def refuse_other_maths(fields: Mapping[str, Any], model: str) -> None:
     for name in ("use_bidirectional_attention", "is_encoder_decoder"):
         if fields.get(name):
             raise refusal(name, not_causal, plain=False)
-    if fields["model_type"] not in _BUILT_IN:
+    if not is_built_in(fields["model_type"]):
         return  # whoever registered the family has written what its custom code does
 
     stock_code = _STOCK_CODE.get(fields["model_type"])

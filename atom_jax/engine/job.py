@@ -208,7 +208,7 @@ class Sample:
             if reason != "stop" or options.include_stop_str_in_output:
                 stop = self.detokenizer.push(token, may_stop=may_stop)
             if reason and stop is None:
-                stop = self.detokenizer.flush(may_stop=may_stop)
+                stop = self.detokenizer.flush(may_stop=may_stop, cut_short=reason != "stop")
         return stop
 
     def end(self, reason: FinishReason) -> None:

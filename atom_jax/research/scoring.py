@@ -54,8 +54,8 @@ def pack(
     vocabulary, context = (params.tokenizer, params.config.vocab_size), params.config.context_length
     pairs = []
     for index, (given, completion) in enumerate(zip(prompts, completions, strict=True)):
-        prompt = parse_prompt(given, *vocabulary, f"Prompt {index}")
-        ids = parse_completion(completion, prompt, *vocabulary, f"Completion {index}")
+        prompt = parse_prompt(given, *vocabulary, f"Prompt {index}", context)
+        ids = parse_completion(completion, prompt, *vocabulary, f"Completion {index}", context)
         total = len(prompt.token_ids) + len(ids)
         limits = (
             (total, context, "with its prompt, but the model's context is"),

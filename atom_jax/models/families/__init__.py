@@ -19,6 +19,12 @@ FAMILIES: dict[str, Family] = {
     "qwen3_moe": mixtures.QWEN3_MOE,
     "stablelm": stablelm.STABLELM,
 }
+_BUILT_IN = dict(FAMILIES)
+
+
+def is_built_in(model_type: str) -> bool:
+    """Whether this package's own family reads that type, and not one that a user registered."""
+    return model_type in _BUILT_IN and FAMILIES[model_type] is _BUILT_IN[model_type]
 
 
 def register_model(model_type: str, model: Family | type[nnx.Module]) -> None:
