@@ -58,9 +58,15 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--windows", type=int, default=16)
     parser.add_argument("--length", type=int, default=1024)
+    parser.add_argument("--out", type=Path, help="write the JSON here")
     given = parser.parse_args()
+    rows: list[dict[str, Any]] = []
+    report = {"model": given.model, "windows": given.windows, "length": given.length}
     for row in measure(given.model, given.text.read_text("utf-8"), given.windows, given.length):
         print(json.dumps(row), flush=True)
+        rows.append(row)
+        if given.out:
+            given.out.write_text(json.dumps(report | {"schemes": rows}, indent=2) + "\n")
 
 
 if __name__ == "__main__":

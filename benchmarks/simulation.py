@@ -1,6 +1,7 @@
 """`simulate` beside the times that `atom-jax bench` recorded on a card, and its own speed.
 
-python -m benchmarks.simulation [--trace FILE], from the root of the checkout. It needs no GPU.
+python -m benchmarks.simulation [--trace FILE] [--out FILE.json], from the root of the checkout.
+It needs no GPU.
 """
 
 import argparse
@@ -47,16 +48,30 @@ def chat_trace(count: int) -> list[TraceRequest]:
     return trace
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trace", type=Path, help="time this file, not 20,000 random requests")
+    parser.add_argument("--out", type=Path, help="write the JSON here")
     given = parser.parse_args()
+    models: dict[str, dict[str, dict[str, float]]] = {model: {} for model in MODELS}
     for model in MODELS:
         for name, predicted, real in compare(model):
-            print(
-                f"{model} | {name} | {predicted:.2f} s | {real:.2f} s | {predicted / real - 1:+.1%}"
-            )
+            error = predicted / real - 1
+            print(f"{model} | {name} | {predicted:.2f} s | {real:.2f} s | {error:+.1%}")
+            models[model][name] = {
+                "predicted_s": round(predicted, 4),
+                "measured_s": real,
+                "error": round(error, 4),
+            }
     started = time.perf_counter()
     trace = read_trace(given.trace) if given.trace else chat_trace(20_000)
     print(atom_jax.simulate(trace, "fcfs", CostModel(ROOT / "configs" / MODELS[0])))
-    print(f"Simulated in {time.perf_counter() - started:.1f} s.")
+    seconds = round(time.perf_counter() - started, 1)
+    print(f"Simulated in {seconds} s.")
+    if given.out:
+        report = {"models": models, "speed": {"requests": len(trace), "seconds": seconds}}
+        given.out.write_text(json.dumps(report, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,180 @@
+"""Tables from the JSON of `atom-jax bench`."""
+
+from pathlib import Path
+
+from benchmarks.report.markdown import blocks, paragraph, readings, table
+from benchmarks.report.results import Report, read
+
+# By the name of the config in benchmarks/configs.
+MODELS = {"qwen3-0.6b": "Qwen3-0.6B", "llama-3.1-8b": "Llama-3.1-8B", "qwen2-0.5b": "Qwen2-0.5B"}
+
+_HEADLINE_MODELS = "qwen3-0.6b", "llama-3.1-8b"
+_HEADLINE_WORKLOADS = {
+    "offline": "A batch of 256 requests",
+    "latency": "One request",
+    "few-shot": "A batch with a shared few-shot prefix",
+    "long-prompts": "Prompts of 16,000 tokens",
+}
+# An engine's other figures: the label and the format of each.
+_FACTS = {
+    "startup_s": ("Cold start-up, s", ".1f"),
+    "warm_startup_s": ("Warm start-up, s", ".1f"),
+    "kv_cache_tokens": ("Tokens in the KV cache", ","),
+}
+_SCHEMES = {
+    "fp8": "`--quantization fp8`",
+    "fp8-and-cache": "`--quantization fp8 --kv-cache-dtype fp8`",
+    "int4": "`--quantization awq` (int4 in groups of 128)",
+    "nf4": "`--quantization bitsandbytes` (NF4)",
+}
+_PACKAGES = {"jax": "JAX", "vllm": "vLLM", "transformers": "transformers", "torch": "PyTorch"}
+_SLOW_WORKLOADS = "latency", "long-prompts", "small-batch", "small-single"  # shown with a decimal
+
+
+def _read(file: Path) -> Report:
+    report = read(file)
+    if report["scale"] != 1:
+        raise ValueError(f"{file} holds shrunken workloads. Measure again without --scale.")
+    return report
+
+
+def _rate(report: Report, workload: str, engine: str = "atom_jax") -> float:
+    return float(report["engines"][engine]["workloads"][workload]["tokens_per_s"])
+
+
+def _rate_format(workload: str) -> str:
+    return ",.1f" if workload in _SLOW_WORKLOADS else ",.0f"
+
+
+def _speedup(report: Report, workload: str, peer: str) -> float:
+    return _rate(report, workload) / _rate(report, workload, peer)
+
+
+def _method(report: Report) -> str:
+    ours = report["engines"]["atom_jax"]
+    device = "" if ours["device"] == "cpu" else f"{ours['device']} with "
+    versions = [
+        f"{_PACKAGES[package]} {version}"
+        for engine in report["engines"].values()
+        for package, version in engine["versions"].items()
+        if package in _PACKAGES
+    ]
+    hardware = f"{device}{report['cpus']} CPU cores"
+    return f"{hardware}; {ours['dtype']}; {', '.join(versions)}; {readings(report['repeats'])}."
+
+
+def _caption(reports: dict[str, Report]) -> str:
+    """How the labelled reports were measured: once if all alike, and otherwise for each."""
+    methods = {label: _method(report) for label, report in reports.items()}
+    distinct = set(methods.values())
+    if len(distinct) == 1:
+        return paragraph(distinct.pop())
+    return "\n".join(f"- {label}: {method}" for label, method in methods.items())
+
+
+def _beside(ours: float | None, peers: float | None, form: str) -> list[str]:
+    """Three cells: our figure, the peer's, and their ratio. Empty unless both were measured."""
+    if ours is None or peers is None:
+        return ["", "", ""]
+    return [format(ours, form), format(peers, form), f"**{ours / peers:.2f}**"]
+
+
+def beside_vllm(results: Path) -> str:
+    reports = {label: _read(results / f"h100-{name}.json") for name, label in MODELS.items()}
+    header = [""]
+    for label in reports:
+        header += [label, "in vLLM", "Ratio"]
+
+    rows = []
+    workloads = dict.fromkeys(name for report in reports.values() for name in report["workloads"])
+    for workload in workloads:
+        row = [f"`{workload}`, tokens/s"]
+        for report in reports.values():
+            ours, vllm = _rate(report, workload), _rate(report, workload, "vllm")
+            row += _beside(ours, vllm, _rate_format(workload))
+        rows.append(row)
+    for fact, (label, form) in _FACTS.items():
+        row = [label]
+        for report in reports.values():
+            engines = report["engines"]
+            row += _beside(engines["atom_jax"].get(fact), engines["vllm"].get(fact), form)
+        rows.append(row)
+    return blocks(_caption(reports), table(header, rows))
+
+
+def _read_quantised(results: Path, scheme: str) -> Report:
+    return _read(results / "h100-quantised" / f"{scheme}.json")
+
+
+def quantised(results: Path) -> str:
+    baseline = _read_quantised(results, "bfloat16")
+    reports = {scheme: _read_quantised(results, scheme) for scheme in _SCHEMES}
+    weights = read(results / "h100-quantised" / "weights.json")["gb"]
+    rows = []
+    for scheme, report in reports.items():
+        row = [_SCHEMES[scheme]]
+        for workload in ("latency", "offline"):
+            rate = _rate(report, workload)
+            row.append(
+                f"{rate:{_rate_format(workload)}} (**{rate / _rate(baseline, workload):.2f}**)"
+            )
+        row.append(f"{report['engines']['atom_jax']['startup_s']:.0f}")
+        size = weights.get(scheme)
+        row.append(f"{size['allocated']:.2f} ({size['packed']:.2f})" if size else "")
+        rows.append(row)
+    header = ["Options", "`latency`, tokens/s", "`offline`, tokens/s", "Start-up, s", "Weights, GB"]
+    return blocks(_caption({"bfloat16": baseline, **reports}), table(header, rows))
+
+
+def mixture(results: Path) -> str:
+    report = _read(results / "h100-qwen3-30b-a3b.json")
+    ours = report["engines"]["atom_jax"]
+    rows = [
+        [f"`{workload}`, tokens/s", format(_rate(report, workload), _rate_format(workload))]
+        for workload in report["workloads"]
+    ]
+    rows.append(["Cold start-up, s", f"{ours['startup_s']:.0f}"])
+    rows.append(["Tokens in the KV cache", f"{ours['kv_cache_tokens']:,}"])
+    return blocks(paragraph(_method(report)), table(["", "Qwen3-30B-A3B"], rows))
+
+
+def cpu(results: Path) -> str:
+    report = _read(results / "cpu-smollm2.json")
+    engines = [report["engines"]["atom_jax"], report["engines"]["transformers"]]
+    rows = []
+    for workload in report["workloads"]:
+        rates = [f"{engine['workloads'][workload]['tokens_per_s']:.1f}" for engine in engines]
+        speedup = _speedup(report, workload, "transformers")
+        rows.append([f"`{workload}`, tokens/s", *rates, f"**{speedup:.1f}**"])
+    batch_seconds = [engine["workloads"]["small-batch"]["seconds"] for engine in engines]
+    ranges = [f"{min(seconds):.1f} to {max(seconds):.1f}" for seconds in batch_seconds]
+    rows.append(["The readings of `small-batch`, s", *ranges, ""])
+    rows.append(["Start-up, s", *(f"{engine['startup_s']:.0f}" for engine in engines), ""])
+    header = ["", "atom_jax", "transformers", "Ratio"]
+    return blocks(paragraph(_method(report)), table(header, rows))
+
+
+def headline(results: Path) -> str:
+    """The README's table: throughput over vLLM's."""
+    reports = {MODELS[name]: _read(results / f"h100-{name}.json") for name in _HEADLINE_MODELS}
+    rows = [
+        [label, *(f"{_speedup(report, workload, 'vllm'):.2f}x" for report in reports.values())]
+        for workload, label in _HEADLINE_WORKLOADS.items()
+    ]
+    return table(["", *reports], rows)
+
+
+def highlights(results: Path) -> str:
+    """The README's other figures: start-up, quantised models and the CPU."""
+    llama = _read(results / "h100-llama-3.1-8b.json")["engines"]
+    startup = llama["atom_jax"]["startup_s"] / llama["vllm"]["startup_s"]
+    baseline = _read_quantised(results, "bfloat16")
+    int4 = _rate(_read_quantised(results, "int4"), "latency") / _rate(baseline, "latency")
+    fp8 = _rate(_read_quantised(results, "fp8-and-cache"), "offline") / _rate(baseline, "offline")
+    on_cpu = _speedup(_read(results / "cpu-smollm2.json"), "small-batch", "transformers")
+    return paragraph(
+        f"Llama starts in {startup:.0%} of vLLM's time. int4 weights make it {int4:.1f} times as "
+        f"fast for one request, and FP8 weights with an FP8 cache make the batch {fp8:.1f} times "
+        f"as fast. On a CPU, SmolLM2 completes a batch of few-shot prompts {on_cpu:.1f} times as "
+        "fast as transformers does."
+    )

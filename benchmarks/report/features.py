@@ -1,0 +1,95 @@
+"""Tables of what single features cost: streaming, batch jobs, the research tools, the scheduler."""
+
+from pathlib import Path
+
+from benchmarks.report.markdown import blocks, paragraph, readings, table
+from benchmarks.report.results import Report, read, read_text
+
+_PROBES = {
+    "steered": "With a steering vector at the middle layer",
+    "captured": "Capturing that layer's residual stream",
+}
+_SCHEDULER_SETTINGS = {
+    "256 running": "Decoding",
+    "100,000 waiting": "With 100,000 waiting",
+    "pool 10 times larger": "With a KV cache 10 times larger",
+    "texts 10 times longer": "With texts 10 times longer",
+    "with turnover": "With a request ending and a 500-token prompt entering every other step",
+}
+
+
+def streaming(results: Path) -> str:
+    report = read(results / "h100-streaming.json")
+    runs = report["runs"]
+    generate = runs["generate, first come"]["tokens_per_s"]
+    streamed = runs["streamed, first come"]["tokens_per_s"]
+    schema = runs["streamed with a schema, first come"]["tokens_per_s"]
+    reordered = runs["streamed, reordered"]["tokens_per_s"]
+    rows = [
+        ["`LLM.generate`", f"{generate:,.0f}", ""],
+        [
+            "Streamed",
+            f"{streamed:,.0f} ({streamed / generate:.0%} of `generate`)",
+            f"{reordered:,.0f}",
+        ],
+        [
+            "Streamed, with a JSON schema",
+            f"{schema:,.0f} ({schema / streamed:.0%} of streamed)",
+            "",
+        ],
+    ]
+    count = len(runs["streamed, first come"]["seconds"])
+    caption = (
+        f"{report['device']} with {report['cpus']} CPU cores; JAX {report['versions']['jax']}; "
+        f"a tokenizer of {report['tokenizer_words']:,} text tokens; {readings(count)}."
+    )
+    return blocks(paragraph(caption), table(["Output tokens/s", "First come", "Reordered"], rows))
+
+
+def _batch_runs(file: Path) -> dict[int, Report]:
+    """The runs of `benchmarks.batch`, by their number of rows. The file's other keys are notes."""
+    return {int(key): run for key, run in read(file).items() if key.isdigit()}
+
+
+def batch_speed(results: Path) -> str:
+    rows = [
+        [f"{count:,}", f"{run['seconds']['run_batch']:.1f}", f"{run['seconds']['generate']:.1f}"]
+        for count, run in _batch_runs(results / "h100-batch-speed.json").items()
+    ]
+    return table(["Rows", "`run_batch`, s", "`LLM.generate`, s"], rows)
+
+
+def batch_growth(results: Path) -> str:
+    rows = [
+        [f"{count:,}", f"{run['seconds']:,.0f}", f"{run['peak_mb']:,}"]
+        for count, run in _batch_runs(results / "cpu-batch-growth.json").items()
+    ]
+    return table(["Rows", "Seconds", "Peak memory, MB"], rows)
+
+
+def research_tools(results: Path) -> str:
+    report = read(results / "h100-workbench.json")
+    probes, update = report["probes"], report["update"]
+    caption = (
+        f"{report['device']}; {report['dtype']}; JAX {report['versions']['jax']}; "
+        f"{readings(len(probes['plain']['seconds']))}."
+    )
+    rows = [[label, f"{probes[name]['share_of_plain']:.1%}"] for name, label in _PROBES.items()]
+    swaps = (
+        "From calling `update_params` to the first token after a prompt of 128 tokens takes "
+        f"{update['median_ms']:.0f} ms: the median of {len(update['ms'])} swaps, of which the "
+        f"first took {update['ms'][0]:.0f} ms."
+    )
+    header = ["`offline`", "Share of the same engine's plain throughput"]
+    return blocks(paragraph(caption), table(header, rows), paragraph(swaps))
+
+
+def scheduler(results: Path) -> str:
+    """benchmarks/scheduler.py prints lines such as `256 running    0.28 ms`."""
+    milliseconds = {}
+    for line in read_text(results / "cpu-scheduler.txt").splitlines():
+        if line.endswith(" ms"):
+            setting, figure, _unit = line.rsplit(maxsplit=2)
+            milliseconds[setting] = figure
+    rows = [[label, milliseconds[setting]] for setting, label in _SCHEDULER_SETTINGS.items()]
+    return table(["Setting", "ms a step"], rows)

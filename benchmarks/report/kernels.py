@@ -1,0 +1,91 @@
+"""Tables from the JSON of `python -m benchmarks.ablation`."""
+
+from pathlib import Path
+
+from benchmarks.report.markdown import blocks, paragraph, table
+from benchmarks.report.results import Report, read
+
+# The pages show some of the suite's shapes and variants. These are their labels, by their names.
+_ATTENTION_SHAPES = {
+    "decode 256 x 100-1,600": "256 decodes, contexts of 100 to 1,600",
+    "decode 64 x 500-3,500": "64 decodes, 500 to 3,500",
+    "decode 1 x 8,192": "1 decode, 8,192",
+    "decode 1 x 512": "1 decode, 512",
+    "few-shot 256": "256 decodes that share 2,048 tokens",
+    "mixed 128 + 128": "128 decodes and a chunk of 128",
+    "mixed 128 + 896": "128 decodes and a prompt of 896",
+    "prefill 4 x 2,048": "4 prompts of 2,048",
+    "prefill 1 x 8,192": "1 prompt of 8,192",
+    "prefill 1 x 8,192, heads of 64": "The same, with heads of 64",
+    "prefill 12 ragged": "12 prompts of 131 to 1,327",
+}
+_ATTENTION_VARIANTS = {
+    "mosaic": "`mosaic`",
+    "triton": "`triton`",
+    "triton narrow": "`triton`, narrow",
+    "cuDNN": "cuDNN",
+}
+_EXPERT_PAIRS = "8", "128", "2,048", "16,384"
+_EXPERT_MATRICES = {
+    "2,048 to 768": "Gate and up, 2,048 to 768",
+    "768 to 2,048": "Down, 768 to 2,048",
+}
+_DRAW_FILTERS = {
+    "no filter": "No filter",
+    "top-p": "`top_p=0.9`",
+    "top-k 50": "`top_k=50`",
+    "all three, by row": "Top-k below 200, top-p and min-p, different in each row",
+    "top-k 5,000": "`top_k=5000`",
+}
+_WITH_SHARE = "{us:,.1f} ({share_of_ceiling:.0%})"
+
+
+def _cell(report: Report, shape: str, variant: str, form: str) -> str:
+    """A variant's time on a shape. It is empty if the variant does not take that shape."""
+    by_variant = {row["variant"]: row for row in report["ops"] if row["shape"] == shape}
+    if not by_variant:
+        raise KeyError(shape)
+    if variant not in by_variant:
+        return ""
+    row = by_variant[variant]
+    return "Failed" if "failure" in row else form.format_map(row)
+
+
+def _method(report: Report) -> str:
+    return f"{report['card']}; JAX {report['versions']['jax']}."
+
+
+def attention(results: Path) -> str:
+    report = read(results / "h100-attention.json")
+    rows = [
+        [label, *(_cell(report, shape, variant, _WITH_SHARE) for variant in _ATTENTION_VARIANTS)]
+        for shape, label in _ATTENTION_SHAPES.items()
+    ]
+    ceilings = report["ceilings"]
+    caption = (
+        f"{_method(report)} The measured ceilings are {ceilings['bytes_per_s'] / 1e12:.2f} TB/s "
+        f"and {ceilings['flops_per_s'] / 1e12:.0f} TFLOP/s."
+    )
+    header = ["Attention, µs (share of the ceiling)", *_ATTENTION_VARIANTS.values()]
+    return blocks(paragraph(caption), table(header, rows))
+
+
+def experts(results: Path) -> str:
+    report = read(results / "h100-experts.json")
+    rows = []
+    for pairs in _EXPERT_PAIRS:
+        shapes = [f"{pairs} pairs, {matrix}" for matrix in _EXPERT_MATRICES]
+        rows.append([pairs, *(_cell(report, shape, "triton", _WITH_SHARE) for shape in shapes)])
+    header = ["Token-expert pairs; µs (share of the ceiling)", *_EXPERT_MATRICES.values()]
+    return blocks(_method(report), table(header, rows))
+
+
+def draw(results: Path) -> str:
+    report = read(results / "h100-small.json")
+    rows = []
+    for filters, label in _DRAW_FILTERS.items():
+        shape = f"256 x 151,936, {filters}"
+        times = [_cell(report, shape, variant, "{us:,.0f}") for variant in ("triton", "xla")]
+        rows.append([label, *times])
+    header = ["Sampling from 256 x 151,936 logits, µs", "`triton`", "`xla`"]
+    return blocks(_method(report), table(header, rows))

@@ -1,0 +1,28 @@
+"""Each region's name, and the function that writes its Markdown from the folder of results."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks.report import accuracy, bench, features, kernels, predictions
+
+TABLES: dict[str, Callable[[Path], str]] = {
+    "headline": bench.headline,
+    "highlights": bench.highlights,
+    "beside-vllm": bench.beside_vllm,
+    "quantised": bench.quantised,
+    "mixture": bench.mixture,
+    "cpu": bench.cpu,
+    "streaming": features.streaming,
+    "batch-speed": features.batch_speed,
+    "batch-growth": features.batch_growth,
+    "research-tools": features.research_tools,
+    "scheduler": features.scheduler,
+    "attention": kernels.attention,
+    "experts": kernels.experts,
+    "draw": kernels.draw,
+    "parity": accuracy.parity,
+    "score-gap": accuracy.score_gap,
+    "perplexity": accuracy.perplexity,
+    "simulation": predictions.simulation,
+    "planner": predictions.planner,
+}

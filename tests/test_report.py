@@ -1,0 +1,107 @@
+"""The script that writes the docs' tables from the benchmarks' results."""
+
+import json
+import shutil
+
+import pytest
+
+from benchmarks.report.__main__ import ROOT, main
+from benchmarks.report.tables import TABLES
+
+HEADLINE = "Before.\n\n<!-- report: headline -->\nold figures\n<!-- /report -->\n\nAfter.\n"
+
+
+@pytest.fixture
+def root(tmp_path):
+    """A checkout with the real results, and a README whose table is stale."""
+    results = "benchmarks/results"
+    shutil.copytree(ROOT / results, tmp_path / results, ignore=shutil.ignore_patterns("*.png"))
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "README.md").write_text(HEADLINE)
+    return tmp_path
+
+
+def write_rates(root, model, scale=1.0, **engines):
+    """The part of `atom-jax bench`'s JSON that the headline reads."""
+    names = "offline", "latency", "few-shot", "long-prompts"
+    report = {"scale": scale, "engines": {}}
+    for engine, rates in engines.items():
+        workloads = {name: {"tokens_per_s": rate} for name, rate in zip(names, rates, strict=True)}
+        report["engines"][engine] = {"workloads": workloads}
+    (root / f"benchmarks/results/h100-{model}.json").write_text(json.dumps(report))
+
+
+def test_the_pages_say_what_the_results_say():
+    assert main(["--check"]) == 0
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_each_table_can_be_written_from_the_results(name):
+    text = TABLES[name](ROOT / "benchmarks/results")
+    widths = {line.count("|") for line in text.splitlines() if line.startswith("|")}
+    assert len(widths) == (0 if name == "highlights" else 1)
+
+
+def test_new_results_replace_the_region_and_nothing_else(root, capsys):
+    write_rates(root, "qwen3-0.6b", atom_jax=[300, 50, 200, 99], vllm=[200, 20, 300, 100])
+    write_rates(root, "llama-3.1-8b", atom_jax=[10, 7, 90, 1], vllm=[8, 7, 9, 4])
+    assert main(["--check"], root) == 1
+    assert "README.md is stale" in capsys.readouterr().err
+    assert (root / "README.md").read_text() == HEADLINE
+
+    assert main([], root) == 0
+    by_hand = """
+| | Qwen3-0.6B | Llama-3.1-8B |
+|---|---:|---:|
+| A batch of 256 requests | 1.50x | 1.25x |
+| One request | 2.50x | 1.00x |
+| A batch with a shared few-shot prefix | 0.67x | 10.00x |
+| Prompts of 16,000 tokens | 0.99x | 0.25x |
+"""
+    assert (root / "README.md").read_text() == HEADLINE.replace("old figures", by_hand)
+    assert main(["--check"], root) == 0
+
+
+def test_a_kernel_that_failed_shows_no_time(root):
+    file = root / "benchmarks/results/h100-experts.json"
+    report = json.loads(file.read_text())
+    shape = "8 pairs, 2,048 to 768"
+    report["ops"] = [row for row in report["ops"] if row["shape"] != shape]
+    report["ops"].append({"op": "experts", "shape": shape, "variant": "triton", "failure": "wrong"})
+    file.write_text(json.dumps(report))
+    assert "| 8 | Failed |" in TABLES["experts"](file.parent)
+
+
+@pytest.mark.parametrize(
+    ("page", "message"),
+    [
+        ("<!-- report: cpu -->\nProse that must not be lost.\n" + HEADLINE, "cpu has no end"),
+        (HEADLINE.replace("report: headline", "report:headline"), "has no start"),
+        (HEADLINE.replace("headline", "headlines"), "there is no table headlines"),
+    ],
+)
+def test_a_wrong_marker_is_named_and_no_page_is_written(root, capsys, page, message):
+    (root / "docs/page.md").write_text(page)
+    assert main([], root) == 2
+    error = capsys.readouterr().err
+    assert "page.md" in error
+    assert message in error
+    assert (root / "docs/page.md").read_text() == page
+    assert (root / "README.md").read_text() == HEADLINE
+
+
+def test_results_that_cannot_fill_a_table_are_refused(root, capsys):
+    file, rates = root / "benchmarks/results/h100-qwen3-0.6b.json", [1, 1, 1, 1]
+
+    def refusal():
+        assert main([], root) == 2
+        return capsys.readouterr().err
+
+    write_rates(root, "qwen3-0.6b", atom_jax=rates)
+    assert "lack 'vllm'" in refusal()
+    write_rates(root, "qwen3-0.6b", scale=0.1, atom_jax=rates, vllm=rates)
+    assert "without --scale" in refusal()
+    file.write_text("")
+    assert f"{file} is not JSON" in refusal()
+    file.unlink()
+    assert f"{file} is missing" in refusal()
