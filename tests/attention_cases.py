@@ -61,7 +61,7 @@ class Case:
         tokens = len(query_lens) if decode_only else query_lens.sum() + self.padding[1]
         counts = -(-context_lens // self.page_size)
         page_starts = np.cumsum(counts) - counts
-        page_ids = rng.permutation(counts.sum() + 2)
+        page_ids = 1 + rng.permutation(counts.sum() + 2)  # page 0 stays full of NaN
 
         stored = FP8 if self.fp8 else jnp.dtype(self.dtype)
 
@@ -70,7 +70,7 @@ class Case:
 
         shape = tokens, self.kv_heads, self.group, self.head_dim
         queries = 2 * draw(*shape, dtype=jnp.dtype(self.dtype))  # peaked attention
-        shape = pages_shape(len(page_ids), self.kv_heads, self.page_size, self.head_dim)
+        shape = pages_shape(1 + len(page_ids), self.kv_heads, self.page_size, self.head_dim)
         pages, expected, row = np.full(shape, np.nan), np.zeros(queries.shape), 0
         shared = np.zeros(len(query_lens), int)
         shared[1 : 1 + len(self.shared_pages)] = self.shared_pages
@@ -85,6 +85,9 @@ class Case:
             pages[page_ids[start + at // self.page_size], :, :, at % self.page_size] = kv
             expected[row : row + count] = self.dense(queries[row : row + count], kv)
             row += count
+        for start, (count, length) in zip(page_starts, self.sequences, strict=False):
+            behind_window = max(length - count + 1 - (self.window or length), 0)
+            page_ids[start : start + behind_window // self.page_size] = 0  # they have been freed
         columns = query_lens, context_lens, page_starts, page_ids
         hint = jnp.asarray(shared * self.page_size, jnp.int32) if shared.any() else None
         batch = RaggedBatch(*(jnp.asarray(x, jnp.int32) for x in columns), decode_only, hint)
@@ -153,11 +156,23 @@ CASES = {
         DECODES[2:], kv_heads=2, group=19, head_dim=96, fp8=True, alibi=True
     ),
     "group71-alibi": Case(((1, 300), (1, 70)), group=71, alibi=True, shared_pages=(4,)),
+    # The first sequence has freed shared pages that the others still need.
+    "window-shared": Case(((1, 400), (1, 165), (30, 200)), window=100, shared_pages=(10, 10)),
+    "window-within-a-page": Case(((1, 53), (3, 120), (70, 245)), window=3, page_size=32),
+    "soft-cap-head256-window": Case(SHORT, head_dim=256, window=70, soft_cap=3.0),
+    "soft-cap-fp8-head96": Case(SHORT, group=1, head_dim=96, fp8=True, soft_cap=3.0, poisoned=0),
+    "sinks-shared": Case(
+        ((1, 161), (1, 200), (70, 260)), kv_heads=2, shared_pages=(10, 10), with_sinks=True
+    ),
+    "every-feature-group19": Case(
+        ((1, 300), (9, 150)), group=19, window=40, alibi=True, soft_cap=30.0, with_sinks=True
+    ),
 }
 
 # Too slow for the interpreter. Between them they fill a card, with and without split contexts.
 _RAGGED = tuple((1, length) for length in range(5, 1400, 23))
 _PROMPTS = (700, 700), (1, 5), (1301, 1400), (90, 2000)
+_WINDOWED = (1, 5003), (1, 700), (600, 4850), (90, 90)
 LARGE_CASES = {
     "many-decodes": Case(_RAGGED, kv_heads=8, group=4, head_dim=128),
     "one-long-decode": Case(((1, 9001),), kv_heads=4, group=7, head_dim=128),
@@ -175,4 +190,13 @@ LARGE_CASES = {
     "many-prefills-head256": Case(_PROMPTS, kv_heads=4, head_dim=256),
     "many-prefills-head80-alibi": Case(_PROMPTS, kv_heads=8, head_dim=80, alibi=True),
     "long-prefill-group71": Case((*_RAGGED[:9], (600, 700)), group=71),
+    "gemma2": Case(_WINDOWED, kv_heads=4, head_dim=256, window=4096, soft_cap=50.0),
+    "gemma2-fp8": Case(_WINDOWED, kv_heads=2, head_dim=256, window=1024, soft_cap=5.0, fp8=True),
+    "gemma2-head128-shared": Case(
+        _PROMPTS[2:], kv_heads=4, head_dim=128, soft_cap=5.0, shared_pages=(6,)
+    ),
+    "gemma3": Case(_WINDOWED, group=4, head_dim=256, window=512),
+    "phi3": Case(_WINDOWED, kv_heads=4, group=1, head_dim=96, window=2047),
+    "gpt-oss": Case(_WINDOWED, kv_heads=2, group=8, window=128, with_sinks=True),
+    "gpt-oss-fp8": Case(_PROMPTS, group=8, with_sinks=True, fp8=True),
 }

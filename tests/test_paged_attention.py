@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import importlib
+import types
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +23,7 @@ from atom_jax.kernels.paged_attention import (
     write_pages,
 )
 from atom_jax.kernels.paged_attention.layout import FP8, as_computed, is_narrow, pages_dtype
-from atom_jax.kernels.paged_attention.visits import Block
+from atom_jax.kernels.paged_attention.work_items import QueryBlock
 
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 PREFILLS = [name for name, case in CASES.items() if max(case.sequences)[0] > 1]
@@ -37,6 +39,33 @@ def test_xla_takes_any_shape():
     every_feature = {"alibi": True, "soft_cap": 3.0, "with_sinks": True}
     case = Case(((1, 9), (40, 90)), head_dim=24, page_size=5, fp8=True, **every_feature)
     case.check(paged_attention, backend="xla")
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
+def test_soft_caps_and_sinks_are_those_of_transformers(family):
+    import torch
+
+    modeling = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    capped = family == "gemma2"
+    features = {"soft_cap": 3.0} if capped else {"with_sinks": True}
+    case = Case(((16, 16),), kv_heads=2, group=3, dtype="float32", padding=(0, 0), **features)
+    (queries, pages, batch), _ = case.build()
+    keys, values = torch.tensor(np.array(pages[batch.page_ids[:1]])).unbind(2)
+    layer = types.SimpleNamespace(
+        num_key_value_groups=3, training=False, sinks=torch.tensor(case.sinks.ravel())
+    )
+    expected, _ = modeling.eager_attention_forward(
+        layer,
+        torch.tensor(np.array(queries)).reshape(1, 16, 6, 64).transpose(1, 2),
+        keys,
+        values,
+        torch.full((1, 1, 16, 16), -torch.inf).triu(1),
+        scaling=case.scale,
+        **({"softcap": case.soft_cap} if capped else {}),
+    )
+    actual = case.jitted(paged_attention)(queries, pages, batch)
+    np.testing.assert_allclose(actual.reshape(1, 16, 6, 64), expected.numpy(), atol=1e-5)
 
 
 def test_a_users_backend_gets_only_the_features_in_use_and_is_refused_the_rest():
@@ -127,6 +156,8 @@ def test_mosaic_in_the_interpreter(name, prefill_above, monkeypatch, interpreted
         "fp8-head256-window",
         "head80-alibi",
         "group71-alibi",
+        "soft-cap-head256-window",
+        "every-feature-group19",
     ],
 )
 def test_mosaic_lowers_for_cuda(name):
@@ -137,7 +168,9 @@ def test_mosaic_lowers_for_cuda(name):
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
-@pytest.mark.parametrize("name", ["fp8-head96-group19", "fp8-head256-window"])
+@pytest.mark.parametrize(
+    "name", ["fp8-head96-group19", "fp8-head256-window", "every-feature-group19"]
+)
 def test_triton_lowers_for_cuda(name, real_triton, fresh_traces):
     """With the kernel that writes the pages. The interpreter accepts casts that Triton does not."""
     from atom_jax.kernels.paged_attention import triton
@@ -157,9 +190,9 @@ def test_triton_lowers_for_cuda(name, real_triton, fresh_traces):
 
 
 def test_a_large_group_takes_few_blocks():
-    assert Block.fit(64, 71, tokens_in=8) == Block(64, heads=40, tokens=1)
-    assert Block.fit(64, 71, tokens_in=1) == Block(64, heads=36, tokens=1)
-    assert Block.fit(64, 19, tokens_in=8) == Block(64, heads=7, tokens=8)
+    assert QueryBlock.fit(64, 71, token_multiple=8) == QueryBlock(64, heads=40, tokens=1)
+    assert QueryBlock.fit(64, 71, token_multiple=1) == QueryBlock(64, heads=36, tokens=1)
+    assert QueryBlock.fit(64, 19, token_multiple=8) == QueryBlock(64, heads=7, tokens=8)
     decodes = np.ones(32, int), np.full(32, 500)
     assert is_narrow(*decodes, shared_tokens=0, group=16)
     assert not is_narrow(*decodes, shared_tokens=0, group=71)

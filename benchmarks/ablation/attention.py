@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from atom_jax.kernels.paged_attention import Problem, RaggedBatch, pages_shape
+from atom_jax.kernels.paged_attention import AttentionVariant, Problem, RaggedBatch, pages_shape
 from atom_jax.kernels.paged_attention.layout import WIDE_HEAD
 from benchmarks.ablation.case import CACHE_BYTES, Case, Run
 from benchmarks.ablation.timing import on_gpu, random_array
@@ -37,6 +37,8 @@ def _cudnn_dense(queries: Any, kv: Any, batch: None, *, scale: float, window: No
 
 @dataclasses.dataclass
 class Attention(Case):
+    """A batch to time paged attention on, such as `Attention("8 decodes", [(1, 1000)] * 8)`."""
+
     name: str
     sequences: list[tuple[int, int]]  # (queries, context)
     group: int = 4
@@ -46,6 +48,8 @@ class Attention(Case):
     hinted: bool = True  # whether the op is told so
     fp8: bool = False
     alibi: bool = False
+    soft_cap: float | None = None
+    sinks: bool = False
     op = "attention"
     calls = 16
 
@@ -57,8 +61,22 @@ class Attention(Case):
         pairs = (self.queries * (self.contexts - (self.queries - 1) / 2)).sum()
         self.flops = float(4 * pairs * self.kv_heads * self.group * self.head_dim)
 
+    @property
+    def variant(self) -> AttentionVariant:
+        def per_head(first: float, last: float) -> Any:
+            spread = np.geomspace(first, last, self.kv_heads * self.group, dtype=np.float32)
+            return spread.reshape(self.kv_heads, self.group)
+
+        return AttentionVariant(
+            scale=self.head_dim**-0.5,
+            soft_cap=self.soft_cap,
+            slopes=per_head(0.8, 2**-8) if self.alibi else None,
+            sinks=per_head(10, 1) if self.sinks else None,
+        )
+
     def problem(self) -> Problem:
-        return Problem(jax.devices()[0], jnp.bfloat16, self.head_dim, PAGE, fp8=self.fp8)
+        device, features = jax.devices()[0], self.variant.features
+        return Problem(device, jnp.bfloat16, self.head_dim, PAGE, fp8=self.fp8, features=features)
 
     def inputs(self) -> tuple[Any, ...]:
         counts, common = -(-self.contexts // PAGE), self.shared // PAGE
@@ -79,9 +97,7 @@ class Attention(Case):
 
     def program(self, run: Run, calls: int, *inputs: Any) -> list[Any]:
         queries, pages, batch = inputs
-        slopes = np.geomspace(0.8, 2**-8, self.kv_heads * self.group).reshape(self.kv_heads, -1)
-        alibi = {"slopes": slopes.astype(np.float32)} if self.alibi else {}
-        attend = jax.jit(functools.partial(run, scale=self.head_dim**-0.5, window=None, **alibi))
+        attend = jax.jit(functools.partial(run, **self.variant.keywords()))
         return [attend(queries[i], pages[i % len(pages)], batch) for i in range(calls)]
 
     def tile_settings(self, backend: str) -> dict[str, dict[str, Any]]:
@@ -116,7 +132,7 @@ class Attention(Case):
             shape = len(table), -1, self.kv_heads, self.head_dim
             return queries, [[x[table.ravel()].reshape(shape) for x in kv] for kv in halves], None
 
-        if self.fp8 or self.alibi:
+        if self.fp8 or self.variant.features:
             return {}
         if on_gpu() and self.queries.max() == 1:
             return {"cuDNN": (_cudnn_paged, paged)}
@@ -142,6 +158,9 @@ def cases(small: bool) -> list[Case]:
         "heads of 256": {"group": 2, "head_dim": 256},
         "group of 71": {"group": 71, "kv_heads": 1, "head_dim": 64},
         "ALiBi": {"group": 1, "kv_heads": 32, "head_dim": 64, "alibi": True},
+        "soft cap": {"soft_cap": 50.0},
+        "heads of 256, soft cap": {"group": 2, "head_dim": 256, "soft_cap": 50.0},
+        "sinks": {"sinks": True},
     }
     return [
         Attention("decode 256 x 100-1,600", _decodes(256, 100, 1600), group=2),

@@ -53,7 +53,7 @@ class Case(abc.ABC):
         """Every backend that can run here, registered ones too."""
         found: dict[str, Run] = {}
         for name, backend in OPS[self.op].backends.items():
-            if backend.obstacle(self.problem()) is None:
+            if OPS[self.op].obstacle(backend, self.problem()) is None:
                 found[name] = backend.run
                 for label, options in self.tile_settings(name).items() if tiles else ():
                     found[f"{name} {label}"] = functools.partial(backend.run, **options)

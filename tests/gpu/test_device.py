@@ -11,13 +11,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import tiny
+from attention_cases import Case
 from scipy.special import log_softmax
 
 import atom_jax
 from atom_jax.kernels import OPS
+from atom_jax.kernels.paged_attention import paged_attention, pages_shape, write_pages
 
 pytestmark = pytest.mark.gpu
 
@@ -69,6 +73,34 @@ def test_the_last_page_of_an_array_of_over_2_to_the_31_elements(backend):
     (last,) = tiny.run(llm, prompt, max_tokens=4, logprobs=5)
     assert last.outputs == first.outputs
     assert np.asarray(stage.pool.layers[0][-1:]).any()
+
+
+@pytest.mark.parametrize("backend", ["mosaic", "triton"])
+def test_scores_far_past_a_soft_cap_and_sinks_of_any_size(backend):
+    """A card's tanh and exponential are approximate, and the interpreter's are not."""
+    case = Case(((1, 900), (600, 700)), group=4, head_dim=256, window=512, soft_cap=50.0)
+    (queries, pages, batch), _ = case.build()
+    sinks = jnp.array([[-jnp.inf, 0, 48, 1e4]], jnp.bfloat16)
+    actual, expected = (
+        np.float64(
+            case.jitted(paged_attention, sinks=sinks, backend=name)(16 * queries, pages, batch)
+        )
+        for name in (backend, "xla")
+    )
+    assert np.linalg.norm(actual - expected) < 0.01 * np.linalg.norm(expected)
+    assert not actual[:, :, -1].any()  # that sink takes all the weight
+
+
+@pytest.mark.parametrize("kv_heads", [1, 8])
+def test_xla_reads_and_writes_the_pool_in_place(kv_heads):
+    def layer(queries, keys_values, pages, batch):
+        pages = write_pages(pages, keys_values, batch.locate(len(queries), 16)[1])
+        return paged_attention(queries, pages, batch, scale=1.0, backend="xla"), pages
+
+    (queries, _, batch), _ = Case(((1, 70), (20, 150)), kv_heads=kv_heads).build()
+    pages = jax.ShapeDtypeStruct(pages_shape(2**14, kv_heads, 16, 64), jnp.bfloat16)
+    lowered = jax.jit(layer, donate_argnames="pages").lower(queries, queries, pages, batch)
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < pages.size / 10
 
 
 def test_the_kernels_give_the_same_under_shard_map():

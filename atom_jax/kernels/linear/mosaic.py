@@ -48,8 +48,8 @@ class Tiles(NamedTuple):
 def _best_splits(tiles: int, chunks: int) -> int:
     def cost(splits: int) -> int:
         """In chunks. Starting and ending a tile takes about three, and so does the sum."""
-        laps = pl.cdiv(tiles * splits, multiprocessors())
-        return laps * (chunks // splits + 3 + (splits > 1)) + 3 * (splits > 1)
+        waves = pl.cdiv(tiles * splits, multiprocessors())
+        return waves * (chunks // splits + 3 + (splits > 1)) + 3 * (splits > 1)
 
     return min((n for n in range(1, 9) if chunks % n == 0), key=cost)
 
@@ -79,28 +79,28 @@ def _matmul(
     def matmul(x: Ref, codes: Ref, scales: Ref, zeros: Ref, out: Ref, *buffers: Ref) -> None:
         xs, staged, results, ready, used = buffers
         worker, warpgroup = lax.axis_index("worker"), lax.axis_index("warpgroup")
-        laps = div(items + workers - 1 - worker, workers)
+        waves = div(items + workers - 1 - worker, workers)
 
-        def place(lap: Scalar) -> tuple[pl.Slice, Scalar, Scalar]:
+        def place(wave: Scalar) -> tuple[pl.Slice, Scalar, Scalar]:
             """A tile's rows, first output and split. Neighbours read the same weights."""
-            item = lap * workers + worker
+            item = wave * workers + worker
             rows, rest = pl.ds(rem(item, across) * height, height), div(item, across)
             return rows, div(rest, splits) * _WIDTH, rem(rest, splits)
 
-        def fetch_tile(lap: Scalar) -> None:
-            rows, first, split = place(lap)
+        def fetch_tile(wave: Scalar) -> None:
+            rows, first, split = place(wave)
 
             @pl.loop(0, steps)
             def _(step: Scalar) -> None:
-                stage, at = rem(lap * steps + step, stages), split * steps + step
+                stage, at = rem(wave * steps + step, stages), split * steps + step
                 plgpu.barrier_wait(used.at[stage])
                 source = codes.at[pl.ds(first, _WIDTH), pl.ds(at * words, words)]
                 plgpu.copy_gmem_to_smem(source, staged.at[stage], ready.at[stage])
                 source = x.at[rows, pl.ds(at * CHUNK, CHUNK)]
                 plgpu.copy_gmem_to_smem(source, xs.at[stage], ready.at[stage])
 
-        def multiply_tile(lap: Scalar, *totals: Ref) -> None:
-            rows, first, split = place(lap)
+        def multiply_tile(wave: Scalar, *totals: Ref) -> None:
+            rows, first, split = place(wave)
             strips = [(warpgroup * _STRIPS + strip) * ROWS for strip in range(_STRIPS)]
 
             def scaling(strip: Scalar, step: Scalar) -> list[Array]:
@@ -110,10 +110,10 @@ def _matmul(
 
             def release(step: Scalar) -> None:
                 plgpu.commit_smem()  # orders our reads before the next fetch's writes
-                plgpu.barrier_arrive(used.at[rem(lap * steps + step, stages)])
+                plgpu.barrier_arrive(used.at[rem(wave * steps + step, stages)])
 
             def multiply(step: Scalar, scalings: list[list[Array]]) -> list[list[Array]]:
-                stage, upcoming = rem(lap * steps + step, stages), []
+                stage, upcoming = rem(wave * steps + step, stages), []
                 plgpu.barrier_wait(ready.at[stage])
                 for strip, total, ours in zip(strips, totals, scalings, strict=True):
                     values = strip_values(staged.at[stage, pl.ds(strip, ROWS)], dtype, *ours)
@@ -141,15 +141,15 @@ def _matmul(
                 plgpu.barrier_arrive(used.at[stage])
             totals = [plgpu.ACC((ROWS, height), jnp.float32)] * _STRIPS
 
-            @pl.loop(0, laps)
-            def _(lap: Scalar) -> None:
-                pl.run_scoped(functools.partial(multiply_tile, lap), *totals)
+            @pl.loop(0, waves)
+            def _(wave: Scalar) -> None:
+                pl.run_scoped(functools.partial(multiply_tile, wave), *totals)
 
             plgpu.wait_smem_to_gmem(0)
 
         def fetch() -> None:
             plgpu.set_max_registers(40, action="decrease")
-            pl.loop(0, laps)(fetch_tile)
+            pl.loop(0, waves)(fetch_tile)
             for stage in range(stages):
                 plgpu.barrier_wait(used.at[stage])
 

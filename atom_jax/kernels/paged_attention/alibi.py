@@ -8,10 +8,10 @@ Slopes = Float[Array, "kv_heads group"]
 
 
 def alibi_bias(slopes: Float[Array, "*#shape"], keys: Int[Array, "*#shape"]) -> Array:
-    """For keys at these positions, before the scale. Falcon was trained with it in bfloat16."""
+    """ALiBi's bias for keys at these positions, rounded to bfloat16 as in Falcon's training."""
 
     def rounded(x: Array) -> Array:
-        """By way of the bits: XLA may drop a pair of casts, and Pallas has no reduce_precision."""
+        # By way of the bits: XLA may drop a pair of casts, and Pallas has no reduce_precision.
         bits = lax.bitcast_convert_type(x.astype(jnp.float32).astype(jnp.bfloat16), jnp.uint16)
         return lax.bitcast_convert_type(bits.astype(jnp.uint32) << 16, jnp.float32)
 

@@ -1,4 +1,9 @@
-"""Merging the workers' partial results for each block, by their log-sum-exp."""
+"""Merging the workers' partial results for each query block, by their log-sum-exp (LSE).
+
+The GPU kernels keep scores in base 2, since the card's exponential is `exp2`.
+"""
+
+import math
 
 import jax
 import jax.numpy as jnp
@@ -9,29 +14,42 @@ from jaxtyping import Array, Float, Int
 
 from atom_jax.kernels.paged_attention.columns import columns, within
 from atom_jax.kernels.paged_attention.layout import Queries
-from atom_jax.kernels.paged_attention.visits import Block
+from atom_jax.kernels.paged_attention.variant import PerHead
+from atom_jax.kernels.paged_attention.work_items import BlockColumn, QueryBlock
 from atom_jax.kernels.triton_call import Ref, load, own_rows, triton_call
 
-NOTHING = -1e30  # the peak of a row that has seen nothing; finite, so that it makes no NaN
+LOG2_E = math.log2(math.e)
+EMPTY_MAX = -1e30  # the maximum of a row that has seen no key; finite, so that it makes no NaN
 _LOADED_AT_ONCE = 64  # rows times slots
+
+_State = tuple[Array, Array, Array]  # the online softmax's accumulator, row maximum and row sum
+
+
+def sink_score(sinks: Float[Array, "*heads"]) -> Float[Array, "*heads"]:
+    """Sinks as base-2 scores. A softmax starts with one, as a key whose value is zero."""
+    return jnp.maximum(sinks.astype(jnp.float32) * LOG2_E, EMPTY_MAX)
 
 
 def partial_types(
-    slots: int, head_sets: int, block: Block, head_dim: int, dtype: jnp.dtype
+    slots: int, head_sets: int, block: QueryBlock, head_dim: int, dtype: jnp.dtype
 ) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
-    """What workers write: normalised results, and the base-2 logarithms of their weights."""
+    """The types of what workers write: normalised partial results, and their base-2 LSEs."""
     rows = slots, head_sets, block.rows
     return jax.ShapeDtypeStruct((*rows, head_dim), dtype), jax.ShapeDtypeStruct(rows, jnp.float32)
 
 
 def merge(
     partial: Float[Array, "slots head_sets rows width"],
-    log_weights: Float[Array, "slots head_sets rows"],
+    lse: Float[Array, "slots head_sets rows"],
     blocks: Int[Array, "blocks 4"],
-    block: Block,
+    block: QueryBlock,
     shape: tuple[int, ...],
+    sinks: PerHead | None,
 ) -> Queries:
-    """The result has the queries' `shape`. The partial results may be wider than a head."""
+    """Combine the partial results, which may be wider than a head, into an array of `shape`.
+
+    Sinks are counted here, so that each counts once however many workers share its row.
+    """
     (tokens, *_, head_dim), head_sets = shape, partial.shape[1]
     # Only a batch of less than one block has rows to leave out.
     live_tokens = min(tokens, block.tokens)
@@ -40,39 +58,43 @@ def merge(
     slots = min(max(pl.next_power_of_2(len(partial) // len(blocks)), 4), _LOADED_AT_ONCE)
     at_once = _LOADED_AT_ONCE // slots
 
-    def body(partial: Ref, log_weights: Ref, blocks: Ref, out: Ref) -> None:
+    def kernel(partial: Ref, lse: Ref, blocks: Ref, sinks: Ref | None, out: Ref) -> None:
         index, head_set = pl.program_id(0), pl.program_id(2)
         flat = own_rows(at_once, axis=1)
         head, token = lax.div(flat, live_tokens), lax.rem(flat, live_tokens)
         row = jnp.minimum(head * block.tokens + token, block.rows - 1)
-        first, end = blocks[index, 2] + index, blocks[index, 3] + index
+        first_slot = blocks[index, BlockColumn.FIRST_WORKER] + index
+        end_slot = blocks[index, BlockColumn.END_WORKER] + index
         dims = columns(head_dim)
 
-        def gather(step: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            total, peak, weight = state
-            slot = (first + step * slots + jnp.arange(slots))[:, None]
-            logs = plt.load(
-                log_weights.at[slot, head_set, row[None]], mask=slot < end, other=-jnp.inf
-            )
+        def add_slots(step: Array, state: _State) -> _State:
+            acc, row_max, row_sum = state
+            slot = (first_slot + step * slots + jnp.arange(slots))[:, None]
+            logs = plt.load(lse.at[slot, head_set, row[None]], mask=slot < end_slot, other=-jnp.inf)
             at = slot[..., None], head_set, row[None, :, None], dims[None]
-            values = load(partial.at[at], within(head_dim, slot[..., None] < end))
-            new_peak = jnp.maximum(peak, logs.max(0))
-            shrink, shares = jnp.exp2(peak - new_peak), jnp.exp2(logs - new_peak)
-            total = total * shrink[:, None] + (values * shares[..., None]).sum(0)
-            return total, new_peak, weight * shrink + shares.sum(0)
+            values = load(partial.at[at], within(head_dim, slot[..., None] < end_slot))
+            new_max = jnp.maximum(row_max, logs.max(0))
+            rescale, weights = jnp.exp2(row_max - new_max), jnp.exp2(logs - new_max)
+            acc = acc * rescale[:, None] + (values * weights[..., None]).sum(0)
+            return acc, new_max, row_sum * rescale + weights.sum(0)
 
         zeros = jnp.zeros(at_once, jnp.float32)
-        start = jnp.zeros((at_once, dims.size), jnp.float32), zeros + NOTHING, zeros
-        steps = lax.div(end - first + slots - 1, slots)
-        total, _, weight = lax.fori_loop(0, steps, gather, start)
+        acc = jnp.zeros((at_once, dims.size), jnp.float32)
+        if sinks is None:
+            state = acc, zeros + EMPTY_MAX, zeros
+        else:
+            state = acc, sink_score(sinks[head_set, jnp.minimum(head, block.heads - 1)]), zeros + 1
+        steps = lax.div(end_slot - first_slot + slots - 1, slots)
+        acc, _, row_sum = lax.fori_loop(0, steps, add_slots, state)
         token += index * block.tokens
         plt.store(
             out.at[token[:, None], head_set, head[:, None], dims],
-            (total / jnp.maximum(weight, 1e-30)[:, None]).astype(out.dtype),
+            (acc / jnp.maximum(row_sum, 1e-30)[:, None]).astype(out.dtype),
             mask=within(head_dim, ((token < tokens) & (head < block.heads))[:, None]),
         )
 
     out_type = jax.ShapeDtypeStruct((tokens, head_sets, block.heads, head_dim), partial.dtype)
     grid = len(blocks), pl.cdiv(live_rows, at_once), head_sets
-    merged = triton_call(body, out_type, name="merge", grid=grid)(partial, log_weights, blocks)
+    sinks = None if sinks is None else block.by_head_set(sinks)
+    merged = triton_call(kernel, out_type, name="merge", grid=grid)(partial, lse, blocks, sinks)
     return merged.reshape(shape)

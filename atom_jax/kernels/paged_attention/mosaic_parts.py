@@ -12,101 +12,130 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from atom_jax.kernels.mosaic_call import ROWS, WGMMA, Ref, Scalar, along_rows, div, iota, rem
-from atom_jax.kernels.paged_attention.layout import WIDE_HEAD
-from atom_jax.kernels.paged_attention.merge import NOTHING
+from atom_jax.kernels.paged_attention.layout import WIDE_HEAD, Pages
+from atom_jax.kernels.paged_attention.merge import EMPTY_MAX, LOG2_E
+
+# Where each subpage of a tile lies: its page, and its index in that page.
+TileAddress = list[tuple[Scalar, Scalar]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiles:
     """Settings that change the kernels' speed but not their result."""
 
-    context: int = 64  # tokens that the streaming kernel fetches and multiplies at a time
+    context: int = 64  # tokens that the stream kernel fetches and multiplies at a time
     stages: int = 2  # its tiles in flight
     workers_per_multiprocessor: int | None = None  # by default 2, if shared memory allows
     prefill_above: int = 512  # larger steps give their prompts to the prefill kernel
     prefill_context: int | None = None  # by default 128, if shared memory allows
     prefill_stages: int = 2
-    prefill_warpgroups: int | None = None  # that attend; by default 3, if their registers allow
+    prefill_warpgroups: int | None = None  # consumers; by default 3, if their registers allow
 
 
-def in_pieces(pages: Array, tile: int) -> Float[Array, "pages kv_heads 2 pieces piece head_dim"]:
-    """View pages in pieces that divide a tile; one copy fetches one piece."""
+def as_subpages(
+    pages: Pages, tile: int
+) -> Float[Array, "pages kv_heads 2 subpages subpage_size head_dim"]:
+    """View pages in subpages whose size divides a tile. One TMA copy fetches one subpage."""
     *leading, page_size, head_dim = pages.shape
     return pages.reshape(*leading, -1, math.gcd(page_size, tile), head_dim)
 
 
-class Context(NamedTuple):
-    """One KV head of one sequence."""
+class PagedHead(NamedTuple):
+    """The keys and values of one KV head of one sequence, in global memory."""
 
-    pieces: Ref
+    subpages: Ref
     page_ids: Ref
     page_start: Scalar
-    head: Scalar
+    kv_head: Scalar
     length: Scalar
 
-    def find(self, index: Scalar, tile: int) -> list[tuple[Scalar, Scalar]]:
-        """The page and piece of each part of a tile. Past the end the last one is repeated,
-        because a barrier expects a whole tile."""
-        *_, page_pieces, piece, _ = self.pieces.shape
-        last = div(self.length - 1, piece)
-        wanted = [lax.min(index * (tile // piece) + i, last) for i in range(tile // piece)]
+    def find(self, index: Scalar, tile: int) -> TileAddress:
+        """Look tile `index` up in the page table.
+
+        Past the end the last subpage is repeated, because a barrier expects a whole tile.
+        """
+        *_, per_page, size, _ = self.subpages.shape
+        last = div(self.length - 1, size)
+        wanted = [lax.min(index * (tile // size) + i, last) for i in range(tile // size)]
         return [
-            (self.page_ids[self.page_start + div(at, page_pieces)], rem(at, page_pieces))
-            for at in wanted
+            (self.page_ids[self.page_start + div(at, per_page)], rem(at, per_page)) for at in wanted
         ]
 
-    def fetch(self, found: list[tuple[Scalar, Scalar]], half: int, target: Ref, ready: Ref) -> None:
-        """Start copying keys (`half` 0) or values (1). Each piece signals `ready` once."""
-        piece = self.pieces.shape[-2]
-        for i, (page, at) in enumerate(found):
-            source = self.pieces.at[page, self.head, half, at]
-            plgpu.copy_gmem_to_smem(source, target.at[pl.ds(i * piece, piece)], ready)
+    def fetch(self, address: TileAddress, half: int, target: Ref, ready: Ref) -> None:
+        """Start copying keys (`half` 0) or values (1). Each subpage signals `ready` once."""
+        size = self.subpages.shape[-2]
+        for i, (page, subpage) in enumerate(address):
+            source = self.subpages.at[page, self.kv_head, half, subpage]
+            plgpu.copy_gmem_to_smem(source, target.at[pl.ds(i * size, size)], ready)
 
 
-def cuts(size: int, step: int) -> list[slice]:
+def slices(size: int, step: int) -> list[slice]:
+    """`range(size)` cut into slices of at most `step`."""
     return [slice(first, min(first + step, size)) for first in range(0, size, step)]
 
 
 def strips(head_dim: int) -> list[slice]:
-    """The columns to take at a time. Beside a wide head's total there are few registers left."""
-    return cuts(head_dim, 64 if head_dim > WIDE_HEAD else head_dim)
+    """The columns to take at a time. A wide head's accumulator leaves few registers."""
+    return slices(head_dim, 64 if head_dim > WIDE_HEAD else head_dim)
 
 
-def zero_stale(values: Ref, live: Scalar) -> None:
-    """Clear the rows from `live` on. Zero times a stale NaN is NaN, so a mask is not enough."""
-    for rows, columns in itertools.product(cuts(values.shape[0], ROWS), strips(values.shape[1])):
-        part = values.at[rows, columns]
-        zero = jnp.zeros((), part.dtype)
-        part[...] = jnp.where(iota(part.shape, 0) < live - rows.start, part[...], zero)
-    plgpu.commit_smem()
+class LiveRows(NamedTuple):
+    """The rows of a tile that hold a sequence's keys or values. The others may hold NaN."""
+
+    end: Scalar  # where the context ends, which may be past the tile
+    first: Scalar | None = None  # where the window starts, which may be before the tile
+
+    def leave_out_some(self, tile: int) -> Scalar:
+        """Whether a tile of this many rows has stale ones."""
+        ends_early = self.end < tile
+        return ends_early if self.first is None else ends_early | (self.first > 0)
+
+    def zero_the_rest(self, tile: Ref) -> None:
+        """Clear the stale rows. Zero times NaN is NaN, so masking the scores is not enough."""
+        for rows, columns in itertools.product(slices(tile.shape[0], ROWS), strips(tile.shape[1])):
+            part = tile.at[rows, columns]
+            zero = jnp.zeros((), part.dtype)
+            row = iota(part.shape, 0)
+            live = row < self.end - rows.start
+            if self.first is not None:
+                live &= row >= self.first - rows.start
+            part[...] = jnp.where(live, part[...], zero)
+        plgpu.commit_smem()
 
 
 class Softmax(NamedTuple):
-    """What each row has gathered so far, in base 2."""
+    """The online softmax's state, in base 2. A row's result is `acc / row_sum`."""
 
-    total: Float[Array, "rows head_dim"]
-    peak: Float[Array, " rows"]
-    weight: Float[Array, " rows"]
+    acc: Float[Array, "rows head_dim"]
+    row_max: Float[Array, " rows"]
+    row_sum: Float[Array, " rows"]
 
     @classmethod
-    def empty(cls, head_dim: int) -> "Softmax":
+    def initial(cls, head_dim: int, sink_score: Float[Array, ""] | None = None) -> "Softmax":
+        """The state before any key. A sink counts as a key whose value is zero."""
+        row_max, row_sum = (EMPTY_MAX, 0) if sink_score is None else (sink_score, 1)
         return cls(
             plgpu.layout_cast(jnp.zeros((ROWS, head_dim), jnp.float32), WGMMA),
-            plgpu.layout_cast(jnp.full((ROWS,), NOTHING, jnp.float32), WGMMA.reduce(1)),
-            plgpu.layout_cast(jnp.zeros((ROWS,), jnp.float32), WGMMA.reduce(1)),
+            plgpu.layout_cast(jnp.full((ROWS,), row_max, jnp.float32), WGMMA.reduce(1)),
+            plgpu.layout_cast(jnp.full((ROWS,), row_sum, jnp.float32), WGMMA.reduce(1)),
         )
 
-    def take(self, scores: Float[Array, "rows tile"], scale: float) -> tuple["Softmax", Array]:
-        """The state with these scores counted, and the weights that their values must get."""
-        factor = scale * math.log2(math.e)
-        peak = jnp.maximum(self.peak, scores.max(axis=1) * factor)
-        probs = jnp.exp2(scores * factor - along_rows(peak, scores.shape))
-        weight = self.weight * jnp.exp2(self.peak - peak) + probs.sum(axis=1)
-        return Softmax(self.total, peak, weight), probs
+    def count(
+        self, scores: Float[Array, "rows tile"], multiplier: float
+    ) -> tuple["Softmax", Float[Array, "rows tile"]]:
+        """The state with the logits `scores * multiplier` counted, and their values' weights.
 
-    def rescaled(self, total: Float[Array, "rows head_dim"], its_peak: Array) -> "Softmax":
-        """With a total that was gathered under an earlier peak."""
-        return self._replace(total=total * along_rows(jnp.exp2(its_peak - self.peak), total.shape))
+        The accumulator is left as it was, for `rescaled`.
+        """
+        factor = multiplier * LOG2_E
+        row_max = jnp.maximum(self.row_max, scores.max(axis=1) * factor)
+        probs = jnp.exp2(scores * factor - along_rows(row_max, scores.shape))
+        row_sum = self.row_sum * jnp.exp2(self.row_max - row_max) + probs.sum(axis=1)
+        return Softmax(self.acc, row_max, row_sum), probs
+
+    def rescaled(self, acc: Float[Array, "rows head_dim"], old_max: Array) -> "Softmax":
+        """The state with an accumulator that was summed under an earlier row maximum."""
+        return self._replace(acc=acc * along_rows(jnp.exp2(old_max - self.row_max), acc.shape))
 
     def result(self) -> Float[Array, "rows head_dim"]:
-        return self.total * along_rows(1 / jnp.maximum(self.weight, 1e-30), self.total.shape)
+        return self.acc * along_rows(1 / jnp.maximum(self.row_sum, 1e-30), self.acc.shape)

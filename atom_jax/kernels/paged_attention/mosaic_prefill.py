@@ -1,10 +1,12 @@
-"""The Hopper kernel for steps that are bound by arithmetic.
+"""The Hopper kernel for steps that are bound by arithmetic, such as prefills.
 
-An item is one query head of adjacent tokens. It visits each sequence among them, so queries are
-read and written where they lie. A block stays on its multiprocessor and works through many items:
-one warpgroup fetches, and each of the others attends 64 tokens, by way of `mosaic_flash`.
+A work item is one query head of a block of adjacent tokens. It attends each sequence among them in
+turn, so queries are read and written where they lie. The kernel is persistent: a worker stays on
+its multiprocessor and takes one item in each wave. Its producer warpgroup fetches keys and values,
+and each consumer warpgroup attends 64 tokens, by way of `mosaic_flash`.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,17 +19,7 @@ from jaxtyping import Array, Int
 
 from atom_jax.kernels import mosaic_call
 from atom_jax.kernels.backends import multiprocessors
-from atom_jax.kernels.mosaic_call import (
-    ROWS,
-    Ref,
-    Scalar,
-    div,
-    iota,
-    rem,
-    shared_tile,
-)
-from atom_jax.kernels.paged_attention import mosaic_parts as parts
-from atom_jax.kernels.paged_attention.alibi import Slopes
+from atom_jax.kernels.mosaic_call import ROWS, Ref, Scalar, div, iota, rem, shared_tile
 from atom_jax.kernels.paged_attention.layout import (
     WIDE_HEAD,
     Pages,
@@ -35,26 +27,32 @@ from atom_jax.kernels.paged_attention.layout import (
     RaggedBatch,
     holds_fp8,
 )
-from atom_jax.kernels.paged_attention.mosaic_flash import Flash, Segment, Stream
-from atom_jax.kernels.paged_attention.mosaic_fp8 import Landing
-from atom_jax.kernels.paged_attention.mosaic_parts import Tiles
+from atom_jax.kernels.paged_attention.mosaic_flash import Flash, Pipeline, Segment
+from atom_jax.kernels.paged_attention.mosaic_fp8 import Staging
+from atom_jax.kernels.paged_attention.mosaic_parts import PagedHead, Tiles, as_subpages
+from atom_jax.kernels.paged_attention.variant import AttentionVariant
 
-# By the number that attend: the registers of each of them, and of the one that fetches.
-_REGISTERS = {2: (232, 40), 3: (160, 32)}
+# A thread's registers, by the number of consumer warpgroups.
+_CONSUMER_REGISTERS = {2: 232, 3: 160}
+_PRODUCER_REGISTERS = {2: 40, 3: 32}
+# The columns of `_blocks_by_cost`.
+_BLOCK, _FIRST_SEQ, _END_SEQ = range(3)
 
 
 class _Buffers(NamedTuple):
+    """A worker's shared memory and barriers."""
+
     queries: Ref  # for each warpgroup, this item's and, if there is room, the next one's
     results: Ref | None  # without room for them, each takes the place of its query
     queries_ready: Ref
-    keys: Stream
-    values: Stream
+    keys: Pipeline
+    values: Pipeline
     cleared: Ref
-    landing: Landing | None  # for FP8 pages
+    staging: Staging | None  # for FP8 pages
 
 
-def _by_cost(batch: RaggedBatch, blocks: int, height: int) -> Int[Array, "blocks 3"]:
-    """Each block of tokens with its first and end sequence, the costliest first."""
+def _blocks_by_cost(batch: RaggedBatch, blocks: int, height: int) -> Int[Array, "blocks 3"]:
+    """Each block of tokens with the sequences that prefill in it, the costliest first."""
     index = jnp.arange(blocks, dtype=jnp.int32)
     edge, starts = index[:, None] * height, batch.query_starts
     ends, seq = starts + batch.query_lens, jnp.arange(len(starts), dtype=jnp.int32)
@@ -68,49 +66,48 @@ def _by_cost(batch: RaggedBatch, blocks: int, height: int) -> Int[Array, "blocks
 
 
 def prefill(
-    queries: Queries,
-    pages: Pages,
-    batch: RaggedBatch,
-    slopes: Slopes | None,
-    scale: float,
-    window: int | None,
-    tiles: Tiles,
+    queries: Queries, pages: Pages, batch: RaggedBatch, variant: AttentionVariant, tiles: Tiles
 ) -> Queries:
-    """Attend the sequences of more than one query. Padding gives zeros, and decodes anything."""
+    """Attend the sequences of more than one query. Padding gets zeros, and decodes garbage."""
     tokens, kv_heads, group, head_dim = queries.shape
-    dtype, stages = queries.dtype, tiles.prefill_stages
+    dtype, stages, window = queries.dtype, tiles.prefill_stages, variant.window
     fp8, wide = holds_fp8(pages), head_dim > WIDE_HEAD
     tile = tiles.prefill_context or (64 if wide else 128)
-    attending = tiles.prefill_warpgroups or (3 if head_dim <= 64 and not fp8 else 2)
-    in_place, slots = fp8 or wide, 1 if wide else 2
-    height = attending * ROWS
+    consumers = tiles.prefill_warpgroups or (3 if head_dim <= 64 and not fp8 else 2)
+    in_place = fp8 or wide  # whether results overwrite their queries, to save shared memory
+    slots = 1 if wide else 2  # for each consumer's queries
+    height = consumers * ROWS
     heads, blocks = kv_heads * group, pl.cdiv(tokens, height)
     workers = min(multiprocessors(), blocks * heads)
     flat = jnp.pad(queries.reshape(tokens, -1), ((0, -tokens % ROWS), (0, 0)))
-    pieces = parts.in_pieces(pages, tile)
+    subpages = as_subpages(pages, tile)
     columns = batch.query_starts, batch.query_lens, batch.context_lens, batch.page_starts
 
-    def prefill_attention(q: Ref, pieces: Ref, page_ids: Ref, *rest: Ref) -> None:
-        sequences, order, slopes, out, buffers = rest
+    def prefill_attention(q: Ref, subpages: Ref, page_ids: Ref, *rest: Ref) -> None:
+        sequences, order, slopes, sinks, out, buffers = rest
         worker, warpgroup = lax.axis_index("worker"), lax.axis_index("warpgroup")
-        streams = buffers.keys, buffers.values
+        pipelines = buffers.keys, buffers.values
 
-        def item_in(lap: Scalar) -> Scalar:
-            """Laps go back and forth over the workers, which evens out the falling costs."""
-            return lap * workers + lax.select(rem(lap, 2) == 0, worker, workers - 1 - worker)
+        def item_in(wave: Scalar) -> Scalar:
+            """This worker's item. Waves go back and forth, which evens out the falling costs."""
+            return wave * workers + lax.select(rem(wave, 2) == 0, worker, workers - 1 - worker)
 
-        whole_laps = jnp.int32(blocks * heads // workers)
-        laps = whole_laps + (item_in(whole_laps) < blocks * heads).astype(jnp.int32)
+        whole_waves = jnp.int32(blocks * heads // workers)
+        waves = whole_waves + (item_in(whole_waves) < blocks * heads).astype(jnp.int32)
 
         def for_segments(
             item: Scalar, done: Scalar, work: Callable[[Segment, Scalar], None]
         ) -> Scalar:
-            """`done` counts the block's tiles so far, which decides the stage of the next."""
+            """Call `work` for each segment of an item, with its `Flash.tile_offset`.
+
+            `done` counts the worker's tiles so far, which decides the next one's stage. The new
+            count is returned.
+            """
             rank = div(item, heads)
 
-            def one(seq: Scalar, done: Scalar) -> Scalar:
+            def next_segment(seq: Scalar, done: Scalar) -> Scalar:
                 start, count, length, page_start = (sequences[seq, i] for i in range(4))
-                first_row = start - order[rank, 0] * height
+                first_row = start - order[rank, _BLOCK] * height
                 end_row = first_row + count
                 position, first = length - end_row, jnp.int32(0)
                 if window:
@@ -120,54 +117,53 @@ def prefill(
                 pl.when(count > 1)(lambda: work(segment, done - first))
                 return lax.select(count > 1, done + end - first, done)
 
-            return lax.fori_loop(order[rank, 1], order[rank, 2], one, done)
+            return lax.fori_loop(order[rank, _FIRST_SEQ], order[rank, _END_SEQ], next_segment, done)
 
-        def fetch_item(lap: Scalar, done: Scalar) -> Scalar:
-            kv_head = div(rem(item_in(lap), heads), group)
+        def fetch_item(wave: Scalar, done: Scalar) -> Scalar:
+            kv_head = div(rem(item_in(wave), heads), group)
 
-            def fetch_segment(segment: Segment, offset: Scalar) -> None:
-                context = parts.Context(
-                    pieces, page_ids, segment.page_start, kv_head, segment.length
-                )
+            def fetch_segment(segment: Segment, tile_offset: Scalar) -> None:
+                head = PagedHead(subpages, page_ids, segment.page_start, kv_head, segment.length)
 
                 @pl.loop(segment.first_tile, segment.end_tile)
                 def _(index: Scalar) -> None:
-                    stage, found = rem(index + offset, stages), context.find(index, tile)
-                    for half, (staged, ready, used) in enumerate(streams):
-                        if landing := buffers.landing:
-                            landing.pass_on(half, streams[half], index + offset)
-                            context.fetch(found, half, *(ref.at[half] for ref in landing))
+                    stage, address = rem(index + tile_offset, stages), head.find(index, tile)
+                    for half, (staged, ready, used) in enumerate(pipelines):
+                        if staging := buffers.staging:
+                            staging.pass_on(half, pipelines[half], index + tile_offset)
+                            head.fetch(address, half, *(ref.at[half] for ref in staging))
                         else:
                             plgpu.barrier_wait(used.at[stage])
-                            context.fetch(found, half, staged.at[stage], ready.at[stage])
+                            head.fetch(address, half, staged.at[stage], ready.at[stage])
 
-            return for_segments(item_in(lap), done, fetch_segment)
+            return for_segments(item_in(wave), done, fetch_segment)
 
-        def first_token(lap: Scalar) -> Scalar:
-            return order[div(item_in(lap), heads), 0] * height + warpgroup * ROWS
+        def first_token(wave: Scalar) -> Scalar:
+            return order[div(item_in(wave), heads), _BLOCK] * height + warpgroup * ROWS
 
-        def place(lap: Scalar) -> tuple[pl.Slice, pl.Slice]:
-            """A warpgroup past the last token reads earlier ones, and writes nothing."""
-            first = lax.min(first_token(lap), jnp.int32(len(flat) - ROWS))
-            return pl.ds(first, ROWS), pl.ds(rem(item_in(lap), heads) * head_dim, head_dim)
+        def place(wave: Scalar) -> tuple[pl.Slice, pl.Slice]:
+            """Where a consumer's queries and results lie. Past the end, it reads earlier ones."""
+            first = lax.min(first_token(wave), jnp.int32(len(flat) - ROWS))
+            return pl.ds(first, ROWS), pl.ds(rem(item_in(wave), heads) * head_dim, head_dim)
 
-        def fetch_queries(lap: Scalar) -> None:
-            slot = warpgroup * slots + rem(lap, slots)
+        def fetch_queries(wave: Scalar) -> None:
+            slot = warpgroup * slots + rem(wave, slots)
             ready = buffers.queries_ready.at[slot]
-            plgpu.copy_gmem_to_smem(q.at[place(lap)], buffers.queries.at[slot], ready)
+            plgpu.copy_gmem_to_smem(q.at[place(wave)], buffers.queries.at[slot], ready)
 
-        def attend_item(lap: Scalar, done: Scalar) -> Scalar:
-            slot = warpgroup * slots + rem(lap, slots)
+        def attend_item(wave: Scalar, done: Scalar) -> Scalar:
+            slot = warpgroup * slots + rem(wave, slots)
             results = buffers.queries.at[slot] if in_place else buffers.results.at[warpgroup]
             if in_place:
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            pl.when(lap + (slots - 1) < laps)(lambda: fetch_queries(lap + (slots - 1)))
-            slope = None if slopes is None else slopes[rem(item_in(lap), heads)]
+            pl.when(wave + (slots - 1) < waves)(lambda: fetch_queries(wave + (slots - 1)))
+            by_head = dataclasses.replace(variant, slopes=slopes, sinks=sinks)
+            head_variant = by_head.map_heads(lambda ref: ref[rem(item_in(wave), heads)])
             plgpu.barrier_wait(buffers.queries_ready.at[slot])
 
-            def keep(segment: Segment, offset: Scalar) -> None:
-                refs = buffers.queries.at[slot], *streams, buffers.cleared
-                flash = Flash(*refs, warpgroup, segment, offset, scale, window, slope)
+            def attend_segment(segment: Segment, tile_offset: Scalar) -> None:
+                refs = buffers.queries.at[slot], *pipelines, buffers.cleared
+                flash = Flash(*refs, warpgroup, segment, tile_offset, head_variant)
                 result = flash.run().astype(dtype)
                 row = iota(result.shape, 0) + warpgroup * ROWS
                 ours = (row >= segment.first_row) & (row < segment.end_row)
@@ -175,15 +171,15 @@ def prefill(
                 if in_place:  # all but padding, since later sequences still need their queries
                     last = len(batch.query_lens) - 1
                     end = sequences[last, 0] + sequences[last, 1]
-                    kept = row < end - order[div(item_in(lap), heads), 0] * height
+                    kept = row < end - order[div(item_in(wave), heads), _BLOCK] * height
                 else:
-                    kept = row < (offset + segment.first_tile - done) * height  # none at first
+                    kept = row < (tile_offset + segment.first_tile - done) * height  # none at first
                 others = jnp.where(kept, results[...], jnp.zeros((), dtype))
                 results[...] = jnp.where(ours, result, others)
                 if in_place:
                     plgpu.commit_smem()
 
-            after = for_segments(item_in(lap), done, keep)
+            after = for_segments(item_in(wave), done, attend_segment)
 
             @pl.when(after == done)
             def no_segment() -> None:
@@ -191,8 +187,8 @@ def prefill(
                 results[...] = jnp.zeros(results.shape, dtype)
 
             plgpu.commit_smem()
-            inside = first_token(lap) < len(flat)
-            pl.when(inside)(lambda: plgpu.copy_smem_to_gmem(results, out.at[place(lap)]))
+            inside = first_token(wave) < len(flat)
+            pl.when(inside)(lambda: plgpu.copy_smem_to_gmem(results, out.at[place(wave)]))
             return after
 
         def for_stages(signal: Callable[[Ref], None]) -> None:
@@ -200,47 +196,48 @@ def prefill(
                 signal(buffers.keys.used.at[stage])
                 signal(buffers.values.used.at[stage])
 
-        def compute() -> None:
-            plgpu.set_max_registers(_REGISTERS[attending][0], action="increase")
+        def consume() -> None:
+            plgpu.set_max_registers(_CONSUMER_REGISTERS[consumers], action="increase")
             for_stages(plgpu.barrier_arrive)
             if slots > 1:
                 fetch_queries(jnp.int32(0))
-            lax.fori_loop(0, laps, attend_item, jnp.int32(0))
+            lax.fori_loop(0, waves, attend_item, jnp.int32(0))
             plgpu.wait_smem_to_gmem(0)
 
-        def fetch() -> None:
-            plgpu.set_max_registers(_REGISTERS[attending][1], action="decrease")
-            fetched = lax.fori_loop(0, laps, fetch_item, jnp.int32(0))
-            if buffers.landing:
-                for half, stream in enumerate(streams):
-                    buffers.landing.pass_on(half, stream, fetched)
+        def produce() -> None:
+            plgpu.set_max_registers(_PRODUCER_REGISTERS[consumers], action="decrease")
+            fetched = lax.fori_loop(0, waves, fetch_item, jnp.int32(0))
+            if buffers.staging:
+                for half, pipeline in enumerate(pipelines):
+                    buffers.staging.pass_on(half, pipeline, fetched)
             for_stages(plgpu.barrier_wait)
 
-        lax.cond(warpgroup < attending, compute, fetch)
+        lax.cond(warpgroup < consumers, consume, produce)
 
-    copies = tile // pieces.shape[-2]
-    stream = Stream(
+    copies = tile // subpages.shape[-2]
+    pipeline = Pipeline(
         shared_tile((stages, tile, head_dim), dtype),
         plgpu.Barrier(num_arrivals=1 if fp8 else copies, num_barriers=stages),
-        plgpu.Barrier(num_arrivals=attending, num_barriers=stages),
+        plgpu.Barrier(num_arrivals=consumers, num_barriers=stages),
     )
     buffers = _Buffers(
-        shared_tile((slots * attending, ROWS, head_dim), dtype),
-        None if in_place else shared_tile((attending, ROWS, head_dim), dtype),
-        plgpu.Barrier(num_barriers=slots * attending),
-        stream,
-        stream,
-        plgpu.Barrier(num_arrivals=attending),
-        Landing.allocate(tile, head_dim, copies) if fp8 else None,
+        queries=shared_tile((slots * consumers, ROWS, head_dim), dtype),
+        results=None if in_place else shared_tile((consumers, ROWS, head_dim), dtype),
+        queries_ready=plgpu.Barrier(num_barriers=slots * consumers),
+        keys=pipeline,
+        values=pipeline,
+        cleared=plgpu.Barrier(num_arrivals=consumers),
+        staging=Staging.allocate(tile, head_dim, copies) if fp8 else None,
     )
-    tables = jnp.stack(columns, axis=1), _by_cost(batch, blocks, height)
+    tables = jnp.stack(columns, axis=1), _blocks_by_cost(batch, blocks, height)
+    per_head = variant.map_heads(lambda x: x.ravel().astype(jnp.float32))
     out = mosaic_call.kernel(
         prefill_attention,
         out_type=jax.ShapeDtypeStruct(flat.shape, dtype),
         grid=(workers,),
         grid_names=("worker",),
-        num_threads=attending + 1,
+        num_threads=consumers + 1,
         thread_name="warpgroup",
         scratch_types=(buffers,),
-    )(flat, pieces, batch.page_ids, *tables, None if slopes is None else slopes.ravel())
+    )(flat, subpages, batch.page_ids, *tables, per_head.slopes, per_head.sinks)
     return out[:tokens].reshape(queries.shape)

@@ -1,10 +1,11 @@
-"""The Hopper kernel for steps that are bound by reading pages. Each block is a worker of `visits`.
+"""The Hopper kernel for steps that are bound by reading pages, such as decodes.
 
-Its fetches run ahead across the ends of sequences, so short contexts leave no gaps.
+Each thread block is a worker of `work_items`. Its fetches run ahead across the ends of sequences,
+so short contexts leave no gaps.
 """
 
+import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -29,8 +30,6 @@ from atom_jax.kernels.mosaic_call import (
     rem,
     shared_tile,
 )
-from atom_jax.kernels.paged_attention import mosaic_parts as parts
-from atom_jax.kernels.paged_attention.alibi import Slopes, alibi_bias
 from atom_jax.kernels.paged_attention.layout import (
     WIDE_HEAD,
     WIDENED,
@@ -40,27 +39,43 @@ from atom_jax.kernels.paged_attention.layout import (
     holds_fp8,
     saturated,
 )
-from atom_jax.kernels.paged_attention.merge import merge, partial_types
+from atom_jax.kernels.paged_attention.merge import LOG2_E, merge, partial_types
 from atom_jax.kernels.paged_attention.mosaic_fp8 import widen
-from atom_jax.kernels.paged_attention.mosaic_parts import Softmax, Tiles
-from atom_jax.kernels.paged_attention.visits import (
-    END,
-    LENGTH,
-    NEXT,
-    PAGE_START,
-    TILE_OFFSET,
-    Block,
-    plan_visits,
+from atom_jax.kernels.paged_attention.mosaic_parts import (
+    LiveRows,
+    PagedHead,
+    Softmax,
+    TileAddress,
+    Tiles,
+    as_subpages,
+    strips,
+)
+from atom_jax.kernels.paged_attention.variant import AttentionVariant
+from atom_jax.kernels.paged_attention.work_items import (
+    BlockColumn,
+    QueryBlock,
+    SegmentColumn,
+    Share,
+    plan_work,
 )
 
 
 class _Buffers(NamedTuple):
+    """A worker's shared memory and barriers."""
+
     rows: Ref  # a block's queries, and afterwards its results
     keys: Ref
     values: Ref
     rows_ready: Ref
     tile_ready: Ref
-    operands: tuple[Ref, ...]  # with FP8 pages: the queries, keys and values as `WIDENED`
+    widened: tuple[Ref, ...]  # with FP8 pages: the queries, keys and values as `WIDENED`
+
+
+class _Cursor(NamedTuple):
+    """Where a worker is among the segments."""
+
+    attending: Scalar
+    fetching: Scalar  # some work items ahead
 
 
 def _product(a: Ref, b: Ref, meanwhile: Callable[[], None] = lambda: None) -> Array:
@@ -72,106 +87,110 @@ def _product(a: Ref, b: Ref, meanwhile: Callable[[], None] = lambda: None) -> Ar
     return pl.run_scoped(multiply, plgpu.ACC((ROWS, b.shape[1]), jnp.float32))
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))  # so that large buckets share one trace
+@functools.partial(jax.jit, static_argnames="tiles")  # so that large buckets share one trace
 def stream(
-    queries: Queries,
-    pages: Pages,
-    batch: RaggedBatch,
-    slopes: Slopes | None,
-    scale: float,
-    window: int | None,
-    tiles: Tiles,
+    queries: Queries, pages: Pages, batch: RaggedBatch, variant: AttentionVariant, tiles: Tiles
 ) -> Queries:
-    given_group = queries.shape[2]
-    block = Block.fit(ROWS, given_group, tokens_in=8)  # copies move whole 8-row tiles
-    queries = block.padded(queries, axis=2)
+    """Attend all of a batch's sequences, and merge the workers' partial results."""
+    given_group, window = queries.shape[2], variant.window
+    block = QueryBlock.fit(ROWS, given_group, token_multiple=8)  # copies move whole 8-row tiles
+    queries = block.pad_group(queries, axis=2)
     tokens, kv_heads, group, head_dim = queries.shape
     dtype, tile, stages = queries.dtype, tiles.context, tiles.stages
     fp8, wide = holds_fp8(pages), head_dim > WIDE_HEAD
     head_sets = kv_heads * group // block.heads
     resident = tiles.workers_per_multiprocessor or (1 if wide else 2)
     workers = max(multiprocessors() * resident // head_sets, 1)
-    visits = plan_visits(batch, tokens, block, tile, workers, window)
-    pieces = parts.in_pieces(pages, tile)
+    plan = plan_work(batch, tokens, block, tile, workers, window)
+    subpages = as_subpages(pages, tile)
     copied = 1 if tokens == 1 else min(block.tokens, pl.cdiv(tokens, 8) * 8)
     flat = jnp.pad(queries.reshape(tokens, -1), ((0, -tokens % copied), (0, 0)))
     if block.tokens == 1:  # a block's heads are adjacent rows, so one copy fetches them all
         flat = flat.reshape(-1, head_dim)
 
-    def paged_attention(q: Ref, pieces: Ref, page_ids: Ref, *rest: Ref) -> None:
-        segments, reaches, shares, blocks, slopes, partial, log_weights, buffers = rest
+    def paged_attention(q: Ref, subpages: Ref, page_ids: Ref, *rest: Ref) -> None:
+        segments, last_visibles, shares, blocks, slopes, partial, lse, buffers = rest
         worker, head_set = lax.axis_index("worker"), lax.axis_index("head_set")
         kv_head = div(head_set, group // block.heads)
-        begin, end, first_segment, first_block, end_block = (shares[worker, i] for i in range(5))
+        share = Share(*(shares[worker, column] for column in range(shares.shape[1])))
         if slopes is not None:
             row_slopes = load_by_row(slopes.at[head_set])
 
-        def segment_at(index: Scalar, previous: Scalar) -> Scalar:
-            return lax.select(index < segments[previous, END], previous, segments[previous, NEXT])
+        def segment_of(item: Scalar, previous: Scalar) -> Scalar:
+            """A work item's segment, given that of the item before."""
+            goes_on = item < segments[previous, SegmentColumn.END_ITEM]
+            return lax.select(goes_on, previous, segments[previous, SegmentColumn.NEXT])
 
-        def locate(index: Scalar, segment: Scalar) -> tuple[parts.Context, list]:
-            start, length = segments[segment, PAGE_START], segments[segment, LENGTH]
-            context = parts.Context(pieces, page_ids, start, kv_head, length)
-            return context, context.find(index + segments[segment, TILE_OFFSET], tile)
+        def locate(item: Scalar, segment: Scalar) -> tuple[PagedHead, TileAddress]:
+            page_start = segments[segment, SegmentColumn.PAGE_START]
+            length = segments[segment, SegmentColumn.LENGTH]
+            head = PagedHead(subpages, page_ids, page_start, kv_head, length)
+            return head, head.find(item + segments[segment, SegmentColumn.TILE_OFFSET], tile)
 
-        def fetch(context: parts.Context, found: list, stage: Scalar, half: int) -> None:
+        def fetch(head: PagedHead, address: TileAddress, stage: Scalar, half: int) -> None:
             target = (buffers.keys, buffers.values)[half]
-            context.fetch(found, half, target.at[stage], buffers.tile_ready.at[stage])
+            head.fetch(address, half, target.at[stage], buffers.tile_ready.at[stage])
 
-        def fill_pipeline(index: Scalar, segment: Scalar) -> Scalar:
-            segment = segment_at(index, segment)
-            upcoming = locate(index, segment)
+        def fill_pipeline(item: Scalar, segment: Scalar) -> Scalar:
+            segment = segment_of(item, segment)
+            upcoming = locate(item, segment)
             for half in range(2):
-                fetch(*upcoming, index - begin, half)
+                fetch(*upcoming, item - share.first_item, half)
             return segment
 
-        def visit(index: Scalar, carry: tuple[Scalar, Scalar, Softmax]) -> tuple:
-            segment, fetching, state = carry
-            stage = rem(index - begin, stages)
+        def attend_item(item: Scalar, carry: tuple[_Cursor, Softmax]) -> tuple[_Cursor, Softmax]:
+            cursor, state = carry
+            stage = rem(item - share.first_item, stages)
             keys, values = buffers.keys.at[stage], buffers.values.at[stage]
             # All that comes from global memory is asked for before the wait, which hides it.
-            segment, ahead = segment_at(index, segment), lax.min(index + stages, end - 1)
-            fetching = segment_at(ahead, fetching)
-            upcoming = locate(ahead, fetching)
-            start = (index + segments[segment, TILE_OFFSET]) * tile
-            live = segments[segment, LENGTH] - start
-            reach = load_by_row(reaches.at[segment]) - start
+            segment = segment_of(item, cursor.attending)
+            item_ahead = lax.min(item + stages, share.end_item - 1)
+            cursor = _Cursor(segment, segment_of(item_ahead, cursor.fetching))
+            upcoming = locate(item_ahead, cursor.fetching)
+            start = (item + segments[segment, SegmentColumn.TILE_OFFSET]) * tile
+            live = LiveRows(end=segments[segment, SegmentColumn.LENGTH] - start)
+            if window:
+                live = live._replace(first=segments[segment, SegmentColumn.WINDOW_START] - start)
+            last_visible = load_by_row(last_visibles.at[segment]) - start
             plgpu.barrier_wait(buffers.tile_ready.at[stage])
 
             def refill(half: int) -> None:
-                pl.when(index + stages < end)(lambda: fetch(*upcoming, stage, half))
+                pl.when(item + stages < share.end_item)(lambda: fetch(*upcoming, stage, half))
 
-            def unpack(half: int) -> None:
+            def widen_and_refill(half: int) -> None:
                 fetched = (buffers.keys, buffers.values)[half].at[stage]
-                widen(fetched, buffers.operands[1 + half], few_registers=wide)
+                widen(fetched, buffers.widened[1 + half], few_registers=wide)
                 refill(half)
 
             if fp8:
-                rows, keys, values = buffers.operands
-                unpack(0)
-                scores = _product(rows, keys.transpose((1, 0)), meanwhile=lambda: unpack(1))
+                rows, keys, values = buffers.widened
+                widen_and_refill(0)
+                scores = _product(rows, keys.transpose((1, 0)), lambda: widen_and_refill(1))
             else:
                 scores = _product(buffers.rows, keys.transpose((1, 0)))
                 refill(0)
             if slopes is not None:
-                seen = start + iota(scores.shape, 1)
-                scores += alibi_bias(along_rows(row_slopes, scores.shape), seen)
-            behind = along_rows(reach, scores.shape) - iota(scores.shape, 1)
-            visible = (behind >= 0) & (behind < window) if window else behind >= 0
-            counted, probs = state.take(jnp.where(visible, scores, -jnp.inf), scale)
-            state = counted.rescaled(state.total, state.peak)
-            pl.when(live < tile)(lambda: parts.zero_stale(values, live))
-            probs, totals = probs.astype(values.dtype), []
-            for columns in parts.strips(head_dim):
-                more = _product(probs, values.at[:, columns] if wide else values)
+                positions = start + iota(scores.shape, 1)
+                by_row = dataclasses.replace(variant, slopes=along_rows(row_slopes, scores.shape))
+                scores = by_row.biased(scores, positions)
+            distance = along_rows(last_visible, scores.shape) - iota(scores.shape, 1)
+            visible = (distance >= 0) & (distance < window) if window else distance >= 0
+            scores = jnp.where(visible, variant.capped(scores), -jnp.inf)
+            counted, probs = state.count(scores, variant.multiplier)
+            state = counted.rescaled(state.acc, state.row_max)
+
+            pl.when(live.leave_out_some(tile))(lambda: live.zero_the_rest(values))
+            probs, accs = probs.astype(values.dtype), []
+            for columns in strips(head_dim):
+                weighted = _product(probs, values.at[:, columns] if wide else values)
                 if columns.stop == head_dim and not fp8:
                     refill(1)
                 # Another sequence's NaN must not reach the rows that take no part.
-                more = jnp.where(along_rows(reach, more.shape) >= 0, more, 0)
-                total = state.total[:, columns] + more
+                weighted = jnp.where(along_rows(last_visible, weighted.shape) >= 0, weighted, 0)
+                acc = state.acc[:, columns] + weighted
                 # The barrier has a strip added before the next takes its registers.
-                totals.append(lax.optimization_barrier(total) if wide else total)
-            return segment, fetching, state._replace(total=lax.concatenate(totals, 1))
+                accs.append(lax.optimization_barrier(acc) if wide else acc)
+            return cursor, state._replace(acc=lax.concatenate(accs, 1))
 
         def load_queries(index: Scalar) -> None:
             if block.tokens == 1:
@@ -198,40 +217,42 @@ def stream(
             buffers.rows[...] = rows
             plgpu.commit_smem()
 
-        def attend_block(index: Scalar, cursors: tuple[Scalar, Scalar]) -> tuple[Scalar, Scalar]:
-            span = lax.max(blocks[index, 0], begin), lax.min(blocks[index, 1], end)
+        def attend_block(index: Scalar, cursor: _Cursor) -> _Cursor:
+            first = lax.max(blocks[index, BlockColumn.FIRST_ITEM], share.first_item)
+            end = lax.min(blocks[index, BlockColumn.END_ITEM], share.end_item)
             load_queries(index)
             if fp8:  # the first `widen` commits this too
-                buffers.operands[0][...] = saturated(buffers.rows[...], WIDENED)
-            segment, fetching, state = lax.fori_loop(
-                *span, visit, (*cursors, Softmax.empty(head_dim))
-            )
+                buffers.widened[0][...] = saturated(buffers.rows[...], WIDENED)
+            empty = Softmax.initial(head_dim)  # `merge` counts the sinks
+            cursor, state = lax.fori_loop(first, end, attend_item, (cursor, empty))
             buffers.rows[...] = state.result().astype(dtype)
             plgpu.commit_smem()
             plgpu.copy_smem_to_gmem(buffers.rows, partial.at[worker + index, head_set])
-            log_weight = state.peak + jnp.log(state.weight) * math.log2(math.e)
-            log_weights[worker + index, head_set] = log_weight
+            lse[worker + index, head_set] = state.row_max + jnp.log(state.row_sum) * LOG2_E
             plgpu.wait_smem_to_gmem(0)
-            return segment, fetching
+            return cursor
 
-        fetching = lax.fori_loop(begin, lax.min(begin + stages, end), fill_pipeline, first_segment)
-        lax.fori_loop(first_block, end_block, attend_block, (first_segment, fetching))
+        filled = lax.min(share.first_item + stages, share.end_item)
+        fetching = lax.fori_loop(share.first_item, filled, fill_pipeline, share.first_segment)
+        cursor = _Cursor(share.first_segment, fetching)
+        lax.fori_loop(share.first_block, share.end_block, attend_block, cursor)
 
     shape = stages, tile, head_dim
     staged = plgpu.SMEM(shape, pages.dtype) if fp8 else shared_tile(shape, dtype)
     buffers = _Buffers(
-        shared_tile((ROWS, head_dim), dtype),
-        staged,
-        staged,
-        plgpu.Barrier(num_arrivals=1 if block.tokens == 1 else block.heads),
-        plgpu.Barrier(num_arrivals=2 * tile // pieces.shape[-2], num_barriers=stages),
-        tuple(shared_tile((n, head_dim), WIDENED) for n in (ROWS, tile, tile) if fp8),
+        rows=shared_tile((ROWS, head_dim), dtype),
+        keys=staged,
+        values=staged,
+        rows_ready=plgpu.Barrier(num_arrivals=1 if block.tokens == 1 else block.heads),
+        tile_ready=plgpu.Barrier(num_arrivals=2 * tile // subpages.shape[-2], num_barriers=stages),
+        widened=tuple(shared_tile((n, head_dim), WIDENED) for n in (ROWS, tile, tile) if fp8),
     )
-    partial, log_weights = mosaic_call.kernel(
+    partial, lse = mosaic_call.kernel(
         paged_attention,
-        out_type=partial_types(workers + len(visits.blocks), head_sets, block, head_dim, dtype),
+        out_type=partial_types(workers + len(plan.blocks), head_sets, block, head_dim, dtype),
         grid=(workers, head_sets),
         grid_names=("worker", "head_set"),
         scratch_types=(buffers,),
-    )(flat, pieces, batch.page_ids, *visits, block.by_row(slopes))
-    return merge(partial, log_weights, visits.blocks, block, queries.shape)[:, :, :given_group]
+    )(flat, subpages, batch.page_ids, *plan, block.by_row(variant.slopes))
+    merged = merge(partial, lse, plan.blocks, block, queries.shape, variant.sinks)
+    return merged[:, :, :given_group]

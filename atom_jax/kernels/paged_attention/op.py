@@ -31,16 +31,12 @@ def _mosaic_obstacle(problem: Problem) -> str | None:
         return f"it needs a head size of 64 to 256 in steps of 16, not {problem.head_dim}"
     if size not in (8, 16, 32) and size % 64:
         return f"it needs a block_size of 8, 16, 32 or a multiple of 64, not {size}"
-    if set(problem.features) - {"slopes"}:
-        return "it has neither soft caps nor sinks"
     return triton_obstacle(device, problem.dtype)  # for merging
 
 
 def _triton_obstacle(problem: Problem) -> str | None:
     if problem.head_dim not in range(16, 257, 16):
         return f"it needs a head size of 16 to 256 in steps of 16, not {problem.head_dim}"
-    if set(problem.features) - {"slopes"}:
-        return "it has neither soft caps nor sinks"
     if problem.fp8 and problem.head_dim == 16:
         return "with FP8 pages it needs a head size of at least 32"
     return triton_obstacle(problem.device, problem.dtype, int(problem.fp8))  # read in pairs
@@ -84,7 +80,8 @@ def paged_attention(
     Args:
         queries: `[tokens, kv_heads, group, head_dim]`, one sequence's after another's.
         pages: One layer's KV cache, which already holds the queries' own keys and values.
-            What else it holds, NaN included, has no effect.
+            What else it holds, NaN included, has no effect. That goes for pages wholly behind
+            the window of a sequence's first query too: their entries may be any page's id.
         batch: Each sequence's lengths and page table.
         variant: The scale, and any window, soft cap, ALiBi slopes or sinks.
         backend: "auto" takes the fastest that can run. One that is named runs or raises.

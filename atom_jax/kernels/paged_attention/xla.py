@@ -25,23 +25,25 @@ _MASKED = -1e30  # finite, so that a row with nothing to see makes no NaN
 
 
 class _Softmax(NamedTuple):
-    """What each query has gathered so far. Its result is `total / weight`."""
+    """The online softmax's state. A query's result is `acc / row_sum`."""
 
-    total: Float[Array, "*queries head_dim"]
-    peak: Float[Array, "*queries 1"]
-    weight: Float[Array, "*queries 1"]
+    acc: Float[Array, "*queries head_dim"]
+    row_max: Float[Array, "*queries 1"]
+    row_sum: Float[Array, "*queries 1"]
 
     @classmethod
     def initial(cls, queries: Queries, sinks: PerHead | None) -> "_Softmax":
         """The state before any key. A sink counts as a key whose value is zero."""
-        total = jnp.zeros(queries.shape, jnp.float32)
+        acc = jnp.zeros(queries.shape, jnp.float32)
         zeros = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
         if sinks is None:
-            return cls(total, peak=zeros + _MASKED, weight=zeros)
-        return cls(total, peak=jnp.maximum(zeros + sinks[..., None], _MASKED), weight=zeros + 1)
+            return cls(acc, row_max=zeros + _MASKED, row_sum=zeros)
+        return cls(acc, row_max=jnp.maximum(zeros + sinks[..., None], _MASKED), row_sum=zeros + 1)
 
 
-class _Context(NamedTuple):
+class _Inputs(NamedTuple):
+    """What all the passes read."""
+
     pages: Pages
     batch: RaggedBatch
     variant: AttentionVariant
@@ -57,6 +59,7 @@ class _Context(NamedTuple):
     def page_ids(
         self, page_starts: Int[Array, " seqs"], tiles: Int[Array, "*#seqs"]
     ) -> Int[Array, "seqs tile_pages"]:
+        """The pages that hold one tile of each sequence."""
         entries = (page_starts + tiles * self.tile_pages)[:, None] + jnp.arange(self.tile_pages)
         return self.batch.page_ids.at[entries].get(mode="clip")
 
@@ -75,36 +78,36 @@ def attend(
 ) -> Queries:
     """Paged attention in plain JAX. The keywords are the fields of an `AttentionVariant`."""
     variant = AttentionVariant(**fields)
-    context = _Context(pages, batch, variant)
+    inputs = _Inputs(pages, batch, variant)
     state = _Softmax.initial(queries, variant.sinks)
     shared = jnp.int32(0)
     if variant.window is None and len(batch.query_lens) > 1 and batch.shared_lens is not None:
-        shared = _count_shared_tiles(context)
-        last = jnp.full((1, len(queries)), shared * context.tile - 1)
+        shared = _count_shared_tiles(inputs)
+        last = jnp.full((1, len(queries)), shared * inputs.tile - 1)
         start = jax.tree.map(lambda x: x[None], state)
-        state = _flash(context, queries[None], last, batch.page_starts[:1], jnp.int32(0), start)
+        state = _flash(inputs, queries[None], last, batch.page_starts[:1], jnp.int32(0), start)
         state = jax.tree.map(lambda x: x[0], state)
-    out = _attend_blocks(context, queries, state, shared, jnp.zeros_like(queries), 1)
+    out = _attend_blocks(inputs, queries, state, shared, jnp.zeros_like(queries), 1)
     if batch.decode_only:
         return out
-    return _attend_blocks(context, queries, state, shared, out, QUERY_BLOCK)
+    return _attend_blocks(inputs, queries, state, shared, out, QUERY_BLOCK)
 
 
-def _count_shared_tiles(context: _Context) -> Int[Array, ""]:
-    """Leading tiles that lie before every query, in the same pages for every sequence."""
-    batch = context.batch
+def _count_shared_tiles(inputs: _Inputs) -> Int[Array, ""]:
+    """How many leading tiles lie before every query, in the same pages for every sequence."""
+    batch = inputs.batch
     padding = batch.query_lens == 0
     before = jnp.where(padding, batch.context_lens[0], batch.context_lens - batch.query_lens)
 
     def is_shared(index: Array) -> Array:
-        ids = context.page_ids(batch.page_starts, index)
-        return (index < before.min() // context.tile) & ((ids == ids[0]) | padding[:, None]).all()
+        ids = inputs.page_ids(batch.page_starts, index)
+        return (index < before.min() // inputs.tile) & ((ids == ids[0]) | padding[:, None]).all()
 
     return lax.while_loop(is_shared, lambda index: index + 1, jnp.int32(0))
 
 
 def _attend_blocks(
-    context: _Context,
+    inputs: _Inputs,
     queries: Queries,
     state: _Softmax,
     first_tile: Int[Array, ""],
@@ -112,13 +115,13 @@ def _attend_blocks(
     block: int,
 ) -> Queries:
     """Finish the sequences of one query if `block` is 1, and otherwise all the longer ones."""
-    batch = context.batch
+    batch = inputs.batch
     lens, query_starts = batch.query_lens, batch.query_starts
     at_once = min(DECODES_AT_ONCE, len(lens)) if block == 1 else 1
     blocks = jnp.where(lens == 1 if block == 1 else lens > 1, -(-lens // block), 0)
     block_ends = jnp.cumsum(blocks)
 
-    def visit(index: Array, out: Queries) -> Queries:
+    def attend_items(index: Array, out: Queries) -> Queries:
         items = index * at_once + jnp.arange(at_once)
         seq = jnp.minimum((block_ends <= items[:, None]).sum(1), len(lens) - 1)
         offsets = (items - block_ends[seq] + blocks[seq])[:, None] * block + jnp.arange(block)
@@ -126,14 +129,14 @@ def _attend_blocks(
         positions = jnp.where(real, (batch.context_lens - lens)[seq, None] + offsets, -1)
         rows = jnp.where(real, query_starts[seq, None] + offsets, len(queries))
         q, start = jax.tree.map(lambda x: x.at[rows].get(mode="clip"), (queries, state))
-        end = _flash(context, q, positions, batch.page_starts[seq], first_tile, start)
-        return out.at[rows].set((end.total / end.weight).astype(out.dtype), mode="drop")
+        end = _flash(inputs, q, positions, batch.page_starts[seq], first_tile, start)
+        return out.at[rows].set((end.acc / end.row_sum).astype(out.dtype), mode="drop")
 
-    return lax.fori_loop(0, -(-block_ends[-1] // at_once), visit, out)
+    return lax.fori_loop(0, -(-block_ends[-1] // at_once), attend_items, out)
 
 
 def _flash(
-    context: _Context,
+    inputs: _Inputs,
     q: Float[Array, "seqs block kv_heads group head_dim"],
     positions: Int[Array, "seqs block"],
     page_starts: Int[Array, " seqs"],
@@ -142,34 +145,37 @@ def _flash(
 ) -> _Softmax:
     """Continue `state` from `first_tile` up to each query's position, which is -1 for padding."""
     seqs, block, kv_heads, group, _ = q.shape
-    tile, window = context.tile, context.variant.window
+    tile, window = inputs.tile, inputs.variant.window
     ends = positions.max(1) + 1
+    starts = jnp.zeros_like(ends)
     if window:
-        first_tile = jnp.maximum(positions[:, 0] - window + 1, 0) // tile
+        starts = jnp.maximum(positions[:, 0] - window + 1, 0)
+        first_tile = starts // tile
     first_tiles = jnp.broadcast_to(first_tile, seqs)
     q, state = jax.tree.map(
         lambda x: x.swapaxes(1, 2).reshape(seqs, kv_heads, block * group, -1), (q, state)
     )
-    at = jnp.repeat(positions, group, axis=1)[:, None, :, None]
-    variant = context.variant.map_heads(lambda x: jnp.tile(x, block)[..., None])
+    query_positions = jnp.repeat(positions, group, axis=1)[:, None, :, None]
+    variant = inputs.variant.map_heads(lambda x: jnp.tile(x, block)[..., None])
     precision = lax.Precision.HIGHEST if q.dtype == jnp.float32 else None
 
     def dot(spec: str, a: Array, b: Array) -> Array:
         return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=jnp.float32)
 
-    def visit(step: Array, state: _Softmax) -> _Softmax:
-        ids = context.page_ids(page_starts, first_tiles + step)
-        keys, values = (context.read(ids, half, q.dtype) for half in range(2))
-        seen = (first_tiles + step)[:, None] * tile + jnp.arange(tile)
+    def attend_tile(step: Array, state: _Softmax) -> _Softmax:
+        ids = inputs.page_ids(page_starts, first_tiles + step)
+        keys, values = (inputs.read(ids, half, q.dtype) for half in range(2))
+        tile_positions = (first_tiles + step)[:, None] * tile + jnp.arange(tile)
         # Zero times a stale NaN is NaN, so masking the scores is not enough.
-        values = jnp.where((seen < ends[:, None])[:, None, :, None], values, 0)
-        key_positions = seen[:, None, None, :]
+        live = (starts[:, None] <= tile_positions) & (tile_positions < ends[:, None])
+        values = jnp.where(live[:, None, :, None], values, 0)
+        key_positions = tile_positions[:, None, None, :]
         scores = variant.scores(dot("shqd,shkd->shqk", q, keys), key_positions)
-        scores = jnp.where(variant.visible(at, key_positions), scores, _MASKED)
-        peak = jnp.maximum(state.peak, scores.max(-1, keepdims=True))
-        shrink, probs = jnp.exp(state.peak - peak), jnp.exp(scores - peak)
-        total = state.total * shrink + dot("shqk,shkd->shqd", probs.astype(values.dtype), values)
-        return _Softmax(total, peak, state.weight * shrink + probs.sum(-1, keepdims=True))
+        scores = jnp.where(variant.visible(query_positions, key_positions), scores, _MASKED)
+        row_max = jnp.maximum(state.row_max, scores.max(-1, keepdims=True))
+        rescale, probs = jnp.exp(state.row_max - row_max), jnp.exp(scores - row_max)
+        acc = state.acc * rescale + dot("shqk,shkd->shqd", probs.astype(values.dtype), values)
+        return _Softmax(acc, row_max, state.row_sum * rescale + probs.sum(-1, keepdims=True))
 
-    state = lax.fori_loop(0, (-(-ends // tile) - first_tiles).max(), visit, state)
+    state = lax.fori_loop(0, (-(-ends // tile) - first_tiles).max(), attend_tile, state)
     return jax.tree.map(lambda x: x.reshape(seqs, kv_heads, block, group, -1).swapaxes(1, 2), state)
