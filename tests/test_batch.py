@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import json
 import shutil
 import signal
@@ -23,6 +24,7 @@ from atom_jax import SamplingParams, run_batch
 from atom_jax.engine.loop import Engine
 from atom_jax.entrypoints.batch import journal
 from atom_jax.entrypoints.cli import main
+from atom_jax.text import prompts
 
 TEXTS = [f"Rivers flow {'go ' * (index % 5)}{index}" for index in range(30)]
 SEEDED = {"seed": 3, "max_tokens": 6, "ignore_eos": True}
@@ -81,7 +83,7 @@ def test_the_command(source, folder, expected, capsys):
     shown = capsys.readouterr().err
     assert "30/30" in shown
     assert "tokens/s" in shown
-    assert "30 rows: 0 failed, 30 truncated, 180 tokens generated." in shown
+    assert "30 rows: 0 failed, 30 answered (30 truncated), 180 tokens generated." in shown
     assert main([*command, *FLAGS, "--seed=4"]) == 1
     assert "exists. Pass --overwrite" in capsys.readouterr().err
     assert_finished(source, expected)
@@ -119,6 +121,38 @@ def test_a_bad_row_gets_its_error_and_the_others_their_answers(llm, expected):
     causes = "blank", "blank", "more than max_model_len", "surrogate", "not text", "blank"
     assert all(cause in error for cause, error in zip(causes, found["error"][2:8], strict=True))
     assert found["finish_reason"] == ["length"] * 2 + ["error"] * 6 + ["length"] * 22
+
+
+@pytest.mark.parametrize("options", [{}, {"template": "{text}?"}, {"system": "ok"}])
+def test_a_huge_cell_fails_alone_before_it_is_tokenised(tmp_path, llm, monkeypatch, options):
+    huge = "go " * 100_000  # above the csv module's own limit too
+    texts = ["go", huge, str(serving.user(huge)), "go"]
+    pd.DataFrame({"text": texts}).to_csv(source := tmp_path / "in.csv")
+    encode, lengths = prompts.encode, []
+
+    def measured(tokenizer, text, **flags):
+        lengths.append(len(text))
+        return encode(tokenizer, text, **flags)
+
+    monkeypatch.setattr(prompts, "encode", measured)
+    run_batch(source, llm, output=tmp_path / "out.jsonl", column="text", max_tokens=1, **options)
+    failed = ["far more than" in str(row["error"]) for row in lines(tmp_path / "out.jsonl")]
+    assert failed == [False, True, True, False]
+    assert max(lengths) < 1000
+
+
+def test_a_line_with_a_bad_grammar_or_a_huge_prompt_fails_alone(tmp_path, llm):
+    bodies = [
+        {"messages": serving.user("go"), "structured_outputs": {"regex": "(unclosed"}},
+        {"messages": serving.user("go " * 100_000)},
+        {"messages": serving.user("go"), "max_tokens": 1},
+    ]
+    given = [{"custom_id": "a", "url": "/v1/chat/completions", "body": body} for body in bodies]
+    (source := tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, given)))
+    run_batch(source, llm, output=tmp_path / "out.jsonl")
+    found = lines(tmp_path / "out.jsonl")
+    assert [line["response"]["status_code"] for line in found] == [400, 400, 200]
+    assert "characters" in found[1]["error"]["message"]
 
 
 def test_chat_in_every_form(llm):
@@ -198,6 +232,42 @@ def test_other_params_are_told_apart_and_a_restart_discards(source, params, expe
     assert_finished(source, expected)
 
 
+def test_params_whose_config_changed_do_not_resume(source, params, expected):
+    with interrupted():
+        job(source, params)
+    edited = dataclasses.replace(params, config=dataclasses.replace(params.config, norm_eps=0.1))
+    with pytest.raises(ValueError, match=r"changed: config\.norm_eps \(it was"):
+        job(source, edited)
+    assert job(source, params).resumed > 0
+    assert_finished(source, expected)
+
+
+def test_the_summary_accounts_for_every_line(tmp_path, llm):
+    (source := tmp_path / "in.csv").write_text("Survey\nid,text\n=1,go\n\n2,\n")
+    letter = llm.params.tokenizer.encode("a")[-1]
+    options = {"column": "text", "max_tokens": 1, "allowed_token_ids": [letter]}
+    summary = run_batch(source, llm, output=tmp_path / "out.csv", **options)
+    assert (summary.answered, summary.failed, summary.skipped, summary.escaped) == (1, 1, 2, 1)
+    assert "above the header: 2. Cells given a leading ' so as not" in str(summary)
+    assert run_batch(source, llm, output=tmp_path / "out.xlsx", **options).escaped == 0
+    assert pd.read_excel(tmp_path / "out.xlsx").id.tolist() == ["=1", "2"]
+
+
+def test_the_checkpoints_cap_is_the_default(tmp_path, params):
+    generation = dataclasses.replace(params.generation, sampling=(("max_tokens", 3),))
+    body = {"messages": serving.user("go"), "prompt": "go"}
+    given = [
+        {"custom_id": url, "url": url, "body": {name: body[name], "ignore_eos": True}}
+        for url, name in [("/v1/chat/completions", "messages"), ("/v1/completions", "prompt")]
+    ]
+    (source := tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, given)))
+    with tiny.engine(dataclasses.replace(params, generation=generation)) as llm:
+        assert run_batch({"a": ["go"]}, llm, ignore_eos=True)["completion_tokens"] == [3]
+        longer = run_batch({"a": ["go"]}, llm, ignore_eos=True, max_tokens=5)
+        assert longer["completion_tokens"] == [5]
+        assert run_batch(source, llm, output=tmp_path / "out.jsonl").completion_tokens == 6
+
+
 def test_a_full_disk_loses_nothing(source, folder, expected, monkeypatch):
     save = journal.Journal._save
 
@@ -261,14 +331,20 @@ def test_a_progress_file_is_locked_and_a_strange_one_is_left_alone(source, folde
     assert progress.read_text() == "my notes" * 99
 
 
-def test_a_progress_file_of_version_1_resumes(tmp_path):
-    shutil.copytree(tiny.REFERENCE / "progress-v1", tmp_path, dirs_exist_ok=True)
+@pytest.mark.parametrize("name", ["progress-v1", "progress-v1-params", "progress-v1-details"])
+def test_a_progress_file_of_version_1_resumes(tmp_path, name):
+    """The jobs were on a folder; on `Params`; and on `Params` whose config is recorded."""
+    shutil.copy(tiny.REFERENCE / "progress-v1" / "in.jsonl", tmp_path)
+    shutil.copy(tiny.REFERENCE / name / "out.jsonl.progress", tmp_path)
     with contextlib.closing(sqlite3.connect(tmp_path / "out.jsonl.progress")) as stored:
         kept = {
             row: json.loads(cells) for row, cells, *_ in stored.execute("SELECT * FROM answers")
         }
-    options = {"detokenize": False, "skip_tokenizer_init": True}
-    summary = job(tmp_path / "in.jsonl", tiny.REFERENCE / "saved-v1", **options)
+    model, options = tiny.REFERENCE / "saved-v1", {"skip_tokenizer_init": True}
+    if name != "progress-v1":
+        model, options = atom_jax.load(model, use_tqdm=False, **options), {}
+    summary = job(tmp_path / "in.jsonl", model, detokenize=False, **options)
+    assert 0 < len(kept) < 12
     assert (summary.resumed, summary.rows, summary.failed) == (len(kept), 12, 1)
     rows = lines(tmp_path / "out.jsonl")
     assert kept == {index: {name: rows[index][name] for name in kept[index]} for index in kept}
@@ -300,7 +376,7 @@ main(sys.argv[1:])
     ("changes", "message"),
     [
         ({"output": "in.csv"}, "The output is the input"),
-        ({"output": "out.xlsx"}, "must be a file that ends in .csv"),
+        ({"output": "out.xls"}, "must be a file that ends in .csv"),
         ({"output": "nowhere/out.csv"}, "Create it"),
         ({"output": None}, "need output="),
         ({"temprature": 0}, "nearest known one is 'temperature'"),

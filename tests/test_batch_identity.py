@@ -1,9 +1,14 @@
 """How a batch job knows weights that are in memory."""
 
+import copy
+import dataclasses
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from tokenizers import normalizers
 
 import atom_jax
 from atom_jax.entrypoints.batch import identity
@@ -37,3 +42,51 @@ def test_params_are_known_by_every_weight_and_its_place(params, scheme):
     names = [identity.of_model(tree.unflatten(each), {})["model"] for each in variants]
     assert len(set(names)) == len(variants)
     assert identity.of_model(jax.tree.map(np.array, model), {})["model"] == names[0]
+
+
+def test_every_edit_of_a_loaded_model_is_noticed(params):
+    config, replace = params.config, dataclasses.replace
+    lowering = copy.deepcopy(params.tokenizer)
+    lowering.backend_tokenizer.normalizer = normalizers.Lowercase()
+
+    class Edited(atom_jax.models.Decoder):
+        def scale(self):
+            return 2
+
+    edited_again = type("Edited", (atom_jax.models.Decoder,), {"scale": lambda self: 3})
+    edited_again.__qualname__ = Edited.__qualname__
+    configs = [
+        replace(config, norm_eps=0.5),
+        replace(config, rope=None),
+        replace(config, architecture=Edited),
+        replace(config, architecture=edited_again),
+        replace(config, rope=replace(config.rope, magnitude=2.0)),
+        replace(config, layers=(config.layers[0]._replace(window=4), *config.layers[1:])),
+    ]
+    models = [params, *(replace(params, config=each) for each in configs)]
+    models.append(replace(params, generation=replace(params.generation, eos_token_ids=(9,))))
+    models.append(replace(params, tokenizer=lowering))
+    assert len({str(identity.details_of(model)) for model in models}) == len(models)
+
+
+def test_a_field_that_is_added_with_a_default_changes_nothing(params):
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class LaterConfig(type(params.config)):
+        new_switch: bool = False
+
+    class Layer(NamedTuple):
+        scale: float
+
+    class LaterLayer(NamedTuple):
+        scale: float
+        new_size: int = 1
+
+    def details(kind, layer, **fields):
+        config = kind(**vars(params.config) | fields)
+        object.__setattr__(config, "layers", (layer,))
+        return identity._described(config)
+
+    today = details(type(params.config), Layer(0.5))
+    assert details(LaterConfig, LaterLayer(0.5)) == today
+    assert details(LaterConfig, LaterLayer(0.5, 2)) != today
+    assert details(LaterConfig, LaterLayer(0.5), new_switch=True) != today

@@ -16,7 +16,7 @@ from atom_jax.entrypoints.batch.cells import Row, require_column
 from atom_jax.entrypoints.batch.journal import Answer
 from atom_jax.entrypoints.batch.prompting import Prompting
 from atom_jax.entrypoints.batch.tables import in_memory
-from atom_jax.entrypoints.batch.tasks import Completing, Task, split_options
+from atom_jax.entrypoints.batch.tasks import NO_SEED, Completing, Task, split_options
 from atom_jax.entrypoints.batch.writing import joined
 from atom_jax.entrypoints.defaults import for_one_job
 from atom_jax.requests import SamplingParams
@@ -75,7 +75,7 @@ class BatchActor(_Actor):
     ) -> None:
         self._prompting = Prompting(column, template, chat, system, chat_template_kwargs)
         self._fields, options = split_options(options, sampling_params, json_schema)
-        if self._fields.get("seed") is not None and index_column is None:
+        if self._fields.get("seed") not in (None, NO_SEED) and index_column is None:
             raise ValueError("A row's seed comes from its number. Pass index_column with seed.")
         self._prefix, self._index_column, self._count = prefix, index_column, 0
         self._tasks: dict[tuple[str, ...], Task] = {}

@@ -1,14 +1,27 @@
 """Rows, their cells, and the names of their columns."""
 
 import base64
+import dataclasses
 import datetime
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 Row = dict[str, Any]
+Added = Mapping[str, Any]  # each new column's type: str, int, or a list of one of them
+
+
+@dataclasses.dataclass(frozen=True)
+class Unreadable:
+    """A cell with no value, such as #N/A. It is copied to the output, but fails a prompt."""
+
+    shown: str
+    reason: str
+
+    def __str__(self) -> str:
+        return self.shown
 
 
 def key_of(name: Any) -> str:
@@ -35,21 +48,33 @@ def require_column(name: str, columns: Sequence[str]) -> str:
     return found
 
 
-def plain(value: Any) -> Any:
-    """As strict JSON can hold it."""
+def _text_or_base64(data: bytes) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return base64.b64encode(data).decode()
+
+
+def plain(value: Any, decode: Callable[[bytes], str] = _text_or_base64) -> Any:
+    """A cell as strict JSON can hold it. `decode` makes text of bytes."""
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):
         return value if math.isfinite(value) else None if math.isnan(value) else str(value)
     if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {str(key): plain(item, decode) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(plain, value))
+        return [plain(item, decode) for item in value]
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
-    if isinstance(value, bytes):
-        return base64.b64encode(value).decode()
-    return plain(value.tolist()) if hasattr(value, "tolist") else str(value)
+    if isinstance(value, bytes | bytearray | memoryview):
+        return decode(bytes(value))
+    return plain(value.tolist(), decode) if hasattr(value, "tolist") else str(value)
+
+
+def without_surrogates(text: str) -> str:
+    """UTF-8 cannot hold a lone surrogate, so it is spelt as the JSON escape that it came from."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def text_of(value: Any) -> str:

@@ -23,9 +23,10 @@ _PROMPTS: flags.Table = {
 _FILES: flags.Table = {
     "prefix": (str, "put before the names of the new columns"),
     "delimiter": (str, "of a CSV file, or tab (found from the header)"),
-    "encoding": (str, "of a text file (UTF-8, UTF-16 or Windows-1252)"),
+    "encoding": (str, "of a text file (detected)"),
+    "quotes": (bool, "in CSV and TSV input, whether quotes enclose cells or are only text"),
     "sheet": (str, "of a workbook (the one that has the column)"),
-    "escape_formulas": (bool, "in CSV and TSV, put ' before an answer like a formula (on)"),
+    "escape_formulas": (bool, "in CSV and TSV, put ' before a cell like a formula (on)"),
     "overwrite": (bool, "replace the output if it exists"),
     "restart": (bool, "discard the rows of an unfinished run"),
 }
@@ -35,7 +36,7 @@ _RAY: flags.Table = {
     "ray_workers": (int, "engines (as many as the cluster's GPUs hold, or 1)"),
 }
 _SAMPLING: flags.Table = flags.SAMPLING | {
-    "max_tokens": (int, "most tokens to generate (512)"),
+    "max_tokens": (int, "most tokens to generate (the checkpoint's cap, or 512)"),
     "n": (int, "samples of each row; output is then a list"),
     "stop_token_ids": (flags.integers, "end at these ids, such as 2,13"),
     "include_stop_str_in_output": (bool, "keep the stop string"),
@@ -60,7 +61,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("input", help=".csv, .tsv, .json, .jsonl, .parquet, .xlsx or .txt")
     parser.add_argument("--model", required=True, help="a Hub id or a folder")
     parser.add_argument(
-        "--output", "-o", required=True, help=".csv, .tsv, .json, .jsonl or .parquet"
+        "--output", "-o", required=True, help=".csv, .tsv, .json, .jsonl, .parquet or .xlsx"
     )
     for title, table in _GROUPS.items():
         flags.add_flags(parser, title, table)

@@ -8,6 +8,7 @@ from typing import Any
 from atom_jax.checks import import_extra
 from atom_jax.entrypoints.batch.journal import Journal
 from atom_jax.entrypoints.batch.tables import file_digest
+from atom_jax.entrypoints.batch.workbook_output import CellTooLong
 from atom_jax.entrypoints.batch.writing import SUFFIXES
 
 
@@ -24,6 +25,8 @@ class Destination:
             raise ValueError("The output is the input. Give it another name.")
         if self.suffix == ".parquet":
             import_extra("pyarrow.parquet", "tables")
+        if self.suffix == ".xlsx":
+            import_extra("openpyxl", "tables")
 
     def check_free(self, journal: Journal) -> None:
         """A job may have been killed just after it put its output there."""
@@ -32,10 +35,11 @@ class Destination:
             if ours is None or ours != file_digest(self.path):
                 raise FileExistsError(f"{self.path} exists. Pass --overwrite, or another output.")
 
-    def publish(self, write: Callable[[Path], None], journal: Journal) -> None:
+    def publish(self, write: Callable[[Path], int], journal: Journal) -> int:
+        """Put what `write` writes in the output's place, and return its count of escaped cells."""
         try:
             try:
-                write(self._partial)
+                escaped = write(self._partial)
                 with self._partial.open("rb+") as file:
                     os.fsync(file.fileno())
             except OSError as error:
@@ -43,6 +47,12 @@ class Destination:
                     f"{self.path} could not be written ({error}). No row is lost: mend that, and "
                     "the same command finishes the job."
                 ) from error
+            except CellTooLong as error:
+                other = self.path.with_suffix(".jsonl")
+                raise ValueError(
+                    f"{error} No row is lost: rename {self.progress} to {other}.progress, and run "
+                    f"the job with the output {other}."
+                ) from None
             self.check_free(journal)
             journal.note("output", file_digest(self._partial))
             self._partial.replace(self.path)
@@ -54,3 +64,4 @@ class Destination:
                 os.fsync(folder)
             finally:
                 os.close(folder)
+        return escaped

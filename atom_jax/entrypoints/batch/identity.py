@@ -1,10 +1,13 @@
 """What must be the same for a job to resume. Progress files store it, so its form is fixed."""
 
+import dataclasses
 import hashlib
+import inspect
 import json
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import jax
@@ -23,6 +26,14 @@ from atom_jax.requests import StructuredOutputsParams
 _TOKENIZER_FILES = ["tokenizer*", "vocab.json", "merges.txt", "tekken.json", "chat_template.*"]
 _TOKENIZER_FILES += ["special_tokens_map.json", "added_tokens.json"]
 _MODEL_FILES = "generation_config.json", "*.safetensors", "pytorch_model*.bin", *_TOKENIZER_FILES
+_TOKENIZER_STEPS = (
+    "added_tokens",
+    "normalizer",
+    "pre_tokenizer",
+    "model",
+    "post_processor",
+    "decoder",
+)
 
 
 def _digest(value: Any) -> str:
@@ -83,6 +94,73 @@ def of_model(model: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     }
     names = "dtype", "load_format", "quantization", "skip_tokenizer_init", "hf_overrides"
     return found | {name: getattr(loading, name) for name in names}
+
+
+def _set_fields(record: Any) -> dict[str, Any] | None:
+    """A dataclass's or named tuple's fields that are not at their defaults; else `None`."""
+    if dataclasses.is_dataclass(record):
+        values = {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+        defaults = {
+            field.name: field.default_factory()
+            if callable(field.default_factory)
+            else field.default
+            for field in dataclasses.fields(record)
+        }
+    elif hasattr(record, "_field_defaults"):
+        values, defaults = record._asdict(), record._field_defaults
+    else:
+        return None
+    return {
+        name: value
+        for name, value in values.items()
+        if value != defaults.get(name, dataclasses.MISSING)
+    }
+
+
+def _described_class(architecture: type) -> list[Any]:
+    """An architecture's name, and the code of the methods that its user wrote."""
+    packages = "atom_jax", "flax", "builtins", "abc", "typing"
+    own = [base for base in architecture.__mro__ if base.__module__.split(".")[0] not in packages]
+    methods = [each for base in own for each in vars(base).values() if inspect.isfunction(each)]
+    return [architecture.__qualname__, *(_described(method.__code__) for method in methods)]
+
+
+def _described(value: Any) -> Any:
+    """A config's value as JSON, which a field that a later release adds does not change."""
+    if isinstance(value, type):
+        return _described_class(value)
+    if isinstance(value, CodeType):
+        return [value.co_code.hex(), value.co_names, _described(value.co_consts)]
+    if isinstance(value, frozenset):
+        return sorted(map(repr, value))
+    if (fields := _set_fields(value)) is not None:
+        return {name: _described(item) for name, item in fields.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_described, value))
+    return getattr(value, "__qualname__", None) or plain(value)  # a function's repr has an address
+
+
+def _of_tokenizer(tokenizer: Any) -> str:
+    """What decides a text's tokens, besides the vocabulary."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    parts = json.loads(backend.to_str()) if backend else {}
+    steps = [parts.get(name) for name in _TOKENIZER_STEPS]
+    return _digest([steps, tokenizer.bos_token, tokenizer.eos_token])
+
+
+def details_of(model: Any) -> dict[str, Any]:
+    """What can be edited in a loaded model apart from its weights. A folder's files cover it."""
+    params = model.params if isinstance(model, LLMEngine) else model
+    if not isinstance(params, Params):
+        return {}
+    details = {}
+    for part, record in (("config", params.config.unpadded), ("generation", params.generation)):
+        for name, value in _described(record).items():
+            details[f"{part}.{name}"] = _digest(value) if isinstance(value, dict | list) else value
+    if params.tokenizer is not None:
+        details["the model's tokenizer"] = _of_tokenizer(params.tokenizer)
+    # `None` is left out of what is stored, where it would pass for a default.
+    return {name: "None" if value is None else value for name, value in details.items()}
 
 
 def stored(facts: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import re
 import sqlite3
 import threading
 from collections.abc import Iterable, Iterator, Mapping
@@ -43,12 +44,35 @@ class BatchSummary:
     truncated: int  # by `max_tokens` or the context
     completion_tokens: int
     resumed: int  # rows that were finished before this run
+    skipped: int = 0  # lines that are no rows: empty ones, and those above the header
+    escaped: int = 0  # cells of a CSV or TSV output that got a ' so as not to run as formulas
+
+    @property
+    def answered(self) -> int:
+        return self.rows - self.failed
 
     def __str__(self) -> str:
-        return (
-            f"{self.rows:,} rows: {self.failed:,} failed, {self.truncated:,} truncated, "
-            f"{self.completion_tokens:,} tokens generated."
-        ) + f" {self.resumed:,} rows were from an earlier run." * bool(self.resumed)
+        sentences = [
+            f"{self.rows:,} rows: {self.failed:,} failed, {self.answered:,} answered "
+            f"({self.truncated:,} truncated), {self.completion_tokens:,} tokens generated."
+        ]
+        if self.skipped:
+            sentences.append(f"Lines skipped, as empty or above the header: {self.skipped:,}.")
+        if self.escaped:
+            sentences.append(
+                f"Cells given a leading ' so as not to run as formulas: {self.escaped:,}. "
+                "An .xlsx output needs none."
+            )
+        if self.resumed:
+            sentences.append(f"{self.resumed:,} rows were from an earlier run.")
+        return " ".join(sentences)
+
+
+def _with_old_value(name: str, value: Any) -> str:
+    is_digest = isinstance(value, str) and re.fullmatch("[0-9a-f]{40,}", value)
+    if is_digest:
+        return name
+    return f"{name} (it was not set)" if value is None else f"{name} (it was {value!r:.80})"
 
 
 class Journal:
@@ -108,24 +132,25 @@ class Journal:
         with self._explained(), self._db:
             self._db.execute("REPLACE INTO facts VALUES (?, ?)", [name, json.dumps(value)])
 
-    def begin(self, job: Mapping[str, Any], restart: bool) -> None:
-        """Keep the finished rows if they are this job's."""
+    def begin(self, job: Mapping[str, Any], details: Mapping[str, Any], restart: bool) -> None:
+        """Keep the finished rows if they are this job's. Older progress files lack `details`."""
+        earlier_details = self.fact("details")
+        now = {**job, **details}
         before = self.fact("job") or {}
-        changed = [name for name in {**before, **job} if before.get(name) != job.get(name)]
+        before |= details if earlier_details is None else earlier_details
+        changed = [name for name in {**before, **now} if before.get(name) != now.get(name)]
         if restart:
             with self._explained(), self._db:
                 self._db.execute("DELETE FROM answers")
         elif changed and (count := len(self)):
-            told = [
-                name if name in ("input", "model") else f"{name} (it was {before.get(name)!r:.80})"
-                for name in changed
-            ]
+            told = [_with_old_value(name, before.get(name)) for name in changed]
             raise ValueError(
                 f"{self.path} holds {count:,} finished rows, but since then this has changed: "
                 f"{', '.join(told)}. Change it back, pick another output, or pass --restart to "
                 "discard them."
             )
         self.note("job", job)
+        self.note("details", details)
 
     def missing(self, count: int) -> list[range]:
         """The rows still to do. Rows finish nearly in order, so these are few ranges."""

@@ -8,7 +8,7 @@ from typing import Any
 from atom_jax.engine.intake import Intake
 from atom_jax.entrypoints.batch.cells import Row
 from atom_jax.entrypoints.batch.journal import Answer
-from atom_jax.entrypoints.batch.tasks import Started, row_seeds
+from atom_jax.entrypoints.batch.tasks import NO_SEED, Started, row_seeds
 from atom_jax.entrypoints.server import chat, completions, protocol, replies
 from atom_jax.entrypoints.server.preparer import Preparer, check_outputs
 from atom_jax.entrypoints.server.settings import Settings
@@ -58,6 +58,8 @@ class Replying:
             if not isinstance(body, dict) or body.get("stream") or body.get("stream_options"):
                 raise ApiError("The body must be a JSON object that asks for no stream.", "body")
             given = {name: value for name, value in body.items() if value is not None}
+            if given.get("seed") == NO_SEED:
+                del given["seed"]
             body = {**self._fields, "seed": self._seed(index), **given, "model": self._name}
             kind, prepare = _ROUTES[url]
             request = self._preparer.parse(kind, body)

@@ -4,7 +4,6 @@ import ast
 import contextlib
 import dataclasses
 import json
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,17 +11,16 @@ from typing import Any
 from atom_jax.checks import check_switches
 from atom_jax.entrypoints.batch.cells import (
     Row,
-    find_column,
+    Unreadable,
     listed,
     plain,
     require_column,
     text_of,
 )
+from atom_jax.entrypoints.batch.templates import Template, names_in
 from atom_jax.text.chat import render_chat
+from atom_jax.text.prompts import check_characters
 
-logger = logging.getLogger("atom_jax")
-
-_BRACES = re.compile(r"\{([^{}\n]+)\}")
 _LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{.*["']role["']""", re.DOTALL)
 
 
@@ -30,13 +28,30 @@ def _messages_in(cell: Any) -> list[Any] | None:
     """A list of them, or its text: JSON, or what pandas writes to a CSV file."""
     if isinstance(cell, str) and _LIKE_MESSAGES.match(cell):
         for parse in (json.loads, ast.literal_eval):
-            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            with contextlib.suppress(
+                ValueError, SyntaxError, TypeError, RecursionError, MemoryError
+            ):
                 return list(parse(cell.strip()))
     return cell if isinstance(cell, list) and isinstance(cell[0], dict) else None
 
 
+def _read_cell(row: Row, column: str, label: str) -> Any:
+    """A cell as the model is to read it: bytes are UTF-8 text."""
+    cell = row.get(column)
+    if isinstance(cell, Unreadable):
+        raise ValueError(f"{label} has no value in {column!r}: {cell.reason}")
+    try:
+        return plain(cell, decode=bytes.decode)
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"{label} has bytes in {column!r} that are not UTF-8 ({error}). Decode them to text."
+        ) from None
+
+
 @dataclasses.dataclass(frozen=True)
 class Prompting:
+    """The options that say how a row becomes a prompt."""
+
     column: str | None = None
     template: str | None = None
     chat: bool = False
@@ -54,7 +69,7 @@ class Prompting:
     @property
     def wanted(self) -> list[str]:
         """Names that may be columns."""
-        names = [self.column] * (self.column is not None) + _BRACES.findall(self.template or "")
+        names = [self.column] * (self.column is not None) + names_in(self.template or "")
         return list(dict.fromkeys(map(str, names)))
 
 
@@ -65,34 +80,37 @@ class Prompter:
         self._options, column = prompting, prompting.column
         self._chat = prompting.chat or prompting.system is not None
         self._chat |= prompting.chat_template_kwargs is not None
-        found = {
-            name: find_column(name, columns) for name in _BRACES.findall(prompting.template or "")
-        }
-        self._fields = {name: column for name, column in found.items() if column is not None}
+        text = prompting.template
+        self._template = None if text is None else Template(text, columns)
+        fields = self._template.columns if self._template else []
         if column is not None:
             self._needed = [require_column(column, columns)]
         else:
-            self._needed = list(self._fields.values() if prompting.template else columns)
-        self.columns = list(dict.fromkeys([*self._needed, *self._fields.values()]))
-        if prompting.template is None:
+            self._needed = list(fields if self._template else columns)
+        self.columns = list(dict.fromkeys([*self._needed, *fields]))
+        if self._template is None:
             if len(self._needed) != 1:
                 raise ValueError(f"Pass --column or --template. There are {listed(columns)}.")
-        elif not self._fields or (column and self._needed[0] not in self._fields.values()):
+        elif not fields or self._needed[0] not in fields:
             raise ValueError(
                 f"The template does not use {f'the column {column!r}' if column else 'a column'}. "
                 f"Write a name in braces, such as {{{(self._needed or columns)[0]}}}."
             )
-        if others := [name for name in found if name.isidentifier() and name not in self._fields]:
-            logger.warning("These are not columns, so they stay in braces: %s.", listed(others))
+        else:
+            self._template.check_fields()
 
-    def __call__(self, row: Row, tokenizer: Any, label: str) -> Any:
-        cells, options = [plain(row.get(name)) for name in self._needed], self._options
-        if not any(text_of(cell).strip() and cell != [] for cell in cells):
+    def __call__(self, row: Row, tokenizer: Any, max_model_len: int, label: str) -> Any:
+        """The row's text, token ids or rendered chat. Errors begin with `label`."""
+        options = self._options
+        cells = {column: _read_cell(row, column, label) for column in self.columns}
+        texts = {column: text_of(cell) for column, cell in cells.items()}
+        for column, text in texts.items():  # parsing a huge cell as messages takes gigabytes
+            check_characters(text, max_model_len, f"{label}'s {column!r}")
+        if not any(texts[column].strip() and cells[column] != [] for column in self._needed):
             raise ValueError(f"{label} is blank in {listed(self._needed)}. Fill it in, or drop it.")
-        prompt, messages = cells[0], None
-        if options.template is not None:
-            filled = {name: text_of(row.get(column)) for name, column in self._fields.items()}
-            prompt = _BRACES.sub(lambda braces: filled.get(braces[1], braces[0]), options.template)
+        prompt, messages = cells[self._needed[0]], None
+        if self._template is not None:
+            prompt = self._template.fill(texts)
         elif isinstance(prompt, dict) or (
             isinstance(prompt, list) and not isinstance(prompt[0], dict | int)
         ):
@@ -105,7 +123,8 @@ class Prompter:
         if messages is None and not self._chat:
             return prompt
         messages = messages or [{"role": "user", "content": prompt}]
-        if options.system is not None and messages[0].get("role") not in ("system", "developer"):
+        first_role = messages[0].get("role") if isinstance(messages[0], dict) else None
+        if options.system is not None and first_role not in ("system", "developer"):
             messages = [{"role": "system", "content": options.system}, *messages]
         variables = {"add_generation_prompt": True, **(options.chat_template_kwargs or {})}
         return render_chat(tokenizer, messages, label, **variables)

@@ -1,16 +1,14 @@
 """From a file's name to its reader."""
 
-import codecs
-import gzip
-import zlib
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from atom_jax.entrypoints.batch.grids import Delimited, Excel
+from atom_jax.entrypoints.batch.delimited import Delimited
 from atom_jax.entrypoints.batch.records import Json, Lines
 from atom_jax.entrypoints.batch.tables import Parquet, Table
-from atom_jax.entrypoints.batch.text_files import encoding_of
+from atom_jax.entrypoints.batch.text_files import TextFile
+from atom_jax.entrypoints.batch.workbooks import Workbook
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _JSON = ".json", ".jsonl", ".ndjson"
@@ -18,11 +16,12 @@ _EXCEL = ".xlsx", ".xlsm"
 
 
 class Reading(NamedTuple):
-    """What a file may leave open."""
+    """The options that settle what a file may leave open."""
 
     delimiter: str | None = None
     encoding: str | None = None
     sheet: str | None = None
+    quotes: bool | None = None
 
     def allow_only(self, *names: str, source: object) -> None:
         for name, value in self._asdict().items():
@@ -39,31 +38,20 @@ def open_table(path: Path, wanted: Collection[str], reading: Reading) -> Table:
         return Parquet(path)
     if path.suffix.lower() in _EXCEL:
         reading.allow_only("sheet", source=path)
-        return Excel(path, wanted, reading.sheet)
-    try:
-        return _open_text(path, wanted, reading)
-    except UnicodeError as error:
-        raise ValueError(f"{path} cannot be decoded ({error}). Pass its --encoding.") from None
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise ValueError(f"{path} is damaged ({error}). Copy it again.") from None
+        return Workbook(path, wanted, reading.sheet)
 
-
-def _open_text(path: Path, wanted: Collection[str], reading: Reading) -> Table:
     kind = Path(path.name.lower().removesuffix(".gz")).suffix
     if kind not in (*_DELIMITERS, *_JSON, ".txt", ""):
         raise ValueError(
             f"{path} is of no known kind. Save it as .csv, .tsv, .json, .jsonl, .parquet, .xlsx, "
             "or .txt with a prompt on each line."
         )
-    try:
-        encoding = codecs.lookup(reading.encoding or encoding_of(path)).name
-    except LookupError:
-        raise ValueError(f"There is no encoding {reading.encoding!r}. Try utf-8.") from None
     delimiter = "\t" if reading.delimiter in ("tab", r"\t") else reading.delimiter
-    if delimiter is not None and len(delimiter) != 1:
+    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
         raise ValueError(f"--delimiter must be one character, or tab; got {delimiter!r}")
+    file = TextFile(path, reading.encoding)
     if kind in _DELIMITERS or (delimiter and kind not in _JSON):
-        reading.allow_only("delimiter", "encoding", source=path)
-        return Delimited(path, encoding, wanted, _DELIMITERS.get(kind, ","), delimiter)
+        reading.allow_only("delimiter", "encoding", "quotes", source=path)
+        return Delimited(file, wanted, _DELIMITERS.get(kind, ","), delimiter, reading.quotes)
     reading.allow_only("encoding", source=path)
-    return (Json if kind in _JSON else Lines)(path, encoding)
+    return Json(file) if kind in _JSON else Lines(file)

@@ -9,19 +9,20 @@ from typing import Any, TextIO
 
 from atom_jax.entrypoints.batch.cells import Row
 from atom_jax.entrypoints.batch.tables import FileTable
-from atom_jax.entrypoints.batch.text_files import open_text
+from atom_jax.entrypoints.batch.text_files import TextFile
 
 TEXT = "text"  # the column of a file that names none
 _BLOCK = 1 << 16
+MAX_DEPTH = 128  # of lists and objects; the writers recurse, and must not fail after the work
 _SPACE = re.compile(r"\s*")
 
 
 class _Records(FileTable):
     """All of it is read once at the start, so that a fault is found before any work."""
 
-    def __init__(self, path: Path, encoding: str) -> None:
-        super().__init__(path)
-        self.encoding, self.count, names = encoding, 0, dict[str, Any]()
+    def __init__(self, file: TextFile) -> None:
+        super().__init__(file.path)
+        self._file, self.count, names = file, 0, dict[str, Any]()
         for row in self.rows(()):
             self.count += 1
             names |= row
@@ -31,7 +32,7 @@ class _Records(FileTable):
     def _values(self, file: TextIO) -> Iterator[Any]: ...
 
     def rows(self, columns: Sequence[str]) -> Iterator[Row]:
-        with open_text(self.path, self.encoding) as file:
+        with self._file.open() as file:
             for value in self.while_unchanged(self._values(file)):
                 yield value if isinstance(value, dict) else {TEXT: value}
 
@@ -45,22 +46,24 @@ class Lines(_Records):
             if line.strip():
                 yield from blanks
                 blanks.clear()
+        self.skipped = len(blanks)
 
 
 class Json(_Records):
     """One list, or a value on each line, whatever the file's name says."""
 
-    def __init__(self, path: Path, encoding: str) -> None:
-        named_json = path.name.lower().removesuffix(".gz").endswith(".json")
-        with open_text(path, encoding) as file:
-            stream = _Stream(file, path)
+    def __init__(self, file: TextFile) -> None:
+        named_json = file.path.name.lower().removesuffix(".gz").endswith(".json")
+        with file.open() as text:
+            stream = _Stream(text, file.path)
             self._one_list = stream.peek() == "[" and (named_json or _lists_rows(stream))
-        super().__init__(path, encoding)
+        super().__init__(file)
 
     def _values(self, file: TextIO) -> Iterator[Any]:
         stream = _Stream(file, self.path)
         if not self._one_list:
             yield from stream.one_after_another()
+            self.skipped = stream.blank_lines
             return
         yield from stream.items()
         if stream.peek():
@@ -73,6 +76,8 @@ class _Stream:
     def __init__(self, file: TextIO, path: Path) -> None:
         self._file, self._path, self._decode = file, path, json.JSONDecoder().raw_decode
         self._text, self._at, self._line = "", 0, 1
+        self._newlines_passed = 0  # by `peek`
+        self.blank_lines = 0  # between the values of `one_after_another`
 
     def _read_more(self) -> bool:
         self._line += self._text.count("\n", 0, self._at)
@@ -87,7 +92,9 @@ class _Stream:
     def peek(self) -> str:
         """The next character that is not a space, or nothing at the end."""
         while True:
-            self._at = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
+            end = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
+            self._newlines_passed += self._text.count("\n", self._at, end)
+            self._at = end
             if self._at < len(self._text) or not self._read_more():
                 return self._text[self._at : self._at + 1]
 
@@ -101,17 +108,34 @@ class _Stream:
                 end, fault = error.pos, error.msg.removesuffix(" at").removesuffix(" starting")
             except RecursionError:
                 raise self.fault("it is nested too deeply") from None
+            except ValueError:
+                raise self.fault("a number has thousands of digits") from None
             settled = self._text.find("\n", end) >= 0 if fault else len(self._text) - end > 2
             length = end - self._at
             if settled or not self._read_more():
                 if fault:
                     raise self.fault(fault, length)
+                if length > 2 * MAX_DEPTH and self._may_nest(length) and _is_too_deep(value):
+                    raise self.fault(f"it is nested more than {MAX_DEPTH} deep")
                 self._at += length
                 return value
 
+    def _may_nest(self, length: int) -> bool:
+        """Whether the next characters open enough brackets to be too deep: a quick test."""
+        if self._text[self._at] not in "[{":
+            return False
+        return sum(self._text.count(c, self._at, self._at + length) for c in "[{") > MAX_DEPTH
+
     def one_after_another(self) -> Iterator[Any]:
-        while self.peek():
+        own_newline = 0  # a value's line has one, and any others are blank lines
+        while True:
+            self._newlines_passed = 0
+            more = self.peek()
+            self.blank_lines += max(self._newlines_passed - own_newline, 0)
+            if not more:
+                return
             yield self.value()
+            own_newline = 1
 
     def items(self) -> Iterator[Any]:
         self.peek()
@@ -123,6 +147,14 @@ class _Stream:
             elif self.peek() != "]":
                 raise self.fault("expecting ',' or ']'")
         self._at += 1
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        lists = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [item for items in lists for item in items if isinstance(item, dict | list)]
+    return bool(level)
 
 
 def _lists_rows(stream: _Stream) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 from atom_jax.checks import check_switches, import_extra
 from atom_jax.config import parse_options
 from atom_jax.engine import LLM, LLMEngine
-from atom_jax.entrypoints.batch import feeding, identity, on_ray, writing
+from atom_jax.entrypoints.batch import feeding, identity, on_ray, workbook_output, writing
 from atom_jax.entrypoints.batch.destination import Destination
 from atom_jax.entrypoints.batch.journal import Answer, Journal
 from atom_jax.entrypoints.batch.prompting import Prompting
@@ -46,6 +46,7 @@ def run_batch(
     delimiter: str | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
+    quotes: bool | None = None,
     escape_formulas: bool = True,
     overwrite: bool = False,
     restart: bool = False,
@@ -61,8 +62,10 @@ def run_batch(
     options. A table comes back with the new columns; for a file, a `BatchSummary` does.
     """
     check_switches(escape_formulas=escape_formulas, overwrite=overwrite, restart=restart, ray=ray)
+    if quotes is not None:
+        check_switches(quotes=quotes)
     prompting = Prompting(column, template, chat, system, chat_template_kwargs)
-    reading = Reading(delimiter, encoding, sheet)
+    reading = Reading(delimiter, encoding, sheet, quotes)
     fields, options = split_options(options, sampling_params, json_schema)
     parse_options(options)
     if isinstance(model, LLMEngine) and options:
@@ -76,14 +79,21 @@ def run_batch(
     table = _open(data, prompting, reading)
     place = None if output is None else Destination(output, data, overwrite)
     task = _task(table, prompting, fields, prefix, model, place)
+    if place and place.suffix == ".xlsx":
+        workbook_output.check_fits(table, len(task.added))
 
     journal, done = Journal(place.progress if place else None), False
     try:
         if place:
             place.check_free(journal)
+            if task.added and not restart and _began_with_usual_cap(journal):
+                fields = {"max_tokens": MAX_TOKENS} | fields
+                task = _task(table, prompting, fields, prefix, model, place)
             facts = {"input": table.digest(task.columns), "prefix": prefix, **reading._asdict()}
             facts |= dataclasses.asdict(prompting) | identity.of_model(model, options)
-            journal.begin(identity.stored(facts | {"max_tokens": MAX_TOKENS} | fields), restart)
+            facts |= fields if task.added else {"max_tokens": MAX_TOKENS} | fields
+            details = {"rows": table.count} | identity.details_of(model)
+            journal.begin(identity.stored(facts), details, restart)
         resumed = len(journal)
         if missing := journal.missing(table.count):
             work = model, options, task, table, missing
@@ -93,11 +103,14 @@ def run_batch(
                 journal.keep(shown)
         if (summary := journal.summary(resumed)).rows != table.count:
             raise OSError(f"Only {summary.rows:,} of {table.count:,} rows came back. Run it again.")
+        escaped = 0
         if place:
             beside = table if task.added else None
             parts = place.suffix, beside, task.added, journal.answers(), escape_formulas
-            place.publish(lambda path: writing.write(path, *parts), journal)
-        logger.log(logging.WARNING if summary.failed + summary.truncated else logging.INFO, summary)
+            escaped = place.publish(lambda path: writing.write(path, *parts), journal)
+        summary = dataclasses.replace(summary, skipped=table.skipped, escaped=escaped)
+        notable = summary.failed or summary.truncated or summary.skipped or summary.escaped
+        logger.log(logging.WARNING if notable else logging.INFO, summary)
         result = summary if is_file else writing.joined(data, task.added, list(journal.answers()))
         done = True
         return result
@@ -107,6 +120,11 @@ def run_batch(
         raise
     finally:
         journal.close(delete=done)
+
+
+def _began_with_usual_cap(journal: Journal) -> bool:
+    """Such a job keeps it. Older progress files record it even if the checkpoint has its own."""
+    return len(journal) > 0 and journal.fact("job").get("max_tokens") == MAX_TOKENS
 
 
 def _open(data: Any, prompting: Prompting, reading: Reading) -> Table:

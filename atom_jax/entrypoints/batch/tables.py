@@ -24,6 +24,7 @@ def check_distinct(columns: Sequence[str], source: object) -> None:
 class Table(abc.ABC):
     columns: list[str]
     count: int
+    skipped = 0  # lines that are no rows: empty ones, and those above the header
     schema: Any = None  # Arrow's, if it has `batches`
 
     @abc.abstractmethod

@@ -11,16 +11,18 @@ from typing import Any, NamedTuple, Protocol
 
 from atom_jax.checks import refuse_unknown
 from atom_jax.config import OPTION_NAMES
-from atom_jax.engine.intake import Intake, default_sampling
+from atom_jax.engine.intake import Intake
 from atom_jax.engine.job import Job
-from atom_jax.entrypoints.batch.cells import Row, key_of, listed, plain
+from atom_jax.entrypoints.batch.cells import Added, Row, key_of, listed, plain
 from atom_jax.entrypoints.batch.journal import Answer
 from atom_jax.entrypoints.batch.prompting import Prompter, Prompting
-from atom_jax.entrypoints.batch.writing import Added
 from atom_jax.outputs import Logprob, RequestOutput
 from atom_jax.requests import SamplingParams, StructuredOutputsParams
+from atom_jax.text.chat_sampling import stop_in_answer
+from atom_jax.text.prompts import RenderedChat
 
-MAX_TOKENS = 512
+MAX_TOKENS = 512  # unless the checkpoint has a cap of its own
+NO_SEED = -1  # as in vLLM
 
 
 class Started(NamedTuple):
@@ -63,7 +65,8 @@ def split_options(
 
 def row_seeds(seed: int | None) -> Callable[[int], int]:
     """Without a seed, a resumed job must not repeat the draws of its first rows."""
-    return functools.partial(int.__add__, int(secrets.randbits(63) if seed is None else seed) << 32)
+    job_seed = secrets.randbits(63) if seed is None or seed == NO_SEED else int(seed)
+    return functools.partial(int.__add__, job_seed << 32)
 
 
 def _logprobs(entries: Sequence[Mapping[int, Logprob] | None] | None) -> str:
@@ -100,9 +103,12 @@ class Completing:
             )
 
     def bind(self, intake: Intake) -> None:
-        fields = {"max_tokens": MAX_TOKENS, **self._fields}
+        defaults: dict[str, Any] = {
+            "max_tokens": MAX_TOKENS,
+            **dict(intake.params.generation.sampling),
+        }
         self._intake = intake
-        self._sampling = dataclasses.replace(default_sampling(intake.params), **fields)
+        self._sampling = SamplingParams(**defaults | dict(self._fields))
         if intake.params.tokenizer is None and self._as_text:
             raise ValueError("With no tokenizer there is no text. Pass --no-detokenize.")
         example = dict.fromkeys(self.columns, "a" if intake.params.tokenizer else [0])
@@ -111,7 +117,10 @@ class Completing:
     def _job(self, index: int, row: Row, label: str) -> Job:
         sampling = copy.copy(self._sampling)
         sampling.seed = self._seed(index)
-        prompt = self._prompter(row, self._intake.params.tokenizer, label)
+        tokenizer = self._intake.params.tokenizer
+        prompt = self._prompter(row, tokenizer, self._intake.max_model_len, label)
+        if isinstance(prompt, RenderedChat):
+            sampling = stop_in_answer(sampling, tokenizer, prompt)
         return self._intake.job(prompt, sampling, label, str(index))
 
     def start(self, index: int, row: Row) -> Started:

@@ -1,56 +1,95 @@
-"""Opening a text file in the encoding that it was saved in."""
+"""Opening a text file, gzipped or not, in the encoding that it was saved in."""
 
 import codecs
+import contextlib
 import functools
 import gzip
 import io
-import json
 import logging
-import re
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import BinaryIO, TextIO, cast
+
+import chardet
 
 logger = logging.getLogger("atom_jax")
 
-_STRAY = re.compile("[\udc80-\udcff]")  # bytes that were not UTF-8
-_WIDE = re.compile("[^\x00-\x7f\udc80-\udcff]")
+_SAMPLE_BYTES = 16 << 10  # as much as chardet's statistics use
+_PIECE_BYTES = 1 << 10  # a longer line is sampled in pieces
+# What spreadsheets and editors save. Each further candidate makes a short file's guess worse.
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *(f"cp{page}" for page in (874, 932, 949, *range(1250, 1259))),
+    *("gb18030", "big5", "euc-jp", "koi8-r", "mac-roman", "iso8859-2"),
+)
 
 
-def _open_bytes(path: Path) -> Any:
-    return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
+class TextFile:
+    """A text file and its encoding, which chardet finds unless it is given."""
 
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
+        self.path = path.absolute()  # a Ray worker reads it from another folder
+        if encoding is None:
+            encoding = chardet.detect(
+                self._sample(),
+                max_bytes=_SAMPLE_BYTES,
+                include_encodings=_ENCODINGS,
+                compat_names=False,
+            )["encoding"]
+            if encoding is None:
+                raise ValueError(f"{path} does not look like text. If it is, pass its --encoding.")
+            if not encoding.startswith(("utf", "ascii")):
+                logger.warning("%s is read as %s. --encoding names another.", path, encoding)
+        try:
+            self.encoding = codecs.lookup(encoding).name
+        except LookupError:
+            raise ValueError(f"There is no encoding {encoding!r}. Try utf-8.") from None
 
-def open_text(path: Path, encoding: str, newline: str | None = None) -> TextIO:
-    text = io.TextIOWrapper(_open_bytes(path), encoding, newline=newline)
-    if codecs.lookup(encoding).name == "utf-8":
-        text.reconfigure(encoding="utf-8-sig")
-    return text
+    def _sample(self) -> bytes:
+        """The first line, and the next that are not plain ASCII, which may lie gigabytes in."""
+        with self._open_bytes() as file:
+            sample = bytearray(file.readline(_PIECE_BYTES))
+            for line in iter(functools.partial(file.readline, _PIECE_BYTES), b""):
+                if not line.isascii() or 0 in line[:2]:  # UTF-16 pads ASCII with zeros
+                    sample += line
+                    if len(sample) > _SAMPLE_BYTES:
+                        break
+        return bytes(sample)
 
+    @contextlib.contextmanager
+    def _open_bytes(self) -> Iterator[BinaryIO]:
+        zipped = self.path.suffix.lower() == ".gz"
+        try:
+            with gzip.open(self.path) if zipped else self.path.open("rb") as file:
+                yield cast(BinaryIO, file)
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise ValueError(f"{self.path} is damaged ({error}). Copy it again.") from None
 
-def encoding_of(path: Path) -> str:
-    """Some UTF, or else Windows-1252. The whole file decides, since its start may be ASCII."""
-    with _open_bytes(path) as raw:
-        if (encoding := json.detect_encoding(raw.peek(4)[:4])) != "utf-8":
-            return encoding
-        text, stray, wide = io.TextIOWrapper(raw, encoding, "surrogateescape"), 0, False
-        line = 1
-        for block in iter(functools.partial(text.read, 1 << 16), ""):
-            if not block.isascii():
-                wide = wide or bool(_WIDE.search(block))
-                if not stray and (found := _STRAY.search(block)):
-                    stray = line + block.count("\n", 0, found.start())
-            line += block.count("\n")
-    if stray and wide:
-        raise ValueError(
-            f"Line {stray} of {path} is not UTF-8, though other parts are. Correct that line, or "
-            "pass --encoding."
-        )
-    if stray:
-        logger.warning("%s is not UTF-8, and is read as Windows-1252; see --encoding.", path)
-    return "cp1252" if stray else encoding
+    @contextlib.contextmanager
+    def open(self, newline: str | None = None, errors: str = "strict") -> Iterator[TextIO]:
+        """The text, less any byte-order mark. A byte that does not decode is named by its line."""
+        encoding = "utf-8-sig" if self.encoding == "utf-8" else self.encoding
+        try:
+            with self._open_bytes() as file:
+                yield io.TextIOWrapper(file, encoding, errors, newline)
+        except UnicodeError as error:
+            line = self._first_bad_line() if errors == "strict" else 1
+            raise ValueError(
+                f"Line {line} of {self.path} is not {self.encoding} ({error}). Correct that line, "
+                "or pass the file's --encoding."
+            ) from None
+
+    def _first_bad_line(self) -> int:
+        """The decoder reads ahead, so its error does not say. Two repairs differ only there."""
+        with self.open(errors="replace") as replaced, self.open(errors="ignore") as dropped:
+            number = 1
+            while (line := replaced.readline()) and line == dropped.readline():
+                number += 1
+        return number
 
 
 def read_text(path: Path) -> str:
-    """Less the last line's end, which editors add."""
-    with open_text(path, encoding_of(path)) as file:
+    """A template's or a schema's text, less the last line's end, which editors add."""
+    with TextFile(path).open() as file:
         return file.read().removesuffix("\n")
