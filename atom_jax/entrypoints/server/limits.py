@@ -1,18 +1,28 @@
 """Limits that keep one request from taking the server from the others. All are quick to check."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
+from atom_jax.engine.job import Job
+from atom_jax.entrypoints.server import protocol
 from atom_jax.entrypoints.server.settings import Settings
 from atom_jax.entrypoints.server.transport import ApiError, Json
 from atom_jax.requests import SamplingParams
 from atom_jax.text.grammar import parse_schema
+from atom_jax.text.prompts import TextTooLongError, check_characters, check_may_fit
 
 MAX_STOPS, MAX_STOP_LENGTH = 64, 512
 MAX_LISTED_IDS = 1 << 20  # of biases, allowed ids and stop tokens, over all of a request's samples
 MAX_STOP_IDS = 1024
 MAX_ITEMS = 1 << 18  # in any field but the prompt; as many as the largest vocabularies have
-CHARACTERS_A_TOKEN = 32  # a text with more is refused without being tokenised
+MAX_TOKENISED = 1 << 18  # tokens of a text that may pass the context, to be counted or truncated
+
+# Roughly what these take in a reply's JSON.
+_ID_BYTES = 8
+_BRIEF_LOGPROB_BYTES = 32  # in a completion's `logprobs`
+_FULL_LOGPROB_BYTES = 80  # in a chat's, and in `prompt_logprobs`
+_LEAST_DEFAULT_CAP = 1024  # tokens; a request that would be left with fewer is refused instead
 
 _SCHEMA_FIELDS = ("response_format", "structured_outputs", "tools", "guided_")
 
@@ -81,9 +91,73 @@ def check_sampling(options: SamplingParams, prompts: int) -> None:
 
 
 def check_text_length(text: str, max_model_len: int, label: str) -> None:
-    if len(text) > CHARACTERS_A_TOKEN * max_model_len:
+    try:
+        check_characters(text, max_model_len, label)
+    except TextTooLongError as refusal:
+        raise ApiError(str(refusal), code="context_length_exceeded") from None
+
+
+def check_token_count(tokenizer: Any, text: str, max_model_len: int, label: str) -> None:
+    """Under a long context, a text that passes `check_text_length` may still take gigabytes."""
+    most = max(max_model_len, MAX_TOKENISED)
+    try:
+        check_may_fit(tokenizer, text, most, label)
+    except TextTooLongError:
         raise ApiError(
-            f"{label} has {len(text)} characters, far more than the maximum context length of "
-            f"{max_model_len} tokens holds. Shorten it.",
+            f"{label} has over {most} tokens, and the maximum context length is {max_model_len}. "
+            "Shorten it.",
             code="context_length_exceeded",
+        ) from None
+
+
+def _bytes_a_token(request: protocol.Sampled, job: Job) -> int:
+    """What a generated token adds to the reply, beside its text."""
+    size = _ID_BYTES if isinstance(request, protocol.OpenAI) and request.return_token_ids else 0
+    if (top := job.options.logprobs) is None:
+        return size
+    if isinstance(request, protocol.Chat):
+        return size + _FULL_LOGPROB_BYTES * (top + 1)
+    return size + _BRIEF_LOGPROB_BYTES * (top + 2)  # the token is in the top ones, and beside them
+
+
+def _prompt_bytes(request: protocol.Sampled, job: Job) -> int:
+    """What the reply repeats of a prompt, or says about it."""
+    length = len(job.prompt.token_ids)
+    text = _ID_BYTES * length if job.prompt.text is None else len(json.dumps(job.prompt.text))
+    if not isinstance(request, protocol.OpenAI):  # `/generate` always echoes
+        return request.n * text
+    size = _ID_BYTES * length if request.return_token_ids else 0
+    if (top := job.options.prompt_logprobs) is not None and request.prompt_logprobs is not None:
+        size += _FULL_LOGPROB_BYTES * (top + 1) * length
+    if not isinstance(request, protocol.Completion):
+        return size  # a chat has them once, not in each choice
+    if request.echo:
+        size += text + _bytes_a_token(request, job) * length
+    return request.n * size
+
+
+def fit_reply(
+    request: protocol.Sampled, jobs: Sequence[Job], cap: int | None, settings: Settings
+) -> None:
+    """Refuse a request whose reply could pass `--max-reply-bytes`.
+
+    `cap` is the client's own `max_tokens`. Without one, the default is lowered to what fits, as it
+    is to the context: a reply seldom comes near either.
+    """
+    samples = [sample for job in jobs for sample in job.samples]
+    fixed = sum(_prompt_bytes(request, job) for job in jobs)
+    a_step = _bytes_a_token(request, jobs[0]) * len(samples)
+    longest = max(sample.request.max_tokens for sample in samples)
+    needed = fixed + a_step * (min(longest, _LEAST_DEFAULT_CAP) if cap is None else longest)
+    if needed > settings.max_reply_bytes:
+        raise ApiError(
+            f"The reply could take {needed} bytes, over the limit of {settings.max_reply_bytes} "
+            "(--max-reply-bytes). Ask for fewer prompts, samples, tokens or logprobs at once.",
+            code="reply_too_large",
         )
+    if fixed + a_step * longest > settings.max_reply_bytes:
+        fits = (settings.max_reply_bytes - fixed) // a_step
+        for sample in samples:
+            sample.request = sample.request._replace(
+                max_tokens=min(sample.request.max_tokens, fits)
+            )

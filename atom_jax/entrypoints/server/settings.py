@@ -18,7 +18,7 @@ _CHOICES = {
 FLAGS: flags.Table = {
     "host": (str, "address to listen on (127.0.0.1)"),
     "port": (int, "8000; 0 takes a free one", "server_port"),
-    "api_key": (tuple, "keys that clients must send; or set ATOM_JAX_API_KEY"),
+    "api_key": (tuple, "keys that clients must send; or set ATOM_JAX_API_KEY or VLLM_API_KEY"),
     "served_model_name": (tuple, "names that requests may use; replies carry the first"),
     "chat_template": (str, "a Jinja file, or the template itself"),
     "tool_call_parser": (str, ", ".join(_CHOICES["tool_call_parser"])),
@@ -26,12 +26,14 @@ FLAGS: flags.Table = {
     "reasoning_parser": (str, ", ".join(_CHOICES["reasoning_parser"])),
     "generation_config": (str, "auto takes the checkpoint's sampling defaults, vllm does not"),
     "max_body_bytes": (int, "of a request (32 MiB)"),
+    "max_reply_bytes": (int, "of a reply's logprobs, token ids and echoes (64 MiB)"),
     "max_n": (int, "samples of a prompt (128)"),
     "max_prompts": (int, "in a request (2048)"),
     "max_schema_bytes": (int, "of a request's schemas, grammars and tools (1 MiB)"),
     "max_schema_depth": (int, "levels of JSON in them (64)"),
     "max_queue": (int, "samples running or waiting (8192)"),
     "max_chunks_per_second": (int, "over all streams; beyond it, chunks hold more tokens (4000)"),
+    "client_timeout": (int, "seconds that a client may stall its request or its reply (60)"),
     "shutdown_timeout": (int, "seconds that requests get to finish after SIGTERM (300)"),
     "uvicorn_log_level": (str, ", ".join(_CHOICES["uvicorn_log_level"])),
     "disable_log_requests": (bool, "log no line for each request", "disable_uvicorn_access_log"),
@@ -50,12 +52,14 @@ class Settings:
     reasoning_parser: str = "auto"
     generation_config: str = "auto"
     max_body_bytes: int = 32 << 20
+    max_reply_bytes: int = 64 << 20
     max_n: int = 128
     max_prompts: int = 2048
     max_schema_bytes: int = 1 << 20
     max_schema_depth: int = 64
     max_queue: int = 8192
     max_chunks_per_second: int = 4000
+    client_timeout: int = 60
     shutdown_timeout: int = 300
     uvicorn_log_level: str = "info"
     disable_log_requests: bool = False
@@ -65,7 +69,7 @@ class Settings:
             flag = "--" + name.replace("_", "-")
             if name in _CHOICES:
                 check_choice(flag, value, _CHOICES[name])
-            if name.startswith(("max_", "shutdown_")) and value < 1:
+            if (name.startswith("max_") or name.endswith("_timeout")) and value < 1:
                 raise ValueError(f"{flag} must be at least 1; got {value}")
         if not 0 <= self.port < 1 << 16:
             raise ValueError(f"--port must be from 0 to 65535; got {self.port}")
