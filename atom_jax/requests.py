@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from atom_jax.probes import Intervention, Layers, LogitsProcessor, Probes, parse
 
 def _integer(name: str, value: Any, low: float = -math.inf) -> int:
     if not is_integer(value):
-        raise TypeError(f"{name} must be an integer; got {value!r}")
+        raise TypeError(f"{name} must be an integer; got {value!r:.60}")
     if int(value) < low:
         raise ValueError(f"{name} must be at least {low}; got {value}")
     return int(value)
@@ -31,6 +32,11 @@ def _token_ids(name: str, values: Any) -> list[int]:
     if not isinstance(values, Iterable) or isinstance(values, str):
         raise TypeError(f"{name} must be a list of token ids; got {values!r}")
     return [_integer(f"Each id in {name}", value, low=0) for value in values]
+
+
+def _id_from_json(key: Any) -> Any:
+    """JSON has only text keys. Any that is no token id is left for `_token_ids` to refuse."""
+    return int(key) if isinstance(key, str) and re.fullmatch(r"\d{1,18}", key) else key
 
 
 def _stop_strings(values: Any) -> list[str]:
@@ -62,8 +68,11 @@ class StructuredOutputsParams:
         if sum(form is not None for form in forms) != 1:
             raise ValueError("Pass exactly one of json, regex, choice, grammar and json_object.")
         for name in ("regex", "grammar", "whitespace_pattern"):
-            if not isinstance(getattr(self, name), str | None):
-                raise TypeError(f"{name} must be text; got {getattr(self, name)!r:.60}")
+            text = getattr(self, name)
+            if not isinstance(text, str | None):
+                raise TypeError(f"{name} must be text; got {text!r:.60}")
+            if text and (half := re.search("[\ud800-\udfff]", text)):
+                raise ValueError(f"{name} has a lone surrogate, {half[0]!r}. Remove it.")
         if self.choice is not None:
             listed = isinstance(self.choice, Iterable) and not isinstance(self.choice, str)
             object.__setattr__(self, "choice", list(self.choice) if listed else [])
@@ -167,8 +176,7 @@ class SamplingParams:
         if self.logit_bias is not None:
             if not isinstance(self.logit_bias, Mapping):
                 raise TypeError("logit_bias must be a dict from token id to bias")
-            # JSON has only text keys.
-            keys = [int(k) if isinstance(k, str) and k.isdecimal() else k for k in self.logit_bias]
+            keys = [_id_from_json(key) for key in self.logit_bias]
             biases = [_number("Each logit_bias", bias) for bias in self.logit_bias.values()]
             self.logit_bias = dict(zip(_token_ids("logit_bias", keys), biases, strict=True))
 

@@ -106,6 +106,13 @@ def test_text_that_is_no_call_stays_whole(form, text):
         assert parse(form, text, cuts) == ("", text, [])
 
 
+@pytest.mark.parametrize("one_call", [False, True])
+def test_a_call_that_is_cut_off_counts_unless_it_is_left_out(one_call):
+    builder = MessageBuilder(Markup(form=HERMES, one_call=one_call))
+    delta = builder.finish(TAGGED_G + OPEN_F + "{", cut_short=False)
+    assert (len(delta.calls), builder.made_calls) == ((1, True) if one_call else (2, False))
+
+
 def test_a_call_in_a_thought_that_is_cut_short_is_only_a_draft():
     thought = f"Maybe {TAGGED_G} but"
     assert parse(HERMES, f"<think>{thought}", cut_short=True) == (thought, "", [])
@@ -228,7 +235,9 @@ def check_stops_are_found_in_content_only(markup, text, cuts, stops):
         for start in range(len(text))
         if text.startswith(stop, start) and set(kinds[start : start + len(stop)]) == {Kind.CONTENT}
     }
-    if found:  # the server parses the text that the engine has cut, and must agree with it
+    # The server parses the text that the engine has cut, and must agree with it. It cannot if the
+    # cut falls in the very tag that ended broken arguments.
+    if found and (Kind.ARGUMENTS, Kind.CONTENT) not in itertools.pairwise(kinds):
         for end in (min(found).start, min(found).end):
             assert kinds_of(spans_of(markup, text[:end])) == kinds[:end]
 

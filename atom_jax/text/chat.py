@@ -39,7 +39,7 @@ def _spelled_call(call: Mapping[str, Any], as_text: bool) -> dict[str, Any]:
     if as_text and not isinstance(arguments, str):
         arguments = json.dumps(arguments, ensure_ascii=False)
     elif not as_text and isinstance(arguments, str):
-        with contextlib.suppress(ValueError):  # a model may have written them broken
+        with contextlib.suppress(ValueError, RecursionError):  # a model may have broken them
             arguments = json.loads(arguments)
     spelled = with_function(call, arguments=arguments)
     return {"type": "function"} | spelled if as_text else spelled

@@ -37,8 +37,9 @@ class MessageBuilder:
 
     @property
     def made_calls(self) -> bool:
-        """Whether the reply has calls, and did not end in the middle of one."""
-        return self._num_calls > 0 and not self._parser.ended_in_arguments
+        """Whether the message has calls, and the reply did not end in the middle of one."""
+        is_cut = self._parser.ended_in_arguments and self._call_is_wanted
+        return self._num_calls > 0 and not is_cut
 
     def feed(self, text: str) -> Delta:
         return self._delta_of(self._parser.feed(text))

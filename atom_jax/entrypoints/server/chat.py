@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from atom_jax.engine.job import Job
-from atom_jax.entrypoints.server import logprobs, protocol
+from atom_jax.entrypoints.server import limits, logprobs, protocol
 from atom_jax.entrypoints.server.preparer import Preparer
 from atom_jax.entrypoints.server.replies import Choice, reply
 from atom_jax.entrypoints.server.service import Service, aside
@@ -145,6 +145,7 @@ def prepare(service: Preparer, request: protocol.Chat) -> tuple[list[Job], list[
     strict = any(tool.function.strict for tool in request.tools)
     options = _with_markup(options, markup, service, strict)
     job = service.job(request, prompt, options, "The chat", cap)
+    limits.fit_reply(request, [job], cap, service.settings)
     return [job], [_Choice(index, request, job, markup) for index in range(request.n)]
 
 

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Sequence
 from typing import Any, NamedTuple
 
 from atom_jax.engine.job import Job
-from atom_jax.entrypoints.server import logprobs, protocol
+from atom_jax.entrypoints.server import limits, logprobs, protocol
 from atom_jax.entrypoints.server.preparer import Preparer
 from atom_jax.entrypoints.server.replies import Choice, prompt_fields, reply
 from atom_jax.entrypoints.server.service import Service, aside
@@ -90,6 +90,7 @@ def prepare(service: Preparer, request: protocol.Completion) -> tuple[list[Job],
         echo = _Echo.of(job, service) if request.echo else _Echo()
         choices += [_Choice(index * request.n + i, request, job, echo) for i in range(request.n)]
         jobs.append(job)
+    limits.fit_reply(request, jobs, request.max_tokens, service.settings)
     return jobs, choices
 
 
@@ -107,7 +108,9 @@ async def generate(service: Service, body: Json) -> AsyncGenerator[Any, None]:
 
     def make_job() -> Job:
         prompt, options = service.tokenise(request.prompt, "The prompt"), service.sampling(request)
-        return service.job(request, prompt, options, "The prompt", request.max_tokens)
+        job = service.job(request, prompt, options, "The prompt", request.max_tokens)
+        limits.fit_reply(request, [job], request.max_tokens, service.settings)
+        return job
 
     with service.place(1, request.n):
         job = await aside(make_job)

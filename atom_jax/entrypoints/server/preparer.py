@@ -77,6 +77,7 @@ class Preparer:
         if isinstance(given, str) and given and self.tokenizer is not None:
             limits.check_text_length(given, self.intake.max_model_len, label)
             check_text(given, label)
+            limits.check_token_count(self.tokenizer, given, self.intake.max_model_len, label)
             return Prompt(
                 given, encode(self.tokenizer, given, add_special_tokens=add_special_tokens)
             )
