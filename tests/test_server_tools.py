@@ -10,6 +10,8 @@ import serving
 import tiny
 from serving import user
 
+import atom_jax
+
 CITY = {"properties": {"city": {"enum": ["Oslo", "Köln"]}}, "required": ["city"]}
 CITY |= {"type": "object", "additionalProperties": False}
 WEATHER = {"type": "function", "function": {"name": "weather", "parameters": CITY}}
@@ -240,3 +242,21 @@ def test_a_chats_prompt_is_described_beside_the_choices(params):
         assert (reply.prompt_token_ids, len(reply.prompt_logprobs)) == (ids, len(ids))
         assert reply.choices[0].model_extra.keys() - {"stop_reason"} == {"token_ids"}
     assert [chunk.model_extra for chunk in later] == [{}] * len(later)
+
+
+def test_a_batch_file_is_split_stopped_and_capped_alike(params, tmp_path):
+    model = serving.saying(params, ["<think>Hm.</think>", "Yes. ", "No. ", "Maybe."])
+    generation = dataclasses.replace(params.generation, sampling=(("max_tokens", 3),))
+    line = {"method": "POST", "url": "/v1/chat/completions"}
+    lines = [
+        line | {"custom_id": name, "body": {"messages": user("go"), **fields}}
+        for name, fields in [("stopped", {"stop": "."}), ("capped", {})]
+    ]
+    requests, results = tmp_path / "requests.jsonl", tmp_path / "results.jsonl"
+    requests.write_text("\n".join(map(json.dumps, lines)))
+    model = dataclasses.replace(model, generation=generation)
+    atom_jax.run_batch(requests, model, output=results, **tiny.SIZES)
+    bodies = [json.loads(line)["response"]["body"] for line in results.read_text().splitlines()]
+    messages = [body["choices"][0]["message"] for body in bodies]
+    found = [(message["reasoning"], message["content"]) for message in messages]
+    assert found == [("Hm.", "Yes"), ("Hm.", "Yes. No. ")]

@@ -50,7 +50,8 @@ def _start(arguments: argparse.Namespace, max_tokens: int | None) -> tuple[LLM, 
     defaults: dict[str, Any] = {"max_tokens": max_tokens}
     SamplingParams(**defaults | given)  # refuse a bad value before the slow part
     llm = LLM(arguments.model, seed=secrets.randbits(63), **_options(arguments))
-    return llm, SamplingParams(**defaults | dict(llm.params.generation.sampling) | given)
+    defaults.update(llm.params.generation.sampling)
+    return llm, SamplingParams(**defaults | given)
 
 
 def _stream(llm: LLM, prompt: Any, sampling: SamplingParams, prefix: str = "") -> CompletionOutput:

@@ -38,7 +38,7 @@ def stop_in_answer(
         markup = Markup(phase_after(prompt.text, prefill))
     if tool_names and (form := tool_format_of(template)):
         markup = dataclasses.replace(markup, form=form, tools=dict.fromkeys(tool_names))
-    return ChatSamplingParams(**vars(options) | {"markup": markup})
+    return ChatSamplingParams(**vars(options), markup=markup)
 
 
 def _is_shown(tag: str, tokenizer: Any, options: SamplingParams) -> bool:

@@ -32,7 +32,7 @@ def _find_lead(backend: Tokenizer) -> list[int]:
         if text.strip() and _REPLACEMENT not in text:
             lead = [token]
             # A byte is the last resort, since it is decoded together with any bytes that follow.
-            if not _BYTE_PIECE.fullmatch(backend.id_to_token(token)):
+            if not _BYTE_PIECE.fullmatch(backend.id_to_token(token) or ""):
                 break
     return lead
 

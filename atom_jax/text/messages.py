@@ -33,7 +33,7 @@ def without_arrays(value: Any, in_array: bool = False) -> Any:
         return [without_arrays(item, in_array) for item in value]
     if not isinstance(value, Mapping):
         return value
-    fields = {}
+    fields: dict[str, Any] = {}
     for name, field in value.items():
         if in_array and isinstance(field, float) and field.is_integer():
             fields[name] = int(field)
