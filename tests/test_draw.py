@@ -13,7 +13,7 @@ from scipy import stats
 from scipy.special import softmax
 
 from atom_jax import SamplingParams
-from atom_jax.kernels.draw import FAILED, Rows, triton, xla
+from atom_jax.kernels.draw import FAILED, DrawParams, triton, xla
 from atom_jax.requests import Request
 from atom_jax.sampling import controls
 from atom_jax.sampling.draw import logprobs
@@ -48,7 +48,7 @@ def rows_of(each):
     for row, options in enumerate(each):
         request = Request(row, (0,), 1, sampling=options, key=controls.request_key(row))
         records[row] = controls.record_of(request, row)
-    return Rows(*(records[name] for name in Rows._fields))
+    return DrawParams(*(records[name] for name in DrawParams._fields))
 
 
 def sample(backend, logits, rows, num_tokens=VOCAB):

@@ -57,7 +57,8 @@ def linear_case(kind, rows, inputs, outputs, groups, dtype, parts):
     draw, gated = drawer(dtype), "gated" in parts
     shape = (*(2,) * gated, outputs, inputs)
     kernel, values = random_matrix(kind, shape, groups, dtype, int("ordered" in parts))
-    x, norm = draw(rows, inputs), Norm(1 + draw(inputs, size=0.5), None, 0.1)
+    x, offset = draw(rows, inputs), float("offset" in parts)
+    norm = Norm(1 - offset + draw(inputs, size=0.5), None, 0.1, offset)
     around = {"norm": norm, "bias": draw(*shape[:-1]), "residual": draw(rows, outputs)}
     around = {name: value for name, value in around.items() if name in parts}
     y = np.tensordot(normed(exact(x), norm) if "norm" in parts else exact(x), values, (1, -1))
@@ -96,7 +97,7 @@ def experts_case(kind, tokens, inputs, outputs, groups, dtype, parts):
 SMALL = [
     (linear_case, "int4", 1, 2304, 24, 18, "bfloat16", "norm gated bias"),
     (linear_case, "int8", 1, 96, 20, 1, "float16", "residual ordered"),
-    (linear_case, "nf4", 1, 192, 16, 3, "bfloat16", "norm"),
+    (linear_case, "nf4", 1, 192, 16, 3, "bfloat16", "norm offset"),
     (linear_case, "fp8", 1, 384, 10, 3, "bfloat16", "norm gated"),
     (linear_case, "int4", 5, 512, 72, 16, "bfloat16", "norm gated bias ordered"),
     (linear_case, "int4", 3, 48, 8, 12, "float16", ""),  # a word spans two groups
@@ -105,7 +106,7 @@ SMALL = [
     (linear_case, "int8", 16, 320, 64, 1, "bfloat16", "bias"),
     (linear_case, "fp8", 9, 256, 70, 2, "float16", "norm"),
     (linear_case, "int4", 300, 128, 16, 1, "bfloat16", "norm"),
-    (linear_case, "fp8", 40, 128, 32, 1, "float16", "norm gated bias w8a8"),
+    (linear_case, "fp8", 40, 128, 32, 1, "float16", "norm offset gated bias w8a8"),
     (experts_case, "plain", 1, 96, 12, 1, "bfloat16", "gated"),
     (experts_case, "int4", 1, 128, 16, 2, "float16", "ordered"),
     (experts_case, "plain", 9, 160, 40, 1, "bfloat16", "gated"),

@@ -1,8 +1,10 @@
-"""One op a folder: an XLA reference that defines it, and faster backends."""
+"""The engine's ops, one in each folder: an XLA reference that defines it, and faster backends."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
+
+import jax
 
 from atom_jax.kernels.backends import Backend, Op
 from atom_jax.kernels.draw import DRAW
@@ -13,7 +15,7 @@ from atom_jax.kernels.rope_cache import ROPE_CACHE
 
 __all__ = ["OPS", "Backend", "Kernels", "register_attention_backend", "register_backend"]
 
-OPS = {op.name: op for op in (ATTENTION, LINEAR, EXPERTS, ROPE_CACHE, DRAW)}
+OPS: dict[str, Op] = {op.name: op for op in (ATTENTION, LINEAR, EXPERTS, ROPE_CACHE, DRAW)}
 
 
 def _op(name: str) -> Op:
@@ -23,12 +25,34 @@ def _op(name: str) -> Op:
 
 
 def register_backend(op: str, name: str, run: Callable[..., Any]) -> None:
-    """Add a backend to an op. It is called as the op's reference in its `xla.py` is."""
+    """Add a backend of your own to an op, for `kernel_backends={op: name}`.
+
+    Args:
+        op: "attention", "linear", "experts", "rope_cache" or "draw".
+        name: Any name but a built-in backend's. Using it again replaces the backend in engines
+            that are made later.
+        run: A function that is called as the op's reference in its `xla.py` is.
+
+    Example:
+        atom_jax.register_backend("linear", "mine", my_linear)
+        llm = atom_jax.LLM(model, kernel_backends={"linear": "mine"})
+    """
     _op(op).register(name, run)
 
 
 def register_attention_backend(name: str, run: Callable[..., Any]) -> None:
-    """Make `run(queries, pages, batch, *, scale, window)` available under `name`."""
+    """Add an attention backend of your own, for `attention_backend=name`.
+
+    Args:
+        name: Any name but a built-in backend's.
+        run: A function `run(queries, pages, batch, *, scale, window)`. It is also passed
+            `soft_cap`, `slopes` or `sinks` for a model that has them, and is refused for such a
+            model if it does not take that keyword.
+
+    Example:
+        atom_jax.register_attention_backend("mine", my_attention)
+        llm = atom_jax.LLM(model, attention_backend="mine")
+    """
     ATTENTION.register(name, run)
 
 
@@ -36,7 +60,7 @@ def register_attention_backend(name: str, run: Callable[..., Any]) -> None:
 class Kernels:
     """An engine's backend for each op. "auto" is settled at each call."""
 
-    device: Any = None
+    device: jax.Device | None = None
     attention: str | Backend = "auto"
     linear: str | Backend = "auto"
     experts: str | Backend = "auto"
@@ -44,11 +68,13 @@ class Kernels:
     draw: str | Backend = "auto"
 
     @classmethod
-    def named(cls, device: Any, names: Mapping[str, str]) -> "Kernels":
+    def named(cls, device: jax.Device, names: Mapping[str, str]) -> "Kernels":
+        """The choice of backends for `{op: backend name}`. Ops that it leaves out get "auto"."""
         ops = {_op(op): name for op, name in names.items()}
         return cls(device, **{op.name: op.named(n) for op, n in ops.items() if n != "auto"})
 
     @property
     def built_in(self) -> bool:
+        """Whether no op uses a backend that a user registered."""
         chosen = ((op, getattr(self, name)) for name, op in OPS.items())
         return all(backend == "auto" or backend in op.built_in for op, backend in chosen)

@@ -5,23 +5,34 @@ import importlib
 import importlib.util
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 # Sizes of FP8 arrays. Up to 4 GiB, Pallas's Triton takes signed 32-bit offsets.
 UNADDRESSABLE = range(2**31 + 1, 2**32 + 1)
 
+# What an op's backends judge a call by: the device, dtypes and sizes. Each op defines its own.
+ProblemT = TypeVar("ProblemT")
+
 
 @dataclasses.dataclass(frozen=True)
-class Backend:
-    """One way to run an op. `obstacle` takes the op's own description of a problem."""
+class Backend(Generic[ProblemT]):
+    """One implementation of an op.
+
+    Attributes:
+        name: What users ask for it by.
+        run: Called as the op's reference in its `xla.py` is.
+        obstacle: Says why the backend cannot run a problem, or returns None if it can.
+        outpaced: Says whether a later backend is faster for a problem, so that "auto" takes that.
+    """
 
     name: str
     run: Callable[..., Any]
-    obstacle: Callable[[Any], str | None] = lambda problem: None  # why it cannot run
-    outpaced: Callable[[Any], bool] = lambda problem: False  # whether the next one is faster
+    obstacle: Callable[[ProblemT], str | None] = lambda problem: None
+    outpaced: Callable[[ProblemT], bool] = lambda problem: False
 
     def takes(self, keyword: str) -> bool:
         """Whether `run` accepts this keyword argument, by its name or through `**`."""
@@ -30,31 +41,32 @@ class Backend:
         return takes_any or keyword in parameters
 
 
-class Op:
+class Op(Generic[ProblemT]):
     """The backends of one op. The built-in ones are given fastest first, the reference last."""
 
-    def __init__(self, name: str, *built_in: Backend) -> None:
+    def __init__(self, name: str, *built_in: Backend[ProblemT]) -> None:
         self.name, self.built_in = name, built_in
         self.backends = {backend.name: backend for backend in built_in}
 
     def register(self, name: str, run: Callable[..., Any]) -> None:
-        """Registering a name again replaces it in engines made later. "auto" never picks it."""
+        """Add a user's backend, or replace it for engines made later. "auto" never picks it."""
         if name == "auto" or any(name == backend.name for backend in self.built_in):
             raise ValueError(f"{name!r} is a built-in {self.name} backend; choose another name.")
         self.backends[name] = Backend(name, run)
 
-    def named(self, name: str) -> Backend:
+    def named(self, name: str) -> Backend[ProblemT]:
+        """The backend of this name, or a `ValueError` that lists the names."""
         if name not in self.backends:
             known = ", ".join(["auto", *self.backends])
             raise ValueError(f"Unknown {self.name} backend {name!r}; choose one of {known}.")
         return self.backends[name]
 
-    def obstacle(self, backend: Backend, problem: Any) -> str | None:
+    def obstacle(self, backend: Backend[ProblemT], problem: ProblemT) -> str | None:
         """Why the backend cannot run this problem, or None if it can."""
         return backend.obstacle(problem)
 
-    def choose(self, wanted: str | Backend, problem: Any) -> Backend:
-        """The fastest that fits for "auto"; otherwise the wanted one, or an error."""
+    def choose(self, wanted: str | Backend[ProblemT], problem: ProblemT) -> Backend[ProblemT]:
+        """The fastest backend that can run for "auto"; otherwise the wanted one, or an error."""
         if wanted == "auto":
             return next(
                 b for b in self.built_in if not (self.obstacle(b, problem) or b.outpaced(problem))
@@ -78,11 +90,11 @@ def lazily(module: str, function: str) -> Callable[..., Any]:
 
 
 def multiprocessors() -> int:
-    """How many the card has. A CPU, which only interprets or lowers kernels, counts as an H100."""
+    """The GPU's SM count. A CPU, which only interprets or lowers kernels, counts as an H100."""
     return getattr(jax.local_devices()[0], "core_count", 132)
 
 
-def mosaic_obstacle(device: Any) -> str | None:
+def mosaic_obstacle(device: jax.Device) -> str | None:
     """What keeps any Mosaic kernel from running."""
     if getattr(device, "compute_capability", None) != "9.0":
         return f"it needs a Hopper GPU (H100, H200), and the device is {device.device_kind}"
@@ -91,7 +103,9 @@ def mosaic_obstacle(device: Any) -> str | None:
     return None
 
 
-def triton_obstacle(device: Any, dtype: Any = jnp.bfloat16, fp8_bytes: int = 0) -> str | None:
+def triton_obstacle(
+    device: jax.Device, dtype: DTypeLike = jnp.bfloat16, fp8_bytes: int = 0
+) -> str | None:
     """What keeps any Triton kernel from running. `fp8_bytes` is the size of its FP8 array."""
     capability = getattr(device, "compute_capability", "")
     if "." not in capability or float(capability) < 8:  # AMD's are names, such as gfx942

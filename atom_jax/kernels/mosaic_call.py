@@ -6,13 +6,15 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
 ROWS = 64  # the height of a wgmma
 WGMMA = plgpu.Layout.WGMMA
 
-Ref = Any
+Ref = Any  # a kernel's view of memory, or a pytree of them
 Scalar = Int[Array, ""]
 
 # No sum crosses warps, so the shared memory kept for that can go to tiles.
@@ -20,29 +22,33 @@ _SETTINGS = plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0)
 kernel = functools.partial(plgpu.kernel, compiler_params=_SETTINGS)
 
 
-def shared_tile(shape: tuple[int, ...], dtype: Any) -> Any:
+def shared_tile(shape: tuple[int, ...], dtype: DTypeLike) -> pl.MemoryRef:
     """Shared memory in the swizzled layout that the tensor cores read."""
     width = math.gcd(shape[-1], 64)
     transforms = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(2 * width)
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
-def div(a: Any, b: int) -> Any:
-    """For operands that are not negative; `//` would spend instructions on the sign."""
+def div(a: Scalar, b: int) -> Scalar:
+    """`a // b` for operands that are not negative, with no instructions spent on the sign."""
     return lax.div(a, jnp.int32(b))
 
 
-def rem(a: Any, b: int) -> Any:
+def rem(a: Scalar, b: int) -> Scalar:
+    """`a % b` for operands that are not negative."""
     return lax.rem(a, jnp.int32(b))
 
 
 def iota(shape: tuple[int, ...], axis: int) -> Int[Array, "rows columns"]:
+    """Each element's index along `axis`, in the tensor cores' layout."""
     return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=WGMMA)
 
 
 def along_rows(column: Array, shape: tuple[int, ...]) -> Array:
+    """A number for each row, broadcast to `shape`."""
     return lax.broadcast_in_dim(column, shape, [0])
 
 
 def load_by_row(ref: Ref) -> Array:
+    """Load a number for each row, into the threads that hold that row."""
     return plgpu.load(ref, layout=WGMMA.reduce(1), optimized=False)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped, UInt8, UInt32
 
 FP8 = jnp.dtype(jnp.float8_e4m3fn)
@@ -24,7 +25,7 @@ LEVELS = {
 
 
 def pack(codes: Int[Array, "*rows codes"], bits: int) -> UInt32[Array, "*rows words"]:
-    """The first code takes a word's lowest bits."""
+    """Pack codes into 32-bit words. The first code takes a word's lowest bits."""
     shifts = jnp.arange(0, 32, bits, dtype=jnp.uint32)
     by_word = codes.astype(jnp.uint32).reshape(*codes.shape[:-1], -1, len(shifts))
     return (by_word << shifts).sum(-1, dtype=jnp.uint32)
@@ -42,7 +43,10 @@ def codes_a_word(kind: str) -> int:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Quantized:
-    """A value is `(code - zero) * scale`, or for the other kinds its code's level times the scale.
+    """A quantised matrix, as a pytree of codes and the scales of their groups.
+
+    For int4 and int8 a value is `(code - zero) * scale`. For the other kinds it is its code's
+    level times the scale.
 
     A group is a run of adjacent codes. If the checkpoint's groups are scattered, the codes are
     sorted by group, and `order` tells which input each belongs to.
@@ -56,7 +60,7 @@ class Quantized:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the matrix that it stands for."""
+        """The shape of the matrix that the codes stand for."""
         return *self.codes.shape[:-1], self.codes.shape[-1] * codes_a_word(self.kind)
 
     @property
@@ -65,7 +69,7 @@ class Quantized:
         return Form(self.kind, scales.shape[-1], str(scales.dtype), self.order is not None)
 
     def label(self, axes: Any) -> "Quantized":
-        """In place of each array, those of the matrix's `axes` along which it can be split."""
+        """This pytree with each array replaced by the logical axes along which it can be split."""
         *outputs, inputs = axes
         by_group: Any = *outputs, inputs if self.scales.shape[-1] > 1 else None
         order: Any = None
@@ -74,7 +78,7 @@ class Quantized:
             order = *order, inputs
         return Quantized(axes, by_group, None if self.zeros is None else by_group, order, self.kind)
 
-    def dequantize(self, dtype: Any = jnp.float32) -> Float[Array, "*outputs inputs"]:
+    def dequantize(self, dtype: DTypeLike = jnp.float32) -> Float[Array, "*outputs inputs"]:
         values = self.codes if self.kind == "fp8" else unpack(self.codes, BITS[self.kind])
         if self.kind in LEVELS:
             values = jnp.array(LEVELS[self.kind], jnp.float32)[values]
@@ -104,6 +108,7 @@ class Form(NamedTuple):
         return self.kind == "fp8" and self.groups == 1
 
     def shapes(self, shape: tuple[int, ...], experts: bool) -> Quantized:
+        """A `Quantized` of `ShapeDtypeStruct`s, for a matrix of this form and shape."""
         *outputs, inputs = shape
         by_group, array = (*outputs, self.groups), jax.ShapeDtypeStruct
         words = *outputs, inputs // codes_a_word(self.kind)
@@ -129,7 +134,10 @@ def dense_beside(x: Array, matrix: Matrix) -> tuple[Array, Float[Array, "*output
 
 
 def without_order(matrix: Matrix) -> tuple[Matrix, Int[Array, "experts inputs"] | None]:
-    """It costs less to sort a matmul's inputs than to unsort its matrix."""
+    """The matrix as it is stored, and the order, if any, that a matmul's inputs must be put in.
+
+    It costs less to sort the inputs than to unsort the matrix.
+    """
     if not isinstance(matrix, Quantized) or matrix.order is None:
         return matrix, None
     return dataclasses.replace(matrix, order=None), matrix.order.reshape(len(matrix.order), -1)

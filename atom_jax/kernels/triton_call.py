@@ -1,7 +1,7 @@
 """How every Triton kernel is launched: with whole arrays, which it indexes itself."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,13 +11,14 @@ from jax.experimental.pallas import triton as plt
 
 from atom_jax.kernels.quantized import FP8
 
-Ref = Any
+Ref = Any  # a kernel's view of memory, or a pytree of them
 
 # Users can do nothing about it: where the backend is gone, "auto" takes another.
 warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
 
 
 def interpreted() -> bool:
+    """Whether kernels run in Pallas's interpreter, for want of a GPU."""
     return jax.default_backend() == "cpu"
 
 
@@ -75,14 +76,14 @@ def widen_fp8(pairs: jax.Array, byte: int) -> jax.Array:
 
 
 def load(ref: Ref, mask: jax.Array | None) -> jax.Array:
-    """Zeros where the mask, if there is one, is false."""
+    """Load from a ref, with zeros where the mask, if there is one, is false."""
     zero = 0.0 if ref.dtype == FP8 else 0  # Triton casts no integer to FP8
     return plt.load(ref, mask=mask, other=None if mask is None else zero)
 
 
 def triton_call(
     body: Callable[..., None],
-    out_type: Any,
+    out_type: jax.ShapeDtypeStruct | Sequence[jax.ShapeDtypeStruct],
     *,
     name: str,
     grid: tuple[int, ...],
@@ -90,7 +91,10 @@ def triton_call(
     stages: int = 1,
     aliases: dict[int, int] | None = None,
 ) -> Callable[..., Any]:
-    """`body` takes a ref for each input, then for each output. An input of `None` stays `None`."""
+    """A function that launches `body` on a grid of programs.
+
+    `body` takes a ref for each input, then for each output. An input of `None` stays `None`.
+    """
     return pl.pallas_call(
         body,
         out_type,

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from atom_jax.kernels import linear, rope_cache
-from atom_jax.kernels.draw import Rows
+from atom_jax.kernels.draw import DrawParams
 from atom_jax.kernels.draw.xla import filtered
 from atom_jax.kernels.norm import Norm
 from atom_jax.kernels.paged_attention import pages_shape
@@ -150,7 +150,7 @@ class Draw(Case):
         options = each(self.temperature, np.float32), *filters, each(self.min_p, np.float32)
         shape = self.rows, self.vocab
         logits = [2 * jax.random.normal(jax.random.key(seed), shape) for seed in range(self.calls)]
-        return logits, jax.device_put(Rows(each(7, np.int32), *keys, *options))
+        return logits, jax.device_put(DrawParams(each(7, np.int32), *keys, *options))
 
     def program(self, run: Run, calls: int, *inputs: Any) -> list[Any]:
         draw = jax.jit(functools.partial(run, num_tokens=self.vocab))

@@ -1,16 +1,14 @@
-"""The op's one entry point, and its backends."""
-
-from typing import Any
+"""The entry point of `draw`, and the conditions of its backends."""
 
 import jax
 from jaxtyping import Array, Int
 
 from atom_jax.kernels.backends import Backend, Op, lazily, triton_obstacle
 from atom_jax.kernels.draw import xla
-from atom_jax.kernels.draw.rows import Logits, Rows
+from atom_jax.kernels.draw.params import DrawParams, Logits
 
-# The problem is just the device.
-DRAW = Op(
+# Only the device decides which backend can run.
+DRAW = Op[jax.Device](
     "draw",
     Backend("triton", lazily("draw.triton", "draw"), triton_obstacle),
     Backend("xla", xla.draw),
@@ -19,18 +17,20 @@ DRAW = Op(
 
 def draw(
     logits: Logits,
-    rows: Rows,
+    params: DrawParams,
     *,
     num_tokens: int,
     backend: str | Backend = "auto",
-    device: Any = None,
+    device: jax.Device | None = None,
 ) -> Int[Array, " rows"]:
-    """Draw among the first `num_tokens` ids. The filters apply in the order min-p, top-k, top-p,
-    and keep any token that ties with the last one kept.
+    """Sample a token for each row of logits, among the first `num_tokens` ids.
+
+    The filters apply in the order min-p, top-k, top-p, and keep any token that ties with the last
+    one kept.
 
     A row with a NaN, with plus infinity, or with nothing but minus infinity gives `FAILED`.
     Backends draw from the same distribution, but use the key in different ways.
     """
     with jax.named_scope("draw"):
         run = DRAW.choose(backend, device or jax.devices()[0]).run
-        return run(logits, rows, num_tokens=num_tokens)
+        return run(logits, params, num_tokens=num_tokens)

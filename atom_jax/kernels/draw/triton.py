@@ -1,5 +1,6 @@
-"""One program a row, which sweeps its logits only as often as the row's options need.
+"""The Triton backend of `draw`, which samples without sorting.
 
+Each program takes a row, and sweeps its logits only as often as its options need.
 The row is read as a table. Sweeps gather a figure for each column, which takes no talk between
 threads. A draw picks a column by its mass, and then a token in it.
 
@@ -9,7 +10,7 @@ not is rejected with everything below it, and the sweep that showed this gives t
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 from jaxtyping import Array, Float, Int, UInt32
 
-from atom_jax.kernels.draw.rows import FAILED, Logits, Rows, float_of_rank, rank_of_float
+from atom_jax.kernels.draw.params import FAILED, DrawParams, Logits, float_of_rank, rank_of_float
 from atom_jax.kernels.triton_call import Ref, triton_call
 
 State = TypeVar("State")
@@ -31,7 +32,7 @@ _BEST_KEPT = 4  # in each column, as candidates for top-k
 
 
 class Tiles(NamedTuple):
-    """These decide how a key is used, so they change the draws but not their distribution."""
+    """The shape of a row's table. It changes the draws for a key, but not their distribution."""
 
     columns: int = 2048
     lines: int = 8  # loaded at a time
@@ -51,9 +52,9 @@ def threefry(key: tuple[Array, Array], a: Array, b: Array) -> tuple[Array, Array
 
     keys = *key, key[0] ^ key[1] ^ jnp.uint32(0x1BD11BDA)
     turns = tuple(tuple(map(jnp.uint32, four)) for four in ((13, 15, 26, 6), (17, 29, 16, 24)))
-    return lax.fori_loop(0, 5, four_rounds, (a + key[0], b + key[1], keys, turns, jnp.uint32(1)))[
-        :2
-    ]
+    start = a + key[0], b + key[1], keys, turns, jnp.uint32(1)
+    a, b, *_ = lax.fori_loop(0, 5, four_rounds, start)
+    return a, b
 
 
 def _gumbel(bits: UInt32[Array, " columns"]) -> Columns:
@@ -61,7 +62,19 @@ def _gumbel(bits: UInt32[Array, " columns"]) -> Columns:
     return -jnp.log(-jnp.log(uniform))
 
 
+class _Attempt(NamedTuple):
+    """The state of rejection sampling for top-p."""
+
+    tries: Int[Array, ""]
+    floor: Scalar  # the lowest logit that can still be drawn
+    masses: Columns  # of the logits from the floor up
+    token: Int[Array, ""]  # `FAILED` until one is accepted
+    nucleus_mass: Scalar
+
+
 class _Row(NamedTuple):
+    """One row of logits in global memory."""
+
     logits: Ref
     row: Int[Array, ""]
     num_tokens: int
@@ -110,8 +123,10 @@ def _kth_largest(
 
 
 def _top_k_cutoff(row: _Row, k: Scalar, peak: Scalar) -> Scalar:
-    """Unless `k` is large, the best few of each column hold the answer, and one sweep does."""
+    """The row's `k`-th largest logit, or a cutoff that keeps the same tokens.
 
+    Unless `k` is large, the best few of each column hold the answer, and one sweep does.
+    """
     columns, lines, _ = row.tiles
 
     def insert(index: Array, best: list[Columns]) -> list[Columns]:
@@ -140,7 +155,7 @@ def _top_k_cutoff(row: _Row, k: Scalar, peak: Scalar) -> Scalar:
     return _kth_largest(count_all, k, low, best[-1].max(), bits=3)
 
 
-def _draw_row(row: _Row, options: Rows) -> Int[Array, ""]:
+def _draw_row(row: _Row, options: DrawParams) -> Int[Array, ""]:
     lanes = jnp.arange(row.tiles.columns)
     rate = math.log2(math.e) / jnp.where(options.temperature > 0, options.temperature, 1)
 
@@ -172,8 +187,8 @@ def _draw_row(row: _Row, options: Rows) -> Int[Array, ""]:
     def masses_from(floor: Scalar) -> Columns:
         return row.total(lambda x: jnp.where(x >= floor, jnp.exp2((x - peak) * rate), 0))
 
-    def attempt(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        tries, floor, masses, _, wanted = carry
+    def attempt(last: _Attempt) -> _Attempt:
+        tries, floor, masses, _, nucleus_mass = last
         counts = (tries * len(lanes) + lanes).astype(jnp.uint32)
         position = jnp.full(len(lanes), options.position).astype(jnp.uint32)
         outer, inner = map(_gumbel, threefry((options.key_high, options.key_low), position, counts))
@@ -185,8 +200,8 @@ def _draw_row(row: _Row, options: Rows) -> Int[Array, ""]:
         floor = jnp.where(drawn == 0, _TINY, float_of_rank(rank_of_float(drawn) + 1))
         in_doubt = (options.top_p < 1) & (drawn < peak)
         masses = lax.cond(in_doubt, lambda: masses_from(floor), lambda: zeros)
-        token = jnp.where(masses.sum() < wanted, line * len(lanes) + column, FAILED)
-        return tries + 1, floor, masses, token, wanted
+        token = jnp.where(masses.sum() < nucleus_mass, line * len(lanes) + column, FAILED)
+        return _Attempt(tries + 1, floor, masses, token, nucleus_mass)
 
     def sample() -> Int[Array, ""]:
         floor = jnp.maximum(peak + jnp.log(options.min_p) * options.temperature, _LOWEST)
@@ -197,14 +212,14 @@ def _draw_row(row: _Row, options: Rows) -> Int[Array, ""]:
         )
         kept = lax.cond(floor > _LOWEST, lambda: masses_from(floor), lambda: masses)
         # The best token's mass is 1 and there is none above it, so it passes any top-p.
-        start = (
-            jnp.int32(0),
-            floor,
-            kept,
-            jnp.int32(FAILED),
-            jnp.maximum(options.top_p * kept.sum(), 0.5),
+        start = _Attempt(
+            tries=jnp.int32(0),
+            floor=floor,
+            masses=kept,
+            token=jnp.int32(FAILED),
+            nucleus_mass=jnp.maximum(options.top_p * kept.sum(), 0.5),
         )
-        return lax.while_loop(lambda carry: carry[3] == FAILED, attempt, start)[3]
+        return lax.while_loop(lambda last: last.token == FAILED, attempt, start).token
 
     # A NaN or an infinity makes the masses NaN.
     usable = masses.sum() > 0
@@ -214,20 +229,20 @@ def _draw_row(row: _Row, options: Rows) -> Int[Array, ""]:
 
 def draw(
     logits: Logits,
-    rows: Rows,
+    params: DrawParams,
     *,
     num_tokens: int,
     tiles: Tiles = Tiles(),  # noqa: B008
 ) -> Int[Array, " rows"]:
     assert num_tokens <= tiles.columns**2, "a column must fit the lanes"
 
-    def body(logits: Ref, rows: Any, tokens: Ref) -> None:
+    def body(logits: Ref, params: DrawParams, tokens: Ref) -> None:
         index = pl.program_id(0)
-        options = Rows(*(field[index] for field in rows))
+        options = DrawParams(*(field[index] for field in params))
         row = _Row(logits, index, num_tokens, tiles)
         wanted = options.position > 0
         tokens[index] = lax.cond(wanted, lambda: _draw_row(row, options), lambda: options.position)
 
     out_type = jax.ShapeDtypeStruct(logits.shape[:1], jnp.int32)
     call = triton_call(body, out_type, name="draw", grid=(len(logits),), warps=tiles.warps)
-    return call(logits, rows)
+    return call(logits, params)

@@ -1,6 +1,4 @@
-"""The op's one entry point, and its backends."""
-
-from typing import Any
+"""The entry point of `experts`, and the conditions of its backends."""
 
 import jax
 import jax.numpy as jnp
@@ -26,9 +24,9 @@ def experts(
     activation: str | None = None,
     gated: bool = False,
     backend: str | Backend = "auto",
-    device: Any = None,
+    device: jax.Device | None = None,
 ) -> Float[Array, "tokens choices outputs"]:
-    """`linear` by `kernel[chosen]`, for each token and choice. No other expert is read.
+    """Run `linear` with `kernel[chosen]`, for each token and choice. No other expert is read.
 
     A choice outside the kernel's experts gives zeros: that expert lies on another device.
     """

@@ -7,7 +7,10 @@ from jaxtyping import Array, Int
 
 
 class Tiling(NamedTuple):
-    """There are tiles enough for any choices, so no pair is dropped. The spare ones come last."""
+    """The (token, choice) pairs in tiles of one expert each, like vLLM's `moe_align_block_size`.
+
+    There are tiles enough for any choices, so no pair is dropped. The spare ones come last.
+    """
 
     experts: Int[Array, " tiles"]  # the number of experts, for a spare tile
     pairs: Int[Array, "tiles rows"]  # flat indices; the number of pairs, for a spare row
@@ -27,5 +30,5 @@ def tile_pairs(chosen: Int[Array, "tokens choices"], experts: int, rows: int) ->
 
 
 def usual_share(chosen: Int[Array, "tokens choices"], experts: int) -> int:
-    """The pairs of one expert if all are chosen equally often, up to a power of two."""
+    """How many pairs an expert gets if all are chosen equally, rounded up to a power of two."""
     return 1 << (-(-chosen.size // experts) - 1).bit_length()

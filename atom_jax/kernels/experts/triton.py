@@ -1,4 +1,4 @@
-"""The GPU backend. Both of its kernels look up their expert, so they read no other."""
+"""The Triton backend of `experts`. Both kernels look up their expert, so they read no other."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from atom_jax.kernels.experts.tiling import tile_pairs, usual_share
 from atom_jax.kernels.linear.triton_row import by_row
 from atom_jax.kernels.linear.triton_tiles import LEAST_ROWS, MOST_ROWS, by_tile
 from atom_jax.kernels.linear.triton_unpack import can_unpack
-from atom_jax.kernels.linear.xla import finish
+from atom_jax.kernels.linear.xla import Epilogue, finish
 from atom_jax.kernels.quantized import Quantized, dense_beside
 
 
@@ -22,15 +22,17 @@ def experts(
     gated: bool,
     tiles: Any = None,
 ) -> Float[Array, "tokens choices outputs"]:
-    """`tiles` are those of `triton_row` for one token, and otherwise of `triton_tiles`."""
+    """A grouped matmul. `tiles` are `triton_row`'s for one token, or else `triton_tiles`'s."""
     count, rows = kernel.shape[0], x.reshape(-1, x.shape[-1])
-    after: dict[str, Any] = {"activation": activation, "gated": gated, "out_dtype": x.dtype}
+    epilogue: Epilogue = {"activation": activation, "gated": gated, "out_dtype": x.dtype}
     if not can_unpack(kernel):
         rows, kernel = dense_beside(rows, kernel)
     if len(chosen) == 1:  # its experts all differ, so sorting would gain nothing
-        return by_row(rows, kernel, chosen.ravel(), tiles=tiles, **after).reshape(*chosen.shape, -1)
+        return by_row(rows, kernel, chosen.ravel(), tiles=tiles, **epilogue).reshape(
+            *chosen.shape, -1
+        )
     # Room for twice the even share keeps most experts to one tile, and so to one read.
     height = min(max(2 * usual_share(chosen, count), LEAST_ROWS), MOST_ROWS)
     y = by_tile(rows, kernel, *tile_pairs(chosen, count, height), chosen.size, tiles)
-    y = finish(y.reshape(*chosen.shape, *kernel.shape[1:-1]), **after)
+    y = finish(y.reshape(*chosen.shape, *kernel.shape[1:-1]), **epilogue)
     return jnp.where(((chosen >= 0) & (chosen < count))[..., None], y, 0)

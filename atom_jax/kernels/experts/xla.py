@@ -1,4 +1,4 @@
-"""The reference backend: a loop over tiles. On a CPU, `lax.ragged_dot` would run every expert."""
+"""The reference backend of `experts`. On a CPU, `lax.ragged_dot` would run every expert."""
 
 import jax
 import jax.numpy as jnp
@@ -29,11 +29,11 @@ def experts(
         left = flat.at[tile.pairs // pairs_a_row].get(mode="fill", fill_value=0)
         return linear(left, matrix, activation=activation, gated=gated, backend="xla")
 
-    def visit(tile: Tiling) -> Float[Array, "rows outputs"]:
+    def multiply_unless_spare(tile: Tiling) -> Float[Array, "rows outputs"]:
         spare = jnp.zeros((rows, outputs), x.dtype)
         return lax.cond(tile.experts < count, multiply, lambda _: spare, tile)
 
     tiling = tile_pairs(chosen, count, rows)
     out = jnp.zeros((chosen.size, outputs), x.dtype)
-    out = out.at[tiling.pairs].set(lax.map(visit, tiling), mode="drop")
+    out = out.at[tiling.pairs].set(lax.map(multiply_unless_spare, tiling), mode="drop")
     return out.reshape(*chosen.shape, outputs)

@@ -1,12 +1,12 @@
 """The Hopper matmul for quantised weights, which are its left operand, unpacked in registers.
 
-A block stays on its multiprocessor and works through many tiles. One warpgroup fetches. Each of
-the other two has two strips of 64 outputs, and unpacks one while the tensor cores do the other.
+The kernel is persistent: a worker takes one tile in each wave. Its producer warpgroup fetches. Each
+of two consumers has two strips of 64 outputs, and unpacks one while the tensor cores do the other.
 """
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -47,7 +47,7 @@ class Tiles(NamedTuple):
 
 def _best_splits(tiles: int, chunks: int) -> int:
     def cost(splits: int) -> int:
-        """In chunks. Starting and ending a tile takes about three, and so does the sum."""
+        """The time in chunks. Starting and ending a tile takes about three, as does the sum."""
         waves = pl.cdiv(tiles * splits, multiprocessors())
         return waves * (chunks // splits + 3 + (splits > 1)) + 3 * (splits > 1)
 
@@ -135,7 +135,7 @@ def _matmul(
                 target = out.at[split, rows, pl.ds(first + strip, ROWS)]
                 plgpu.copy_smem_to_gmem(results.at[warpgroup], target)
 
-        def compute() -> None:
+        def consume() -> None:
             plgpu.set_max_registers(232, action="increase")
             for stage in range(stages):
                 plgpu.barrier_arrive(used.at[stage])
@@ -147,13 +147,13 @@ def _matmul(
 
             plgpu.wait_smem_to_gmem(0)
 
-        def fetch() -> None:
+        def produce() -> None:
             plgpu.set_max_registers(40, action="decrease")
             pl.loop(0, waves)(fetch_tile)
             for stage in range(stages):
                 plgpu.barrier_wait(used.at[stage])
 
-        lax.cond(warpgroup < _WARPGROUPS, compute, fetch)
+        lax.cond(warpgroup < _WARPGROUPS, consume, produce)
 
     swizzled = plgpu.TilingTransform((8, words)), plgpu.SwizzleTransform(row_bytes)
     buffers = (
@@ -181,12 +181,12 @@ def linear(
     *,
     norm: Norm | None,
     tiles: Tiles = Tiles(),  # noqa: B008
-    **after: Any,
+    **epilogue: Unpack[xla.Epilogue],
 ) -> Array:
-    """What this cannot speed up goes to `triton`."""
+    """Multiply by a quantised matrix on Hopper. What this cannot speed up goes to `triton`."""
     rows = x.reshape(-1, x.shape[-1])
     fits = can_unpack(kernel) and math.prod(kernel.shape[:-1]) % _WIDTH == 0
-    if not (fits and 1 < len(rows) <= UNPACK_UP_TO and after["out_dtype"] == x.dtype):
-        return triton.linear(x, kernel, norm=norm, **after)
+    if not (fits and 1 < len(rows) <= UNPACK_UP_TO and epilogue["out_dtype"] == x.dtype):
+        return triton.linear(x, kernel, norm=norm, **epilogue)
     y = _matmul(normed(rows, norm), kernel, tiles)
-    return xla.finish(y.reshape(*x.shape[:-1], *kernel.shape[:-1]), **after)
+    return xla.finish(y.reshape(*x.shape[:-1], *kernel.shape[:-1]), **epilogue)

@@ -7,6 +7,7 @@ import numpy as np
 from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 from jaxtyping import Array, Float
@@ -28,6 +29,7 @@ lop3.b32 $0, byte, 0x000F000F, $3, 0xEA; }"""
 
 
 def can_unpack(matrix: Matrix) -> bool:
+    """Whether the matrix is int4, int8 or FP8, in groups of whole chunks."""
     if not isinstance(matrix, Quantized) or matrix.kind in LEVELS:
         return False
     return matrix.shape[-1] % (CHUNK * matrix.scales.shape[-1]) == 0
@@ -39,9 +41,12 @@ def staged_codes(matrix: Quantized) -> Array:
 
 
 def strip_values(
-    codes: Ref, dtype: Any, scales: Float[Array, " 64"], zeros: Array | None = None
+    codes: Ref, dtype: DTypeLike, scales: Float[Array, " 64"], zeros: Array | None = None
 ) -> Float[Array, "64 chunk"]:
-    """A card converts integers slowly, so they are put into a mantissa, above `_offset`."""
+    """Dequantise one chunk of a strip of 64 outputs, into registers.
+
+    A GPU converts integers slowly, so they are put into a mantissa, above `_offset`.
+    """
     wide = dtype if codes.dtype == jnp.uint32 else jnp.float32
     if codes.dtype == jnp.uint32:
         levels = _int4_codes(codes, dtype)
@@ -55,18 +60,18 @@ def strip_values(
     return (levels * along_rows(scales.astype(wide), levels.shape)).astype(dtype)
 
 
-def _offset(dtype: Any) -> int:
-    """From this number on, the last bit of a mantissa is worth 1."""
+def _offset(dtype: DTypeLike) -> int:
+    """The number from which the last bit of a mantissa is worth 1."""
     return 2 ** jnp.finfo(dtype).nmant
 
 
-def _offset_bits(dtype: Any) -> int:
-    """32 bits full of offsets."""
+def _offset_bits(dtype: DTypeLike) -> int:
+    """`_offset` as bits, repeated to fill 32."""
     return int(np.full(2, _offset(dtype), dtype).view(np.uint32)[0])
 
 
-def _int4_codes(words: Ref, dtype: Any) -> Float[Array, "64 chunk"]:
-    """Each code plus the offset.
+def _int4_codes(words: Ref, dtype: DTypeLike) -> Float[Array, "64 chunk"]:
+    """Unpack int4 words into floats that are each code plus `_offset`.
 
     A thread holds two adjacent numbers of every eight: one byte of each word. So the four threads
     of a row all read its words, and the codes keep their order with no exchange between threads.

@@ -1,10 +1,11 @@
-"""The op's one entry point, and its backends."""
+"""The entry point of `linear`, and the conditions of its backends."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from atom_jax.kernels.backends import Backend, Op, lazily, mosaic_obstacle, triton_obstacle
@@ -14,16 +15,18 @@ from atom_jax.kernels.quantized import Form, Matrix, Quantized, without_order
 
 
 class Problem(NamedTuple):
-    """What decides whether a backend can run."""
+    """What decides whether a backend of `linear` or `experts` can run, and which is fastest."""
 
-    device: Any
-    dtype: Any
+    device: jax.Device
+    dtype: DTypeLike
     activation: str | None
     fp8_bytes: int = 0  # the size of the weights, if they are FP8
     form: Form | None = None  # of the weights, if they are quantised
 
     @classmethod
-    def of(cls, x: Array, kernel: Matrix, activation: str | None, device: Any) -> "Problem":
+    def of(
+        cls, x: Array, kernel: Matrix, activation: str | None, device: jax.Device | None
+    ) -> "Problem":
         form = kernel.form if isinstance(kernel, Quantized) else None
         fp8_bytes = math.prod(kernel.shape) if form and form.kind == "fp8" else 0
         return cls(device or jax.devices()[0], x.dtype, activation, fp8_bytes, form)
@@ -36,7 +39,7 @@ def matmul_obstacle(problem: Problem) -> str | None:
     return triton_obstacle(problem.device, problem.dtype, problem.fp8_bytes)
 
 
-LINEAR = Op(
+LINEAR = Op[Problem](
     "linear",
     Backend(
         "fp8",
@@ -66,7 +69,7 @@ def linear(
     residual: Array | None = None,
     out_dtype: jnp.dtype | None = None,
     backend: str | Backend = "auto",
-    device: Any = None,
+    device: jax.Device | None = None,
 ) -> Array:
     """`residual + activation(norm(x) @ kernel.T + bias)`, of shape `[..., *outputs]`.
 

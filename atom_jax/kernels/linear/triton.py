@@ -1,10 +1,11 @@
-"""For one row the whole op is one kernel, since there a launch costs as much as a matmul.
+"""The Triton backend of `linear`: which kernel takes which matmul.
 
+For one row the whole op is one kernel, since there a launch costs as much as a matmul.
 For more rows cuBLAS is faster, and only the norm is a kernel of ours: XLA makes it two or three.
 A quantised matrix is unpacked in a kernel, until there are rows enough to pay for a plain copy.
 """
 
-from typing import Any
+from typing import Any, Unpack
 
 from jaxtyping import Array, Float
 
@@ -20,7 +21,10 @@ _UNPACK_UP_TO = 128  # rows
 
 
 def _beats_a_copy(kernel: Matrix, rows: int) -> bool:
-    """Looking levels up beside the tensor cores is several times slower than the copy."""
+    """Whether unpacking in the kernel is faster than dequantising a copy for cuBLAS.
+
+    Looking levels up beside the tensor cores is several times slower than the copy.
+    """
     return isinstance(kernel, Quantized) and kernel.kind not in LEVELS and rows <= _UNPACK_UP_TO
 
 
@@ -30,20 +34,21 @@ def linear(
     *,
     norm: Norm | None,
     tiles: Any = None,
-    **after: Any,
+    **epilogue: Unpack[xla.Epilogue],
 ) -> Array:
-    """`tiles` are those of `triton_row` for one row, and otherwise of `triton_tiles`.
+    """Run `linear` with the kernels that suit this many rows and this kind of matrix.
 
-    With them, a quantised matrix is unpacked in the kernel even where a copy would be faster.
+    `tiles` are those of `triton_row` for one row, and otherwise of `triton_tiles`. With them, a
+    quantised matrix is unpacked in the kernel even where a copy would be faster.
     """
     rows, unpacks = x.reshape(-1, x.shape[-1]), can_unpack(kernel)
     if norm is not None and norm.bias is not None:
-        return linear(norm(x), kernel, norm=None, tiles=tiles, **after)
+        return linear(norm(x), kernel, norm=None, tiles=tiles, **epilogue)
     if len(rows) == 1 and (unpacks or not isinstance(kernel, Quantized)):
-        y = by_row(x, kernel, None, norm=norm, tiles=tiles, **after)
-        return y.reshape(*x.shape[:-1], *kernel.shape[after["gated"] : -1])
+        y = by_row(x, kernel, None, norm=norm, tiles=tiles, **epilogue)
+        return y.reshape(*x.shape[:-1], *kernel.shape[epilogue["gated"] : -1])
     wanted = tiles is not None or _beats_a_copy(kernel, len(rows))
-    if wanted and unpacks and after["out_dtype"] == x.dtype:
+    if wanted and unpacks and epilogue["out_dtype"] == x.dtype:
         y = by_tile(normed(rows, norm), kernel, None, None, len(rows), tiles)
-        return xla.finish(y.reshape(*x.shape[:-1], *kernel.shape[:-1]), **after)
-    return xla.linear(normed(x, norm), kernel, norm=None, **after)
+        return xla.finish(y.reshape(*x.shape[:-1], *kernel.shape[:-1]), **epilogue)
+    return xla.linear(normed(x, norm), kernel, norm=None, **epilogue)

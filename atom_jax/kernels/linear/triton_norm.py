@@ -1,12 +1,11 @@
-"""What comes before a matmul of many rows, as one kernel. XLA makes it two to five."""
-
-from typing import Any
+"""RMS norm and FP8 quantisation of a matmul's inputs, as one kernel. XLA makes two to five."""
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from atom_jax.kernels.norm import Norm
@@ -14,8 +13,8 @@ from atom_jax.kernels.quantized import FP8
 from atom_jax.kernels.triton_call import Ref, load, triton_call
 
 
-def _by_row(x: Float[Array, "rows size"], norm: Norm | None, dtype: Any) -> list[Array]:
-    """The rows in `dtype`, and for FP8 their scales."""
+def _by_row(x: Float[Array, "rows size"], norm: Norm | None, dtype: DTypeLike) -> list[Array]:
+    """The normed rows in `dtype`, and for FP8 their scales."""
     if norm is not None and norm.bias is not None:
         return _by_row(norm(x), None, dtype) if dtype == FP8 else [norm(x)]
     size = x.shape[-1]
@@ -41,6 +40,7 @@ def _by_row(x: Float[Array, "rows size"], norm: Norm | None, dtype: Any) -> list
 
 
 def normed(x: Float[Array, "... size"], norm: Norm | None) -> Float[Array, "... size"]:
+    """`norm(x)` in one kernel, or `x` if there is no norm."""
     if norm is None:
         return x
     return _by_row(x.reshape(-1, x.shape[-1]), norm, x.dtype)[0].reshape(x.shape)

@@ -1,7 +1,7 @@
-"""One row by a matrix, with all that goes around it, as one kernel. It uses no tensor core."""
+"""A GEMV with its norm and epilogue, as one Triton kernel. It uses no tensor core."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ class Tiles(NamedTuple):
 
 
 def _tiles_for(kernel: Matrix, with_norm: bool, gated: bool, stacked: bool) -> Tiles:
-    """Small programs by the thousand keep the most reads in flight. A norm is shared by two."""
+    """The default tiles. Small programs keep the most reads in flight; two outputs share a norm."""
     outputs = math.prod(kernel.shape[gated:-1])
     if not isinstance(kernel, Quantized):
         if stacked and kernel.shape[-1] <= 1024:  # programs of one short row start too slowly
@@ -54,19 +54,22 @@ def by_row(
     residual: Array | None = None,
     tiles: Tiles | None = None,
 ) -> Float[Array, " results"]:
-    """With `chosen`, the kernel is a stack, and each row takes an equal run of the choices."""
+    """Run `linear` for a single row, or for each of a few rows with the experts that it chose.
+
+    With `chosen`, the kernel is a stack, and each row takes an equal run of the choices.
+    """
     inputs, halves, pairs = x.shape[-1], 1 + gated, 1 if chosen is None else len(chosen)
     one = kernel if chosen is None else jax.eval_shape(lambda: jax.tree.map(lambda a: a[0], kernel))
     outputs, pairs_a_row = math.prod(one.shape[gated:-1]), pairs * inputs // x.size
     width, depth, warps = tiles or _tiles_for(one, norm is not None, gated, chosen is not None)
     length = run_length(kernel) if isinstance(kernel, Quantized) else 1
 
-    def body(x: Ref, kernel: Any, levels: Ref, chosen: Ref, *rest: Ref) -> None:
+    def body(x: Ref, kernel: Ref, levels: Ref, chosen: Ref, *rest: Ref) -> None:
         scale, bias, residual, out = rest
         results = ours = own_rows(width)
-        row: Any = ()
-        matrices: Any = range(halves)
-        steps: Any = pl.cdiv(inputs, depth * length)
+        row: tuple[Array, ...] = ()
+        matrices: list[Array | int] = list(range(halves))
+        steps = pl.cdiv(inputs, depth * length)
         if chosen is not None:
             pair = pl.program_id(1)
             row, results = (lax.div(pair, pairs_a_row),), pair * outputs + ours
@@ -96,12 +99,12 @@ def by_row(
             pairs = zip((runs.codes(index, ours) for index in matrices), totals, strict=True)
             return [each.add_products(lefts, levels, total) for each, total in pairs], squares
 
-        visit = multiply_codes if isinstance(kernel, Quantized) else multiply
+        add_step = multiply_codes if isinstance(kernel, Quantized) else multiply
         start = (
             [jnp.zeros((width, depth), jnp.float32)] * halves,
             jnp.zeros((1, depth), jnp.float32),
         )
-        totals, squares = lax.fori_loop(0, steps, visit, start)
+        totals, squares = lax.fori_loop(0, steps, add_step, start)
         ys = [total.sum(1) for total in totals]
         if norm is not None:
             ys = [y * lax.rsqrt(squares.sum(1) / inputs + norm.eps) for y in ys]

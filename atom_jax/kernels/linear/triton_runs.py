@@ -5,7 +5,7 @@ so each is an array of its own here, and nothing moves between threads.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -21,6 +21,7 @@ _INPUTS_A_LOAD = 8
 
 
 def run_length(matrix: Quantized) -> int:
+    """How many adjacent codes a thread takes at a time."""
     return math.gcd(matrix.shape[-1] // matrix.scales.shape[-1], _LOAD_BITS // BITS[matrix.kind])
 
 
@@ -48,7 +49,7 @@ class Codes(NamedTuple):
     kind: str
 
     def add_products(self, inputs: list[ByRun], levels: Ref, total: ByRun) -> ByRun:
-        """`total`, plus each run by its inputs."""
+        """`total` plus the dot product of each run with its inputs."""
         bits, places, dot = BITS[self.kind], codes_a_word(self.kind), jnp.zeros_like(total)
         words = _columns(self.words.astype(jnp.float32) if self.kind == "fp8" else self.words)
         for place, x in enumerate(inputs):
@@ -71,11 +72,11 @@ class Codes(NamedTuple):
 class Runs(NamedTuple):
     """Where one step's runs lie."""
 
-    matrix: Any  # a `Quantized` of refs
+    matrix: Ref  # a `Quantized` of refs
     starts: Int[Array, "1 runs"]  # each run's first input
     inside: Array | None  # unless all do, which of them lie in the row
 
-    def _load(self, ref: Ref, leading: tuple[Any, ...], first: Array, count: int) -> Array:
+    def _load(self, ref: Ref, leading: tuple[Array | int, ...], first: Array, count: int) -> Array:
         inside = None if self.inside is None else self.inside[..., None]
         return load(ref.at[*leading, first[..., None] + jnp.arange(count)[None, None]], inside)
 
@@ -86,7 +87,7 @@ class Runs(NamedTuple):
         loaded = [self._load(ref, row, self.starts + at, count) for at in range(0, length, count)]
         return [column for each in loaded for column in _columns(each.astype(jnp.float32))]
 
-    def codes(self, index: Any, outputs: Int[Array, " outputs"]) -> Codes:
+    def codes(self, index: Array | int, outputs: Int[Array, " outputs"]) -> Codes:
         matrix, places = self.matrix, codes_a_word(self.matrix.kind)
         first, count = lax.div(self.starts, places), run_length(matrix) // places
         words = self._load(matrix.codes, (index, outputs[:, None, None]), first, count)

@@ -4,7 +4,7 @@ The weights are its left operand, which Hopper can take from registers, so few r
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +48,7 @@ def by_tile(
     count: int,
     tiles: Tiles | None,
 ) -> Float[Array, "count outputs"]:
-    """Each row of `x` takes an equal run of the `count` results.
+    """Multiply on the tensor cores. Each row of `x` takes an equal run of the `count` results.
 
     With `owners`, the kernel is a stack, and a tile multiplies its `pairs` by its owner. Those
     out of range are passed over, and results that no tile has are left unwritten.
@@ -64,7 +64,7 @@ def by_tile(
     splits = max(n for n in range(1, min(max(wanted, 1), 8) + 1) if steps % n == 0)
     pairs_a_row = count // len(x)
 
-    def body(x: Ref, kernel: Any, levels: Ref, owners: Ref, pairs: Ref, out: Ref) -> None:
+    def body(x: Ref, kernel: Ref, levels: Ref, owners: Ref, pairs: Ref, out: Ref) -> None:
         tile, split = pl.program_id(0), pl.program_id(2)
         results = tile * height + jnp.arange(height) if pairs is None else pairs[tile, :]
         rows = lax.div(jnp.minimum(results, count - 1), pairs_a_row)[:, None]

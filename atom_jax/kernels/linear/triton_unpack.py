@@ -5,7 +5,7 @@ into the codes' order instead, by `by_place`.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ ByRun = Float[Array, "outputs runs 1"]  # a run of words lies within one group
 
 
 def can_unpack(matrix: Matrix) -> bool:
-    """Whether it is quantised, and no word spans two groups."""
+    """Whether the matrix is quantised, and no word spans two groups."""
     return isinstance(matrix, Quantized) and matrix.codes.shape[-1] % matrix.scales.shape[-1] == 0
 
 
@@ -32,21 +32,21 @@ def as_stack(matrix: Matrix, outputs: int) -> tuple[Matrix, Float[Array, " 16"] 
 
 
 def by_place(x: Float[Array, "... inputs"], places: int, span: int) -> Float[Array, "... padded"]:
-    """In each `span` of inputs, those of every word's first code, then of its second, and so on."""
+    """Reorder each `span` of inputs: those of all words' first codes, then the second, etc."""
     x = jnp.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, -x.shape[-1] % span)])
     return x.reshape(-1, span // places, places).swapaxes(1, 2).reshape(x.shape)
 
 
-def _to_float(codes: Array, less: Any = 0.0) -> Array:
-    """A card converts integers slowly. In a float's mantissa, they need only a subtraction."""
+def _to_float(codes: Array, less: Array | float = 0.0) -> Array:
+    """`codes - less` in float32, by way of the mantissa: a GPU converts integers slowly."""
     bits = codes.astype(jnp.uint32) | 127 + 23 << 23
     return lax.bitcast_convert_type(bits, jnp.float32) - (2.0**23 + less)
 
 
 class Unpacker(NamedTuple):
-    """Step `n` reads the `n`th `depth` words of some outputs of matrix `index`."""
+    """Dequantises tiles of stacked matrices. Step `n` reads each output's `n`th `depth` words."""
 
-    matrix: Any  # a `Quantized` of refs
+    matrix: Ref  # a `Quantized` of refs
     levels: Ref
     depth: int
 
@@ -64,21 +64,25 @@ class Unpacker(NamedTuple):
         runs, run = self.shape
         return (step * runs + jnp.arange(runs))[None, :, None] * run
 
-    def _words(self, index: Any, outputs: Outputs, step: Array) -> Array:
+    def _words(self, index: Array | int, outputs: Outputs, step: Array) -> Array:
         at = self._run_starts(step) + jnp.arange(self.shape[1])[None, None]
         total = self.matrix.codes.shape[-1]
         inside = at < total if total % self.depth else None
         return load(self.matrix.codes.at[index, outputs[:, None, None], at], inside)
 
-    def _scaling(self, index: Any, outputs: Outputs, step: Array) -> tuple[ByRun, ByRun | None]:
-        """The scales and the zero points."""
+    def _scaling(
+        self, index: Array | int, outputs: Outputs, step: Array
+    ) -> tuple[ByRun, ByRun | None]:
+        """One step's scales and zero points."""
         scales, zeros = self.matrix.scales, self.matrix.zeros
         group = jnp.minimum(lax.div(self._run_starts(step), self._group), scales.shape[-1] - 1)
         at = index, outputs[:, None, None], group
         return scales[at].astype(jnp.float32), None if zeros is None else _to_float(zeros[at])
 
-    def values(self, index: Any, outputs: Outputs, step: Array) -> Float[Array, "outputs inputs"]:
-        """In the order of `by_place`."""
+    def values(
+        self, index: Array | int, outputs: Outputs, step: Array
+    ) -> Float[Array, "outputs inputs"]:
+        """One step's dequantised weights, in the order of `by_place`."""
         kind, words = self.matrix.kind, self._words(index, outputs, step)
         scales, zeros = self._scaling(index, outputs, step)
         if kind == "fp8":

@@ -1,7 +1,8 @@
-"""The reference backend: XLA's own matmul, in the form that it runs fastest."""
+"""The reference backend of `linear`: XLA's own matmul, in the form that it runs fastest."""
 
 import functools
 from collections.abc import Callable
+from typing import NotRequired, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,16 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu_pytorch_tanh": jax.nn.gelu,
 }
 _FEW_ROWS = 128
+
+
+class Epilogue(TypedDict):
+    """The keywords of `linear` for what follows the matmul. `finish` applies them."""
+
+    activation: str | None
+    gated: bool
+    out_dtype: jnp.dtype
+    bias: NotRequired[Float[Array, "*outputs"] | None]
+    residual: NotRequired[Array | None]
 
 
 def _matmul(
@@ -65,7 +76,7 @@ def finish(
     bias: Float[Array, "*outputs"] | None = None,
     residual: Array | None = None,
 ) -> Array:
-    """All that follows the matmul."""
+    """Apply a matmul's epilogue: the bias, the activation or gate, and the residual."""
     y = y if bias is None else y + bias.astype(y.dtype)
     if activation is not None:
         activate, y = ACTIVATIONS[activation], y.astype(jnp.float32)

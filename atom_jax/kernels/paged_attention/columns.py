@@ -6,7 +6,7 @@ from jaxtyping import Array, Bool, Int
 
 
 def columns(size: int) -> Int[Array, "1 width"]:
-    """At least `size` of them."""
+    """Column indices from 0 up to the first power of two that is at least `size`."""
     return jnp.arange(pl.next_power_of_2(size))[None]
 
 

@@ -1,11 +1,11 @@
 """How a ragged batch and a layer's KV pages lie in memory."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from atom_jax.kernels.quantized import FP8
@@ -16,7 +16,7 @@ Pages = Float[Array, "pages kv_heads 2 page_size head_dim"]
 # Query heads are grouped under the KV head that they read.
 Queries = Float[Array, "tokens kv_heads group head_dim"]
 
-NARROW_ROWS = 16
+NARROW_ROWS = 16  # query rows in a matmul, in steps that would leave most of the usual 64 idle
 WIDE_HEAD = 128  # past this size, a kernel runs short of registers and shared memory
 # What kernels multiply FP8 pages in. A card widens to it in one instruction, and to bfloat16 in
 # four. It holds a bfloat16 query exactly from 2**-17 to 65,504.
@@ -31,10 +31,11 @@ def sum_before(counts: Int[Array, " items"], keys: Array, limits: Array) -> Arra
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class RaggedBatch:
-    """A step's tokens lie flat, one sequence after another. Padding sequences come last.
+    """The lengths and page tables of a step's sequences: vLLM's attention metadata.
 
-    A sequence's queries are the last `query_lens` of its `context_lens` tokens, and its pages are
-    `page_ids[page_starts:]`. A padding sequence has both lengths zero.
+    The step's tokens lie flat, one sequence's after another's. A sequence's queries are the last
+    `query_lens` of its `context_lens` tokens, and its pages are `page_ids[page_starts:]`. Padding
+    sequences come last, and have both lengths zero.
     """
 
     query_lens: Int[Array, " seqs"]
@@ -50,6 +51,7 @@ class RaggedBatch:
 
     @property
     def query_starts(self) -> Int[Array, " seqs"]:
+        """The flat index of each sequence's first query."""
         if self.decode_only:
             return jnp.arange(len(self.query_lens), dtype=jnp.int32)
         seqs = jnp.arange(len(self.query_lens))
@@ -90,11 +92,15 @@ def is_narrow(
 
 
 def pages_shape(num_pages: int, kv_heads: int, page_size: int, head_dim: int) -> tuple[int, ...]:
+    """The shape of one layer's KV cache."""
     return num_pages, kv_heads, 2, page_size, head_dim
 
 
 def pages_dtype(dtype: jnp.dtype, platform: str) -> jnp.dtype:
-    """A CPU keeps bfloat16 and FP8 as bits, or XLA would widen the whole pool to update one row."""
+    """The dtype in which to allocate pages that hold `dtype`.
+
+    A CPU keeps bfloat16 and FP8 as bits, or XLA would widen the whole pool to update one row.
+    """
     as_bits = platform == "cpu" and dtype in (jnp.bfloat16, FP8)
     return jnp.dtype(f"uint{8 * jnp.dtype(dtype).itemsize}") if as_bits else dtype
 
@@ -103,7 +109,7 @@ def holds_fp8(pages: Pages) -> bool:
     return pages.dtype in (FP8, jnp.uint8)
 
 
-def saturated(x: Float[Array, "*shape"], dtype: Any) -> Float[Array, "*shape"]:
+def saturated(x: Float[Array, "*shape"], dtype: DTypeLike) -> Float[Array, "*shape"]:
     """A cast that stops at the largest finite number. In a kernel, `clip` would lose a NaN."""
     x, most = x.astype(jnp.float32), float(jnp.finfo(dtype).max)
     return jnp.where(x > most, most, jnp.where(x < -most, -most, x)).astype(dtype)

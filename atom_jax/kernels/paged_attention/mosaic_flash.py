@@ -120,7 +120,7 @@ class Flash(NamedTuple):
             plgpu.barrier_arrive(self.keys.used.at[stage])
             if self.variant.soft_cap:  # the mask is in the scores already, and tanh would undo it
                 scores = jnp.where(scores == -jnp.inf, scores, self.variant.capped(scores))
-            counted, probs = state.count(scores, self.variant.multiplier)
+            counted, probs = state.update(scores, self.variant.multiplier)
             done = lax.optimization_barrier((counted.row_max, counted.row_sum, probs))
             for ref, value in zip(results, done, strict=True):
                 ref[...] = value

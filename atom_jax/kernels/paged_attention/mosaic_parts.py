@@ -120,7 +120,7 @@ class Softmax(NamedTuple):
             plgpu.layout_cast(jnp.full((ROWS,), row_sum, jnp.float32), WGMMA.reduce(1)),
         )
 
-    def count(
+    def update(
         self, scores: Float[Array, "rows tile"], multiplier: float
     ) -> tuple["Softmax", Float[Array, "rows tile"]]:
         """The state with the logits `scores * multiplier` counted, and their values' weights.

@@ -176,7 +176,7 @@ def stream(
             distance = along_rows(last_visible, scores.shape) - iota(scores.shape, 1)
             visible = (distance >= 0) & (distance < window) if window else distance >= 0
             scores = jnp.where(visible, variant.capped(scores), -jnp.inf)
-            counted, probs = state.count(scores, variant.multiplier)
+            counted, probs = state.update(scores, variant.multiplier)
             state = counted.rescaled(state.acc, state.row_max)
 
             pl.when(live.leave_out_some(tile))(lambda: live.zero_the_rest(values))

@@ -1,9 +1,10 @@
-"""The op's one entry point, and its backends."""
+"""The entry point of `paged_attention`, and the conditions of its backends."""
 
 import dataclasses
-from typing import Any, NamedTuple, Unpack
+from typing import NamedTuple, Unpack
 
 import jax
+from jax.typing import DTypeLike
 
 from atom_jax.kernels.backends import Backend, Op, lazily, mosaic_obstacle, triton_obstacle
 from atom_jax.kernels.paged_attention import xla
@@ -12,14 +13,14 @@ from atom_jax.kernels.paged_attention.variant import AttentionVariant, VariantFi
 
 
 class Problem(NamedTuple):
-    """What decides whether a backend can run, and which is fastest."""
+    """What decides whether an attention backend can run, and which is fastest."""
 
-    device: Any
-    dtype: Any
+    device: jax.Device
+    dtype: DTypeLike
     head_dim: int
     page_size: int
-    narrow: bool = False  # the batch's hint
-    fp8: bool = False  # whether the pages are
+    narrow: bool = False  # `RaggedBatch.narrow`
+    fp8: bool = False  # whether the pages hold FP8
     features: tuple[str, ...] = ()  # `AttentionVariant.features`
 
 
@@ -42,10 +43,10 @@ def _triton_obstacle(problem: Problem) -> str | None:
     return triton_obstacle(problem.device, problem.dtype, int(problem.fp8))  # read in pairs
 
 
-class _AttentionOp(Op):
+class _AttentionOp(Op[Problem]):
     """A backend supports the features of a variant that its function takes as keywords."""
 
-    def obstacle(self, backend: Backend, problem: Problem) -> str | None:
+    def obstacle(self, backend: Backend[Problem], problem: Problem) -> str | None:
         for feature in problem.features:
             if not backend.takes(feature):
                 return f"the model's attention has {feature}, and it takes no `{feature}` keyword"

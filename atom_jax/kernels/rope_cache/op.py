@@ -1,8 +1,9 @@
-"""The op's one entry point, and its backends."""
+"""The entry point of `rope_cache`, and the conditions of its backends."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
 from atom_jax.kernels.backends import Backend, Op, lazily, triton_obstacle
@@ -12,10 +13,10 @@ from atom_jax.kernels.rope_cache.xla import Heads
 
 
 class Problem(NamedTuple):
-    """What decides whether a backend can run."""
+    """What decides whether a backend of `rope_cache` can run."""
 
-    device: Any
-    dtype: Any
+    device: jax.Device
+    dtype: DTypeLike
     head_dim: int
     centred: bool  # whether the heads have layer norms
     fp8_bytes: int = 0  # the size of the pages, if they are FP8
@@ -42,9 +43,20 @@ def rope_cache(
     slots: Int[Array, " tokens"],
     *,
     backend: str | Backend = "auto",
-    device: Any = None,
+    device: jax.Device | None = None,
 ) -> tuple[Queries, Pages]:
-    """Finish the heads, and store each token's key and value in its slot unless that is -1."""
+    """Apply the head norms and RoPE, and write each token's key and value to the KV cache.
+
+    Args:
+        heads: The fused QKV projection's output, with its norms and rotation.
+        pages: One layer's KV cache. Donate it, and it is updated in place.
+        slots: vLLM's slot mapping: each token's place in the pages, or -1 to store nothing.
+        backend: "auto" takes the fastest that can run. One that is named runs or raises.
+        device: The device that the backend is chosen for, by default the first.
+
+    Returns:
+        The queries, and the updated pages.
+    """
     centred = heads.norms is not None and heads.norms[0].bias is not None
     head_dim, fp8_bytes = pages.shape[-1], pages.size if holds_fp8(pages) else 0
     problem = Problem(device or jax.devices()[0], heads.fused.dtype, head_dim, centred, fp8_bytes)

@@ -1,4 +1,4 @@
-"""The reference backend."""
+"""The reference backend of `rope_cache`, and the op's inputs."""
 
 from typing import NamedTuple
 
@@ -32,7 +32,7 @@ class Heads(NamedTuple):
     def finish(
         self,
     ) -> tuple[Float[Array, "... kv_heads group dim"], Float[Array, "... kv_heads 2 dim"]]:
-        """The queries, and the keys stacked on the values."""
+        """Apply the norms and RoPE. Returns the queries, and the keys stacked on the values."""
         queries, keys, values = (self.fused[..., part, :] for part in jnp.s_[:-2, -2:-1, -1:])
         if self.norms is not None:
             queries, keys = self.norms[0](queries), self.norms[1](keys)
