@@ -3,6 +3,7 @@
 import time
 
 from atom_jax.text.grammar.compiler import Grammar
+from atom_jax.text.grammar.escapes import respell
 
 # Checks run between steps, so a request has an allowance of CPU time, which ordinary use refills.
 _MOST_SECONDS, _SECONDS_A_CHECK, _SECONDS_A_CHARACTER = 0.2, 1e-3, 2e-5
@@ -36,6 +37,8 @@ class TextChecker:
     def accepts(self, text: str) -> bool:
         self._allowance.earn(max(len(text) - self._longest, 0))
         self._longest = max(self._longest, len(text))
+        if self._grammar.escapes and "\\" in text:
+            text = b"".join(respell(text.encode())).decode()
         if self._read is None or not text.startswith(self._read):
             self._state, self._read = self._grammar.start.deep_copy(), ""
         new, self._read = text[len(self._read) :], None

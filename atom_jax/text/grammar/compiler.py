@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from atom_jax.requests import StructuredOutputsParams
 from atom_jax.text.grammar import trial_process
-from atom_jax.text.grammar.definitions import source_of
+from atom_jax.text.grammar.definitions import source_of, takes_every_escape
+from atom_jax.text.grammar.escapes import Escapes
 from atom_jax.text.grammar.trial import Trials, holding
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ class Grammar:
 
     start: "LLMatcher"  # has seen nothing
     vocabulary: "LLTokenizer"
+    escapes: Escapes | None  # for a grammar of JSON
     compile_seconds: float
     spoiled: bool = False  # a matcher failed, which may have left the lexer unusable
 
@@ -35,6 +37,7 @@ class _Compiler:
 
         size = max(vocab_size, len(tokenizer))
         self._vocabulary = hf.from_tokenizer(tokenizer, size, list(eos))
+        self._escapes = Escapes(self._vocabulary)
         special_tokens = [token.content for token in tokenizer.added_tokens_decoder.values()]
         self._trials = Trials(size, special_tokens)
         self._lock = threading.Lock()  # guards the two below
@@ -64,7 +67,8 @@ class _Compiler:
                 )
         except ValueError as refusal:
             return str(refusal)
-        return Grammar(start, self._vocabulary, passed.seconds)
+        escapes = self._escapes if takes_every_escape(passed.source) else None
+        return Grammar(start, self._vocabulary, escapes, passed.seconds)
 
     def _look_up(self, source: str) -> Grammar | str | None:
         with self._lock:

@@ -21,13 +21,25 @@ def parse_schema(text: str) -> Any:
 def json_definition(schema: Any, whitespace: str | None = WHITESPACE) -> Definition:
     """`schema` is a dict, its text, or a pydantic model."""
     if hasattr(schema, "model_json_schema"):
-        schema = schema.model_json_schema()
+        from atom_jax.text.grammar.pydantic_schemas import schema_of  # pydantic is optional
+
+        schema = schema_of(schema)
     elif isinstance(schema, str):
         schema = parse_schema(schema)
     if not isinstance(schema, dict):
         raise TypeError(f"A JSON schema must be an object or a pydantic model; got {schema!r:.60}")
-    spacing = {"whitespace_pattern": whitespace} if whitespace else {"whitespace_flexible": False}
-    return {"json_schema": schema | {"x-guidance": spacing}}
+    return {"json_schema": schema | {"x-guidance": _options(schema.get("x-guidance"), whitespace)}}
+
+
+def _options(given: Any, whitespace: str | None) -> dict[str, Any]:
+    """llguidance's options for a schema: the schema's own, and ours where it names none."""
+    if not isinstance(given := given or {}, dict):
+        raise TypeError(f"x-guidance must be an object of llguidance's options; got {given!r:.60}")
+    options = {"json_allow_general_unicode_escapes": True} | given
+    has_spacing = given.keys() & {"whitespace_pattern", "whitespace_flexible"}
+    if has_spacing and whitespace == WHITESPACE:
+        return options
+    return options | {"whitespace_pattern": whitespace, "whitespace_flexible": bool(whitespace)}
 
 
 def definition_of(wanted: StructuredOutputsParams) -> Definition:
@@ -59,3 +71,15 @@ def source_of(wanted: StructuredOutputsParams) -> str:
         return json.dumps({"grammars": [definition_of(wanted)]})
     except RecursionError:
         raise ValueError("The schema is nested too deeply. Flatten it with $defs.") from None
+
+
+def takes_every_escape(source: str) -> bool:
+    """Whether a list of grammars is JSON, perhaps inside markup, with no escape switched off."""
+    first, *parts = json.loads(source)["grammars"]
+    schemas = [grammar.get("json_schema") for grammar in parts or [first]]
+    return all(
+        isinstance(schema, dict)
+        and (options := schema.get("x-guidance", {})).get("json_allow_general_unicode_escapes")
+        and "json_allowed_escapes" not in options
+        for schema in schemas
+    )

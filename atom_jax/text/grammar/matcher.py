@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Int
 
 from atom_jax.text.grammar.compiler import Grammar
+from atom_jax.text.grammar.escapes import OpenEscape
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher
@@ -30,6 +31,7 @@ class Matcher:
         self.grammar, self.tokens, self._stops = grammar, tokens, stops
         self.state = grammar.start.deep_copy()
         self.num_consumed = 0
+        self.open_escape: OpenEscape | None = None
         self.dropped = False  # its masks are no longer wanted
 
     @property
@@ -37,12 +39,25 @@ class Matcher:
         """Why it allows nothing, if it has passed one of llguidance's limits."""
         return self.state.get_error()
 
+    def take_next(self) -> int | None:
+        """Count the next token as consumed. Returns it, unless `state` has had it respelled."""
+        token, escapes = self.tokens[self.num_consumed], self.grammar.escapes
+        self.num_consumed += 1
+        if escapes and (self.open_escape or token in escapes.with_backslash):
+            state, self.open_escape = escapes.follow(self.state, self.open_escape, token)
+            if state is not None:
+                self.state = state
+                return None
+        return token
+
     def settle(self, mask: Mask) -> None:
         """Turn llguidance's mask into the one to sample with."""
         if self.state.is_error():  # it would allow the end, after text that is not valid
             self.grammar.spoiled = True
             mask[:] = 0
         elif not self.state.is_stopped():
+            if self.grammar.escapes and self.open_escape:
+                self.grammar.escapes.allow_rest(mask, self.open_escape)
             self._settle_stops(mask)
 
     def _settle_stops(self, mask: Mask) -> None:
@@ -72,10 +87,9 @@ def _consume(steps: list[tuple["LLMatcher", int]], grammar: Grammar, threads: "L
 def catch_up(matchers: Sequence[Matcher], threads: "LLExecutor") -> None:
     """Have each matcher consume the tokens that it has not seen."""
     while behind := [m for m in matchers if m.num_consumed < len(m.tokens) and not m.dropped]:
-        steps = [(matcher.state, matcher.tokens[matcher.num_consumed]) for matcher in behind]
-        _consume(steps, behind[0].grammar, threads)
-        for matcher in behind:
-            matcher.num_consumed += 1
+        steps = [(m.state, token) for m in behind if (token := m.take_next()) is not None]
+        if steps:
+            _consume(steps, behind[0].grammar, threads)
 
 
 def fill_masks(by_row: dict[int, Matcher], masks: Masks, threads: "LLExecutor") -> None:
@@ -84,5 +98,8 @@ def fill_masks(by_row: dict[int, Matcher], masks: Masks, threads: "LLExecutor") 
 
     catch_up(list(by_row.values()), threads)
     fill_next_token_bitmask_par(threads, [(m.state, row) for row, m in by_row.items()], masks)
+    in_json = {row: m.grammar.escapes for row, m in by_row.items() if not m.open_escape}
+    for escapes in filter(None, set(in_json.values())):
+        escapes.allow_whole(masks, [row for row, its in in_json.items() if its is escapes])
     for row, matcher in by_row.items():
         matcher.settle(masks[row])

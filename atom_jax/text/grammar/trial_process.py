@@ -6,14 +6,17 @@ the vocabulary, then a grammar and its time limit, each of which gets one answer
 
 import concurrent.futures
 import contextlib
+import functools
 import json
+import os
 import resource
+import runpy
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -22,6 +25,12 @@ T = TypeVar("T")
 
 MAX_MEMORY_BYTES = 384 << 20
 STACK_BYTES = 64 << 20  # llguidance's compiler recurses for each rule, reference and property
+
+# By a word of llguidance's error.
+_ADVICE = {
+    "coerce_one_of": 'To do so, add "x-guidance": {"coerce_one_of": true} at the schema\'s top.',
+    "uniqueItems": "No grammar can forbid repeats: leave that out, and drop them afterwards.",
+}
 
 _stack_size_lock = threading.Lock()
 
@@ -46,7 +55,9 @@ def start_matcher(vocabulary: "LLTokenizer", source: str) -> "LLMatcher":
     matcher = LLMatcher(vocabulary, source, log_level=0, limits=limits)
     matcher.compute_bitmask()  # some faults show only now, and the copies inherit the work
     if matcher.is_error():
-        raise ValueError(f"The schema or grammar does not compile: {matcher.get_error():.600}")
+        cause = f"{matcher.get_error():.600}".strip()
+        advice = "".join(f" {text}" for word, text in _ADVICE.items() if word in cause)
+        raise ValueError(f"The schema or grammar does not compile: {cause}.{advice}")
     return matcher
 
 
@@ -69,7 +80,8 @@ class _StandInTokenizer:
         return list(text)
 
 
-def _without_gbnf(source: str) -> str:
+def _rewrite(source: str, byte_vocabulary: "LLTokenizer") -> str:
+    """The list of grammars, with GBNF converted to Lark and each schema made enforceable."""
     from llguidance import gbnf_to_lark
 
     try:
@@ -77,9 +89,18 @@ def _without_gbnf(source: str) -> str:
         for grammar in listing["grammars"]:
             if "lark_grammar" in grammar:
                 grammar["lark_grammar"] = gbnf_to_lark.any_to_lark(grammar["lark_grammar"])
+        schemas = [grammar.get("json_schema") for grammar in listing["grammars"]]
     except Exception as error:  # the converter raises a bare Exception
         raise ValueError(f"The grammar is neither Lark nor GBNF: {error!s:.600}") from None
+    for schema in schemas:
+        _schemas_module()["make_enforceable"](schema, byte_vocabulary)
     return json.dumps(listing)
+
+
+@functools.cache
+def _schemas_module() -> dict[str, Any]:
+    """Importing it by name would import the package, and so JAX."""
+    return runpy.run_path(os.path.join(os.path.dirname(__file__), "schemas.py"))
 
 
 def _serve() -> None:
@@ -92,7 +113,7 @@ def _serve() -> None:
         # SIGPROF ends the process. It counts CPU time, so a busy machine refuses no more grammars.
         signal.setitimer(signal.ITIMER_PROF, request["seconds"])
         try:
-            source = _without_gbnf(request["source"])
+            source = _rewrite(request["source"], vocabulary)
             start_matcher(vocabulary, source)
             answer = {"source": source, "seconds": time.process_time() - started}
         except ValueError as refusal:
