@@ -174,7 +174,7 @@ def test_the_older_entry_point_drains_on_sigterm(folder, tmp_path):
     template.write_text("{{ messages[0].content }}")
     flags = ["--model", folder, *serving.TINY_FLAGS, "--level=0", "-tp", "1"]
     flags += ["--chat_template", template, "--compilation-config", "{}"]
-    env, key = os.environ | {"ATOM_JAX_API_KEY": "k"}, {"Authorization": "Bearer k"}
+    env, key = os.environ | {"VLLM_API_KEY": "k"}, {"Authorization": "Bearer k"}
     with serving.process("atom_jax.entrypoints.api_server", *flags, env=env) as server:
         assert server.call("/generate", SHORT)[0] == 401
         reply = server.call("/tokenize", {"messages": user("go")}, key)[1]

@@ -120,7 +120,7 @@ def parse_prompt(
         raise ValueError(f"{label} is empty. Give it at least one token, or leave it out.")
     if set(map(type, ids)) != {int}:
         for position, token in enumerate(ids):
-            if not is_integer(token):
+            if type(token) is not int and not is_integer(token):
                 raise TypeError(f"{label} has {token!r} at position {position}, not a token id.")
         ids = [int(token) for token in ids]
     if not _all_below(ids, vocab_size):

@@ -11,10 +11,12 @@ from starlette.exceptions import HTTPException
 
 from atom_jax.engine.background import EngineThread
 from atom_jax.entrypoints.server import chat, completions, tokens
+from atom_jax.entrypoints.server.bodies import BodyReader
+from atom_jax.entrypoints.server.exchange import Exchange
 from atom_jax.entrypoints.server.metrics import Metrics
 from atom_jax.entrypoints.server.service import Service
 from atom_jax.entrypoints.server.settings import Settings
-from atom_jax.entrypoints.server.transport import ApiError, Exchange, Json, RequireKey
+from atom_jax.entrypoints.server.transport import ApiError, Json, RequireKey
 
 _POSTS: dict[str, Callable[..., Any]] = {
     "/v1/completions": completions.complete,
@@ -27,7 +29,7 @@ _POSTS: dict[str, Callable[..., Any]] = {
 
 def make_app(thread: EngineThread, settings: Settings) -> FastAPI:
     service, app = Service(thread, settings), FastAPI(openapi_url=None, redirect_slashes=False)
-    metrics = Metrics(thread, service.name)
+    metrics, reader = Metrics(thread, service.name), BodyReader(settings)
     card = {"object": "model", "created": int(time.time()), "owned_by": "atom_jax"}
     card["max_model_len"] = thread.intake.max_model_len
     if settings.api_key:
@@ -36,7 +38,7 @@ def make_app(thread: EngineThread, settings: Settings) -> FastAPI:
     def post(path: str, handler: Callable[..., Any]) -> None:
         @app.post(path)
         async def _() -> Response:
-            return Exchange(functools.partial(handler, service), settings.max_body_bytes)
+            return Exchange(functools.partial(handler, service), reader)
 
     for path, handler in _POSTS.items():
         post(path, handler)

@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 from typing import Any
 
 from atom_jax.checks import import_extra
@@ -44,24 +45,30 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
+def _keys_from_environment() -> list[str]:
+    """The first variable that is set gives the key. `Settings` refuses an empty one."""
+    names = [name for name in ("ATOM_JAX_API_KEY", "VLLM_API_KEY") if name in os.environ]
+    return [os.environ[name] for name in names[:1]]
+
+
 def _serve(arguments: argparse.Namespace) -> int:
     uvicorn = import_extra("uvicorn", "serve")
     make_app = import_extra("atom_jax.entrypoints.server.app", "serve").make_app
+    connections = import_extra("atom_jax.entrypoints.server.connections", "serve")
     if len(models := {arguments.name, arguments.model} - {None}) != 1:
         raise ValueError("Name one model: atom-jax serve MODEL, or --model MODEL.")
-    (model,), key = models, os.environ.get("ATOM_JAX_API_KEY")
+    (model,) = models
     if arguments.node_rank:
         return terminal.follow(model, flags.given(arguments, _ENGINE))
     defaults: dict[str, Any] = {"served_model_name": [model]}
-    defaults["api_key"] = [] if key is None else [key]
+    defaults["api_key"] = _keys_from_environment()
     settings = Settings(**defaults | flags.given(arguments, FLAGS))
-    if "VLLM_API_KEY" in os.environ and not settings.api_key:
-        logger.warning("VLLM_API_KEY has no effect, so no key is asked for. Set ATOM_JAX_API_KEY.")
     with _bind(settings.host, settings.port) as listener:
         thread = start_thread(model, flags.given(arguments, _ENGINE))
         try:
             config = uvicorn.Config(
                 make_app(thread, settings),
+                http=connections.protocol_with_timeout(settings.client_timeout),
                 lifespan="off",
                 ws="none",
                 log_level=settings.uvicorn_log_level,
@@ -73,6 +80,8 @@ def _serve(arguments: argparse.Namespace) -> int:
             for number in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(number, lambda *_: setattr(server, "should_exit", True))
             gc.freeze()  # a pass over the objects of JAX and transformers would stall every stream
+            # A step takes the GIL many times, and waits this long each time if another has it.
+            sys.setswitchinterval(0.001)
             listener.listen(config.backlog)
             host, port = listener.getsockname()[:2]
             logger.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)

@@ -1,12 +1,13 @@
 """What every route needs of the engine: a place in the queue, and its jobs' results."""
 
-import asyncio
 import contextlib
+import contextvars
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from atom_jax.engine.background import EngineThread, Outputs, Stream
 from atom_jax.engine.job import Job
+from atom_jax.engine.threads import in_thread
 from atom_jax.entrypoints.server import limits
 from atom_jax.entrypoints.server.preparer import Preparer, check_outputs
 from atom_jax.entrypoints.server.settings import Settings
@@ -18,11 +19,40 @@ T = TypeVar("T")
 async def aside(work: Callable[..., T], *arguments: Any) -> T:
     """Run slow checks on another thread. What they refuse is the client's fault."""
     try:
-        return await asyncio.to_thread(work, *arguments)
+        return await in_thread(work, *arguments)
     except (ValueError, TypeError) as refusal:
         raise ApiError(str(refusal)) from None
     except RecursionError:
         raise ApiError("The request is nested too deeply. Flatten it.") from None
+
+
+class _Place:
+    """A request's room in the queue, counted in samples."""
+
+    def __init__(self, service: "Service", samples: int) -> None:
+        self._service, self.samples = service, samples
+        service.queued += samples
+
+    def free(self, samples: int) -> None:
+        samples = min(samples, self.samples)
+        self.samples -= samples
+        self._service.queued -= samples
+
+
+_own_place = contextvars.ContextVar[_Place]("own_place")  # each request is a task of its own
+
+
+class _FreeingStream(Stream):
+    """Frees a place as its samples finish, whether or not the client reads their results."""
+
+    def __init__(self, place: _Place, final_only: bool) -> None:
+        super().__init__(final_only)
+        self._place = place
+
+    def put(self, news: Outputs | BaseException) -> None:
+        if not isinstance(news, BaseException):
+            self._place.free(sum(len(out.outputs) for out in news.values() if out.finished))
+        super().put(news)
 
 
 class Service(Preparer):
@@ -34,21 +64,22 @@ class Service(Preparer):
 
     @contextlib.contextmanager
     def place(self, prompts: int, n: int) -> Iterator[None]:
-        """Hold room in the queue, from before the prompts are tokenised until the reply is sent."""
+        """Hold room in the queue, from before prompts are tokenised until samples finish."""
         samples = limits.count_samples(prompts, n, self.settings)
         if not self.thread.alive:
             raise self.thread.dead_error()
         if self.queued + samples > self.settings.max_queue:
             message = f"The queue holds {self.settings.max_queue} samples and is full. Try again."
             raise ApiError(message, status=429, code="queue_full")
-        self.queued += samples
+        place = _Place(self, samples)
+        _own_place.set(place)
         try:
             yield
         finally:
-            self.queued -= samples
+            place.free(place.samples)
 
     async def run(self, jobs: Sequence[Job], streamed: bool) -> AsyncGenerator[Outputs, None]:
-        results = self.thread.results(Stream(final_only=not streamed), jobs)
+        results = self.thread.results(_FreeingStream(_own_place.get(), not streamed), jobs)
         async with contextlib.aclosing(results):
             async for news in results:
                 check_outputs(jobs, news)

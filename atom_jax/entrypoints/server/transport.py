@@ -1,11 +1,9 @@
-"""HTTP itself: keys, bodies, errors in OpenAI's shape, and replies that end when clients leave."""
+"""HTTP itself: keys, errors in OpenAI's shape, and the framing of streams."""
 
-import asyncio
-import contextlib
 import json
 import logging
 import secrets
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from starlette.responses import Response
@@ -18,7 +16,11 @@ logger = logging.getLogger("atom_jax")
 Json = dict[str, Any]
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    408: {"connection": "close"},
+    429: {"retry-after": "1"},
+}
 
 
 def encode(value: Any) -> bytes:
@@ -75,82 +77,9 @@ class Framing(NamedTuple):
     after: bytes
     end: bytes = b""
 
-    def frame(self, objects: Sequence[Json]) -> bytes:
-        return b"".join(self.before + encode(one) + self.after for one in objects)
+    def frame(self, one: Json) -> bytes:
+        return self.before + encode(one) + self.after
 
 
 EVENTS = Framing("text/event-stream", b"data: ", b"\n\n", b"data: [DONE]\n\n")
 LINES = Framing("application/x-ndjson", b"", b"\n")
-
-# Takes a body. Yields one whole reply; or a framing, and then lists of objects to stream.
-Handler = Callable[[Json], AsyncGenerator[Any, None]]
-
-
-class Exchange(Response):
-    """Reads a body and sends a handler's reply. If the client leaves, the handler is closed."""
-
-    def __init__(self, handler: Handler, max_bytes: int) -> None:
-        super().__init__()
-        self.handler, self.max_bytes = handler, max_bytes
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            if (body := await self._read(dict(scope["headers"]), receive)) is None:
-                return
-        except ApiError as refusal:
-            return await refusal.response()(scope, receive, send)
-        replying = asyncio.ensure_future(self._reply(body, scope, receive, send))
-        leaving = asyncio.ensure_future(receive())  # after the body, only a disconnection can come
-        try:
-            await asyncio.wait([replying, leaving], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            replying.cancel()
-            leaving.cancel()
-
-    async def _read(self, headers: Mapping[bytes, bytes], receive: Receive) -> Json | None:
-        """`None` if the client has left."""
-        declared, data, more = int(headers.get(b"content-length", 0)), bytearray(), True
-        while more and max(declared, len(data)) <= self.max_bytes:
-            message = await receive()
-            if message["type"] == "http.disconnect":
-                return None
-            data += message.get("body", b"")
-            more = message.get("more_body", False)
-        if max(declared, len(data)) > self.max_bytes:
-            raise ApiError(
-                f"The body is over {self.max_bytes} bytes. Split it, or raise --max-body-bytes.",
-                status=413,
-            )
-        try:
-            body = json.loads(data)
-        except (ValueError, RecursionError) as error:
-            raise ApiError(f"The body is not JSON that can be read: {error}.") from None
-        if not isinstance(body, dict):
-            raise ApiError("The body must be a JSON object.")
-        return body
-
-    async def _reply(self, body: Json, scope: Scope, receive: Receive, send: Send) -> None:
-        async with contextlib.aclosing(self.handler(body)) as parts:
-            try:
-                first = await anext(parts)
-                if not isinstance(first, Framing):
-                    whole = await asyncio.to_thread(encode, first)
-                    return await Response(whole, media_type="application/json")(
-                        scope, receive, send
-                    )
-            except Exception as error:
-                return await ApiError.of(error).response()(scope, receive, send)
-
-            headers = [
-                (b"content-type", first.media_type.encode()),
-                (b"cache-control", b"no-cache"),
-            ]
-            await send({"type": "http.response.start", "status": 200, "headers": headers})
-            ending = first.end
-            try:
-                async for objects in parts:
-                    if data := first.frame(objects):
-                        await send({"type": "http.response.body", "body": data, "more_body": True})
-            except Exception as error:
-                ending = first.frame([ApiError.of(error).body]) + ending
-            await send({"type": "http.response.body", "body": ending})
