@@ -5,7 +5,6 @@ import os
 import shutil
 import socket
 import tempfile
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -46,13 +45,6 @@ def pytest_configure(config):
 def pytest_unconfigure():
     if _owns_cache:
         shutil.rmtree(os.environ["ATOM_JAX_TEST_CACHE"], ignore_errors=True)
-
-
-@pytest.fixture(scope="session", autouse=True)
-def phi3():
-    """The family that the docs add."""
-    page = (Path(__file__).parents[1] / "docs" / "new-models.md").read_text()
-    exec(page.split("```python")[1].split("```")[0], {})
 
 
 @pytest.fixture(scope="session")

@@ -18,9 +18,12 @@ import atom_jax
 from atom_jax import CheckpointError
 from atom_jax.checkpoints.model import StoredModel
 from atom_jax.config import LoadOptions
+from atom_jax.models.families import FAMILIES
+from atom_jax.plugins import load_plugins
 
 EMBED, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 KEYS, BIN = "model.layers.1.self_attn.k_proj.weight", "pytorch_model.bin"
+FULL = ["full_attention"] * 2
 
 
 def same_weights(a, b):
@@ -159,7 +162,7 @@ def test_a_damaged_file_is_named(tmp_path, file, keep, message):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"model_type": "mamba"}, "'mamba'.*gpt2, llama.*register_model"),
+        ({"model_type": "mamba"}, "'mamba'.*gemma3, .*llama.*register_model"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic'.*yarn"),
         ({"rope_scaling": {"type": "novel"}}, "'novel'"),
         ({"partial_rotary_factor": 0.4}, "turns pairs"),
@@ -173,6 +176,18 @@ def test_a_damaged_file_is_named(tmp_path, file, keep, message):
         ({"is_causal": False}, "is_causal=False"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "Classification.*no causal"),
         ({"layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),
+        ({"model_type": "gemma2", "use_bidirectional_attention": True}, "use_bidirectional"),
+        ({"model_type": "gemma2", "final_logit_softcapping": 0.0}, "final_logit_softcapping"),
+        ({"model_type": "gemma3_text", "hidden_activation": "mish"}, "'mish'"),
+        ({"model_type": "olmo3", "layer_types": ["linear_attention"] * 2}, "linear_attention"),
+        ({"model_type": "granite", "partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"model_type": "smollm3", "no_rope_layers": [1], "layer_types": FULL}, "no_rope_layers"),
+        ({"draft_vocab_size": 32}, "EAGLE draft head"),
+        ({"model_type": "deepseek_v3", "kv_lora_rank": 512}, "lacks latent attention"),
+        ({"model_type": "gpt_oss", "swiglu_limit": 7.0}, "clamped SwiGLU, experts with biases"),
+        ({"model_type": "qwen3_5", "text_config": {"linear_num_value_heads": 32}}, "DeltaNet"),
+        ({"model_type": "gemma4", "text_config": {"global_head_dim": 512}}, "size differs"),
+        ({"model_type": "qwen3_vl_moe"}, "experts that are stored transposed"),
     ],
 )
 def test_an_unsupported_config_is_refused_by_name(tmp_path, fields, message):
@@ -250,7 +265,7 @@ def test_a_family_that_transformers_does_not_know(params, tmp_path):
     [
         ("falcon-alibi", "tiiuae/falcon-7b--modeling_falcon.FalconForCausalLM"),
         ("stablelm", "modeling_stablelm.StableLmForCausalLM"),
-        ("phi3", "modeling_phi3.Phi3ForCausalLM"),  # a registered family
+        ("phi3", "modeling_phi3.Phi3ForCausalLM"),
     ],
 )
 def test_stock_checkpoints_may_still_name_their_old_code(tmp_path, name, code):
@@ -325,6 +340,8 @@ def test_a_nested_override_changes_only_what_it_names(tmp_path, spelling, stored
         ("rope-llama3", {"rope_parameters": {"facter": 2.0}}, "'facter'.*'factor'"),
         ("llama", {"rope_scaling": {"factor": 2.0}}, "type 'default'.*'factor'"),
         ("gpt2", {"rope_theta": 1e6}, "'rope_theta'"),
+        ("phi3-longrope", {"rope_scaling": {"type": "longrope", "long": []}}, "'long_factor'"),
+        ("gemma3", {"rope_parameters": {"full_attention": {}, "sliding": {}}}, "'sliding_att"),
     ],
 )
 def test_an_override_that_nothing_reads_is_named(tmp_path, name, overrides, message):
@@ -346,6 +363,65 @@ def test_overrides_in_either_rope_spelling(tmp_path):
     assert plain == rope("rope-llama3", rope_parameters={"rope_type": "default", "rope_theta": 1e6})
     assert plain.frequencies[1] == pytest.approx(1e6 ** (-2 / 32))
     assert rope("rope-yarn", rope_theta=1e4) != rope("rope-yarn")
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gpt-neox", "ministral3", "olmo3", "phi3-longrope"])
+def test_rope_is_read_and_overridden_alike_in_the_spelling_that_transformers_saves(name, tmp_path):
+    def config(folder, **overrides):
+        return StoredModel.open(folder, LoadOptions(hf_overrides=overrides)).config
+
+    older, newer = tiny.write_checkpoint(tmp_path / "older", name), tmp_path / "newer"
+    StoredModel.open(older, LoadOptions()).hf_config.save_pretrained(newer)
+    assert "rope_parameters" in (newer / "config.json").read_text()
+    assert config(newer) == config(older)
+    plain = config(newer, rope_theta=256.0, rope_scaling=None)
+    assert plain == config(older, rope_parameters={"rope_type": "default", "rope_theta": 256.0})
+    pairs = len(config(older).rope.frequencies)
+    assert plain.rope.frequencies == pytest.approx(256.0 ** -(np.arange(pairs) / pairs))
+    assert getattr(plain, "sliding_rope", None) == getattr(config(older), "sliding_rope", None)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gemma3-caps-nested-rope"])
+def test_an_override_may_change_the_rope_of_one_type_of_layer(name, tmp_path):
+    stored = overridden_config(tmp_path, name, None)
+    nested = {"rope_parameters": {"sliding_attention": {"rope_theta": 7.0}}}
+    changed = overridden_config(tmp_path, name, nested)
+    assert changed == overridden_config(tmp_path, name, {"rope_local_base_freq": 7.0})
+    assert changed.rope == stored.rope
+    first, second, *_ = changed.sliding_rope.frequencies
+    assert first == stored.sliding_rope.frequencies[0]  # so its scaling is kept
+    assert second / first == pytest.approx(7.0 ** (-2 / 16))
+
+
+def test_fewer_layers_keep_the_first_of_the_listed_types(tmp_path):
+    (layer,) = overridden_config(tmp_path, "olmo3", {"num_hidden_layers": 1}).layers
+    assert layer.window == 11
+
+
+def test_gemma_stored_in_float16_is_not_run_in_it(tmp_path):
+    for name, expected in (("gemma3", "bfloat16"), ("gpt-neox", "float16")):
+        tiny.write_checkpoint(tmp_path, name, dtype="float16")
+        assert StoredModel.open(tmp_path, LoadOptions()).dtype("gpu") == expected
+
+
+def test_gpt_neox_has_its_head_under_either_name_and_old_buffers(tmp_path):
+    tensors = tiny.tensors_of("gpt-neox")
+    published = tiny.load(tiny.write_checkpoint(tmp_path, "gpt-neox"))
+    tensors[HEAD] = tensors.pop("embed_out.weight")
+    tensors["gpt_neox.layers.0.attention.bias"] = np.ones((1, 1, 4, 4), bool)
+    tensors["gpt_neox.layers.0.attention.masked_bias"] = np.array(-1e9, np.float32)
+    assert same_weights(tiny.load(tiny.write_checkpoint(tmp_path, "gpt-neox", tensors)), published)
+
+
+def test_a_plugins_model_is_found_by_load(params, tmp_path, monkeypatch):
+    class EntryPoint:
+        def load(self):
+            return lambda: monkeypatch.setitem(FAMILIES, "plugged", FAMILIES["llama"])
+
+    monkeypatch.setattr("importlib.metadata.entry_points", lambda group: [EntryPoint()])
+    load_plugins.cache_clear()
+    tiny.write_checkpoint(tmp_path, "llama")
+    assert same_weights(tiny.load(tmp_path, hf_overrides={"model_type": "plugged"}), params)
 
 
 def test_a_null_head_dim_is_derived(tmp_path):

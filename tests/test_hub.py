@@ -9,8 +9,10 @@ import subprocess
 import sys
 import threading
 
+import numpy as np
 import pytest
 import tiny
+from safetensors.numpy import save_file
 
 CLIENT = """
 import json, sys, time
@@ -26,7 +28,7 @@ for line in sys.stdin:
         params = atom_jax.load(name, use_tqdm=False, **options)
         reply = {"params": repr(params), "eos": params.generation.eos_token_ids}
         reply["template"] = params.tokenizer and params.tokenizer.chat_template
-    except atom_jax.CheckpointError as error:
+    except (atom_jax.CheckpointError, ValueError) as error:
         reply = {"error": str(error)}
     print(json.dumps(reply | {"retries": len(waits)}), flush=True)
 """
@@ -156,6 +158,42 @@ def test_only_the_indexed_shards_are_fetched(hub):
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     assert hub.load("sharded")["params"].startswith("Params(llama")
     assert "consolidated.safetensors" not in hub.asked
+
+
+def test_a_shard_of_vision_tensors_alone_is_not_fetched(hub):
+    folder = hub.root / "multimodal"
+    folder.mkdir()
+    config = {"model_type": "gemma3", "text_config": tiny.CONFIGS["gemma3"]}
+    (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": False}))
+    text = {f"language_model.{name}": x for name, x in tiny.tensors_of("gemma3").items()}
+    shards = {
+        "model-1.safetensors": {"vision_tower.probe": np.ones(3)},
+        "model-2.safetensors": {"multi_modal_projector.weight": np.ones(3), **text},
+    }
+    for file, tensors in shards.items():
+        save_file(tensors, folder / file)
+    index = {"weight_map": {name: file for file in shards for name in shards[file]}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    online = hub.load("multimodal", **NO_TOKENIZER)
+    assert online["params"].startswith("Params(gemma3_text")
+    assert "model-1.safetensors" not in hub.asked
+    assert hub.load("multimodal", offline=True, **NO_TOKENIZER) == online
+
+
+@pytest.mark.parametrize(
+    ("fields", "missing"),
+    [
+        ({"model_type": "qwen3_next", "linear_num_value_heads": 32}, "Gated DeltaNet layers"),
+        ({"hidden_act": "mish"}, "activation 'mish'"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "RoPE type 'dynamic'"),
+        ({"quantization_config": {"quant_method": "mxfp4"}}, "quantised with 'mxfp4'"),
+    ],
+)
+def test_a_model_that_cannot_run_is_refused_before_any_weight_is_fetched(hub, fields, missing):
+    folder = tiny.write_checkpoint(hub.root / f"lacks-{next(iter(fields))}", "llama", **fields)
+    assert missing in hub.load(folder.name, **NO_TOKENIZER)["error"]
+    assert "config.json" in hub.asked
+    assert not any("safetensors" in name for name in hub.asked)
 
 
 @pytest.mark.parametrize(

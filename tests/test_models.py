@@ -8,8 +8,14 @@ import numpy as np
 import pytest
 import tiny
 from scipy.special import log_softmax
+from tiny_configs import FORWARD_ONLY, LONGROPE_SWITCH
 
 import atom_jax
+from atom_jax.models import families, paths
+
+# One config of each of these families, in sizes that four devices divide.
+ON_A_MESH = "gemma2", "gemma3", "gpt-neox", "granite", "ministral3", "olmo2", "olmo3"
+ON_A_MESH += "phi3-longrope", "smollm3"
 
 
 @pytest.mark.parametrize("name", tiny.CONFIGS)
@@ -19,6 +25,8 @@ def test_family_matches_transformers(name, tmp_path):
     expected, vocab = tiny.expected_logits(name), params.config.vocab_size
     logits = atom_jax.forward(params, np.array([ids]))[0, positions]
     np.testing.assert_allclose(logits, expected, atol=1e-3, rtol=0)
+    if name in FORWARD_ONLY:
+        return
 
     options = {"max_num_seqs": 1, "max_num_batched_tokens": 16, "num_gpu_blocks_override": 100}
     llm = tiny.engine(params, max_logprobs=vocab, **options)
@@ -27,8 +35,77 @@ def test_family_matches_transformers(name, tmp_path):
     np.testing.assert_allclose(paged, log_softmax(expected, axis=-1), atol=1e-3, rtol=0)
 
     (continued,) = tiny.run(llm, [ids[:70]], max_tokens=20)
-    assert continued.num_cached_tokens == 64
+    # Under LongRoPE, the longer prompt's keys were turned by other angles.
+    assert continued.num_cached_tokens == (0 if "longrope" in name else 64)
     assert continued["token_ids"] == tiny.expected()["greedy"][name]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ON_A_MESH)
+def test_greedy_tokens_under_preemption_on_a_mesh(name, tmp_path, plans):
+    params = tiny.load(tiny.write_checkpoint(tmp_path, name), tensor_parallel_size=4)
+    options = {"max_num_seqs": 2, "max_num_batched_tokens": 16, "enable_prefix_caching": False}
+    llm = tiny.engine(params, block_size=4, num_gpu_blocks_override=40, **options)
+    outputs = tiny.run(llm, [tiny.prompt_of(name)[0][:70]] * 2, max_tokens=20)
+    assert tiny.ids(outputs) == [tiny.expected()["greedy"][name]] * 2
+    assert any(plan.preempted for plan in plans)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ON_A_MESH)
+def test_a_quantised_family_is_saved_from_a_mesh_and_loaded(name, tmp_path):
+    folder = tiny.write_checkpoint(tmp_path / "in", name)
+    params = tiny.load(folder, quantization="int8", tensor_parallel_size=4)
+    assert {path[-2] for path in paths.forms_of(params.weights)} == {"qkv", "out", "up", "down"}
+    atom_jax.save(params, tmp_path / "out")
+    ids, positions = tiny.prompt_of(name)
+    logits = atom_jax.forward(tiny.load(tmp_path / "out"), np.array([ids]))[0, positions]
+    expected = tiny.expected_logits(name)
+    assert 0 < np.abs(logits - expected).mean() < 0.05 * expected.std()
+
+
+def test_olmos_norm_across_heads_is_right_when_a_mesh_copies_them(tmp_path):
+    folder = tiny.write_checkpoint(tmp_path, "olmo2")
+    loaded = tiny.load(folder, tensor_parallel_size=4)
+    assert loaded.config.kv_copies == 2
+    ids, positions = tiny.prompt_of("olmo2")
+    for params in (loaded, atom_jax.shard(tiny.load(folder), tensor_parallel_size=4)):
+        logits = atom_jax.forward(params, np.array([ids]))[0, positions]
+        np.testing.assert_allclose(logits, tiny.expected_logits("olmo2"), atol=1e-3, rtol=0)
+
+
+def test_longrope_turns_a_short_sequence_by_its_short_factors(tmp_path):
+    name = "phi3-longrope"
+    params = tiny.load(tiny.write_checkpoint(tmp_path, name))
+    tokens = (tiny.prompt_of(name)[0][:70] + tiny.expected()["greedy"][name])[: LONGROPE_SWITCH + 1]
+    logits = atom_jax.forward(params, np.array([tokens[:-1]]))[0]
+    assert logits[69:].argmax(-1).tolist() == tokens[70:]
+
+
+def test_the_released_docs_family_replaces_the_built_in_phi3(tmp_path, monkeypatch):
+    from atom_jax.models.families import Family, by_name, llama, split_qkv
+
+    def configure(hf):
+        return llama.configure(hf, windows=[hf.sliding_window] * hf.num_hidden_layers)
+
+    def names(config):
+        def pieces(fused):
+            ends = np.cumsum([config.num_heads, config.num_kv_heads]) * config.head_dim
+            return split_qkv(config, *np.split(fused, ends))
+
+        def qkv(path, shape):
+            source = by_name(config, "layers.{layer}.self_attn.qkv_proj", path, shape)
+            return source._replace(pieces=pieces)
+
+        return llama.NAMES | {"attention.qkv": qkv, "mlp.up": "layers.{layer}.mlp.gate_up_proj"}
+
+    monkeypatch.setitem(families.FAMILIES, "phi3", families.FAMILIES["phi3"])  # to be put back
+    atom_jax.register_model("phi3", Family(configure, names))
+    # Only a registered family may stand for custom code.
+    tiny.write_checkpoint(tmp_path, "phi3", auto_map={"AutoModel": "mine.Model"})
+    ids, positions = tiny.prompt_of("phi3")
+    logits = atom_jax.forward(tiny.load(tmp_path), np.array([ids]))[0, positions]
+    np.testing.assert_allclose(logits, tiny.expected_logits("phi3"), atol=1e-3, rtol=0)
 
 
 def test_params_is_a_pytree_of_weights_alone(params, folder, tmp_path):

@@ -1,4 +1,4 @@
-"""SmolLM2 and GPT-2 from the Hub give transformers' greedy tokens, however they are scheduled."""
+"""Small models from the Hub give transformers' greedy tokens, however they are scheduled."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ import tiny
 import atom_jax
 
 
-@pytest.fixture(scope="module", params=[tiny.SMOLLM, tiny.GPT2])
+@pytest.fixture(scope="module", params=[tiny.SMOLLM, tiny.GPT2, tiny.PYTHIA])
 def model(request):
     yield atom_jax.load(request.param, use_tqdm=False), tiny.expected("real.json")[request.param]
     atom_jax.release()
@@ -15,6 +15,8 @@ def model(request):
 
 def test_generate(model):
     params, cases = model
+    # Pythia's logits pass 1,000, and transformers' own float32 is up to 7e-3 from its float64.
+    tolerance = 1e-2 if params.config.model_type == "gpt_neox" else 1e-3
     prompts = [case["prompt"] for case in cases]
     outputs = atom_jax.generate(
         params, prompts, max_tokens=20, temperature=0, ignore_eos=True, logprobs=0
@@ -27,7 +29,7 @@ def test_generate(model):
         logprobs = [
             entry[t].logprob for entry, t in zip(completion.logprobs, case["tokens"], strict=True)
         ]
-        np.testing.assert_allclose(logprobs, case["logprobs"], atol=1e-3)
+        np.testing.assert_allclose(logprobs, case["logprobs"], atol=tolerance)
 
 
 def test_tiny_chunks_preemption_and_a_warm_cache(model, plans):

@@ -13,12 +13,13 @@ import numpy as np
 import pytest
 import quantized_models as stored
 import tiny
+from flax import nnx
 
 import atom_jax
 from atom_jax import CheckpointError
 from atom_jax.checkpoints import export, orbax
 from atom_jax.models import GenerationDefaults, paths
-from atom_jax.models.families import Family, Source, llama
+from atom_jax.models.families import FAMILIES, Family, Source, gemma3, llama
 
 VERSION_1 = tiny.REFERENCE / "saved-v1"
 VERSION_2 = tiny.REFERENCE / "saved-v2"
@@ -243,6 +244,33 @@ def test_an_edited_config_must_be_described(params, tmp_path):
     assert_same(atom_jax.load(tmp_path), pruned)
 
 
+class GatedLayer(gemma3.Gemma3Layer):
+    """Has a weight with no axes, and one of Flax's own linear layers."""
+
+    def __init__(self, config, index, *, rngs):
+        super().__init__(config, index, rngs=rngs)
+        self.gain = nnx.Param(np.float32(2 + index) * jax.numpy.ones(()))
+        self.gate = nnx.Linear(config.hidden_size, 3, rngs=rngs)
+
+
+class Gated(gemma3.Gemma3):
+    layer_class = GatedLayer
+
+
+@pytest.mark.parametrize("format", ["orbax", "hf"])
+def test_an_architecture_of_ones_own_is_saved_once_it_is_registered(format, tmp_path, monkeypatch):
+    own = atom_jax.with_architecture(tiny.load(tiny.write_checkpoint(tmp_path, "gemma3")), Gated)
+    with pytest.raises(ValueError, match=r"a Gated.*register_model.*\['gemma3_text'\]"):
+        atom_jax.save(own, tmp_path / "out", format=format)
+    monkeypatch.setitem(FAMILIES, "gated", FAMILIES["gemma3_text"].with_architecture(Gated))
+    atom_jax.save(own, tmp_path / "out", format=format, hf_overrides={"model_type": "gated"})
+    loaded = tiny.load(tmp_path / "out")
+    assert loaded.config == dataclasses.replace(own.config, model_type="gated")
+    assert_same(loaded.weights, own.weights)
+    packed = tiny.load(tmp_path / "out", quantization="int8")
+    assert {path[-2] for path in paths.forms_of(packed.weights)} == {"qkv", "out", "up", "down"}
+
+
 @pytest.mark.parametrize("name", [name for name in tiny.CONFIGS if not re.search("mix|moe", name)])
 def test_hf_gets_transformers_own_tensors(name, tmp_path):
     """Experts are left to the next test: these have them stacked, and files one by one."""
@@ -257,7 +285,12 @@ def test_hf_gets_transformers_own_tensors(name, tmp_path):
 
 @pytest.mark.torch
 @pytest.mark.parametrize(
-    "name", ["rope-yarn", "gpt2", "mixtral", "qwen3-moe", "opt", "falcon-alibi"]
+    "name",
+    [
+        *("rope-yarn", "gpt2", "mixtral", "qwen3-moe", "opt", "falcon-alibi", "gemma2", "gemma3"),
+        *("gemma3-caps-nested-rope", "gpt-neox", "gpt-neox-sequential-tied", "granite"),
+        *("ministral3", "olmo2", "olmo3", "phi3-longrope", "smollm3"),
+    ],
 )
 def test_transformers_loads_it(name, tmp_path, monkeypatch):
     import torch
@@ -268,8 +301,9 @@ def test_transformers_loads_it(name, tmp_path, monkeypatch):
     params = tiny.load(tiny.write_checkpoint(tmp_path / "in", name), quantization="int8", **mesh)
     atom_jax.save(params, tmp_path / "out", format="hf")
     assert len(list(tmp_path.glob("out/*.safetensors"))) > 1
+    attention = "sdpa" if "alibi" in name else "eager"  # as in reference/make_expected.py
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        tmp_path / "out", output_loading_info=True
+        tmp_path / "out", output_loading_info=True, attn_implementation=attention
     )
     assert not any(report.values())
     tokens = np.array([tiny.prompt_of(name)[0][:30]])

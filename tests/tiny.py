@@ -20,6 +20,7 @@ from atom_jax.sampling.controls import blank_records
 
 REFERENCE = Path(__file__).parent / "reference"
 SMOLLM, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+PYTHIA = "EleutherAI/pythia-70m"
 
 
 def slow(*values):

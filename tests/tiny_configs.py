@@ -26,6 +26,13 @@ _FALCON |= {"num_attention_heads": 6, "ffn_hidden_size": 80}
 _STABLELM = _LLAMA | {"model_type": "stablelm", "num_attention_heads": 4}
 _QWEN3_MOE = _LLAMA | {"model_type": "qwen3_moe", "num_experts": 6, "num_experts_per_tok": 3}
 _QWEN3_MOE |= {"moe_intermediate_size": 16}
+# Four devices divide these, each with a copy of one of the two KV heads.
+_WIDE = _LLAMA | {"hidden_size": 64, "num_attention_heads": 8, "pad_token_id": 0, "bos_token_id": 1}
+_GEMMA = _WIDE | {"head_dim": 16, "query_pre_attn_scalar": 24, "sliding_window": 11}
+_UNTIED = {"tie_word_embeddings": False}  # tied, a random Gemma only repeats its last token
+_CAPS = {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 12.0}
+_NEOX = _WIDE | {"model_type": "gpt_neox"}
+LONGROPE_SWITCH = 80  # between the end of the greedy tests' prompt and that of their completion
 
 CONFIGS = {
     "llama": _LLAMA | {"vocab_size": VOCAB, "max_position_embeddings": 512},
@@ -80,7 +87,64 @@ CONFIGS = {
     "stablelm-parallel-head-norms": _STABLELM
     | {"hidden_size": 64, "qk_layernorm": True, "use_parallel_residual": True},
     "phi3": _LLAMA | {"model_type": "phi3", "sliding_window": 11, "pad_token_id": 0},
+    "phi3-longrope": _WIDE
+    | {"model_type": "phi3", "partial_rotary_factor": 0.75, "tie_word_embeddings": True}
+    | {"original_max_position_embeddings": LONGROPE_SWITCH}
+    | {"rope_scaling": {"type": "su", "short_factor": [1, 1.2, 1.5], "long_factor": [1.5, 4, 9]}},
+    "gemma2": _GEMMA | _UNTIED | _CAPS | {"model_type": "gemma2"},
+    "gemma2-biases-no-caps": _GEMMA
+    | dict.fromkeys(_CAPS)
+    | {"model_type": "gemma2", "attention_bias": True, "hidden_activation": "silu"},
+    "gemma3": _GEMMA
+    | _UNTIED
+    | {"model_type": "gemma3_text", "sliding_window_pattern": 2, "rope_local_base_freq": 100.0}
+    | {"rope_theta": 5e4, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "gemma3-caps-nested-rope": _GEMMA
+    | _CAPS
+    | {"model_type": "gemma3_text", "attention_bias": True}
+    | {
+        "layer_types": ["full_attention", "sliding_attention"],
+        "rope_parameters": {
+            "full_attention": {"rope_type": "default", "rope_theta": 300.0},
+            "sliding_attention": {"rope_type": "linear", "factor": 2.0, "rope_theta": 50.0},
+        },
+    },
+    "olmo2": _WIDE | {"model_type": "olmo2"},
+    "olmo2-biases": _WIDE | {"model_type": "olmo2", "attention_bias": True},
+    "olmo3": _WIDE
+    | {"model_type": "olmo3", "sliding_window": 11}
+    | {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "rope_scaling": _ORIGINAL | {"rope_type": "yarn", "factor": 16.0, "attention_factor": 1.2},
+    },
+    "gpt-neox": _NEOX | {"rotary_pct": 0.5, "rotary_emb_base": 500},
+    "gpt-neox-sequential-tied": _NEOX
+    | {"use_parallel_residual": False, "attention_bias": False, "tie_word_embeddings": True}
+    | {"rope_parameters": {"rope_theta": 500.0, "partial_rotary_factor": 0.75}},
+    "smollm3": _WIDE | {"model_type": "smollm3", "no_rope_layer_interval": 2},
+    "smollm3-window-biases": _WIDE
+    | {"model_type": "smollm3", "no_rope_layers": [0, 1], "attention_bias": True, "mlp_bias": True}
+    | {"use_sliding_window": True, "sliding_window": 11},
+    "granite": _WIDE
+    | {"model_type": "granite", "attention_bias": True, "mlp_bias": True}
+    | {"embedding_multiplier": 3, "residual_multiplier": 0.22}
+    | {"attention_multiplier": 0.2, "logits_scaling": 1.5},
+    "ministral3": _WIDE
+    | {"model_type": "ministral3", "head_dim": 16}
+    | {
+        "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e5, "factor": 128.0}
+        | {"mscale": 1.0, "mscale_all_dim": 1.0}
+        | {"original_max_position_embeddings": 32, "llama_4_scaling_beta": 0.3},
+    },
 }
+# These vary a family only in ways that paging does not touch, so they need no engine.
+FORWARD_ONLY = (
+    "gemma2-biases-no-caps",
+    "gemma3-caps-nested-rope",
+    "gpt-neox-sequential-tied",
+    "olmo2-biases",
+    "smollm3-window-biases",
+)
 
 
 def prompt_of(name):

@@ -21,7 +21,8 @@ def _draw(index: jax.Array, shape: Shape, dtype: jnp.dtype) -> jax.Array:
     return flat.astype(dtype).reshape(shape)
 
 
-def drawer(config: ModelConfig) -> Callable[[Path, Any], jax.Array]:
+def random_weights(config: ModelConfig) -> Callable[[Path, Any], jax.Array]:
+    """A function that makes the weight at a path. Norms and biases are made to change nothing."""
     layout = paths.layout_of(config.unpadded)
     indices = {path: np.int32(index) for index, path in enumerate(layout)}
 
@@ -35,7 +36,8 @@ def drawer(config: ModelConfig) -> Callable[[Path, Any], jax.Array]:
     def make(path: Path, wanted: Any) -> jax.Array:
         (shape, axes), sharding = layout[path], wanted.sharding
         if path[-1] in ("scale", "bias"):
-            part = np.full(sharding.shard_shape(wanted.shape), path[-1] == "scale", wanted.dtype)
+            value = 1 - config.norm_offset if path[-1] == "scale" else 0
+            part = np.full(sharding.shard_shape(wanted.shape), value, wanted.dtype)
             return jax.make_array_from_callback(wanted.shape, sharding, lambda _: part, part.dtype)
         if not isinstance(sharding, jax.NamedSharding):  # models share this program
             return _draw(jax.device_put(indices[path], sharding), shape, wanted.dtype)

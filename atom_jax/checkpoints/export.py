@@ -8,7 +8,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from atom_jax.checkpoints.kv_scales import kv_scale_tensors
-from atom_jax.checkpoints.pieces import read_whole, write_through
+from atom_jax.checkpoints.shards import read_whole, write_through
 from atom_jax.checkpoints.tensors import INDEX, SAFETENSORS
 from atom_jax.models import ModelConfig
 from atom_jax.models.families import FAMILIES
@@ -18,6 +18,7 @@ SHARD_BYTES = 4 << 30  # the host holds one at a time
 
 
 def _tensors(config: ModelConfig, path: Path, weight: np.ndarray) -> dict[str, np.ndarray]:
+    """The tensors that one weight is stored as, by their full names."""
     family = FAMILIES[config.model_type]
     source, prefix = family.source(config, path, weight.shape), family.prefix
     views = [np.zeros(shape, weight.dtype) for shape in source.tensors.values()]
@@ -32,8 +33,8 @@ def _tensors(config: ModelConfig, path: Path, weight: np.ndarray) -> dict[str, n
             "views, or save with format='orbax'."
         )
     return {
-        (name if path == ("head", "kernel") else prefix + name): np.ascontiguousarray(
-            view.T if source.transposed else view
+        (name if path == ("head", "kernel") else prefix + name): np.asarray(
+            view.T if source.transposed else view, order="C"
         )
         for name, view in zip(source.tensors, views, strict=True)
     }
@@ -42,6 +43,7 @@ def _tensors(config: ModelConfig, path: Path, weight: np.ndarray) -> dict[str, n
 def write(
     folder: FilePath, config: ModelConfig, weights: Iterable[tuple[Path, np.ndarray]]
 ) -> None:
+    """Write the weights as one safetensors file, or as several with an index."""
     shard = kv_scale_tensors(config)
     file_of: dict[str, str] = {}
     files: list[str] = []

@@ -16,7 +16,7 @@ _INSTEAD_OF_GGUF = (
 
 
 class ModelFiles:
-    """`model` is a folder, a Hub id, or a JSON config that stands alone."""
+    """The files of `model`, which is a folder, a Hub id, or a JSON config that stands alone."""
 
     def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
         if not isinstance(model, str | os.PathLike) or not os.fspath(model):

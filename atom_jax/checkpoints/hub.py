@@ -14,7 +14,7 @@ _DOWNLOAD_ELSEWHERE = "or download the model elsewhere and pass its folder"
 
 
 class HubRepository:
-    """Fetches files one by one. A file is absent only if the Hub says that there is none.
+    """A repository whose files are fetched one by one. One is absent only if the Hub says so.
 
     Offline, the cached snapshot stands for the repository, as a folder would. So that a snapshot
     left by a failed load cannot pass for a whole one, callers fetch optional files first.
@@ -78,7 +78,7 @@ class HubRepository:
         return [sibling.rfilename for sibling in siblings or ()]
 
     def _cached(self, filename: str) -> object:
-        """A path; a marker if the file is known to be absent; or `None` if nothing is known."""
+        """A cached file's path; a marker if it is known to be absent; or else `None`."""
         from huggingface_hub import try_to_load_from_cache
 
         return try_to_load_from_cache(self.name, filename, revision=self.revision)

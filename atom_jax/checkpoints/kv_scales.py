@@ -19,7 +19,7 @@ _NAME = re.compile(
 
 
 def read_kv_scales(stored: StoredTensors, num_layers: int) -> KVScales:
-    """Each layer's scales, or none at all if the checkpoint has none."""
+    """Each layer's key and value scales, or none at all if the checkpoint has none."""
     found: dict[tuple[int, str], float] = {}
     for name in stored.entries:
         if match := _NAME.search(name):

@@ -16,10 +16,9 @@ from atom_jax.checkpoints.tokenizer import read_tokenizer
 from atom_jax.checkpoints.unused import refuse_unused
 from atom_jax.config import LoadOptions, ParallelOptions
 from atom_jax.models import ModelConfig, Params, paths, placing
-from atom_jax.models.families import FAMILIES
+from atom_jax.models.graph import Weights
 from atom_jax.models.paths import Forms, Path
 from atom_jax.models.quantizing import round_to
-from atom_jax.models.transformer import Weights
 from atom_jax.progress import progress_bar
 from atom_jax.sharding import Layout, Rules, make_layout
 from atom_jax.startup import before_using_jax
@@ -47,9 +46,20 @@ def load(
 ) -> Params:
     """Load a Hugging Face model, or one from `save`, on to JAX's default device or on to a mesh.
 
-    `dtype="auto"` is the checkpoint's 16-bit type on a GPU and float32 on a CPU.
-    `load_format="dummy"` draws random weights and needs only a config.
-    `quantization` quantises a plain checkpoint; a quantised one is found without it.
+    Of a multimodal checkpoint, such as Gemma 3's, only the text model is fetched and loaded. The
+    arguments from `mesh` on are those of `atom_jax.shard`.
+
+    Args:
+        model: A Hub id or a folder.
+        dtype: "auto" is the checkpoint's 16-bit type on a GPU, and float32 on a CPU.
+        load_format: "dummy" draws random weights, and needs only a config.
+        quantization: Quantises a plain checkpoint. A quantised one is found without it.
+        revision: A branch, tag or commit on the Hub.
+        tokenizer: A Hub id or a folder to take the tokenizer from instead.
+        hf_overrides: Changes to the fields of config.json.
+
+    Example:
+        params = atom_jax.load("HuggingFaceTB/SmolLM2-135M-Instruct", quantization="int8")
     """
     options = LoadOptions(
         dtype=dtype,
@@ -74,46 +84,48 @@ def load(
     return dataclasses.replace(shapes, weights=load_weights())
 
 
-class _Supply(NamedTuple):
-    """Where the weights come from."""
+class _WeightSource(NamedTuple):
+    """Where a model's weights come from: its checkpoint, or a random draw."""
 
     config: ModelConfig
     # From their shapes and shardings, the weights in that order, each made when it is asked for.
     read: Callable[[dict[Path, Any]], Iterable[Any]]
-    stored: Forms  # of those that come quantised
-    rounded: Forms  # of those that are quantised on arrival
+    stored: Forms  # of the weights that come quantised
+    rounded: Forms  # of the weights that are quantised on arrival
 
 
-def _supply(model: StoredModel, layout: Layout, dtype: Any) -> _Supply:
+def _weight_source(model: StoredModel, layout: Layout, dtype: Any) -> _WeightSource:
     options, config, settings = model.options, placing.fitted(model.config, layout), model.settings
 
     def one_by_one(make: Callable[[Path, Any], Any]) -> Any:
         return lambda wanted: itertools.starmap(make, wanted.items())
 
     if options.load_format == "dummy":
-        return _Supply(config, one_by_one(dummy.drawer(config)), {}, model.likely_forms(dtype))
+        return _WeightSource(
+            config, one_by_one(dummy.random_weights(config)), {}, model.likely_forms(dtype)
+        )
     if model.manifest:
         if options.load_format in ("safetensors", "pt"):
             raise ValueError(f"{model.root.name} is an Orbax checkpoint. Leave out load_format.")
         forms = model.saved_forms()
         scheme = None if forms else formats.scheme_for(None, options.quantization)
-        read = orbax.Restorer(config, model.root, model.manifest)
-        return _Supply(config, read, forms, scheme.forms(config, dtype) if scheme else {})
+        read = orbax.Reader(config, model.root, model.manifest)
+        return _WeightSource(config, read, forms, scheme.forms(config, dtype) if scheme else {})
 
     if settings or options.quantization:
         settings = settings or formats.settings_beside(model.files)
         formats.scheme_for(settings, options.quantization)  # refuses before any weight is fetched
-    prefix, named_file = FAMILIES[config.model_type].prefix, model.fields.get(WEIGHTS_FIELD)
-    tensors = StoredTensors(model.files, prefix, options.load_format, named_file)
+    named_file = model.fields.get(WEIGHTS_FIELD)
+    tensors = StoredTensors(model.files, model.tensor_name, options.load_format, named_file)
     if not settings and any(name.endswith(".qweight") for name in tensors.entries):
         settings = formats.settings_beside(model.files)
     scheme = formats.scheme_for(settings, options.quantization)
-    config = reading.settle_tying(config, tensors)
+    config = reading.resolve_tying(config, tensors)
     config = dataclasses.replace(config, kv_scales=read_kv_scales(tensors, len(config.layers)))
     reader = reading.Reader(config, tensors, settings)
     refuse_unused(model, tensors)
     rounded = scheme.forms(config, dtype) if scheme and not settings else {}
-    return _Supply(config, one_by_one(reader), reader.forms, rounded)
+    return _WeightSource(config, one_by_one(reader), reader.forms, rounded)
 
 
 def open_model(
@@ -128,24 +140,24 @@ def open_model(
     tokenizer = read_tokenizer(stored.files, options, optional)
 
     dtype = stored.dtype(layout.devices[0].platform)
-    supply = _supply(stored, layout, dtype)
+    source = _weight_source(stored, layout, dtype)
 
     def shapes_with(forms: Forms) -> Weights:
-        shapes = placing.shapes(supply.config, layout, dtype, forms)
+        shapes = placing.shapes(source.config, layout, dtype, forms)
         if stored.manifest and options.dtype == "auto":
             return stored.manifest.with_dtypes(shapes)
         return shapes
 
-    shapes = shapes_with({**supply.stored, **supply.rounded})
+    shapes = shapes_with({**source.stored, **source.rounded})
 
     def load_weights() -> Weights:
         wanted, done = paths.by_path(shapes), {}
-        arriving = supply.read(paths.by_path(shapes_with(supply.stored)))
+        arriving = source.read(paths.by_path(shapes_with(source.stored)))
         with progress_bar(
             "Loading", _bytes(shapes), show=use_tqdm, unit="B", unit_scale=True
         ) as bar:
             for path, weight in zip(wanted, arriving, strict=True):
-                if form := supply.rounded.get(path):
+                if form := source.rounded.get(path):
                     weight = round_to(weight, form, wanted[path])
                 # Waiting keeps the host from reading ahead and holding many tensors.
                 done[path] = jax.block_until_ready(weight)
@@ -154,7 +166,7 @@ def open_model(
 
     defaults = metadata.generation_defaults(generation, stored.hf_config)
     origin = {metadata.CONFIG: stored.fields, metadata.GENERATION: generation}
-    return Params(shapes, supply.config, defaults, tokenizer, layout, origin), load_weights
+    return Params(shapes, source.config, defaults, tokenizer, layout, origin), load_weights
 
 
 def _bytes(tree: Any) -> int:

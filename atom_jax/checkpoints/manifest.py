@@ -17,7 +17,7 @@ from atom_jax.checkpoints.kv_scales import KVScales
 from atom_jax.checkpoints.metadata import CONFIG, GENERATION
 from atom_jax.kernels.quantized import BITS, Form, Quantized
 from atom_jax.models import paths
-from atom_jax.models.transformer import Weights
+from atom_jax.models.graph import Weights
 
 NAME = "atom_jax.json"
 VERSION = 2
@@ -60,7 +60,7 @@ class Manifest:
         return Form(**self.weights[name]["form"]) if "form" in self.weights[name] else None
 
     def with_dtypes(self, shapes: Weights) -> Weights:
-        """Each plain weight in the type that it was saved in."""
+        """The weights' shapes, with each plain one in the type that it was saved in."""
 
         def retype(path: paths.Path, weight: Any) -> Any:
             dtype = self.weights.get(paths.dotted(path), {}).get("dtype")

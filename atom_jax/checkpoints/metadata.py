@@ -9,9 +9,12 @@ from typing import Any
 
 from atom_jax.checkpoints.files import ModelFiles, read_json
 from atom_jax.models import GenerationDefaults
-from atom_jax.models.families import FAMILIES
+from atom_jax.models.families.base import HFConfig
+
+Fields = Mapping[str, Any]  # of a JSON file, such as config.json
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
+LAYER_TYPES = "full_attention", "sliding_attention"  # the `layer_types` that we can run
 _SAME_NAMES = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 _SAMPLING_FIELDS = {name: name for name in _SAME_NAMES} | {"max_new_tokens": "max_tokens"}
 
@@ -30,8 +33,25 @@ def import_transformers() -> ModuleType:
     return transformers
 
 
-def _unlisted_config(fields: Mapping[str, Any]) -> Any:
-    """For a registered family that transformers does not know: the fields as attributes."""
+def without(fields: Fields, *names: str) -> dict[str, Any]:
+    """A copy of the fields that lacks those names."""
+    return {name: value for name, value in fields.items() if name not in names}
+
+
+def is_by_layer_type(rope_parameters: object) -> bool:
+    """Whether `rope_parameters` holds a dict for each type of layer."""
+    return isinstance(rope_parameters, Mapping) and not rope_parameters.keys().isdisjoint(
+        LAYER_TYPES
+    )
+
+
+def is_listed(model_type: object) -> bool:
+    """Whether transformers has a config class, and so defaults, for that `model_type`."""
+    return isinstance(model_type, str) and model_type in import_transformers().CONFIG_MAPPING
+
+
+def _unlisted_config(fields: Fields) -> HFConfig:
+    """The fields as attributes, for a registered family that transformers does not know."""
     rope = {"rope_theta": fields.get("rope_theta", 1e4), **(fields.get("rope_scaling") or {})}
     rope.setdefault("rope_type", rope.get("type", "default"))
     rope.setdefault("partial_rotary_factor", fields.get("partial_rotary_factor"))
@@ -40,6 +60,7 @@ def _unlisted_config(fields: Mapping[str, Any]) -> Any:
 
 
 def read_config_fields(files: ModelFiles, trust_remote_code: bool) -> dict[str, Any]:
+    """The fields of config.json, or those that its own config class gives, if that is trusted."""
     fields = read_json(files.require(files.config_name))
     if trust_remote_code and "AutoConfig" in (fields.get("auto_map") or {}):
         config = import_transformers().AutoConfig.from_pretrained(
@@ -52,25 +73,19 @@ def read_config_fields(files: ModelFiles, trust_remote_code: bool) -> dict[str, 
     return fields
 
 
-def default_config(model_type: object) -> Any:
+def default_config(model_type: str) -> HFConfig | None:
     """transformers' config with no field given, or `None` if it does not know the type."""
-    classes = import_transformers().CONFIG_MAPPING
-    return classes[model_type]() if isinstance(model_type, str) and model_type in classes else None
+    return import_transformers().CONFIG_MAPPING[model_type]() if is_listed(model_type) else None
 
 
-def parse_config(fields: Mapping[str, Any], model: str) -> Any:
+def parse_config(fields: Fields, model: str) -> HFConfig:
     """transformers' config object, which supplies the defaults for fields left out."""
-    if not isinstance(kind := fields.get("model_type"), str) or kind not in FAMILIES:
-        raise ValueError(
-            f"{model} has model_type {kind!r}, which is not supported. "
-            f"The known ones are {', '.join(FAMILIES)}; atom_jax.register_model adds others."
-        )
     fields = copy.deepcopy(dict(fields))  # transformers edits it
     fields.pop("quantization_config", None)
     try:
         if fields.get("head_dim", 0) is None:
             fields["head_dim"] = fields["hidden_size"] // fields["num_attention_heads"]
-        if kind not in import_transformers().CONFIG_MAPPING:  # so it has no defaults
+        if not is_listed(fields["model_type"]):
             return _unlisted_config(fields)
         return import_transformers().AutoConfig.for_model(**fields)
     except Exception as error:  # its validators raise several unrelated types
@@ -80,10 +95,12 @@ def parse_config(fields: Mapping[str, Any], model: str) -> Any:
 
 
 def read_generation_fields(files: ModelFiles) -> dict[str, Any]:
+    """The fields of generation_config.json, or none if there is no such file."""
     return read_json(path) if (path := files.find(GENERATION)) else {}
 
 
-def generation_defaults(fields: Mapping[str, Any], hf_config: Any) -> GenerationDefaults:
+def generation_defaults(fields: Fields, hf_config: HFConfig) -> GenerationDefaults:
+    """The defaults in generation_config.json. The config gives the end token if that does not."""
     eos = fields.get("eos_token_id")
     eos = hf_config.eos_token_id if eos is None else eos
     eos = [eos] if isinstance(eos, int) else eos or []
@@ -92,8 +109,8 @@ def generation_defaults(fields: Mapping[str, Any], hf_config: Any) -> Generation
     return GenerationDefaults(tuple(eos), sampling)
 
 
-def generation_fields(defaults: GenerationDefaults, original: Mapping[str, Any]) -> dict[str, Any]:
-    """The file that gives these defaults, with whatever else the original one said."""
+def generation_fields(defaults: GenerationDefaults, original: Fields) -> dict[str, Any]:
+    """A generation_config.json with these defaults, and whatever else the original one said."""
     fields = {name: value for name, value in original.items() if name not in _SAMPLING_FIELDS}
     sampling = dict(defaults.sampling)
     fields |= {name: sampling[ours] for name, ours in _SAMPLING_FIELDS.items() if ours in sampling}

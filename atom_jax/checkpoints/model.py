@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from atom_jax.checkpoints import formats, metadata, unsupported
+from atom_jax.checkpoints import formats, metadata, unsupported, wrapped
 from atom_jax.checkpoints.files import ModelFiles
 from atom_jax.checkpoints.formats.base import Settings
 from atom_jax.checkpoints.manifest import Manifest, find_manifest
@@ -14,23 +14,34 @@ from atom_jax.checkpoints.overrides import apply_overrides
 from atom_jax.config import LoadOptions
 from atom_jax.models import ModelConfig, paths
 from atom_jax.models.families import FAMILIES
+from atom_jax.models.families.base import HFConfig
+from atom_jax.models.graph import graph_of
 from atom_jax.models.paths import Forms
+from atom_jax.plugins import load_plugins
+
+# Gemma's activations overflow float16, even where a checkpoint stores its weights in that.
+_NEEDS_BFLOAT16 = "gemma2", "gemma3_text"
 
 
 @dataclasses.dataclass(frozen=True)
 class StoredModel:
+    """A checkpoint's files and config. Of a multimodal one, the fields are the text model's."""
+
     options: LoadOptions
     root: ModelFiles
     files: ModelFiles  # of the config and the tokenizer
     manifest: Manifest | None  # if `save` wrote it
+    is_wrapped: bool  # whether the model lies inside a multimodal one
     original_fields: dict[str, Any]  # of config.json
     fields: dict[str, Any]  # the same, with the overrides
     settings: Settings | None  # its `quantization_config`
-    hf_config: Any
+    hf_config: HFConfig
     config: ModelConfig
 
     @classmethod
     def open(cls, model: str | os.PathLike[str], options: LoadOptions) -> "StoredModel":
+        """Read the config, and refuse a model that we cannot run. No weight is fetched."""
+        load_plugins()
         root = files = ModelFiles(model, options.revision)
         if manifest := find_manifest(root):
             files = ModelFiles(manifest.fetch(root, weights=False))
@@ -38,6 +49,10 @@ class StoredModel:
             unsupported.refuse_adapter(root)
         # A save holds the fields that custom code gave, and not that code.
         original = metadata.read_config_fields(files, options.trust_remote_code and not manifest)
+        if is_wrapped := wrapped.is_wrapped(original):
+            original = wrapped.text_fields(original, files.name)
+            overrides = wrapped.text_overrides(options.hf_overrides)
+            options = dataclasses.replace(options, hf_overrides=overrides)
         fields = apply_overrides(original, options.hf_overrides, files.name)
         settings = fields.pop("quantization_config", None)
         hf_config = metadata.parse_config(fields, files.name)
@@ -47,22 +62,41 @@ class StoredModel:
         elif options.hf_overrides:
             changed = {"model_type": fields["model_type"], **options.hf_overrides}
             unsupported.refuse_other_maths(changed, files.name)
-        config = FAMILIES[hf_config.model_type].configure(hf_config)
+        config = unsupported.find_family(fields, files.name).configure(hf_config)
         if manifest:
             kv_scales = manifest.kv_scales[: len(config.layers)]
             config = dataclasses.replace(config, kv_scales=kv_scales)
-        return cls(options, root, files, manifest, original, fields, settings, hf_config, config)
+        # As they are built, the layers refuse what they lack, such as an unknown activation.
+        unsupported.refuse_partial_rope(graph_of(config), files.name)
+        return cls(
+            options=options,
+            root=root,
+            files=files,
+            manifest=manifest,
+            is_wrapped=is_wrapped,
+            original_fields=original,
+            fields=fields,
+            settings=settings,
+            hf_config=hf_config,
+            config=config,
+        )
 
     def config_without_overrides(self) -> ModelConfig | None:
         """The model that config.json itself describes, if that is one that we can run."""
         try:
             fields = apply_overrides(self.original_fields, None, self.files.name)
-            hf_config = metadata.parse_config(fields, self.files.name)
-            return FAMILIES[hf_config.model_type].configure(hf_config)
+            family = unsupported.find_family(fields, self.files.name)
+            return graph_of(family.configure(metadata.parse_config(fields, self.files.name))).config
         except (AttributeError, ValueError):
             return None
 
+    def tensor_name(self, stored_name: str) -> str | None:
+        """The family's name for a stored tensor, or `None` if it is no part of the text model."""
+        name = wrapped.text_tensor_name(stored_name) if self.is_wrapped else stored_name
+        return name and name.removeprefix(FAMILIES[self.config.model_type].prefix)
+
     def dtype(self, platform: str) -> jnp.dtype:
+        """The type that the model is to compute in, on a device of that platform."""
         if self.options.dtype != "auto":
             return jnp.dtype(self.options.dtype)
         if self.manifest:
@@ -70,10 +104,11 @@ class StoredModel:
         if platform == "cpu":
             return jnp.dtype("float32")
         stored = str(self.hf_config.dtype).removeprefix("torch.")
-        return jnp.dtype("float16" if stored == "float16" else "bfloat16")
+        keeps_float16 = stored == "float16" and self.config.model_type not in _NEEDS_BFLOAT16
+        return jnp.dtype("float16" if keeps_float16 else "bfloat16")
 
     def saved_forms(self) -> Forms:
-        """Of the weights that `save` wrote quantised."""
+        """The forms of the weights that `save` wrote quantised."""
         if (manifest := self.manifest) is None:
             return {}
         names = {paths.dotted(p): p for p in paths.layout_of(self.config)}
@@ -87,7 +122,7 @@ class StoredModel:
             )
         return forms
 
-    def likely_forms(self, dtype: Any) -> Forms:
-        """As far as the config tells: for random weights, and for planning."""
+    def likely_forms(self, dtype: jnp.dtype) -> Forms:
+        """The quantised forms as far as the config tells them, for random weights and planning."""
         scheme = formats.scheme_for(self.settings, self.options.quantization, calibrated=False)
         return self.saved_forms() or (scheme.forms(self.config, dtype) if scheme else {})

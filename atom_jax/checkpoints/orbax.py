@@ -16,40 +16,42 @@ from atom_jax.models import ModelConfig, paths, placing
 from atom_jax.models.paths import Path
 
 
-def _checkpointer(together: bool) -> tuple[Any, Any]:
-    """Unless told otherwise, Orbax would wait for every host."""
+def _checkpointer(multihost: bool) -> tuple[Any, Any]:
+    """Orbax and a checkpointer. Unless `multihost`, that does not wait for the other hosts."""
     import orbax.checkpoint as ocp  # slow to import
 
     options, here = ocp.options.MultiprocessingOptions(), jax.process_index()
-    if not together and jax.process_count() > 1:
+    if not multihost and jax.process_count() > 1:
         options = ocp.options.MultiprocessingOptions(here, {here}, f"host-{here}")
     handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=options)
     return ocp, ocp.Checkpointer(handler, multiprocessing_options=options)
 
 
 def _named(path: Path, weight: Any) -> dict[str, Any]:
-    """In the order of its leaves."""
+    """A weight's leaves, in order, by their names in the checkpoint."""
     leaves = jax.tree.leaves_with_path(weight)
     return {paths.dotted(path) + jax.tree_util.keystr(keys): leaf for keys, leaf in leaves}
 
 
-def write(folder: FilePath, weights: dict[Path, Any], together: bool) -> None:
+def write(folder: FilePath, weights: dict[Path, Any], multihost: bool) -> None:
+    """Write the weights into a save's subfolder. With `multihost`, every host must call it."""
     flat = {name: x for path, w in weights.items() for name, x in _named(path, w).items()}
-    if jax.process_count() > 1 and not together:  # it refuses the arrays of one host
+    if jax.process_count() > 1 and not multihost:  # it refuses the arrays of one host
         flat = jax.tree.map(np.asarray, flat)
-    _, checkpointer = _checkpointer(together)
+    _, checkpointer = _checkpointer(multihost)
     with checkpointer:
         checkpointer.save(folder.absolute() / WEIGHTS, flat)
 
 
-def describe(weight: Any) -> dict[str, Any]:
+def describe(weight: jax.Array | Quantized) -> dict[str, Any]:
+    """A weight's entry in the manifest."""
     if isinstance(weight, Quantized):
         return {"shape": weight.shape, "form": weight.form._asdict()}
     return {"shape": weight.shape, "dtype": str(weight.dtype)}
 
 
-class Restorer:
-    """Reads a layer at a time, each device its own part where the saved shape allows."""
+class Reader:
+    """Reads a save a layer at a time. Each device reads its own shard, if the shape allows."""
 
     def __init__(self, config: ModelConfig, files: ModelFiles, manifest: Manifest) -> None:
         self._config, self._manifest = config, manifest
@@ -64,7 +66,7 @@ class Restorer:
         self._folder = manifest.fetch(files, weights=True).absolute() / WEIGHTS
 
     def _saved(self, path: Path, wanted: Any) -> Any:
-        """What to ask Orbax for. A leaf that needs copies or padding is read whole."""
+        """The shapes to ask Orbax for. A leaf that needs copies or padding is read whole."""
         (shape, axes), name = self._layout[path], paths.dotted(path)
         saved = paths.described(
             shape, axes, getattr(wanted, "dtype", None), self._manifest.form(name)
@@ -79,7 +81,7 @@ class Restorer:
         return jax.tree.map(placed, saved, wanted)
 
     def _restore(self, wanted: dict[str, Any]) -> dict[str, jax.Array]:
-        ocp, checkpointer = _checkpointer(together=False)
+        ocp, checkpointer = _checkpointer(multihost=False)
         how = ocp.checkpoint_utils.construct_restore_args(wanted)
         request = ocp.args.PyTreeRestore(wanted, how, partial_restore=True)
         try:
@@ -96,7 +98,7 @@ class Restorer:
         return found
 
     def __call__(self, wanted: dict[Path, Any]) -> Any:
-        """Yields the weights in order."""
+        """Yield the wanted weights, in order."""
         for _, part in itertools.groupby(wanted, lambda path: path[: 1 + (path[0] == "layers")]):
             saved = {path: self._saved(path, wanted[path]) for path in part}
             found = self._restore({n: x for p, w in saved.items() for n, x in _named(p, w).items()})

@@ -11,8 +11,8 @@ import numpy as np
 
 from atom_jax.checkpoints import formats
 from atom_jax.checkpoints.formats.base import Packed, Settings
-from atom_jax.checkpoints.pieces import read_shard, read_whole
-from atom_jax.checkpoints.tensors import HEAD, StoredTensors
+from atom_jax.checkpoints.shards import read_shard, read_whole
+from atom_jax.checkpoints.tensors import HEAD_NAMES, StoredTensors
 from atom_jax.kernels.quantized import Form, Quantized
 from atom_jax.models import ModelConfig, paths, placing
 from atom_jax.models.families import FAMILIES
@@ -25,15 +25,19 @@ logger = logging.getLogger("atom_jax")
 _ROWS_COMPARED = 4096  # at a time, so that comparing two matrices takes little memory
 
 
-def settle_tying(config: ModelConfig, stored: StoredTensors) -> ModelConfig:
-    """A tied checkpoint may store the matrix under either name, or store two that differ."""
-    if not config.tied_embeddings or HEAD not in stored.entries:
+def resolve_tying(config: ModelConfig, stored: StoredTensors) -> ModelConfig:
+    """The config, untied if a tied checkpoint stores a head that differs from the embeddings.
+
+    A tied checkpoint may also store its one matrix under the head's name alone.
+    """
+    head = next((name for name in HEAD_NAMES if name in stored.entries), None)
+    if not config.tied_embeddings or head is None:
         return config
     (name,) = FAMILIES[config.model_type].source(config, ("embed", "tokens"), (0, 0)).tensors
     if name not in stored.entries:
-        stored.entries[name] = stored.entries.pop(HEAD)
-    elif not _equal(stored.view(name), stored.view(HEAD)):
-        logger.warning("The config ties %s to the embeddings, but they differ; using both.", HEAD)
+        stored.entries[name] = stored.entries.pop(head)
+    elif not _equal(stored.view(name), stored.view(head)):
+        logger.warning("The config ties %s to the embeddings, but they differ; using both.", head)
         return dataclasses.replace(config, tied_embeddings=False)
     return config
 
@@ -46,13 +50,14 @@ def _equal(first: np.ndarray, second: np.ndarray) -> bool:
 
 
 class Reader:
-    """Checks every tensor's name and shape when it is made, and reads none until it is called."""
+    """Reads each weight from its stored tensors. All names and shapes are checked before any."""
 
     def __init__(
         self, config: ModelConfig, stored: StoredTensors, settings: Settings | None
     ) -> None:
         self._config, self._stored = config, stored
         self._layout = paths.layout_of(config.unpadded)
+        self._quantizable = paths.quantizable(config.unpadded)
         self._sources: dict[Path, Source] = {}
         self._packed: dict[str, Packed] = {}
         self._orders: dict[Path, np.ndarray] = {}
@@ -71,8 +76,8 @@ class Reader:
                 widened.append(paths.dotted(path))
         if widened:
             logger.warning(
-                "%d weights, such as %s, are dequantised: they are looked up, or fuse tensors "
-                "that are quantised in different ways.",
+                "%d weights, such as %s, are dequantised: their layers take only plain weights, "
+                "or they fuse tensors that are quantised in different ways.",
                 len(widened),
                 widened[0],
             )
@@ -84,17 +89,17 @@ class Reader:
         return other if other and other.tensors.keys() <= found else source
 
     def _common_form(self, path: Path) -> Form | None:
-        """One that holds all of a weight's tensors, if there is one."""
+        """The quantised form that holds all of a weight's tensors, if it can stay quantised."""
         parts = [self._packed[name] for name in self._sources[path].tensors if name in self._packed]
-        if path[-1] != "kernel" or len(parts) < len(self._sources[path].tensors):
+        if path not in self._quantizable or len(parts) < len(self._sources[path].tensors):
             return None
         kinds, groups, types, ordered = map(set, zip(*(part.form for part in parts), strict=True))
-        if len(kinds) > 1 or (any(ordered) and not self._settle_order(path, parts)):
+        if len(kinds) > 1 or (any(ordered) and not self._share_an_order(path, parts)):
             return None
         scale_dtype = types.pop() if len(types) == 1 else "float32"
         return Form(kinds.pop(), math.lcm(*groups), scale_dtype, any(ordered))
 
-    def _settle_order(self, path: Path, parts: list[Packed]) -> bool:
+    def _share_an_order(self, path: Path, parts: list[Packed]) -> bool:
         """Whether the tensors agree on one order of the inputs, for each expert."""
         source, (shape, axes) = self._sources[path], self._layout[path]
         orders = np.stack([np.arange(shape[-1]) if p.order is None else p.order for p in parts])
@@ -111,8 +116,10 @@ class Reader:
         return self._stored.view(name).T if transposed else self._stored.view(name)
 
     def __call__(self, path: Path, wanted: Any) -> Any:
+        """The weight at `path`, with the shape, type and sharding of `wanted`."""
         source, (_, axes) = self._sources[path], self._layout[path]
-        copied = self._config if axes[0] == "kv_heads" and self._config.kv_copies > 1 else None
+        has_copies = axes[:1] == ("kv_heads",) and self._config.kv_copies > 1
+        copied = self._config if has_copies else None
 
         def join(leaf: Any, tensors: Iterable[np.ndarray]) -> jax.Array:
             pieces = source.pieces(*tensors)
@@ -133,7 +140,8 @@ class Reader:
         return Quantized(codes, scales, zeros, order, wanted.kind)
 
 
-def _from_shards(wanted: Any, read: Callable[[Any], np.ndarray]) -> jax.Array:
+def _from_shards(wanted: jax.ShapeDtypeStruct, read: Callable[[Any], np.ndarray]) -> jax.Array:
+    """An array on its devices, from a function that reads the shard at an index."""
     shards = {}
 
     def shard(index: Any) -> np.ndarray:

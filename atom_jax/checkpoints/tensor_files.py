@@ -33,6 +33,8 @@ _SAFE_TORCH = 2, 6
 
 
 class Entry(NamedTuple):
+    """A stored tensor, which is read only through `view`."""
+
     file: Path
     name: str
     shape: tuple[int, ...]
@@ -41,7 +43,7 @@ class Entry(NamedTuple):
 
 
 def read_safetensors(file: Path) -> list[Entry]:
-    """The library checks the header, but does not tell where a tensor lies."""
+    """A file's tensors. The library checks the header, but does not tell where each lies."""
     try:
         with safe_open(file, framework="numpy"), file.open("rb") as stream:
             size = int.from_bytes(stream.read(8), "little")
@@ -71,7 +73,7 @@ def has_safe_torch() -> bool:
 
 
 def read_pickle(file: Path) -> list[Entry]:
-    """Weights only, so that the file can run no code. The oldest format cannot be mapped."""
+    """A PyTorch file's tensors, read weights-only so that it can run no code."""
     import torch
 
     try:

@@ -1,6 +1,6 @@
 """The tensors of a checkpoint, as views of its files."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +11,16 @@ from atom_jax.checkpoints.files import ModelFiles, read_json
 from atom_jax.checkpoints.tensor_files import Entry
 
 SAFETENSORS, _PICKLE, INDEX = "model.safetensors", "pytorch_model.bin", ".index.json"
-HEAD = "lm_head.weight"
+HEAD_NAMES = "lm_head.weight", "embed_out.weight"  # the second is GPT-NeoX's
 WEIGHTS_FIELD = "transformers_weights"  # with it, config.json names the file of the weights
 FLOATS = "bfloat16", "float16", "float32", "float64"
 
+# From a tensor's stored name to the family's, or to `None` for a tensor that is not wanted.
+Rename = Callable[[str], str | None]
 
-def _weight_files(files: ModelFiles, *candidates: str) -> list[Path]:
-    """The first candidate that is there; or, if that is an index, the shards that it names."""
+
+def _weight_files(files: ModelFiles, rename: Rename, *candidates: str) -> list[Path]:
+    """The first candidate that is there; or, if that is an index, the wanted tensors' shards."""
     path = next(filter(None, map(files.find, candidates)), None)
     if path is None:
         return []
@@ -26,13 +29,16 @@ def _weight_files(files: ModelFiles, *candidates: str) -> list[Path]:
     weight_map = read_json(path).get("weight_map")
     if not isinstance(weight_map, dict) or set(map(type, weight_map.values())) != {str}:
         raise CheckpointError(f"{path} has no weight_map. Download it again.")
-    return [files.require(name) for name in sorted(set(weight_map.values()))]
+    shards = {shard for name, shard in weight_map.items() if rename(name) is not None}
+    return [files.require(shard) for shard in sorted(shards)]
 
 
-def _entries(files: ModelFiles, load_format: str, named_file: str | None) -> list[Entry]:
-    """In transformers' order: safetensors before pickles, and a whole file before an index."""
+def _entries(
+    files: ModelFiles, rename: Rename, load_format: str, named_file: str | None
+) -> list[Entry]:
+    """The tensors that transformers reads: safetensors before pickles, a file before an index."""
     candidates = (named_file,) if named_file else (SAFETENSORS, SAFETENSORS + INDEX)
-    if load_format != "pt" and (found := _weight_files(files, *candidates)):
+    if load_format != "pt" and (found := _weight_files(files, rename, *candidates)):
         return [entry for file in found for entry in tensor_files.read_safetensors(file)]
     if load_format != "pt" and named_file:
         raise files.lacks(named_file, f"Correct {WEIGHTS_FIELD} in config.json, which names it.")
@@ -46,32 +52,33 @@ def _entries(files: ModelFiles, load_format: str, named_file: str | None) -> lis
         if load_format == "pt" or (files.offline and files.find(_PICKLE)):
             raise CheckpointError(needs_torch)
         raise files.lacks(SAFETENSORS, f"{needs_torch} If the model has none: {remedy}")
-    if found := _weight_files(files, _PICKLE, _PICKLE + INDEX):
+    if found := _weight_files(files, rename, _PICKLE, _PICKLE + INDEX):
         return [entry for file in found for entry in tensor_files.read_pickle(file)]
     raise files.lacks(_PICKLE if load_format == "pt" else f"{SAFETENSORS} and no {_PICKLE}", remedy)
 
 
 class StoredTensors:
-    """Names are those of the checkpoint, less `prefix`."""
+    """A checkpoint's tensors by the names that `rename` gives them, and which have been checked."""
 
     def __init__(
         self,
         files: ModelFiles,
-        prefix: str,
+        rename: Rename,
         load_format: str = "auto",
         named_file: str | None = None,
     ) -> None:
-        self.model, self.prefix = files.name, prefix
-        entries = _entries(files, load_format, named_file)
-        self.entries = {entry.name.removeprefix(prefix): entry for entry in entries}
+        self.model = files.name
+        entries = _entries(files, rename, load_format, named_file)
+        self.entries = {name: entry for entry in entries if (name := rename(entry.name))}
         self.checked: set[str] = set()
 
     def check(
         self, name: str, shape: tuple[int, ...] | None = None, types: Collection[str] = FLOATS
     ) -> Entry:
+        """The tensor of that name, which must have that shape and one of those types."""
         if name not in self.entries:
             remedy = "Download the model again, or check that config.json belongs to these weights."
-            if name == HEAD:
+            if name in HEAD_NAMES:
                 remedy = "If it equals the embeddings, set tie_word_embeddings in config.json."
             raise CheckpointError(f"{self.model} has no tensor {name}. {remedy}")
         entry = self.entries[name]
@@ -83,6 +90,7 @@ class StoredTensors:
         return entry
 
     def error(self, name: str, fault: str) -> CheckpointError:
+        """The error for a tensor with a fault, such as "has shape (3,)"."""
         entry = self.entries[name]
         return CheckpointError(
             f"{entry.name} in {entry.file} {fault}. Check that config.json, its "
@@ -90,5 +98,5 @@ class StoredTensors:
         )
 
     def view(self, name: str) -> np.ndarray:
-        """Only what is indexed is read. Dropping the view unmaps it, so it is not left resident."""
+        """A tensor, mapped from its file. Only what is indexed is read; dropping it unmaps it."""
         return self.check(name).view()

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from atom_jax.checkpoints.errors import CheckpointError
-from atom_jax.checkpoints.files import ModelFiles
+from atom_jax.checkpoints.files import ModelFiles, read_json
 from atom_jax.checkpoints.metadata import import_transformers
 from atom_jax.config import LoadOptions
 
@@ -18,6 +18,7 @@ _OPTIONAL_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
     "merges.txt",
 )
 _NAMED_TEMPLATES = "additional_chat_templates"
@@ -41,12 +42,16 @@ def read_tokenizer(files: ModelFiles, options: LoadOptions, optional: bool) -> A
             "token ids.",
         )
     try:
-        return _load(files, found, options.trust_remote_code)
+        tokenizer = _load(files, found, options.trust_remote_code)
     except Exception as error:  # the Rust parser raises a bare Exception
         raise CheckpointError(
             f"The tokenizer of {files.name} did not load ({error}). Check its files and "
             "config.json, or name another source with tokenizer=."
         ) from error
+    # A multimodal checkpoint may keep its template for the processor alone.
+    if not tokenizer.chat_template and (path := found.get("chat_template.json")):
+        tokenizer.chat_template = read_json(path).get("chat_template")
+    return tokenizer
 
 
 def _fetch(files: ModelFiles) -> dict[str, Path]:

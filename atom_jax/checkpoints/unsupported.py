@@ -1,20 +1,86 @@
-"""Checkpoints that would load as a stock causal model, but are something else."""
+"""Checkpoints that we cannot run. Each is refused by the name of what is missing."""
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
 from atom_jax.checkpoints.errors import CheckpointError
 from atom_jax.checkpoints.files import ModelFiles, read_json
-from atom_jax.models.families import is_built_in
+from atom_jax.checkpoints.metadata import LAYER_TYPES, Fields
+from atom_jax.checkpoints.wrapped import WRAPPERS
+from atom_jax.models.families import FAMILIES, Family, is_built_in
+from atom_jax.models.graph import ModelGraph
+from atom_jax.plugins import load_plugins
 
 # These families were published as custom code, which transformers then took in unchanged.
 _STOCK_CODE = {
     "falcon": re.compile(r"(.+--)?(modeling_falcon\.Falcon|modelling_RW\.RW)(ForCausalLM|Model)"),
+    "phi3": re.compile(r"(.+--)?modeling_phi3\.Phi3(ForCausalLM|Model)"),
     "stablelm": re.compile(r"(.+--)?modeling_stablelm\.StableLm(ForCausalLM|Model)"),
 }
 _CAUSAL_HEADS = "ForCausalLM", "LMHeadModel"
-_LAYER_TYPES = "full_attention", "sliding_attention"
+# transformers turns the whole of each head in these, whatever `partial_rotary_factor` says.
+_NO_PARTIAL_ROPE = "gemma2", "gemma3_text", "granite", "ministral3", "olmo2", "olmo3", "smollm3"
+
+# What no built-in family has, and the fields of a config that call for it.
+_MISSING_BY_FIELD = {
+    "Gated DeltaNet layers": ("linear_num_value_heads",),
+    "state-space (Mamba) layers": ("mamba_d_state", "state_size"),
+    "latent attention": ("kv_lora_rank",),
+    "sparse attention with an indexer": ("index_topk", "indexer_budget"),
+    "chunked attention": ("attention_chunk_size",),
+    "heads whose size differs between layers": ("global_head_dim",),
+    "layers with configs of their own": ("per_layer_config",),
+    "keys that serve as values": ("attention_k_eq_v",),
+    "layers that share a KV cache": ("num_kv_shared_layers",),
+    "embeddings for each layer": ("hidden_size_per_layer_input",),
+    "several residual streams": ("hc_count",),
+    "shared experts": ("n_shared_experts", "shared_expert_intermediate_size"),
+    "grouped expert routing": ("topk_group",),
+    "experts beside an MLP": ("enable_moe_block",),
+    "clamped SwiGLU": ("swiglu_limit",),
+    "an encoder": ("is_encoder_decoder",),
+}
+# The same, where no field tells of it.
+_MISSING_BY_TYPE = {
+    "gpt_oss": "experts with biases",
+    "qwen3_vl_moe": "stacked experts that are stored transposed",
+}
+
+
+def find_family(fields: Fields, model: str) -> Family:
+    """The family that reads a config.json. If none does, the error says what the model needs."""
+    load_plugins()
+    model_type = fields.get("model_type")
+    if isinstance(model_type, str) and model_type in FAMILIES:
+        return FAMILIES[model_type]
+    missing = _missing_features(fields)
+    reason = f": atom_jax lacks {', '.join(missing)}" if missing else ""
+    raise ValueError(
+        f"{model} has model_type {model_type!r}, which is not supported{reason}. The known types "
+        f"are {', '.join(sorted({*FAMILIES, *WRAPPERS}))}; atom_jax.register_model adds others."
+    )
+
+
+def _missing_features(fields: Fields) -> list[str]:
+    """What a config, or the `text_config` in it, calls for and no built-in family has."""
+    text_config = fields.get("text_config")
+    stated = {**fields, **text_config} if isinstance(text_config, Mapping) else fields
+    missing = [name for name, keys in _MISSING_BY_FIELD.items() if any(map(stated.get, keys))]
+    if by_type := _MISSING_BY_TYPE.get(str(fields.get("model_type"))):
+        missing.append(by_type)
+    return missing
+
+
+def refuse_partial_rope(graph: ModelGraph, model: str) -> None:
+    """Refuse RoPE on a part of each head, in a family that has no such thing."""
+    config = graph.config
+    is_partial = any(2 * len(rope.frequencies) < config.head_dim for rope in graph.ropes)
+    if is_partial and config.model_type in _NO_PARTIAL_ROPE and is_built_in(config.model_type):
+        raise ValueError(
+            f"The config.json of {model} has a partial_rotary_factor, but RoPE turns the whole of "
+            f"each head in a {config.model_type} model. If it does in this one too, pass "
+            "hf_overrides={'partial_rotary_factor': 1.0}."
+        )
 
 
 def refuse_adapter(files: ModelFiles) -> None:
@@ -33,7 +99,7 @@ def refuse_adapter(files: ModelFiles) -> None:
     )
 
 
-def refuse_other_maths(fields: Mapping[str, Any], model: str) -> None:
+def refuse_other_maths(fields: Fields, model: str) -> None:
     """Refuse a config.json that asks for what its `model_type` does not compute."""
 
     def refusal(name: str, meaning: str, plain: bool | None = None) -> ValueError:
@@ -60,10 +126,12 @@ def refuse_other_maths(fields: Mapping[str, Any], model: str) -> None:
                 "it has its own PyTorch modelling code, which atom_jax cannot run, even with "
                 "trust_remote_code (register_model adds a family)",
             )
+    if fields.get("draft_vocab_size"):
+        raise refusal("draft_vocab_size", "it is an EAGLE draft head, which cannot run alone")
     architectures = fields.get("architectures")
     if architectures and not any(str(name).endswith(_CAUSAL_HEADS) for name in architectures):
         raise refusal("architectures", "that is no causal language model")
-    if any(kind not in _LAYER_TYPES for kind in fields.get("layer_types") or ()):
-        raise refusal("layer_types", f"only {' and '.join(_LAYER_TYPES)} are supported")
+    if any(kind not in LAYER_TYPES for kind in fields.get("layer_types") or ()):
+        raise refusal("layer_types", f"only {' and '.join(LAYER_TYPES)} are supported")
     if fields.get("per_layer_config"):
         raise refusal("per_layer_config", "layers with configs of their own are not supported")

@@ -3,13 +3,14 @@
 import re
 
 from atom_jax.checkpoints.model import StoredModel
-from atom_jax.checkpoints.tensors import HEAD, StoredTensors
+from atom_jax.checkpoints.tensors import StoredTensors
 from atom_jax.models import ModelConfig, paths
 from atom_jax.models.families import FAMILIES
 
 # transformers computes these from the config, whatever is stored.
 _BUFFERS = (
     *(".inv_freq", ".cos_cached", ".sin_cached", ".attn.bias", ".attn.masked_bias"),
+    *(".attention.bias", ".attention.masked_bias"),
     *("position_ids", "decoder.version", "._extra_state", ".weight_shape"),
 )
 # These say how to round activations, which we keep in the model's own precision.
@@ -25,7 +26,7 @@ _LAYER = re.compile(r"(?:^|\.)(\d+)\.")
 
 
 def refuse_unused(model: StoredModel, stored: StoredTensors) -> None:
-    """Call it once all that the config needs has been checked in `stored`."""
+    """Refuse tensors that are left over, once all that the config needs is checked in `stored`."""
     unused = [name for name in stored.entries if name not in stored.checked]
     unused = [name for name in unused if not _is_harmless(name, stored)]
     if unused and model.options.hf_overrides:
@@ -42,15 +43,13 @@ def refuse_unused(model: StoredModel, stored: StoredTensors) -> None:
 
 
 def _is_harmless(name: str, stored: StoredTensors) -> bool:
-    if name == HEAD:  # it was found to equal the embeddings
-        return True
     if name.endswith(_BUFFERS + _ACTIVATION_SCALES) or name.startswith(_OTHER_HEADS):
         return True
     return name.endswith(_HARMLESS_IF_ZERO) and not stored.entries[name].view().any()
 
 
 def _not_dropped_on_purpose(unused: list[str], model: StoredModel) -> list[str]:
-    """Those of `unused` that `hf_overrides` do not account for."""
+    """The unused tensors that `hf_overrides` do not account for."""
     if not {"num_hidden_layers", "n_layer"}.isdisjoint(model.options.hf_overrides or ()):
         kept = len(model.config.layers)
         unused = [name for name in unused if _layer_of(name) < kept]

@@ -24,12 +24,18 @@ PROMPTS = [
 NEW_TOKENS = 20
 
 
+def published_parameters(model):
+    """The model's parameters under the names that its checkpoints have."""
+    head = "embed_out" if model.config.model_type == "gpt_neox" else "lm_head"
+    return [(name.replace("lm_head", head), value) for name, value in model.named_parameters()]
+
+
 def tiny_model(name):
     config = transformers.AutoConfig.for_model(**copy.deepcopy(tiny.CONFIGS[name]))
     # In some releases, Falcon's eager attention adds ALiBi twice.
     attention = "sdpa" if "alibi" in name else "eager"
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
-    for tensor, parameter in model.named_parameters():
+    for tensor, parameter in published_parameters(model):
         parameter.data = torch.from_numpy(tiny.seeded_tensor(tensor, tuple(parameter.shape)))
     return model.eval()
 
@@ -55,8 +61,10 @@ def greedy(model, ids, **options):
 
 
 def real(name):
+    # Pythia's logits are so large that float32's own rounding is more than the tests allow.
+    dtype = torch.float64 if name == tiny.PYTHIA else torch.float32
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     cases = []
     for prompt in PROMPTS:
         ids = tokenizer.encode(prompt)
@@ -73,7 +81,9 @@ def tiny_facts():
     models = {name: tiny_model(name) for name in tiny.CONFIGS}
     return {
         "tensors": {
-            name: {tensor: list(parameter.shape) for tensor, parameter in model.named_parameters()}
+            name: {
+                tensor: list(parameter.shape) for tensor, parameter in published_parameters(model)
+            }
             for name, model in models.items()
         },
         "greedy": {
@@ -86,7 +96,7 @@ if __name__ == "__main__":
     made_with = {"transformers": transformers.__version__, "torch": torch.__version__}
     for file, facts in (
         ("tiny.json", tiny_facts()),
-        ("real.json", {name: real(name) for name in (tiny.SMOLLM, tiny.GPT2)}),
+        ("real.json", {name: real(name) for name in (tiny.SMOLLM, tiny.GPT2, tiny.PYTHIA)}),
     ):
         (tiny.REFERENCE / file).write_text(json.dumps(made_with | facts) + "\n")
     np.savez(

@@ -22,7 +22,7 @@ _SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
 def settings_beside(files: ModelFiles) -> Settings | None:
-    """Before transformers knew these formats, their settings had a file of their own."""
+    """The settings in a file of their own, as from before transformers knew these formats."""
     for name, method in _SIDE_FILES.items():
         if path := files.find(name):
             return {"quant_method": method, **read_json(path)}
@@ -55,7 +55,7 @@ def kind_named(quantization: str) -> str:
 def scheme_for(
     settings: Settings | None, wanted: str | None, calibrated: bool = True
 ) -> Scheme | None:
-    """What the matrices are, or are to become. Random weights need not be `calibrated`."""
+    """The scheme that the matrices have or are to get. Random ones need not be `calibrated`."""
     if settings:
         try:
             name = _method(settings)
@@ -87,7 +87,10 @@ def scheme_for(
 def find_packed(
     settings: Settings, stored: StoredTensors, name: str, shape: Shape
 ) -> Packed | None:
-    """Each tensor is judged by what is stored: a config's lists of exceptions vary too much."""
+    """The stored matrix of that name, if it is quantised.
+
+    The tensors themselves tell: configs' lists of exceptions vary too much.
+    """
     if len(shape) == 2 or (len(shape) > 2 and name in stored.entries):
         return METHODS[_method(settings)].find(settings, stored, name, shape)
     return None

@@ -51,7 +51,7 @@ def group_size(settings: Settings) -> int:
 
 
 def count_groups(stored: StoredTensors, scales: str, axis: int, shape: Shape) -> int:
-    """From the stored scales, whose `axis` counts them: the size may differ between matrices."""
+    """The groups in a row, which `axis` of its scales counts. They may differ between matrices."""
     found = stored.check(scales).shape
     if len(found) != 2 or found[1 - axis] != shape[0] or not found[axis] or shape[1] % found[axis]:
         raise stored.error(scales, f"has shape {found}, which is no equal groups of {shape}")
@@ -59,7 +59,7 @@ def count_groups(stored: StoredTensors, scales: str, axis: int, shape: Shape) ->
 
 
 def count_bits(stored: StoredTensors, words: str, axis: int, shape: Shape) -> int:
-    """From the stored codes, which are packed along `axis`."""
+    """The bits in a code, from the stored words, which are packed along `axis`."""
     found = stored.check(words, types=WORDS).shape
     for bits in (4, 8):
         if found == (shape[1] * bits / 32, shape[0])[:: 1 - 2 * axis]:

@@ -72,7 +72,7 @@ QUANTIZATION_ARGS = {
 
 
 def refuse_unknown_fields(settings: Settings, known: Collection[str]) -> None:
-    """A field that is null or an empty object asks for nothing, whatever its name."""
+    """Refuse a field that is not `known`, unless it is null or empty and so asks for nothing."""
     for name, value in settings.items():
         if name not in known and value not in (None, {}):
             raise ValueError(

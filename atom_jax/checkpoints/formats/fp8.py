@@ -69,7 +69,7 @@ def find_fp8(
 
 
 def _divides(settings: Settings) -> bool:
-    """GPTQModel divides by `weight_scale_inv`. transformers and vLLM multiply by it."""
+    """Whether to divide by `weight_scale_inv`, as GPTQModel does. Other tools multiply by it."""
     return any(settings.get(name) for name in ("weight_scale_semantics", "weight_scale_method"))
 
 

@@ -1,29 +1,58 @@
-"""Model families, by the `model_type` of their config."""
+"""Model families, by the `model_type` of their config. Each is one file in this folder."""
 
 from flax import nnx
 
-from atom_jax.models.families import falcon, gpt2, llama, mixtures, opt, qwen, stablelm
+from atom_jax.models.families import (
+    falcon,
+    gemma2,
+    gemma3,
+    gpt2,
+    gpt_neox,
+    granite,
+    llama,
+    ministral3,
+    mistral,
+    mixtral,
+    olmo2,
+    olmo3,
+    opt,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_moe,
+    smollm3,
+    stablelm,
+)
 from atom_jax.models.families.base import Family, Source, by_name, split_qkv
 
 __all__ = ["FAMILIES", "Family", "Source", "by_name", "llama", "register_model", "split_qkv"]
 
-FAMILIES: dict[str, Family] = {
-    "falcon": falcon.FALCON,
-    "gpt2": gpt2.GPT2,
-    "llama": llama.LLAMA,
-    "mistral": llama.MISTRAL,
-    "mixtral": mixtures.MIXTRAL,
-    "opt": opt.OPT,
-    "qwen2": qwen.QWEN2,
-    "qwen3": qwen.QWEN3,
-    "qwen3_moe": mixtures.QWEN3_MOE,
-    "stablelm": stablelm.STABLELM,
+_BUILT_IN: dict[str, Family] = {
+    "falcon": falcon.FAMILY,
+    "gemma2": gemma2.FAMILY,
+    "gemma3_text": gemma3.FAMILY,
+    "gpt2": gpt2.FAMILY,
+    "gpt_neox": gpt_neox.FAMILY,
+    "granite": granite.FAMILY,
+    "llama": llama.FAMILY,
+    "ministral3": ministral3.FAMILY,
+    "mistral": mistral.FAMILY,
+    "mixtral": mixtral.FAMILY,
+    "olmo2": olmo2.FAMILY,
+    "olmo3": olmo3.FAMILY,
+    "opt": opt.FAMILY,
+    "phi3": phi3.FAMILY,
+    "qwen2": qwen2.FAMILY,
+    "qwen3": qwen3.FAMILY,
+    "qwen3_moe": qwen3_moe.FAMILY,
+    "smollm3": smollm3.FAMILY,
+    "stablelm": stablelm.FAMILY,
 }
-_BUILT_IN = dict(FAMILIES)
+FAMILIES = dict(_BUILT_IN)  # with those that users register
 
 
 def is_built_in(model_type: str) -> bool:
-    """Whether this package's own family reads that type, and not one that a user registered."""
+    """Whether this package's own family reads that `model_type`, and not a registered one."""
     return model_type in _BUILT_IN and FAMILIES[model_type] is _BUILT_IN[model_type]
 
 
@@ -35,14 +64,15 @@ def register_model(model_type: str, model: Family | type[nnx.Module]) -> None:
     Args:
         model_type: As in config.json.
         model: A `Family`, which says how the config and the tensors are read. Or an NNX module
-            class, for a checkpoint with Llama's config and tensor names.
+            class, for a checkpoint with Llama's config and tensor names. For those of another
+            family, pass such as `FAMILIES["qwen3"].with_architecture(MyModel)`.
 
     Example:
         atom_jax.register_model("my_model", MyModel)
         params = atom_jax.load(folder, hf_overrides={"model_type": "my_model"})
     """
     if isinstance(model, type) and issubclass(model, nnx.Module):
-        model = llama.family_with(model)
+        model = llama.FAMILY.with_architecture(model)
     if not isinstance(model_type, str) or not isinstance(model, Family):
         raise TypeError(
             "register_model takes a model_type, and a Family(configure, names) or an NNX module "

@@ -1,16 +1,19 @@
 """A family says how its config and its tensor names map on to the shared layers."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from flax import nnx
 from jaxtyping import Float
 
 from atom_jax.models.config import ModelConfig
 from atom_jax.models.paths import Path, Shape, dotted
 
+HFConfig: TypeAlias = Any  # transformers' config object, whose fields differ by `model_type`
 Pieces = Sequence[np.ndarray | Sequence[np.ndarray]]
 
 
@@ -29,15 +32,24 @@ class Source(NamedTuple):
 
 
 # For each of our modules: the stored one, those that it fuses, or a function that finds its source.
-Names = Mapping[str, str | tuple[str, ...] | Callable[[Path, Shape], Source]]
+NameOrSource = str | tuple[str, ...] | Callable[[Path, Shape], Source]
+Names = Mapping[str, NameOrSource]
 
 
 class Family(NamedTuple):
     """How the checkpoints of one `model_type` are read: their config, and their tensors' names."""
 
-    configure: Callable[[Any], ModelConfig]  # from transformers' config
+    configure: Callable[[HFConfig], ModelConfig]
     names: Callable[[ModelConfig], Names]
     prefix: str = "model."  # which checkpoints may or may not put before the names
+
+    def with_architecture(self, architecture: type[nnx.Module]) -> "Family":
+        """This family's config and tensor names, for another model."""
+
+        def configure(hf: HFConfig) -> ModelConfig:
+            return dataclasses.replace(self.configure(hf), architecture=architecture)
+
+        return self._replace(configure=configure)
 
     def source(self, config: ModelConfig, path: Path, shape: Shape) -> Source:
         """The stored tensors of one weight.
@@ -57,12 +69,13 @@ class Family(NamedTuple):
 
 
 def tensor_name(module: str, path: Path, **indices: int) -> str:
+    """The name of the tensor in a stored module that holds the weight at `path`."""
     suffix = "bias" if path[-1] == "bias" else "weight"
     return f"{module.format(layer=path[1], **indices)}.{suffix}"
 
 
 def by_name(config: ModelConfig, stored: str | tuple[str, ...], path: Path, shape: Shape) -> Source:
-    """From one module; from the query, key and value modules; or from the gate and the up one."""
+    """A weight's source in one stored module, in the query, key and value, or in gate and up."""
     modules = (stored,) if isinstance(stored, str) else stored
     count = shape[0] if "{expert}" in modules[0] else 1
     names = [tensor_name(module, path, expert=i) for i in range(count) for module in modules]

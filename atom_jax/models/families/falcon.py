@@ -1,9 +1,7 @@
 """Falcon: attention beside the MLP or before it, one KV head or more, and RoPE or ALiBi."""
 
-from typing import Any
-
-from atom_jax.models.config import LayerConfig, ModelConfig
-from atom_jax.models.families.base import Family, Names
+from atom_jax.models.config import BlockKind, LayerConfig, ModelConfig
+from atom_jax.models.families.base import Family, HFConfig, Names
 from atom_jax.models.rope import Rope, extended_context
 
 
@@ -14,10 +12,10 @@ def _slopes(heads: int) -> tuple[float, ...]:
     return tuple(2 ** (-8 * step / even) for step in steps)
 
 
-def _configure(hf: Any) -> ModelConfig:
+def configure(hf: HFConfig) -> ModelConfig:
     heads, new = hf.num_attention_heads, hf.new_decoder_architecture
     two_norms = (hf.num_ln_in_parallel_attn or (2 if new else 1)) == 2
-    parallel: Any = "parallel" if two_norms else "parallel-one-norm"
+    parallel: BlockKind = "parallel" if two_norms else "parallel-one-norm"
     context = hf.max_position_embeddings
     return ModelConfig(
         model_type=hf.model_type,
@@ -43,7 +41,7 @@ def _configure(hf: Any) -> ModelConfig:
     )
 
 
-def _names(config: ModelConfig) -> Names:
+def names(config: ModelConfig) -> Names:
     apart = config.block == "parallel"
     return {
         "embed.tokens": "word_embeddings",
@@ -58,4 +56,4 @@ def _names(config: ModelConfig) -> Names:
     }
 
 
-FALCON = Family(_configure, _names, "transformer.")
+FAMILY = Family(configure, names, "transformer.")

@@ -1,15 +1,23 @@
 """GPT-2: learned positions, layer norm, and matrices stored transposed."""
 
 import functools
-from typing import Any
 
 import numpy as np
 
 from atom_jax.models.config import LayerConfig, ModelConfig
-from atom_jax.models.families.base import Family, Names, Path, Shape, Source, by_name, split_qkv
+from atom_jax.models.families.base import (
+    Family,
+    HFConfig,
+    Names,
+    Path,
+    Shape,
+    Source,
+    by_name,
+    split_qkv,
+)
 
 
-def _configure(hf: Any) -> ModelConfig:
+def configure(hf: HFConfig) -> ModelConfig:
     head_dim = hf.n_embd // hf.n_head
     scale = head_dim**-0.5 if hf.scale_attn_weights else 1.0
     divisors = [i + 1 if hf.scale_attn_by_inverse_layer_idx else 1 for i in range(hf.n_layer)]
@@ -35,7 +43,7 @@ def _configure(hf: Any) -> ModelConfig:
     )
 
 
-def _names(config: ModelConfig) -> Names:
+def names(config: ModelConfig) -> Names:
     def transposed(module: str, path: Path, shape: Shape) -> Source:
         source = by_name(config, "h.{layer}." + module, path, shape)._replace(transposed=True)
         if module == "attn.c_attn":
@@ -56,4 +64,4 @@ def _names(config: ModelConfig) -> Names:
     }
 
 
-GPT2 = Family(_configure, _names, "transformer.")
+FAMILY = Family(configure, names, "transformer.")

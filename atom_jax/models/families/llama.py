@@ -1,15 +1,13 @@
-"""Llama 2 and 3.x, SmolLM2 and Mistral. Several other families start from these."""
+"""Llama 2 and 3.x, and SmolLM2. Most other families start from its config and tensor names."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from flax import nnx
-
 from atom_jax.models.config import LayerConfig, ModelConfig
-from atom_jax.models.families.base import Family
+from atom_jax.models.families.base import Family, HFConfig, NameOrSource
 from atom_jax.models.rope import Rope, extended_context
 
-NAMES: dict[str, Any] = {
+NAMES: dict[str, NameOrSource] = {
     "embed.tokens": "embed_tokens",
     "attention_norm": "layers.{layer}.input_layernorm",
     "attention.qkv": tuple(f"layers.{{layer}}.self_attn.{part}_proj" for part in "qkv"),
@@ -25,10 +23,17 @@ NAMES: dict[str, Any] = {
 
 
 def fields_of(
-    hf: Any, windows: Sequence[int | None] | None = None, **changes: Any
+    hf: HFConfig,
+    windows: Sequence[int | None] | None = None,
+    *,
+    scale: float | None = None,
+    **changes: object,
 ) -> dict[str, Any]:
-    """The fields of a `ModelConfig`, from a config with Llama's fields and from `changes`."""
-    head_dim = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
+    """The fields of a `ModelConfig`, from a config with Llama's fields and from `changes`.
+
+    `scale` multiplies the attention scores, in place of `head_dim ** -0.5`.
+    """
+    head_dim = head_dim_of(hf)
     windows = windows or [None] * hf.num_hidden_layers
     context = hf.max_position_embeddings
     # A field that is changed is not read, so the config need not have it.
@@ -46,7 +51,8 @@ def fields_of(
         "tied_embeddings": lambda: hf.tie_word_embeddings,
     }
     fields = {name: read() for name, read in readers.items() if name not in changes}
-    layers = tuple(LayerConfig(head_dim**-0.5, window) for window in windows)
+    scale = head_dim**-0.5 if scale is None else scale
+    layers = tuple(LayerConfig(scale, window) for window in windows)
     return (
         fields
         | {"head_dim": head_dim, "layers": layers, "norm": "rms", "gated_mlp": True}
@@ -54,7 +60,9 @@ def fields_of(
     )
 
 
-def configure(hf: Any, windows: Sequence[int | None] | None = None, **changes: Any) -> ModelConfig:
+def configure(
+    hf: HFConfig, windows: Sequence[int | None] | None = None, **changes: Any
+) -> ModelConfig:
     """A `ModelConfig` from a config with Llama's fields.
 
     `windows` has each layer's sliding window, and `changes` are fields of `ModelConfig`.
@@ -62,25 +70,20 @@ def configure(hf: Any, windows: Sequence[int | None] | None = None, **changes: A
     return ModelConfig(**fields_of(hf, windows, **changes))
 
 
-def _llama(hf: Any, architecture: type[nnx.Module] | None = None) -> ModelConfig:
+def head_dim_of(hf: HFConfig) -> int:
+    """The width of an attention head, which many configs leave to be worked out."""
+    return getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
+
+
+def windows_of(hf: HFConfig) -> list[int | None]:
+    """Each layer's sliding window, from a config with `layer_types`."""
+    return [hf.sliding_window if kind == "sliding_attention" else None for kind in hf.layer_types]
+
+
+def _configure_llama(hf: HFConfig) -> ModelConfig:
+    # The config of a registered model may leave these out.
     bias, mlp_bias = getattr(hf, "attention_bias", False), getattr(hf, "mlp_bias", False)
-    return configure(hf, qkv_bias=bias, out_bias=bias, mlp_bias=mlp_bias, architecture=architecture)
+    return configure(hf, qkv_bias=bias, out_bias=bias, mlp_bias=mlp_bias)
 
 
-def family_with(architecture: type[nnx.Module]) -> Family:
-    """Llama's config and tensor names, for another model."""
-    return LLAMA._replace(configure=lambda hf: _llama(hf, architecture))
-
-
-def _mistral(hf: Any) -> ModelConfig:
-    # Ministral checkpoints call themselves "mistral", and list which layers slide.
-    kinds = getattr(hf, "layer_types", None) or ["sliding_attention"] * hf.num_hidden_layers
-    return configure(hf, windows_of(kinds, hf.sliding_window))
-
-
-def windows_of(layer_types: Sequence[str], window: int | None) -> list[int | None]:
-    return [window if kind == "sliding_attention" else None for kind in layer_types]
-
-
-LLAMA = Family(_llama, lambda config: NAMES)
-MISTRAL = LLAMA._replace(configure=_mistral)
+FAMILY = Family(_configure_llama, lambda config: NAMES)

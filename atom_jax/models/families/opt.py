@@ -1,15 +1,13 @@
 """OPT: learned positions and layer norm. OPT-350M has its norms last, and narrow embeddings."""
 
-from typing import Any
-
 from atom_jax.models.config import LayerConfig, ModelConfig
-from atom_jax.models.families.base import Family, Names, Path, Shape, Source
+from atom_jax.models.families.base import Family, HFConfig, Names, Path, Shape, Source
 
 _PADDING_POSITIONS = 2  # the table's first rows, which no real token reads
 _LAYER = "decoder.layers.{layer}."
 
 
-def _configure(hf: Any) -> ModelConfig:
+def configure(hf: HFConfig) -> ModelConfig:
     head_dim, narrow = hf.hidden_size // hf.num_attention_heads, hf.word_embed_proj_dim
     return ModelConfig(
         model_type=hf.model_type,
@@ -44,7 +42,7 @@ def _positions(path: Path, shape: Shape) -> Source:
     return Source(tensors, lambda table: [table[_PADDING_POSITIONS:]])
 
 
-_NAMES: Names = {
+NAMES: Names = {
     "embed.tokens": "decoder.embed_tokens",
     "embed.project": "decoder.project_in",
     "embed.positions": _positions,
@@ -59,4 +57,4 @@ _NAMES: Names = {
     "head": "lm_head",
 }
 
-OPT = Family(_configure, lambda config: _NAMES)
+FAMILY = Family(configure, lambda config: NAMES)

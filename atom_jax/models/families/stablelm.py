@@ -1,15 +1,13 @@
 """StableLM: Llama with layer norm, and RoPE on a part of each head."""
 
-from typing import Any
-
 import numpy as np
 
 from atom_jax.models.config import ModelConfig
 from atom_jax.models.families import llama
-from atom_jax.models.families.base import Family, Names, Path, Pieces, Shape, Source
+from atom_jax.models.families.base import Family, HFConfig, Names, Path, Pieces, Shape, Source
 
 
-def _configure(hf: Any) -> ModelConfig:
+def configure(hf: HFConfig) -> ModelConfig:
     return llama.configure(
         hf,
         norm="layer",
@@ -20,7 +18,7 @@ def _configure(hf: Any) -> ModelConfig:
     )
 
 
-def _names(config: ModelConfig) -> Names:
+def names(config: ModelConfig) -> Names:
     group = config.group
 
     def pieces(*scales: np.ndarray) -> Pieces:
@@ -28,13 +26,14 @@ def _names(config: ModelConfig) -> Names:
         return [views[start : start + group + 1] for start in range(0, len(views), group + 1)]
 
     def head_norms(path: Path, shape: Shape) -> Source:
-        names = []
+        modules = []
         for head in range(config.num_kv_heads):
-            names += [f"q_layernorm.norms.{head * group + i}" for i in range(group)]
-            names.append(f"k_layernorm.norms.{head}")
-        return Source({f"layers.{path[1]}.self_attn.{n}.weight": shape[2:] for n in names}, pieces)
+            modules += [f"q_layernorm.norms.{head * group + i}" for i in range(group)]
+            modules.append(f"k_layernorm.norms.{head}")
+        tensors = {f"layers.{path[1]}.self_attn.{module}.weight": shape[2:] for module in modules}
+        return Source(tensors, pieces)
 
     return llama.NAMES | {"attention.head_norms": head_norms}
 
 
-STABLELM = Family(_configure, _names)
+FAMILY = Family(configure, names)

@@ -1,20 +1,23 @@
 """The Flax NNX layers that architectures are made of. Activations are `[tokens, ...]`."""
 
-from atom_jax.models.layers.attention import Attention
-from atom_jax.models.layers.embedding import Embedding, LMHead
+from atom_jax.models.layers.attention import QKV, Attention
+from atom_jax.models.layers.embedding import Embedding, LMHead, Logits
 from atom_jax.models.layers.linear import Linear
 from atom_jax.models.layers.mlp import MLP, MoE
-from atom_jax.models.layers.norm import LayerNorm, RMSNorm, make_norm
+from atom_jax.models.layers.norm import AnyNorm, LayerNorm, RMSNorm, make_norm
 from atom_jax.models.layers.param import Hidden, param
 
 __all__ = [
     "MLP",
+    "QKV",
+    "AnyNorm",
     "Attention",
     "Embedding",
     "Hidden",
     "LMHead",
     "LayerNorm",
     "Linear",
+    "Logits",
     "MoE",
     "RMSNorm",
     "make_norm",

@@ -48,7 +48,8 @@ class LMHead(nnx.Module):
         self.vocab_size = config.vocab_size
         self.norm = make_norm(config, rngs=rngs) if config.final_norm else None
         self.project = Linear(embed, (None, narrow), rngs=rngs) if narrow else None
-        self.kernel = None if config.tied_embeddings else param(*_table_axes(config), rngs=rngs)
+        axes, tied = _table_axes(config), config.tied_embeddings
+        self.kernel = None if tied else param(*axes, rngs=rngs, quantizable=True)
 
     def __call__(
         self, x: Hidden, embeddings: Float[Array, "vocab embed"], context: Context

@@ -1,0 +1,84 @@
+"""The text model inside a multimodal checkpoint, as the text-only checkpoint that it could be."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from atom_jax.checkpoints import metadata
+from atom_jax.checkpoints.metadata import Fields
+from atom_jax.models.families import FAMILIES
+
+
+class TextModel(NamedTuple):
+    """The causal language model of transformers that computes what a wrapped text model does."""
+
+    model_type: str
+    class_name: str
+    unread_fields: tuple[str, ...] = ()  # which that class applies, and the multimodal one does not
+
+
+# By the checkpoint's `model_type`, and then by that of its `text_config`.
+WRAPPERS = {
+    "gemma3": {
+        "gemma3_text": TextModel("gemma3_text", "Gemma3ForCausalLM", ("final_logit_softcapping",)),
+    },
+    "mistral3": {
+        "mistral": TextModel("mistral", "MistralForCausalLM"),
+        "ministral3": TextModel("ministral3", "Ministral3ForCausalLM"),
+    },
+    "qwen3_vl": {
+        "qwen3_vl_text": TextModel(
+            "qwen3", "Qwen3ForCausalLM", ("layer_types", "sliding_window", "use_sliding_window")
+        ),
+    },
+}
+# What the top level of config.json says of the whole checkpoint, and so of the text model too.
+_OUTER_FIELDS = "auto_map", "eos_token_id", "quantization_config", "transformers_weights"
+# Qwen3-VL gives a token three positions, and these share out the head. In text the three are equal.
+_MROPE_KEYS = "mrope_section", "mrope_interleaved"
+
+_VISION_TENSOR = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual)\.")
+# Checkpoints are published with `language_model.model.`; transformers has `model.language_model.`.
+_TEXT_PREFIX = re.compile(r"^(model\.)?language_model\.(model\.)?")
+
+
+def is_wrapped(fields: Fields) -> bool:
+    """Whether config.json is of a multimodal model that no registered family reads whole."""
+    model_type = fields.get("model_type")
+    return isinstance(model_type, str) and model_type in WRAPPERS and model_type not in FAMILIES
+
+
+def text_fields(outer: Fields, model: str) -> dict[str, Any]:
+    """The config.json of the text model alone, with transformers' defaults written out."""
+    wrapper, text_models = metadata.parse_config(outer, model), WRAPPERS[outer["model_type"]]
+    if (text_model := text_models.get(wrapper.text_config.model_type)) is None:
+        raise ValueError(
+            f"The text_config of {model} has model_type {wrapper.text_config.model_type!r}, but "
+            f"inside {outer['model_type']} only {' or '.join(text_models)} is supported."
+        )
+    fields = metadata.without(wrapper.text_config.to_diff_dict(), *text_model.unread_fields)
+    fields |= {name: outer[name] for name in _OUTER_FIELDS if outer.get(name) is not None}
+    fields["rope_parameters"] = metadata.without(fields["rope_parameters"], *_MROPE_KEYS)
+    fields["model_type"] = text_model.model_type
+    fields["tie_word_embeddings"] = bool(wrapper.tie_word_embeddings)  # the head is the wrapper's
+    if dtype := outer.get("dtype") or outer.get("torch_dtype"):
+        fields["dtype"] = dtype
+    # Any other class, such as a classifier, is left to be refused by its name.
+    classes = [str(name) for name in outer.get("architectures") or ()]
+    generates = not classes or any(name.endswith("ForConditionalGeneration") for name in classes)
+    fields["architectures"] = [text_model.class_name] if generates else classes
+    return fields
+
+
+def text_overrides(overrides: Fields | None) -> Fields | None:
+    """`hf_overrides` for the text model, whose fields may be given bare or under `text_config`."""
+    if not overrides or "text_config" not in overrides:
+        return overrides
+    if not isinstance(nested := overrides["text_config"], Mapping):
+        raise TypeError(f"text_config in hf_overrides must be a dict; got {nested!r}")
+    return {**nested, **metadata.without(overrides, "text_config")}
+
+
+def text_tensor_name(stored_name: str) -> str | None:
+    """A tensor's name within the text model, or `None` if it belongs to the vision model."""
+    return None if _VISION_TENSOR.match(stored_name) else _TEXT_PREFIX.sub("", stored_name)

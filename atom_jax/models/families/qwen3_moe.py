@@ -1,0 +1,28 @@
+"""Qwen3-MoE: Qwen3 with experts in place of some or all of the MLPs."""
+
+from atom_jax.models.config import ExpertsConfig, ModelConfig
+from atom_jax.models.families import llama
+from atom_jax.models.families.base import Family, HFConfig, Names
+from atom_jax.models.families.experts import expert_names, with_experts
+
+
+def configure(hf: HFConfig) -> ModelConfig:
+    windows, bias = [hf.sliding_window] * hf.num_hidden_layers, hf.attention_bias
+    dense = llama.configure(hf, windows, qkv_bias=bias, out_bias=bias, qk_norm=True)
+    experts = ExpertsConfig(
+        total=hf.num_experts,
+        chosen=hf.num_experts_per_tok,
+        width=hf.moe_intermediate_size,
+        renormalise=hf.norm_topk_prob,
+    )
+    step = hf.decoder_sparse_step
+    sparse_layers = set(range(step - 1, hf.num_hidden_layers, step)) - set(hf.mlp_only_layers)
+    return with_experts(dense, experts, sparse_layers) if hf.num_experts else dense
+
+
+def names(config: ModelConfig) -> Names:
+    experts = expert_names(config, block="mlp", gate="gate_proj", up="up_proj", down="down_proj")
+    return llama.NAMES | experts
+
+
+FAMILY = Family(configure, names)
