@@ -4,7 +4,7 @@ import itertools
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from atom_jax.text.cursor import Kind
@@ -244,6 +244,7 @@ def check_stops_are_found_in_content_only(markup, text, cuts, stops):
 
 @settings(max_examples=300)
 @given(MARKUPS, REPLIES, CUTS, STOPS)
+@example(Markup(form=HERMES), f'{OPEN_F}"f"<tool_call>', [], ["<"])
 def test_stops_are_found_in_content_only(markup, text, cuts, stops):
     check_stops_are_found_in_content_only(markup, text, cuts, stops)
 

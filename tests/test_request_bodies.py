@@ -119,10 +119,18 @@ def check_conversation(tokenizer, messages, template):
 
 
 @given(BODIES)
+@example((protocol.Completion, {"prompt": []}))
 @example((protocol.Completion, {"prompt": "go", "logit_bias": {"9" * 5000: 1}}))
 @example((protocol.Completion, {"prompt": "go", "guided_regex": "\ud800"}))
 def test_any_body_is_accepted_or_refused_by_name(preparer, case):
     check_body(preparer, *case)
+
+
+def test_a_body_that_takes_no_place_in_a_queue_is_still_counted(preparer):
+    request = preparer.parse(protocol.Completion, {"prompt": ["go", "go"], "n": 5000})
+    with pytest.raises(ApiError) as refusal:
+        completions.prepare(preparer, request)
+    assert "1 to 8192 samples" in refusal.value.body["error"]["message"]
 
 
 @given(MESSAGES, st.sampled_from(TEMPLATES))

@@ -117,7 +117,8 @@ class CallReader:
 
         # Other keys may be the arguments in a shape of the model's own, which must not be lost.
         takes_none = tagged and not has_other_keys
-        closed = (yield from cursor.accept("}")) or (yield from cursor.peek(*self._form.delimiters))
+        closer = self._form.closer
+        closed = (yield from cursor.accept("}")) or (closer and (yield from cursor.peek(closer)))
         if not closed or not name or (arguments is None and not takes_none):
             return False
         cursor.label(Kind.CALL, name)

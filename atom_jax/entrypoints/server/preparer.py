@@ -70,6 +70,12 @@ class Preparer:
         given = {k: v for k, v in request if k in _SAMPLING_FIELDS and v is not None}
         given["structured_outputs"] = request.output_form()
         options = SamplingParams(**self.defaults | given | fields)
+        # A line of a batch file takes no place in a queue, so this is its only count.
+        if not 1 <= prompts * options.n <= self.settings.max_queue:
+            raise ApiError(
+                f"A request takes 1 to {self.settings.max_queue} samples, which is its prompts "
+                f"({prompts}) times n ({options.n})."
+            )
         limits.check_sampling(options, prompts)
         return options
 
