@@ -16,6 +16,7 @@ from atom_jax.engine import (
 )
 from atom_jax.entrypoints.batch import BatchActor, BatchSummary, run_batch
 from atom_jax.entrypoints.offline_chat import OfflineChat, register_schema
+from atom_jax.hooks import Intervention, LogitsProcessor
 from atom_jax.kernels import register_attention_backend, register_backend
 from atom_jax.kernels.quantized import Quantized
 from atom_jax.models import (
@@ -29,7 +30,6 @@ from atom_jax.models import (
     with_architecture,
 )
 from atom_jax.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
-from atom_jax.probes import Intervention, LogitsProcessor
 from atom_jax.requests import (
     GuidedDecodingParams,
     GuidedDecodingRequest,

@@ -8,7 +8,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from atom_jax.checks import check_switches, is_integer
-from atom_jax.probes import Intervention, Layers, LogitsProcessor, Probes, parse_capture, parse_list
+from atom_jax.hooks import (
+    Intervention,
+    Layers,
+    LogitsProcessor,
+    RequestHooks,
+    parse_capture,
+    parse_list,
+)
 
 
 def _integer(name: str, value: Any, low: float = -math.inf) -> int:
@@ -210,8 +217,10 @@ class Request(NamedTuple):
     stop_token_ids: frozenset[int] = frozenset()  # end-of-sequence ids included
     scores_prompt: bool = False  # needs logits at every prompt position, so skips the cache
     captures_prompt: bool = False  # likewise for activations
+    single_step: bool = False  # its sampling options rule out several steps in one launch
+    reorderable: bool = False  # only its batch's end matters, so its prefill may be throttled
     priority: int = 0  # for the policy
     cache_salt: bytes = b""  # pages are shared only where this is equal
     sampling: SamplingParams = SamplingParams()  # the scheduler only carries these three
     key: tuple[int, int] = (0, 0)  # addresses the request's random draws
-    probes: Probes | None = None
+    hooks: RequestHooks | None = None

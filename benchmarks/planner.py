@@ -50,7 +50,7 @@ def _decode(llm: atom_jax.LLM, batch: int) -> dict[str, float]:
         llm.add_request(str(index), prompt, sampling)
 
     def lengths() -> Any:
-        found = engine.replicas.states[0].lengths
+        found = engine.scheduler.replicas[0].state.lengths
         return found.generated[found.ticket > 0]
 
     while len(lengths()) < batch or lengths().min() < 12:

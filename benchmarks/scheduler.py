@@ -11,10 +11,10 @@ import numpy as np
 
 from atom_jax import scheduler
 from atom_jax.requests import Request
-from atom_jax.runner import packing
-from atom_jax.runner.prefixes import Prefixes
+from atom_jax.runner import inputs
 from atom_jax.runner.spec import Bucket
-from atom_jax.sampling.controls import blank_records, pack
+from atom_jax.sampling.metadata import blank_metadata
+from atom_jax.scheduler.cascade import CascadeGroups
 
 RUNNING, STEPS, ROUNDS = 256, 200, 5
 SETTINGS = {
@@ -45,20 +45,20 @@ def decoding_state(
 
 def milliseconds_a_step(state: scheduler.State) -> float:
     """The mean, so that garbage collection counts. Commits come a step late, as in the engine."""
-    records, prefixes = blank_records(RUNNING + 1, RUNNING), Prefixes(RUNNING)
+    metadata, cascade = blank_metadata(RUNNING + 1, RUNNING), CascadeGroups(RUNNING)
     tokens = np.random.default_rng(0).integers(1, 10_000, (STEPS, RUNNING), np.int32)
     state, last = scheduler.schedule(state)
     started = time.perf_counter()
     for sampled in tokens:
         state, plan = scheduler.schedule(state)
         for admission in plan.admitted:
-            prefixes.enter(admission.slot, admission.pages)
-        plan, shared = prefixes.arrange(plan)
-        list(packing.pack_table_writes(plan.admitted, width=512))
-        packing.pack_step(
-            plan, shared, Bucket(max(plan.num_tokens, RUNNING), RUNNING, not plan.chunks)
-        )
-        pack(packing.pack_controls(plan, records, RUNNING))
+            cascade.enter(admission.slot, admission.pages)
+        plan = cascade.arrange(plan, state.config.page_size)
+        writes = inputs.page_writes_of(plan.new_pages, RUNNING, width=512)
+        list(inputs.in_large_writes(writes[:, RUNNING:]))
+        bucket = Bucket(max(plan.num_tokens, RUNNING), RUNNING, not plan.chunks)
+        packed = inputs.pack_step(plan, writes[:, :RUNNING], bucket, groups=1)
+        inputs.with_metadata(packed, inputs.row_metadata(plan, metadata, RUNNING))
         state, events = scheduler.commit(state, last, sampled[: last.num_rows])
         last = plan
     seconds = time.perf_counter() - started

@@ -17,8 +17,8 @@ os.environ["JAX_COMPILATION_CACHE_DIR"] = os.environ["ATOM_JAX_TEST_CACHE"]
 import tiny
 
 import atom_jax
-from atom_jax import scheduler
 from atom_jax.engine import setup
+from atom_jax.runner import Runner
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -100,15 +100,14 @@ def fused(params, monkeypatch):
 
 @pytest.fixture
 def plans(monkeypatch):
-    """Every plan that any engine makes during the test."""
-    made, schedule = [], scheduler.schedule
+    """Every plan that any engine launches during the test."""
+    made, forward = [], Runner.forward
 
-    def watch(state):
-        state, plan = schedule(state)
+    def watch(runner, weights, plan):
         made.append(plan)
-        return state, plan
+        return forward(runner, weights, plan)
 
-    monkeypatch.setattr(scheduler, "schedule", watch)
+    monkeypatch.setattr(Runner, "forward", watch)
     return made
 
 

@@ -97,7 +97,7 @@ def test_leaving_aborts_running_and_queued_requests(engine, how):
         assert engine._streams == {}
 
     asyncio.run(main())
-    assert engine._thread.engine.totals["generated"] < 500
+    assert engine._thread.engine.outputs.totals["generated"] < 500
 
 
 def test_a_loop_that_is_closed_under_its_reader_aborts_the_request(engine):
@@ -105,7 +105,7 @@ def test_a_loop_that_is_closed_under_its_reader_aborts_the_request(engine):
     loop.run_until_complete(anext(stream))
     loop.close()
     tiny.wait_until(lambda: not engine._thread.engine.busy)
-    assert engine._thread.engine.totals["generated"] < 500
+    assert engine._thread.engine.outputs.totals["generated"] < 500
 
 
 def test_a_bad_request_fails_alone(engine):
@@ -153,9 +153,9 @@ def test_when_the_loop_dies_every_waiter_gets_the_cause(engine, monkeypatch):
     async def main():
         waiters = [asyncio.ensure_future(collect(engine, "go", LONG)) for _ in range(7)]
         await asyncio.to_thread(
-            tiny.wait_until, lambda: engine._thread.engine.replicas.states[0].num_waiting
+            tiny.wait_until, lambda: engine._thread.engine.scheduler.replicas[0].state.num_waiting
         )
-        monkeypatch.setattr(Runner, "launch", fail)
+        monkeypatch.setattr(Runner, "forward", fail)
         later = collect(engine, "go"), engine.check_health(), engine.abort("a")
         errors = await asyncio.gather(*waiters, return_exceptions=True)
         return errors + await asyncio.gather(*later, return_exceptions=True)
@@ -172,7 +172,7 @@ def test_deleting_it_ends_its_thread_and_frees_its_pool(params):
     asyncio.run(collect(engine, "go"))
     thread, pool = (
         engine._thread._thread,
-        engine._thread.engine.replicas.runners[0].stages[0].pool.layers[0],
+        engine._thread.engine.executor.runners[0].stages[0].state.kv_cache[0],
     )
     del engine
     assert (thread.is_alive(), pool.is_deleted()) == (False, True)
@@ -182,7 +182,7 @@ def test_it_rebuilds_a_pool_that_another_engine_took(engine, params):
     expected = asyncio.run(collect(engine, "go"))[-1].text
     assert asyncio.run(is_idle(engine))
     tiny.engine(params).close()
-    assert engine._thread.engine.replicas.runners == []
+    assert engine._thread.engine.executor.runners == []
     assert asyncio.run(collect(engine, "go"))[-1].text == expected
 
 

@@ -21,7 +21,7 @@ from openai.types.chat import ChatCompletion
 
 import atom_jax
 from atom_jax import SamplingParams, run_batch
-from atom_jax.engine.loop import Engine
+from atom_jax.engine.core import Engine
 from atom_jax.entrypoints.batch import journal
 from atom_jax.entrypoints.cli import main
 from atom_jax.text import prompts
@@ -69,7 +69,7 @@ def interrupted(after=25):
     def counted(self):
         if next(steps, None) is None:
             raise KeyboardInterrupt
-        step(self)
+        return step(self)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Engine, "step", counted)
@@ -183,7 +183,9 @@ def test_several_samples_and_logprobs(llm):
 
 def test_the_engine_stays_full_and_takes_in_few_rows(llm, monkeypatch):
     step, held = Engine.step, []
-    monkeypatch.setattr(Engine, "step", lambda self: (held.append(len(self._samples)), step(self)))
+    monkeypatch.setattr(
+        Engine, "step", lambda self: (held.append(len(self.outputs.sequences)), step(self))[1]
+    )
     found = run_batch({"text": TEXTS * 2}, llm, stop_token_ids=range(0, 250, 9), seed=0)
     assert len(set(found["completion_tokens"])) > 9
     assert max(held) == 8
@@ -355,14 +357,14 @@ def test_a_killed_process_resumes(source, folder, expected):
     """It is killed in a step that never ends, so its rows were saved without its help."""
     script = """
 import os, signal, sys, time
-from atom_jax.engine.loop import Engine
+from atom_jax.engine.core import Engine
 from atom_jax.entrypoints.cli import main
 step, steps = Engine.step, iter(range(25))
 def counted(self):
     if next(steps, None) is None:
         time.sleep(3)
         os.kill(os.getpid(), signal.SIGKILL)
-    step(self)
+    return step(self)
 Engine.step = counted
 main(sys.argv[1:])
 """

@@ -85,7 +85,7 @@ SCRIPT = """
 import contextlib, json, os, signal, sys, time
 import on_loopback, jax, pydantic, pytest, tiny
 import atom_jax
-from atom_jax.engine import link
+from atom_jax.distributed import transport
 
 folder, rank, address = sys.argv[1], int(sys.argv[2]), os.environ["JAX_COORDINATOR_ADDRESS"]
 jax.distributed.initialize(
@@ -104,7 +104,7 @@ for model, mesh in ((folder, {"pipeline": 2, "tensor": 2}), (atom_jax.load(folde
         outputs = tiny.run(llm, prompts, prompt_logprobs=0)
         (formed,) = tiny.run(llm, "go", structured_outputs=form, max_tokens=40)
         results.append([tiny.ids(outputs), tiny.scores(outputs[1]), formed.text])
-        assert all(state.last_ticket for state in llm._engine.replicas.states)
+        assert rank or all(each.state.last_ticket for each in llm._engine.scheduler.replicas)
         llm.update_params(jax.tree.map(lambda weight: -weight, tiny.load(folder)))
         results[-1].append(tiny.ids(tiny.run(llm, prompts)))
         with pytest.raises(ValueError, match="cannot reach other hosts"):
@@ -122,7 +122,7 @@ with pytest.raises(ValueError, match="first host") if rank else contextlib.nullc
     atom_jax.save(whole, f"{sys.argv[3]}/alone")
 print("RESULTS", json.dumps(results), flush=True)
 llm = tiny.engine(folder, data_parallel_size=2)
-link.SILENCE_SECONDS = 6
+transport.SILENCE_SECONDS = 6
 time.sleep(4 * rank)  # one more heartbeat, after which the first host's wait is the short one
 os.kill(os.getpid(), signal.SIGSTOP) if rank else tiny.run(llm, prompts)
 """

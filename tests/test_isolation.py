@@ -9,7 +9,7 @@ import tiny
 from atom_jax import AsyncLLMEngine, SamplingParams
 from atom_jax import StructuredOutputsParams as Form
 from atom_jax.engine import background, masks
-from atom_jax.engine.job import Job
+from atom_jax.engine.request_state import RequestState
 from atom_jax.engine.threads import in_thread
 from atom_jax.text import prompts
 from atom_jax.text.detokenizer import Detokenizer
@@ -21,7 +21,7 @@ ENDLESS = Form(json={"type": "object", "properties": {f"f{i}": {} for i in range
 
 
 def compiled(llm, form):
-    return llm._intake().jobs("go", SamplingParams(structured_outputs=form))[0].grammar
+    return llm._inputs().jobs("go", SamplingParams(structured_outputs=form))[0].grammar
 
 
 def chain_of_references(length):
@@ -156,8 +156,8 @@ def is_marked(subject):
         (Detokenizer, "__init__", {}),
         (Detokenizer, "push", {}),
         (Detokenizer, "flush", {}),
-        (Job, "logprob_entry", {"logprobs": 1}),
-        (Job, "logprob_entry", {"prompt_logprobs": 1, "max_tokens": 0, "min_tokens": 0}),
+        (RequestState, "logprob_entry", {"logprobs": 1}),
+        (RequestState, "logprob_entry", {"prompt_logprobs": 1, "max_tokens": 0, "min_tokens": 0}),
         (Matcher, "settle", {"structured_outputs": QUICK}),
     ],
 )
@@ -210,7 +210,7 @@ def test_under_a_long_context_a_text_is_counted_only_as_far_as_needed(params, mo
 def test_a_large_request_is_queued_in_parts_and_answered_in_order(params, llm, monkeypatch):
     monkeypatch.setattr(background, "_SAMPLES_A_PART", 2)
     texts, engine = tiny.random_prompts(3, 4, 5, 6, 7), AsyncLLMEngine(params, **tiny.SIZES)
-    jobs = engine._thread.intake.jobs(texts, SamplingParams(temperature=0, ignore_eos=True))
+    jobs = engine._thread.inputs.jobs(texts, SamplingParams(temperature=0, ignore_eos=True))
 
     async def main():
         results = engine._thread.results(background.Stream(final_only=True), jobs)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import linecache
 import os
 import random
 import subprocess
@@ -30,7 +31,11 @@ def interrupt_at(line_number, within="step"):
         if code.co_qualname == f"Engine.{within}":
             depth[0] += {"call": 1, "return": -1}.get(event, 0)
             # Python delivers no signal between the end of a `with` body and its release.
-            if frame.f_lineno == code.co_firstlineno + 2:
+            if (
+                linecache.getline(code.co_filename, frame.f_lineno)
+                .strip()
+                .startswith("with self.lock")
+            ):
                 return trace
         if event == "line" and depth[0]:
             count[0] += 1
@@ -124,7 +129,7 @@ def test_an_idle_engine_gives_up_its_pool_and_a_busy_one_does_not(params):
     busy = tiny.engine(params)
     expected = tiny.ids(tiny.run(idle, prompt))
     busy.add_request("a", prompt)
-    pools = [llm._engine.replicas.runners[0].stages[0].pool.layers[0] for llm in (idle, busy)]
+    pools = [llm._engine.executor.runners[0].stages[0].state.kv_cache[0] for llm in (idle, busy)]
     newcomer = tiny.engine(params)
     assert [pool.is_deleted() for pool in pools] == [True, False]
     assert tiny.ids(tiny.run(newcomer, prompt)) == tiny.ids(tiny.run(idle, prompt)) == expected

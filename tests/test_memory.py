@@ -5,9 +5,9 @@ import pytest
 import tiny
 
 import atom_jax
-from atom_jax.engine import functional, loop
-from atom_jax.runner import Runner, memory
-from atom_jax.runner.memory import GIB, Card
+from atom_jax.engine import functional
+from atom_jax.runner import Runner, executor, memory
+from atom_jax.runner.memory import GIB, DeviceMemory
 
 
 @pytest.fixture
@@ -17,8 +17,8 @@ def card(monkeypatch):
     monkeypatch.setattr(memory, "workspace_bytes", lambda *_: GIB)
 
     def with_available(available, cap=10):
-        found = Card(10 * GIB, int(available * GIB), int(cap * GIB))
-        monkeypatch.setattr(memory, "read_card", lambda device: found)
+        found = DeviceMemory(10 * GIB, int(available * GIB), int(cap * GIB))
+        monkeypatch.setattr(memory, "read_device_memory", lambda device: found)
 
     with_available(10)
     return with_available
@@ -65,7 +65,7 @@ def test_generate_takes_at_most_half_of_what_is_free(params, card):
     atom_jax.release()
     card(1.3 + 600 / 1024)
     atom_jax.generate(params, [[5] * 20] * 64, max_tokens=400, stop_token_ids=range(320))
-    assert [engine.num_pages for engine in functional._engines.values()] == [256]
+    assert [engine.executor.num_pages for engine in functional._engines.values()] == [256]
     atom_jax.release()
     card(1.3 + 9.5 / 1024)
     with pytest.raises(ValueError, match="416 tokens, but the device has room for 144"):
@@ -80,6 +80,6 @@ def test_a_pool_that_fragmentation_defeats_is_tried_smaller(params, card, monkey
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
         return Runner(spec, num_pages)
 
-    monkeypatch.setattr(loop, "Runner", runner)
+    monkeypatch.setattr(executor, "Runner", runner)
     assert 1500 < sized(params, gpu_memory_utilization=0.3).kv_cache_tokens / 16 <= 1700
     assert "fragmented" in caplog.text

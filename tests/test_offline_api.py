@@ -184,7 +184,7 @@ def test_aborts_while_waiting_in_prefill_and_in_decode(llm):
         last |= {output.request_id: output for output in llm.step()}
     assert [last[name]["finish_reason"] for name in names] == ["abort", "length", "abort", "abort"]
     assert [len(last[name]["token_ids"]) for name in names] == [2, 6, 0, 0]
-    assert llm._engine.replicas.states[0].pool.available == 64
+    assert llm._engine.scheduler.replicas[0].state.pool.available == 64
     assert last["kept"].outputs == llm.generate(prompts["kept"], GREEDY)[0].outputs
 
     llm.add_request("alone", prompts["kept"], GREEDY)
@@ -225,7 +225,7 @@ def test_pages_full_of_nan_have_no_effect(llm):
     prompts = tiny.random_prompts(3, 40, shared=70)
     expected = tiny.ids(tiny.run(llm, prompts))
     llm.reset_prefix_cache()
-    layers = llm._engine.replicas.runners[0].stages[0].pool.layers
+    layers = llm._engine.executor.runners[0].stages[0].state.kv_cache
     layers[:] = [pages * jnp.nan for pages in layers]
     assert tiny.ids(tiny.run(llm, prompts)) == expected
 
@@ -275,7 +275,7 @@ def test_other_engines_spellings(params, caplog):
     }
     plain = {"tensor_parallel_size": 1, "quantization": None, "kv_cache_dtype": "auto"}
     llm = atom_jax.LLMEngine(params, level=0, kv_cache_block_size=8, dtype="half", **moot, **plain)
-    assert (llm.params.dtype, llm._engine.spec.page_size) == (jnp.float16, 8)
+    assert (llm.params.dtype, llm._engine.executor.spec.page_size) == (jnp.float16, 8)
     assert caplog.messages == [f"No effect under XLA: {', '.join(moot)}."]
     atom_jax.destroy_model_parallel()
     atom_jax.destroy_distributed_environment()
@@ -313,10 +313,10 @@ def test_generate_sizes_its_pool_to_the_job_and_keeps_no_weights(params):
             params, [[5] * 20] * count, max_tokens=100, stop_token_ids=range(320)
         )
         (engine,) = functional._engines.values()
-        sizes.append(engine.num_pages)
-        assert (len(outputs), engine.weights) == (count, {})
+        sizes.append(engine.executor.num_pages)
+        assert (len(outputs), engine.executor.weights) == (count, {})
     assert sizes == [256, 512, 512]
-    pages = engine.replicas.runners[0].stages[0].pool.layers[0]
+    pages = engine.executor.runners[0].stages[0].state.kv_cache[0]
     atom_jax.release()
     assert pages.is_deleted()
 

@@ -56,7 +56,9 @@ def test_a_schema_is_given_or_named(chat):
     ],
 )
 def test_auto_takes_the_fewest_devices(model, gigabytes, options, devices, monkeypatch):
-    monkeypatch.setattr(memory, "read_card", lambda device: memory.Card(*[gigabytes * 10**9] * 3))
+    monkeypatch.setattr(
+        memory, "read_device_memory", lambda device: memory.DeviceMemory(*[gigabytes * 10**9] * 3)
+    )
     if devices is None:
         with pytest.raises(ValueError, match=r"8 devices of 15 GiB do not hold.*quantization"):
             atom_jax.OfflineChat(CONFIGS / model, tensor_parallel_size="auto")

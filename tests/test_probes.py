@@ -12,7 +12,7 @@ import tiny
 
 import atom_jax
 from atom_jax import Intervention, LogitsProcessor, SamplingParams
-from atom_jax.runner.probing import Prober
+from atom_jax.runner.hooks import HookStore
 
 # Prompts take several steps, and the pool is too small for a full batch.
 TIGHT = {"max_num_batched_tokens": 16, "block_size": 4, "num_gpu_blocks_override": 20}
@@ -89,7 +89,7 @@ def test_each_request_gets_its_own_despite_cache_hits_and_preemption(biased, fus
         for index, c in enumerate(choices)
     ]
     outputs = llm.generate(PROMPTS, each, use_tqdm=False)
-    assert llm._engine.totals["preempted"]
+    assert llm._engine.outputs.totals["preempted"]
     assert tiny.is_idle(llm._engine)
     assert outputs[0].activations is None
     for prompt, choice, output in zip(PROMPTS, choices, outputs, strict=True):
@@ -178,7 +178,7 @@ def test_other_arrays_compile_nothing_and_plain_steps_keep_their_programs(fused)
         assert steered(0 * VECTORS[0]) == plain
         assert tiny.ids(tiny.run(llm, PROMPTS)) == plain
     assert not compiled
-    assert not llm._engine.replicas.runners[0]._prober.tables
+    assert not llm._engine.executor.runners[0]._hooks.tables
 
 
 def residuals(llm, *interventions):
@@ -246,7 +246,7 @@ def test_random_keys_and_the_constants_of_inner_functions_tell_functions_apart(l
 
 @pytest.mark.parametrize("strategy", [{}, tiny.slow({"tensor_parallel_size": 2})], ids=str)
 def test_a_matrix_is_held_once_however_many_requests_bring_it(fused, monkeypatch, strategy):
-    traces, given, probing = [], [], Prober._probing
+    traces, given, probing = [], [], HookStore._probing
 
     def project(x, token, matrix, shift):
         traces.append(matrix)
@@ -256,7 +256,7 @@ def test_a_matrix_is_held_once_however_many_requests_bring_it(fused, monkeypatch
         given.append(probing(*args))
         return given[-1]
 
-    monkeypatch.setattr(Prober, "_probing", watch)
+    monkeypatch.setattr(HookStore, "_probing", watch)
     choices = [0, 1, 0, 2, 0]
     edits = [Intervention("residual", 0, project, MATRICES[c], n) for n, c in enumerate(choices)]
     plain, *found = residuals(fused(**strategy), None, *edits)

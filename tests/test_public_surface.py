@@ -25,7 +25,7 @@ def test_the_public_surface():
         "destroy_distributed_environment destroy_model_parallel forward generate load pack plan "
         "profile quantize rank_plans record register_attention_backend register_backend "
         "register_model register_schema release run_batch save score score_packed shard simulate "
-        "unembed"
+        "unembed with_architecture"
     )
     assert " ".join(name for name in dir(atom_jax.AsyncLLMEngine) if name[0] != "_") == (
         "abort abort_all_requests check_health dead_error errored from_engine_args generate "

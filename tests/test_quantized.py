@@ -349,7 +349,7 @@ def test_an_fp8_pool_keeps_to_what_triton_can_address():
 
 def test_an_fp8_cache_holds_the_rounded_keys_and_values(params):
     def pool(llm):
-        return np.asarray(llm._engine.replicas.runners[0].stages[0].pool[0][0])
+        return np.asarray(llm._engine.executor.runners[0].stages[0].state.kv_cache[0])
 
     plain, small = tiny.engine(params), tiny.engine(params, kv_cache_dtype="fp8")
     scores = [

@@ -83,7 +83,7 @@ BODIES = st.one_of(
 @pytest.fixture(scope="module")
 def preparer(params):
     with tiny.engine(params) as llm:
-        yield Preparer(llm._intake(), Settings(served_model_name=["m"], tool_call_parser="hermes"))
+        yield Preparer(llm._inputs(), Settings(served_model_name=["m"], tool_call_parser="hermes"))
 
 
 def assert_raised_on_purpose(error):

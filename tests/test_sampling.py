@@ -11,7 +11,7 @@ import tiny
 import atom_jax
 from atom_jax import SamplingParams
 from atom_jax.requests import Request
-from atom_jax.sampling import history
+from atom_jax.sampling import penalties
 
 
 def numpy_greedy(params, prompt, options):
@@ -190,15 +190,17 @@ def test_a_bad_field_is_refused_by_name(fields):
         SamplingParams(**fields)
 
 
-def test_a_history_of_many_entries_replaces_only_its_own_slots():
+def test_a_penalty_state_of_many_entries_replaces_only_its_own_slots():
     vocab, long = 20_000, tuple(range(0, 18_000, 2))
     options = SamplingParams(allowed_token_ids=range(9000), logit_bias={8999: 2, 9000: 5})
     request = Request(0, long, 1, frozenset({4}), sampling=options)
     newcomers = [(2, request, (*long, 4, 4, 7)), (0, Request(1, (3,), 1), (3,))]
-    tables = history.History(np.full((3, vocab), 9, np.int32), np.ones((3, vocab), np.float32))
-    batches = list(history.pack_entries(newcomers, 3, vocab))
+    tables = penalties.PenaltyState(
+        np.full((3, vocab), 9, np.int32), np.ones((3, vocab), np.float32)
+    )
+    batches = list(penalties.pack_entries(newcomers, 3, vocab))
     for packed in batches:
-        tables = history.enter(tables, packed)
+        tables = penalties.enter(tables, packed)
 
     marks, bias = np.zeros((3, vocab)), np.zeros((3, vocab))
     marks[0, 3], marks[1], marks[2, long], bias[1] = 2, 9, 2, 1

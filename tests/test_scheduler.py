@@ -1,67 +1,97 @@
 """The scheduler, driven with a pretend device whose pages record what was written to them."""
 
 import collections
+import itertools
 import os
 import pickle
 import subprocess
 import sys
 import zlib
 
+import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from atom_jax import scheduler
 from atom_jax.requests import Request
-from atom_jax.scheduler import SchedulerConfig
+from atom_jax.scheduler import SchedulerConfig, StepSizes
 
 
-def next_token(context):
-    """A pretend model: any wrong token in the context changes its answer."""
-    return zlib.crc32(bytes(context)) % 7
+def next_token(seen, position, long_rope=False):
+    """A pretend model: any wrong token among those that a group sees changes its answer."""
+    return zlib.crc32(repr((seen, position, long_rope)).encode()) % 7
 
 
-def alone(request):
-    tokens = list(request.prompt)
+def is_long(length, config):
+    return config.rope_switch is not None and length > config.rope_switch
+
+
+def alone(request, config=None):
+    config, tokens = config or SchedulerConfig(num_pages=1), list(request.prompt)
     for _ in range(request.max_tokens):
-        tokens.append(next_token(tokens))
+        seen = [tokens[-(window or len(tokens)) :] for window in config.windows]
+        tokens.append(next_token(seen, len(tokens), is_long(len(tokens), config)))
         if tokens[-1] in request.stop_token_ids:
             break
     return tokens[len(request.prompt) :]
 
 
 class Device:
-    def __init__(self, page_size):
-        self.size, self.cells, self.tables, self.last = page_size, {}, {}, {}
+    """It keeps lengths and last tokens, as the real one does. With `rng`, a launch of several steps
+    returns fewer tokens than were reserved, as speculation would."""
+
+    def __init__(self, config, rng=None):
+        self.config, self.size, self.rng = config, config.page_size, rng
+        self.cells, self.tables, self.last, self.lengths = {}, {}, {}, {}
         self.writes = collections.Counter()  # tokens, by page
 
-    def cell(self, slot, position):
-        return self.tables[slot][position // self.size], position % self.size
+    def cell(self, group, slot, position):
+        return self.tables[group, slot, position // self.size], position % self.size
+
+    def forward(self, rows):
+        """Each row is a slot, its first position, its tokens, and how many its sequence has."""
+        written, groups = set(), range(len(self.config.windows))
+        for (slot, start, tokens, known), group in itertools.product(rows, groups):
+            self.lengths[slot] = start + len(tokens)
+            for position, token in enumerate(tokens, start):
+                cell = self.cell(group, slot, position)
+                assert cell not in written
+                written.add(cell)
+                self.cells[cell] = token, (group, position, is_long(known, self.config))
+        self.writes.update(page for page, _ in written)
+        for slot, start, _, known in rows:
+            end, long_rope, seen = self.lengths[slot], is_long(known, self.config), []
+            for group, window in enumerate(self.config.windows):
+                read = range(max(start + 1 - (window or end), 0), end)  # by any of its queries
+                cells = [self.cells[self.cell(group, slot, position)] for position in read]
+                assert [label for _, label in cells] == [(group, at, long_rope) for at in read]
+                seen.append([token for token, _ in cells][-(window or end) :])
+            self.last[slot] = next_token(seen, end, long_rope)
+
+    def decode(self, slot):
+        return slot, self.lengths[slot], [self.last[slot]], self.lengths[slot] + 1
 
     def run(self, plan):
-        self.tables |= {admission.slot: list(admission.pages) for admission in plan.admitted}
-        slots, starts = plan.slots.tolist(), plan.starts.tolist()
-        inputs = [(self.last[slot],) for slot in slots[: plan.num_decodes]]
-        inputs += [chunk.tokens for chunk in plan.chunks]
-        assert plan.counts.tolist() == [len(tokens) for tokens in inputs]
-        written = set()
-        for slot, start, page, tokens in zip(slots, starts, plan.new_pages, inputs, strict=True):
-            if page >= 0:
-                self.tables[slot].append(int(page))
-            for position, token in enumerate(tokens, start):
-                assert self.cell(slot, position) not in written
-                written.add(self.cell(slot, position))
-                self.cells[self.cell(slot, position)] = token
-        self.writes.update(page for page, _ in written)
-        for slot, end in zip(slots, plan.starts + plan.counts, strict=True):
-            self.last[slot] = next_token([self.cells[self.cell(slot, at)] for at in range(end)])
-        return [self.last[slot] for slot in slots]
+        for group, slot, first, pages in plan.new_pages:
+            self.tables |= {(group, slot, at): page for at, page in enumerate(pages, first)}
+        slots, counts = plan.slots.tolist(), plan.reserved.copy()
+        if self.rng and plan.steps > 1:
+            counts[:] = [self.rng.randint(1, most) for most in counts]
+        tokens = np.zeros((plan.num_rows, plan.steps), int)
+        for step in range(plan.steps):
+            rows = [
+                self.decode(slots[row]) for row in range(plan.num_decodes) if step < counts[row]
+            ]
+            self.forward(rows + [(c.slot, c.start, c.tokens, c.known) for c in plan.chunks])
+            tokens[:, step] = [self.last[slot] for slot in slots]
+        return tokens, counts
 
 
 def check_pages(state):
     """Each page is free, private to one sequence, shared by a counted number, or evictable."""
     pool = state.pool
-    lists = [(tuple(seat.pages)[::-1], seat.borrowed) for seat in state.seats if seat]
+    lists = [(held.pages, held.borrowed) for each in state.running if each for held in each.held]
     loans = collections.Counter(pages[:borrowed] for pages, borrowed in lists if borrowed)
     assert loans == dict(pool.loans.items())
     holders = [*loans, *(pages[borrowed:] for pages, borrowed in lists)]
@@ -84,10 +114,10 @@ def check_pages(state):
 class Driver:
     """Commits each plan `ahead` steps after it was made, divided as for a pipeline of `stages`."""
 
-    def __init__(self, ahead=1, stages=1, **config):
-        self.stages = stages
-        self.state = scheduler.new_state(SchedulerConfig(**config))
-        self.device, self.ahead = Device(self.state.config.page_size), ahead
+    def __init__(self, ahead=1, stages=1, rng=None, **config):
+        self.stages, self.config = stages, SchedulerConfig(**config)
+        self.state = scheduler.new_state(self.config)
+        self.device, self.ahead = Device(self.config, rng), ahead
         self.in_flight, self.plans = collections.deque(), []
         self.tokens, self.reasons = collections.defaultdict(list), {}
         self.kinds, self.owners = {}, {}  # by slot, and by page
@@ -99,10 +129,10 @@ class Driver:
 
     def take(self, state, events):
         self.state = state
-        for request_id, token in zip(events.request_ids, events.tokens, strict=True):
+        for request_id, tokens in zip(events.request_ids, events.tokens, strict=True):
             assert request_id not in self.reasons
-            self.tokens[request_id].append(token)
-        assert not self.reasons.keys() & dict(events.finished).keys()
+            self.tokens[request_id] += tokens
+        assert not self.reasons.keys() & events.finished.keys()
         self.reasons |= events.finished
         check_pages(state)
 
@@ -110,26 +140,25 @@ class Driver:
         self.state, plan = scheduler.schedule(self.state, max_tokens)
         assert max_tokens is None or plan.num_tokens <= max(max_tokens, plan.num_decodes)
         check_pages(self.state)
-        assert plan.num_tokens <= self.state.config.max_num_batched_tokens
+        assert plan.num_tokens <= self.config.max_num_batched_tokens
         batches = scheduler.divide(plan, self.stages) if plan.num_rows else [plan]
         assert all((batch.counts > 0).all() for batch in batches)
         assert sum(batch.num_tokens for batch in batches) == plan.num_tokens
         self.plans += batches
         self.check_owners(plan)
-        self.in_flight.append([(batch, self.device.run(batch)) for batch in batches])
+        self.in_flight.append([(batch, *self.device.run(batch)) for batch in batches])
         for results in self.in_flight.popleft() if len(self.in_flight) > self.ahead else ():
             self.take(*scheduler.commit(self.state, *results))
 
     def check_owners(self, plan):
         """A cached page was written under the same salt, by a sequence admitted in this epoch."""
-        for slot, request, _, pages, cached in plan.admitted:
-            self.kinds[slot] = kind = self.state.epoch, request.cache_salt
-            borrowed = cached // self.device.size
-            assert all(self.owners[page] == kind for page in pages[:borrowed])
-            self.owners |= dict.fromkeys(pages[borrowed:], kind)
-        self.owners |= {
-            page: self.kinds[slot] for slot, page in zip(plan.slots, plan.new_pages, strict=True)
-        }
+        cached = {each.slot: each.num_cached_tokens // self.device.size for each in plan.admitted}
+        for admission in plan.admitted:
+            self.kinds[admission.slot] = self.state.epoch, admission.request.cache_salt
+        for _, slot, first, pages in plan.new_pages:
+            borrowed = max(cached.get(slot, 0) - first, 0)
+            assert all(self.owners[page] == self.kinds[slot] for page in pages[:borrowed])
+            self.owners |= dict.fromkeys(pages[borrowed:], self.kinds[slot])
 
     def new_epoch(self, recompute):
         while self.in_flight:
@@ -139,9 +168,10 @@ class Driver:
         check_pages(self.state)
 
     def drain(self):
-        for _ in range(5000):
+        for _ in range(1500):
             if self.state.idle:
                 assert self.state.pool.available == self.state.pool.size
+                assert self.state.demand == 0
                 return self
             self.step()
         pytest.fail("Some request never ends.")
@@ -157,24 +187,30 @@ def shortest_first(request):
 
 @st.composite
 def scenarios(draw):
-    size, chunked = draw(st.integers(1, 5)), draw(st.booleans())
+    rng, chunked = (
+        draw(st.randoms(use_true_random=True)),
+        draw(st.sampled_from([True, True, False])),
+    )
     config = {
-        "ahead": draw(st.integers(0, 2)),
-        "stages": draw(st.sampled_from([1, 1, 2, 3])),
-        "page_size": size,
-        "num_pages": -(-31 // size) + draw(st.sampled_from([0, 1, 3, 8, 60])),
-        "max_num_seqs": draw(st.integers(1, 6)),
-        "max_num_batched_tokens": draw(st.integers(1 if chunked else 31, 50)),
+        "page_size": rng.randint(1, 5),
+        "windows": rng.choice([(None,), (None,), (1,), (4,), (None, 3, 3), (None, None, 2, 7)]),
+        "num_scheduler_steps": rng.choice([1, 1, 2, 4]),
+        "rope_switch": rng.choice([None, None, 6, 13]),
+        "max_num_seqs": rng.randint(1, 6),
+        "max_num_batched_tokens": rng.randint(1 if chunked else 31, 50),
         "enable_chunked_prefill": chunked,
-        "enable_prefix_caching": draw(st.sampled_from([True, True, False])),
-        "policy": draw(st.sampled_from([*scheduler.POLICIES.values(), shortest_first])),
+        "enable_prefix_caching": rng.choice([True, True, False]),
+        "policy": rng.choice([*scheduler.POLICIES.values(), shortest_first]),
+        "step_sizes": rng.choice([None, StepSizes((1, 6, 12, 50), 3, 12)]) if chunked else None,
     }
-    rng = draw(st.randoms(use_true_random=True))
+    least = SchedulerConfig(num_pages=1, **config).num_pages_for(31)
+    config |= {"num_pages": least + rng.choice([0, 1, 3, 8, 60]), "rng": rng.choice([None, rng])}
+    config |= {"ahead": rng.randint(0, 2), "stages": rng.choice([1, 1, 2, 3])}
     actions = rng.choices(["add", "step", "abort", "epoch"], [8, 12, 2, 1], k=rng.randint(5, 40))
     return config, actions, rng
 
 
-@settings(max_examples=300)
+@settings(max_examples=400, phases=[Phase.generate])  # shrinking a livelock takes minutes
 @given(scenarios())
 def test_any_traffic_gives_each_request_its_own_tokens_and_leaks_no_page(scenario):
     config, actions, rng = scenario
@@ -187,8 +223,10 @@ def test_any_traffic_gives_each_request_its_own_tokens_and_leaks_no_page(scenari
             stops = frozenset(rng.sample(range(7), rng.choice([0, 0, 1])))
             fields = {"stop_token_ids": stops, "scores_prompt": rng.random() < 0.2}
             fields |= {"priority": rng.randrange(3), "cache_salt": rng.choice([b"", b"", b"x"])}
+            fields |= {"single_step": rng.random() < 0.1, "reorderable": rng.random() < 0.9}
             requests.append(driver.add(prompt, rng.randint(0, 16), **fields))
-            texts.append(prompt + alone(requests[-1]))  # later prompts reuse generated pages
+            # Later prompts reuse generated pages.
+            texts.append(prompt + alone(requests[-1], driver.config))
         elif action == "abort" and requests:
             driver.take(*scheduler.finish(driver.state, rng.choice(requests).id, "abort"))
         elif action == "epoch":
@@ -199,7 +237,7 @@ def test_any_traffic_gives_each_request_its_own_tokens_and_leaks_no_page(scenari
 
     chunks = [chunk for plan in driver.plans for chunk in plan.chunks]
     for request in requests:
-        tokens, expected = driver.tokens[request.id], alone(request)
+        tokens, expected = driver.tokens[request.id], alone(request, driver.config)
         if driver.reasons[request.id] == "abort":
             assert tokens == expected[: len(tokens)]
             continue
@@ -328,3 +366,39 @@ def test_what_could_never_run_is_refused():
     request = driver.add([1], 1)
     with pytest.raises(ValueError, match="must increase"):
         scheduler.add(driver.state, request)
+
+
+def test_a_windowed_sequence_runs_far_past_what_the_pool_holds():
+    driver = Driver(num_pages=5, page_size=4, windows=(9,), max_num_batched_tokens=64)
+    request = driver.add([i % 7 for i in range(200)], 300)
+    assert driver.drain().tokens[0] == alone(request, driver.config)
+    assert not any(plan.preempted for plan in driver.plans)
+
+
+def test_a_prefix_hit_needs_only_the_last_window_of_a_windowed_group():
+    prompt = [i % 7 for i in range(41)]
+    driver = Driver(num_pages=8, page_size=4, windows=(None, 5), max_num_batched_tokens=4)
+    request = driver.add(prompt, 8)
+    driver.drain()  # the windowed group's first pages have been evicted by now
+    for tokens in (prompt + alone(request, driver.config), prompt[:9]):
+        later = driver.add(tokens, 1)
+        assert driver.drain().tokens[later.id] == alone(later, driver.config)
+    assert driver.cached == [0, 48, 0]
+
+
+@pytest.mark.parametrize("rows", [1, 100])
+def test_several_steps_a_launch_at_any_batch_size(rows):
+    driver = Driver(num_pages=400, num_scheduler_steps=4, max_num_seqs=rows)
+    requests = [driver.add([i % 7, i // 7], 14 - i % 2) for i in range(2 * rows)]
+    plans = [plan for plan in driver.drain().plans if plan.num_rows]
+    assert [(plan.num_rows, plan.steps) for plan in plans[:4]] == [(rows, 1)] + [(rows, 4)] * 3
+    assert [driver.tokens[request.id] for request in requests] == [alone(r) for r in requests]
+
+
+def test_commit_gives_back_what_a_launch_did_not_use():
+    state = scheduler.new_state(SchedulerConfig(num_pages=9, num_scheduler_steps=4))
+    state, plan = scheduler.schedule(scheduler.add(state, Request(0, (1, 2, 3), 20)))
+    state, plan = scheduler.schedule(scheduler.commit(state, plan, [4])[0])
+    state, events = scheduler.commit(state, plan, [[5, 6, 0, 0]], counts=np.array([2]))
+    assert (plan.reserved.tolist(), events.tokens) == ([4], [[5, 6]])
+    assert scheduler.schedule(state)[1].starts.tolist() == [5]

@@ -33,8 +33,8 @@ def server(params):
 @pytest.fixture
 def slow_steps(monkeypatch):
     """So that a long request outlasts the test."""
-    launch = Runner.launch
-    monkeypatch.setattr(Runner, "launch", lambda *a: (time.sleep(0.1), launch(*a))[1])
+    launch = Runner.forward
+    monkeypatch.setattr(Runner, "forward", lambda *a: (time.sleep(0.1), launch(*a))[1])
 
 
 def test_a_priority_is_heeded_or_refused(params, server, slow_steps):
@@ -152,7 +152,7 @@ def test_a_dead_engine_fails_its_requests_and_health(server, slow_steps, monkeyp
     )
     next(stream)
     assert server.call("/health")[0] == 200
-    monkeypatch.setattr(Runner, "launch", lambda *_: 1 / 0)
+    monkeypatch.setattr(Runner, "forward", lambda *_: 1 / 0)
     with pytest.raises(openai.APIError, match="ZeroDivisionError"):
         list(stream)
     assert whole.getresponse().status == 503

@@ -8,6 +8,7 @@ import numpy as np
 import optax
 import pytest
 import tiny
+from atom_jax.engine.routing import Router
 from jax.sharding import NamedSharding, PartitionSpec
 from safetensors.numpy import save_file
 from tiny import slow
@@ -17,7 +18,6 @@ from atom_jax import SamplingParams, StructuredOutputsParams, scheduler
 from atom_jax.checkpoints.files import ModelFiles
 from atom_jax.checkpoints.pieces import read_shard
 from atom_jax.checkpoints.tensors import StoredTensors
-from atom_jax.engine.routing import Router
 from atom_jax.requests import Request
 from benchmarks import pipeline
 
@@ -52,9 +52,9 @@ def test_the_same_tokens_under_chunking_caching_and_preemption(awkward, alone, f
     llm = fused(awkward, **TIGHT, **strategy)
     assert tiny.ids(llm.generate(PROMPTS, EACH)) == tiny.ids(alone.generate(PROMPTS, EACH))
     engine = llm._engine
-    assert engine.totals["preempted"]
-    assert engine.totals["cached"]
-    assert all(state.last_ticket for state in engine.replicas.states)
+    assert engine.outputs.totals["preempted"]
+    assert engine.outputs.totals["cached"]
+    assert all(replica.state.last_ticket for replica in engine.scheduler.replicas)
     assert tiny.is_idle(engine)
 
 
@@ -144,8 +144,8 @@ def test_bytes_on_a_device_fall_as_one_over_n(folder, strategy):
     held = []
     for options in ({}, strategy):
         llm = tiny.engine(params, **options)
-        (runner,) = llm._engine.replicas.runners
-        pools = [stage.pool.layers for stage in runner.stages]
+        (runner,) = llm._engine.executor.runners
+        pools = [stage.state.kv_cache for stage in runner.stages]
         held.append(np.array([fullest_device(llm.params), fullest_device(pools)]))
     np.testing.assert_allclose(held[0] / held[1], len(llm.params.layout.devices), rtol=0.03)
 
@@ -247,7 +247,7 @@ def test_an_interrupt_on_a_mesh_loses_nothing(awkward, alone, fused, monkeypatch
     for _ in range(5):
         llm.step()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("atom_jax.runner.stages.Feedback.send_finished", lambda *_, **__: 1 / 0)
+        patch.setattr("atom_jax.runner.pipeline.Feedback.send_finished", lambda *_, **__: 1 / 0)
         llm.generate(PROMPTS, EACH)
     (*_, last) = (output for _ in range(40) for output in llm.step())
     assert tiny.ids([last]) == tiny.ids(alone.generate(PROMPTS[1], EACH[1]))

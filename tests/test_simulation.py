@@ -55,7 +55,7 @@ def test_a_simulation_takes_the_steps_of_the_real_engine(params, policy):
     simulated = atom_jax.simulate(trace, policy, one_second, **TIGHT)
     assert each_step(simulated) == each_step(real)
     assert simulated.seconds == len(recording)
-    assert simulated.preemptions == real.preemptions == llm._engine.totals["preempted"] > 0
+    assert simulated.preemptions == real.preemptions == llm._engine.outputs.totals["preempted"] > 0
     for run in (real, simulated):
         assert run.requests.cached_tokens.tolist() == [out.num_cached_tokens for out in outputs]
         assert run.requests.output_tokens.tolist() == [each.max_tokens for each in EACH]
@@ -84,7 +84,7 @@ def test_one_seat_is_the_queue_that_lindleys_recursion_describes():
 
 @settings(max_examples=60)
 @given(st.randoms(use_true_random=True), st.sampled_from([*scheduler.POLICIES]))
-def test_leaping_over_decode_steps_changes_nothing(rng, policy):
+def test_fast_forwarding_over_decode_steps_changes_nothing(rng, policy):
     size = rng.choice([1, 3, 16])
     options = {"block_size": size, "max_num_seqs": rng.randint(1, 6)}
     options |= {"num_gpu_blocks_override": rng.randint(120, 300) // size}
@@ -248,17 +248,17 @@ def test_a_bad_file_is_refused_with_its_line(tmp_path, contents, message):
 
 def test_a_replay_gives_every_state_that_the_engine_had(params, fused):
     llm = fused(**TIGHT, num_scheduler_steps=3)
-    replicas, launch, seen = llm._engine.replicas, llm._engine.replicas.launch, []
+    live, schedule, seen = llm._engine.scheduler, llm._engine.scheduler.schedule, []
 
-    def watch(*arguments, **keywords):
-        if count := launch(*arguments, **keywords):
-            seen.append((len(recording) - 1, replicas.states[0], count))
-        return count
+    def watch():
+        for plan in (plans := schedule()):
+            seen.append((len(recording) - 1, live.state, plan.steps))
+        return plans
 
     for index, prompt in enumerate(PROMPTS[:2]):
         llm.add_request(f"before {index}", prompt, EACH[index])
     llm.step()
-    replicas.launch = watch
+    live.schedule = watch
     with atom_jax.record(llm) as recording:
         for index in range(2, 6):
             llm.add_request(str(index), PROMPTS[index], EACH[index])
@@ -272,7 +272,7 @@ def test_a_replay_gives_every_state_that_the_engine_had(params, fused):
                 break
     steps = list(recording)
     assert {count for *_, count in seen} == {1, 3}
-    assert len(steps) == len(recording) == sum(count for *_, count in seen)
+    assert len(steps) == len(recording) == len(seen)
     assert all(steps[number].state == state for number, state, _ in seen)
     assert recording.replay(-1).state == seen[-1][1] != recording[5].state == steps[5].state
     assert recording.run().requests.aborted.tolist() == [True, False, False, False]

@@ -1,4 +1,4 @@
-"""The engine as a GPU runs it: one program a step, bursts, pacing, and stored programs."""
+"""The engine as a GPU runs it: fused programs, several steps a launch, and throttled prefill."""
 
 import dataclasses
 import gc
@@ -15,19 +15,19 @@ from jax.experimental.compilation_cache import compilation_cache
 
 import atom_jax
 from atom_jax import SamplingParams, StructuredOutputsParams
-from atom_jax.engine import planning
-from atom_jax.engine.probe_intake import probes_of
+from atom_jax.engine.hook_inputs import hooks_of
+from atom_jax.hooks import POINTS
 from atom_jax.kernels import OPS, Backend, Kernels
 from atom_jax.kernels.paged_attention.layout import is_narrow
 from atom_jax.kernels.quantized import FP8
 from atom_jax.models import layers
+from atom_jax.models.graph import graph_of
 from atom_jax.models.ops import Ops
-from atom_jax.probes import POINTS
-from atom_jax.runner import Runner, packing, programs, spec
-from atom_jax.runner.prefixes import Prefixes
-from atom_jax.runner.probing import Probing
-from atom_jax.sampling.controls import blank_records
+from atom_jax.runner import Runner, inputs, programs, spec
+from atom_jax.runner.hooks import HookInputs
+from atom_jax.sampling.metadata import blank_metadata
 from atom_jax.scheduler import Plan
+from atom_jax.scheduler.cascade import CascadeGroups
 
 
 @pytest.fixture
@@ -40,21 +40,12 @@ def no_compile_cache():
             yield
 
 
-@pytest.fixture
-def launches(monkeypatch):
-    """The plans of each launch."""
-    seen, launch, burst = [], Runner.launch, Runner.launch_burst
-    monkeypatch.setattr(Runner, "launch", lambda *a: (seen.append([a[2]]), launch(*a))[1])
-    monkeypatch.setattr(Runner, "launch_burst", lambda *a: (seen.append(a[2]), burst(*a))[1])
-    return seen
-
-
 def test_one_program_equals_the_parts(llm, fused):
     prompts = tiny.random_prompts(3, 50, 21, shared=20)
     expected, engine = tiny.ids(tiny.run(llm, prompts)), fused()
-    pool = engine._engine.replicas.runners[0].stages[0].pool
+    pool = engine._engine.executor.runners[0].stages[0].state
     assert tiny.ids(tiny.run(engine, prompts)) == expected
-    assert all(array.is_deleted() for array in (*pool.layers, pool.page_table, pool.hidden))
+    assert all(array.is_deleted() for array in jax.tree.leaves(pool))
     assert not llm.params.weights["embed"]["tokens"].is_deleted()
 
 
@@ -67,7 +58,7 @@ def test_grammars_beside_free_text(llm, fused):
     assert re.fullmatch("[a-f]{20}", outputs[0].text)
 
 
-def test_bursts_change_no_token_and_stop_where_told(llm, fused, launches):
+def test_several_steps_a_launch_change_no_token_and_stop_where_told(llm, fused, plans):
     prompts = tiny.random_prompts(3, 30, 14)
     fields = {"seed": 1, "temperature": 1, "top_p": 0.9, "ignore_eos": True}
     stop = tiny.ids(tiny.run(llm, prompts[0], max_tokens=7, **fields))[0][-1]
@@ -77,55 +68,75 @@ def test_bursts_change_no_token_and_stop_where_told(llm, fused, launches):
 
     engine = fused(num_scheduler_steps=4)
     assert [output.outputs for output in engine.generate(prompts, each)] == expected
-    assert sum(len(plans) == 4 for plans in launches) >= 4
-    assert engine._engine.replicas.states[0].pool.available == 64
+    assert sum(plan.steps == 4 for plan in plans) >= 4
+    assert engine._engine.scheduler.replicas[0].state.pool.available == 64
 
-    launches.clear()
+    plans.clear()
     for needs_a_stage in ({"logprobs": 1}, {"presence_penalty": 1}):
         tiny.run(engine, prompts[0], **needs_a_stage)
-    assert {len(plans) for plans in launches} == {1}
+    assert {plan.steps for plan in plans} == {1}
 
 
-def test_prompts_with_slack_ride_in_small_steps(llm, fused, launches, monkeypatch):
-    monkeypatch.setattr(planning, "FREE_TOKENS", 8)
+def test_several_steps_a_launch_in_a_large_batch_whose_rows_end_at_different_times(
+    llm, fused, plans
+):
+    prompts = tiny.random_prompts(*[1] * 30, shared=16)
+    each = [SamplingParams(max_tokens=5 + i % 11, seed=i, ignore_eos=True) for i in range(30)]
+    expected = tiny.ids(llm.generate(prompts, each))
+    plans.clear()
+    engine = fused(num_scheduler_steps=4, max_num_seqs=24, reorder_offline=False)
+    assert tiny.ids(engine.generate(prompts, each)) == expected
+    large = [plan for plan in plans if plan.steps == 4 and plan.num_rows > 16]
+    assert any(len(set(plan.reserved)) > 1 for plan in large)
+    assert tiny.is_idle(engine._engine)
+
+
+def test_a_row_that_fails_in_a_launch_keeps_its_earlier_tokens(params, fused):
+    chain = tiny.scripted(params, ["ok", "▁go", "▁south", "▁flow"])
+    chain.weights["embed"]["tokens"][tiny.ID["▁flow"]] = np.nan
+    (output,) = tiny.run(fused(chain, num_scheduler_steps=4), [[tiny.ID["ok"]]])
+    assert (output.text, output["finish_reason"]) == (" go south flow", "error")
+
+
+def test_prompts_with_slack_ride_in_small_steps(llm, fused, plans, monkeypatch):
+    monkeypatch.setattr(spec, "MEMORY_BOUND_TOKENS", 8)
     prompts = tiny.random_prompts(30, 30, 30, 32)
     each = [SamplingParams(max_tokens=n, temperature=0, ignore_eos=True) for n in (5, 20, 30, 50)]
     expected = tiny.ids(llm.generate(prompts, each))
 
     def steps(sampling, **options):
-        launches.clear()
+        plans.clear()
         outputs = fused(**options).generate(prompts, sampling)
         assert sampling is not each or tiny.ids(outputs) == expected
-        return [plan.num_tokens for (plan,) in launches]
+        return [plan.num_tokens for plan in plans]
 
-    paced, first_come = steps(each), steps(each, reorder_offline=False)
-    assert (len(paced), paced[0], max(paced[1:])) == (50, 32, 8)
+    throttled, first_come = steps(each), steps(each, reorder_offline=False)
+    assert (len(throttled), throttled[0], max(throttled[1:])) == (50, 32, 8)
     assert len(first_come) > 50
     assert first_come[:3] == [32] * 3
     assert steps(each[1])[:3] == [32] * 3  # equal lengths leave no slack
 
 
-def test_a_step_that_would_be_mostly_padding_is_cut(fused, launches, monkeypatch):
-    monkeypatch.setattr(planning, "FREE_TOKENS", 8)
+def test_a_step_that_would_be_mostly_padding_is_cut(fused, plans, monkeypatch):
+    monkeypatch.setattr(spec, "MEMORY_BOUND_TOKENS", 8)
     for length in (18, 30):
         tiny.run(fused(), tiny.random_prompts(length), max_tokens=1)
-    assert [plan.num_tokens for (plan,) in launches] == [16, 2, 30]
+    assert [plan.num_tokens for plan in plans] == [16, 2, 30]
 
 
 def test_the_largest_steps_keep_only_row_ends_and_so_score_no_prompt(
-    llm, fused, launches, monkeypatch
+    llm, fused, plans, monkeypatch
 ):
-    for module in (planning, spec):
-        monkeypatch.setattr(module, "EFFICIENT_TOKENS", 16)
+    monkeypatch.setattr(spec, "EFFICIENT_TOKENS", 16)
     prompts = tiny.random_prompts(9, 40, 21)
     for fields, largest in [({}, 32), ({"prompt_logprobs": 0}, 16)]:
         expected = tiny.run(llm, prompts, max_tokens=3, **fields)
-        launches.clear()
+        plans.clear()
         engine = fused()
         outputs = tiny.run(engine, prompts, max_tokens=3, **fields)
         assert tiny.ids(outputs) == tiny.ids(expected)
-        assert max(plan.num_tokens for (plan,) in launches) == largest
-        assert any(b.row_ends_only for b in engine._engine.replicas.runners[0]._buckets_met) == (
+        assert max(plan.num_tokens for plan in plans) == largest
+        assert any(b.row_ends_only for b in engine._engine.executor.runners[0].buckets_met) == (
             largest == 32
         )
     np.testing.assert_allclose(tiny.scores(outputs[1]), tiny.scores(expected[1]), atol=1e-4)
@@ -133,7 +144,7 @@ def test_the_largest_steps_keep_only_row_ends_and_so_score_no_prompt(
 
 def test_more_steps_are_narrow_with_fp8_pages(fused):
     def narrow_sizes(**options):
-        (runner,) = fused(max_num_batched_tokens=2048, **options)._engine.replicas.runners
+        (runner,) = fused(max_num_batched_tokens=2048, **options)._engine.executor.runners
         buckets = runner.spec.buckets()
         return [{b.tokens for b in buckets if b.narrow == narrow} for narrow in (True, False)]
 
@@ -142,8 +153,8 @@ def test_more_steps_are_narrow_with_fp8_pages(fused):
 
 
 def test_a_step_is_narrow_unless_many_queries_read_the_same_pages(params, fused, monkeypatch):
-    seen, step = [], Runner.step
-    monkeypatch.setattr(Runner, "step", lambda *a: (seen.append(a[2].narrow), step(*a))[1])
+    seen, step = [], Runner.run_model
+    monkeypatch.setattr(Runner, "run_model", lambda *a: (seen.append(a[2].narrow), step(*a))[1])
     sizes = {"max_num_seqs": 32, "num_gpu_blocks_override": 256}
     for shared, narrow in [(0, True), (64, False)]:
         prompts = tiny.random_prompts(*[2] * 20, shared=shared)
@@ -164,7 +175,7 @@ def test_an_interrupt_before_all_prompts_are_queued_spares_other_requests(fused,
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Runner, "launch", interrupt)
+        patch.setattr(Runner, "forward", interrupt)
         tiny.run(engine, tiny.random_prompts(40, 40))
     assert gc.get_threshold() == thresholds
     (*_, last) = (output for _ in range(9) for output in engine.step())
@@ -173,12 +184,13 @@ def test_an_interrupt_before_all_prompts_are_queued_spares_other_requests(fused,
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.lists(st.integers(0, 2), max_size=4))), st.data())
 def test_neighbours_are_told_exactly_what_they_share(admissions, data):
-    prefixes, pages = Prefixes(6), {}
+    prefixes, pages = CascadeGroups(6), {}
     for slot, held in admissions:
         pages[slot] = tuple(held)
         prefixes.enter(slot, pages[slot])
     slots = np.array([slot for slot in pages if data.draw(st.booleans())], int)
-    plan, shared = prefixes.arrange(Plan(slots, slots + 1, slots, slots, slots, (), (), ()))
+    plan = prefixes.arrange(Plan(slots, slots, slots + 1, slots, slots, slots), page_size=1)
+    shared = np.zeros_like(slots) if plan.shared_lens is None else plan.shared_lens
     assert sorted(plan.slots) == sorted(slots)
     np.testing.assert_array_equal(plan.tickets, plan.slots + 1)
     lists = [pages[slot] for slot in plan.slots]
@@ -235,7 +247,7 @@ def test_stored_programs_are_used_unless_damaged_or_the_model_was_edited(
     assert start() == (expected, True)
     assert "compiled again" in caplog.text
 
-    monkeypatch.setattr(layers.Mlp, "__call__", lambda self, x, *_, **__: x)
+    monkeypatch.setattr(layers.MLP, "__call__", lambda self, x, *_, **__: x)
     try:
         tokens, compiled = start()
     finally:
@@ -263,9 +275,9 @@ def steering_and_capture(params, tokens):
     """At every point of the first layer."""
     steering = [atom_jax.Intervention(point, 0, lambda x, token, k: x * k, 2) for point in POINTS]
     options = SamplingParams(interventions=steering, capture=dict.fromkeys(POINTS, 0))
-    wiring = probes_of(options, params.config, params.dtype, "").wiring
+    hook_set = hooks_of(options, graph_of(params.config), params.dtype, "").hook_set
     tables = ((np.zeros(4, np.int32),),) * len(POINTS)
-    return Probing(np.zeros((len(POINTS), tokens), np.int32), tables, wiring)
+    return HookInputs(np.zeros((len(POINTS), tokens), np.int32), tables, hook_set)
 
 
 @pytest.mark.parametrize(
@@ -282,14 +294,14 @@ def steering_and_capture(params, tokens):
 @pytest.mark.parametrize("attention", ["triton", pytest.param("mosaic", marks=pytest.mark.mosaic)])
 def test_the_step_lowers_for_cuda(folder, fused, attention, tokens, rules, packed, real_triton):
     """The interpreters accept much that the compilers do not."""
-    sizes = {"head_dim": 64, "num_hidden_layers": 1, "attention_bias": True}
-    sizes |= {"num_attention_heads": 8}
+    sizes = {"head_dim": 64, "num_hidden_layers": 1, "num_attention_heads": 8}
+    sizes |= {} if packed == "mixtral" else {"attention_bias": True}
     mesh = {"rules": rules, "tensor_parallel_size": 4} if rules else {}
     if packed:
         sizes |= {"model_type": packed, "hidden_size": 256, "intermediate_size": 512}
         mesh |= {"quantization": "int4", "enable_expert_parallel": packed == "mixtral"}
     params = tiny.load(folder, dtype="float16", load_format="dummy", hf_overrides=sizes, **mesh)
-    (runner,) = fused(params, kv_cache_dtype="fp8" if packed else "auto")._engine.replicas.runners
+    (runner,) = fused(params, kv_cache_dtype="fp8" if packed else "auto")._engine.executor.runners
     (stage,), bucket = runner.stages, runner.spec.bucket_for(tokens, False)
     names = dict.fromkeys(OPS, "triton") | {"attention": attention, "linear": attention}
     kernels = Kernels(**{op: Backend(name, OPS[op].named(name).run) for op, name in names.items()})
@@ -298,15 +310,15 @@ def test_the_step_lowers_for_cuda(folder, fused, attention, tokens, rules, packe
         card = split.mesh.update(abstract_device=card.abstract_device)
         split = dataclasses.replace(split, mesh=card)
     model = stage.model._replace(ops=Ops(kernels, split))
-    step = packing.with_controls(packing.blank_step(bucket), blank_records(bucket.rows, 4))
-    pool = jax.tree.map(lambda x: x.view(FP8) if x.dtype == np.uint8 else x, stage.pool)
+    step = inputs.with_metadata(inputs.blank_step(bucket, 1), blank_metadata(bucket.rows, 4))
+    pool = jax.tree.map(lambda x: x.view(FP8) if x.dtype == np.uint8 else x, stage.state)
     arrays = params.weights, pool, None, stage.last_tokens, None, step
-    probing = {"probing": steering_and_capture(params, tokens)} if packed == "mixtral" else {}
+    hooks = {"hooks": steering_and_capture(params, tokens)} if packed == "mixtral" else {}
     with jax.sharding.use_abstract_mesh(card):
-        traced = programs.fused(True).step.trace(*arrays, model=model, bucket=bucket, **probing)
+        traced = programs.fused(True).step.trace(*arrays, model=model, bucket=bucket, **hooks)
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert "xla.gpu.triton" in text
-    assert len(traced.out_info[-1]) == len(POINTS) * bool(probing)
+    assert len(traced.out_info[-1]) == len(POINTS) * bool(hooks)
     matmuls = {False: 0, "mixtral": 2, "llama": 3}[packed]  # of shapes that differ
     assert text.count("@mosaic_gpu") == (1 + matmuls) * (attention == "mosaic")
     assert ("mhlo.num_partitions = 4" in text) == bool(rules)

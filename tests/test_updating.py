@@ -38,12 +38,12 @@ def donate(params):
 
 def test_new_weights_need_no_compilation_nor_pool_and_find_no_old_prefix(params, fused):
     llm, new = fused(enforce_eager=False), changed(params)
-    before, runners = tiny.ids(tiny.run(llm, PROMPTS)), list(llm._engine.replicas.runners)
+    before, runners = tiny.ids(tiny.run(llm, PROMPTS)), list(llm._engine.executor.runners)
     with tiny.compilations() as compiled:
         llm.update_params(new)
         after = tiny.run(llm, PROMPTS)
     assert not compiled
-    assert llm._engine.replicas.runners == runners
+    assert llm._engine.executor.runners == runners
     assert after[0].num_cached_tokens == 0 < after[1].num_cached_tokens
     assert before != tiny.ids(after) == fresh(new)
     assert addresses(llm.params) == addresses(new)

@@ -15,8 +15,8 @@ from safetensors.numpy import save_file
 from tiny_configs import CONFIGS, VOCAB, prompt_of  # noqa: F401  (tests take them from here)
 
 import atom_jax
-from atom_jax.runner import packing, programs
-from atom_jax.sampling.controls import blank_records
+from atom_jax.runner import inputs, programs
+from atom_jax.sampling.metadata import blank_metadata
 
 REFERENCE = Path(__file__).parent / "reference"
 SMOLLM, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
@@ -118,7 +118,7 @@ def engine(model, **options):
 
 def is_idle(core):
     """Nothing runs or waits, and every page is free or evictable."""
-    states = core.replicas.states
+    states = [replica.state for replica in core.scheduler.replicas]
     return not core.busy and all(s.idle and s.pool.available == s.pool.size for s in states)
 
 
@@ -147,10 +147,10 @@ def scores(output):
 
 def compiled_step(llm, tokens=16):
     """The HLO of a fused engine's step."""
-    (runner,) = llm._engine.replicas.runners
+    (runner,) = llm._engine.executor.runners
     (stage,), bucket = runner.stages, runner.spec.bucket_for(tokens, False)
-    packed = packing.with_controls(packing.blank_step(bucket), blank_records(bucket.rows, 4))
-    arrays = llm.params.weights, stage.pool, None, stage.last_tokens, None, packed
+    packed = inputs.with_metadata(inputs.blank_step(bucket, 1), blank_metadata(bucket.rows, 4))
+    arrays = llm.params.weights, stage.state, None, stage.last_tokens, None, packed
     lowered = programs.fused(True).step.lower(*arrays, model=stage.model, bucket=bucket)
     return lowered.compile().as_text()
 

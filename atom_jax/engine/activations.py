@@ -1,11 +1,11 @@
-"""A sample's captured rows, gathered from its steps."""
+"""A sequence's captured rows, gathered from its steps."""
 
 from collections.abc import Mapping
 
 import numpy as np
 from jaxtyping import Shaped
 
-from atom_jax.probes import Site
+from atom_jax.hooks import Site
 from atom_jax.requests import Request
 
 Captured = Mapping[Site, Shaped[np.ndarray, "tokens size"]]
@@ -13,15 +13,17 @@ Captured = Mapping[Site, Shaped[np.ndarray, "tokens size"]]
 _LIKELY_OUTPUT = 1024
 
 
-class Activations:
-    """A row is written once, so one that is recomputed changes no result already handed out.
+class CapturedRows:
+    """One sequence's captured activations.
 
-    Only a job's first sample computes all of the prompt. The others are given it as `first`.
+    A row is written once, so one that is recomputed changes no result already handed out.
+
+    Only a request's first sequence computes all of the prompt. The others are given it as `first`.
     """
 
-    def __init__(self, request: Request, first: "Activations | None") -> None:
-        assert request.probes is not None
-        self._names, self._first, self._prompt = request.probes.captures, first, len(request.prompt)
+    def __init__(self, request: Request, first: "CapturedRows | None") -> None:
+        assert request.hooks is not None
+        self._names, self._first, self._prompt = request.hooks.captures, first, len(request.prompt)
         self._filled = self._prompt if first else 0
         self._room = self._prompt + min(request.max_tokens, _LIKELY_OUTPUT)
         self._rows: dict[Site, np.ndarray] = {}
@@ -47,7 +49,7 @@ class Activations:
         self._filled = end
 
     def output(self, generated: int) -> dict[Site, np.ndarray]:
-        """The last token has not been read, so it has no row."""
+        """The rows so far, by site. The last token has not been read, so it has none."""
         if first := self._first:
             if first._filled < self._prompt:
                 return first.output(0)

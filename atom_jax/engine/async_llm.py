@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import dataclasses
-import os
 import threading
 import types
 import uuid
@@ -14,23 +13,23 @@ from typing import Any, Self
 from atom_jax.checks import check_switches, refuse_unknown
 from atom_jax.config import OPTION_NAMES
 from atom_jax.engine.background import AsyncEngineDeadError, EngineThread, Stream
-from atom_jax.engine.intake import sampling_for_each
-from atom_jax.engine.job import Job
-from atom_jax.engine.llm import ONLY_THE_FIRST, start_engine
+from atom_jax.engine.input_processor import sampling_for_each
+from atom_jax.engine.llm import ONLY_THE_FIRST
+from atom_jax.engine.request_state import RequestState
+from atom_jax.engine.setup import Model, start_engine
+from atom_jax.engine.threads import in_thread
 from atom_jax.models import Params
 from atom_jax.models.updating import in_place_of
 from atom_jax.outputs import RequestOutput
 from atom_jax.requests import SamplingParams
 from atom_jax.startup import check_not_forked, is_forked
 
-Model = str | os.PathLike[str] | Params
-
 
 def start_thread(model: Model, options: Mapping[str, Any]) -> EngineThread:
-    """Someone is waiting for each request, so by default they are served in order."""
+    """An engine on its own thread. Someone waits for each request, so by default it keeps order."""
     order = {"reorder_offline": options.get("reorder_offline") or False}
-    engine, params = start_engine(model, {**options, **order})
-    if engine.follows:
+    engine, params = start_engine(model, {**options, **order}, streaming=True)
+    if engine.executor.follows:
         raise RuntimeError(ONLY_THE_FIRST)
     return EngineThread(engine, params)
 
@@ -49,7 +48,17 @@ class AsyncEngineArgs(types.SimpleNamespace):
 
 
 class AsyncLLMEngine:
-    """An engine that runs on its own thread. Any event loop may use it, also several at once."""
+    """An engine that runs on its own thread. Any event loop may use it, also several at once.
+
+    Args:
+        model: A Hub id, a folder, or the `Params` from `atom_jax.load`.
+        **options: Those of `LLM`.
+
+    Example:
+        engine = AsyncLLMEngine("HuggingFaceTB/SmolLM2-135M-Instruct")
+        async for out in engine.generate("Rivers flow", SamplingParams()):
+            print(out.text)
+    """
 
     def __init__(self, model: Model, **options: Any) -> None:
         self._thread = start_thread(model, options)
@@ -75,8 +84,8 @@ class AsyncLLMEngine:
         """
         await self.check_health()
         name, stream = uuid.uuid4().hex if request_id is None else request_id, Stream()
-        intake = self._thread.intake
-        (options,) = sampling_for_each(intake.params, sampling_params, 1)
+        inputs = self._thread.inputs
+        (options,) = sampling_for_each(inputs.params, sampling_params, 1)
         with self._lock:
             if self._streams.setdefault(name, stream) is not stream:
                 raise ValueError(
@@ -84,10 +93,10 @@ class AsyncLLMEngine:
                 )
         try:
             # Tokenising and compiling a grammar must hold up neither the engine nor this loop.
-            job: Job = await asyncio.to_thread(
-                intake.job, prompt, options, f"Request {name!r}", name, priority
+            request: RequestState = await in_thread(
+                inputs.process, prompt, options, f"Request {name!r}", name, priority
             )
-            async with contextlib.aclosing(self._thread.results(stream, [job])) as results:
+            async with contextlib.aclosing(self._thread.results(stream, [request])) as results:
                 async for news in results:
                     if news[0].finished:
                         self._forget(name, stream)
@@ -122,18 +131,16 @@ class AsyncLLMEngine:
     ) -> None:
         """As `LLM.update_params`. Steps go on while the weights are moved or copied."""
         check_switches(copy=copy, recompute=recompute)
-        engine, held = self._thread.engine, self._thread.engine.weights
+        executor = self._thread.engine.executor
         await self.check_health()
-        if engine.channel is not None:
+        if executor.spans_hosts:
             raise RuntimeError("The other hosts would keep their weights. Use LLM on every host.")
-        current = dataclasses.replace(self._thread.intake.params, weights=held)
-        weights = (await asyncio.to_thread(in_place_of, current, params, copy)).weights
-        await asyncio.wrap_future(
-            self._thread.call(lambda: engine.update_weights(weights, recompute))
-        )
+        current = dataclasses.replace(self._thread.inputs.params, weights=executor.weights)
+        updated = await asyncio.to_thread(in_place_of, current, params, copy)
+        await asyncio.wrap_future(self._thread.update_weights(updated.weights, recompute))
 
     async def get_tokenizer(self) -> Any:
-        return self._thread.intake.params.tokenizer
+        return self._thread.inputs.params.tokenizer
 
     async def check_health(self) -> None:
         check_not_forked()

@@ -14,20 +14,22 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from atom_jax.engine.intake import Intake
-from atom_jax.engine.job import Job
-from atom_jax.engine.loop import Engine, WeightsDonatedError
-from atom_jax.engine.planning import by_length, can_pace, requests_of
+from atom_jax.engine import setup
+from atom_jax.engine.core import Engine
+from atom_jax.engine.input_processor import InputProcessor
+from atom_jax.engine.request_state import RequestState
 from atom_jax.models import Params
+from atom_jax.models.graph import Weights
 from atom_jax.outputs import RequestOutput
+from atom_jax.runner.executor import WeightsDonatedError
 from atom_jax.startup import quick_garbage_collection
 
 logger = logging.getLogger("atom_jax")
 
-Outputs = dict[int, RequestOutput]  # by the job's place in its stream
+Outputs = dict[int, RequestOutput]  # by the request's place in its stream
 
 # How much of one request is queued between two steps. It is more than a step can take in.
-_SAMPLES_A_PART, _TOKENS_A_PART = 512, 1 << 18
+_SEQUENCES_A_PART, _TOKENS_A_PART = 512, 1 << 18
 
 
 class AsyncEngineDeadError(RuntimeError):
@@ -35,14 +37,14 @@ class AsyncEngineDeadError(RuntimeError):
 
 
 class Stream:
-    """The results of some jobs, on their way to one reader.
+    """The results of some requests, on their way to one reader.
 
-    Only each job's latest is kept, so a slow reader holds up nothing and no backlog grows.
+    Only each request's latest is kept, so a slow reader holds up nothing and no backlog grows.
     """
 
     def __init__(self, final_only: bool = False) -> None:
         self.final_only, self.loop = final_only, asyncio.get_running_loop()
-        self.jobs: list[Job] = []  # these two belong to the engine's thread
+        self.requests: list[RequestState] = []  # these two belong to the engine's thread
         self.aborted = False
         self._news: Outputs = {}
         self._error: BaseException | None = None
@@ -65,16 +67,16 @@ class Stream:
         return news
 
 
-def _in_parts(jobs: Sequence[Job]) -> Iterator[list[Job]]:
-    """Queueing takes time for each sample and each token, and no step runs meanwhile."""
-    part, samples, tokens = list[Job](), 0, 0
-    for job in jobs:
-        part.append(job)
-        samples += len(job.samples)
-        tokens += len(job.samples) * len(job.prompt.token_ids)
-        if samples >= _SAMPLES_A_PART or tokens >= _TOKENS_A_PART:
+def _in_parts(requests: Sequence[RequestState]) -> Iterator[list[RequestState]]:
+    """The requests in parts that are quick to queue, since no step runs meanwhile."""
+    part, sequences, tokens = list[RequestState](), 0, 0
+    for request in requests:
+        part.append(request)
+        sequences += len(request.sequences)
+        tokens += len(request.sequences) * len(request.prompt.token_ids)
+        if sequences >= _SEQUENCES_A_PART or tokens >= _TOKENS_A_PART:
             yield part
-            part, samples, tokens = [], 0, 0
+            part, sequences, tokens = [], 0, 0
     if part:
         yield part
 
@@ -85,12 +87,19 @@ def _put_all(deliveries: list[tuple[Stream, Outputs | BaseException]]) -> None:
 
 
 class EngineThread:
-    """Only this thread touches the engine. Others send it commands, which it runs between steps."""
+    """The one thread that touches an engine. It runs others' commands between steps."""
 
     def __init__(self, engine: Engine, params: Params) -> None:
         weightless = dataclasses.replace(params, weights={})  # so that stopping frees them
-        self.engine, self.intake = engine, Intake.of(engine, weightless, itertools.count())
-        # Called on this thread when a job has its first token, and when it has finished.
+        self.engine = engine
+        self.inputs = InputProcessor(
+            params=weightless,
+            spec=engine.executor.spec,
+            options=engine.options,
+            max_model_len=engine.executor.max_model_len,
+            request_numbers=itertools.count(),
+        )
+        # Called on this thread when a request has its first token, and when it has finished.
         self.on_first_token: Callable[[RequestOutput], object] = lambda output: None
         self.on_finish: Callable[[RequestOutput], object] = lambda output: None
         # Readers share the interpreter with this thread. Above this rate they get fewer, larger
@@ -99,15 +108,11 @@ class EngineThread:
         self._cause: BaseException | None = None
         self._alive, self._lock = True, threading.RLock()
         self._inbox: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
-        self._readers: dict[Job, tuple[Stream, int]] = {}
-        self._unstarted: set[Job] = set()
-        self._updates: dict[Job, None] = {}
-        self._paced: bool | None = False  # None: to be worked out again
-        if engine.reorders:
-            engine.policy = by_length
-            engine.replicas.reset(by_length)
-        if engine.channel is not None:  # an idle engine must hear of it too
-            engine.channel.link.on_end.append(lambda: self.call(lambda: engine.add([])))
+        self._readers: dict[RequestState, tuple[Stream, int]] = {}
+        self._unstarted: set[RequestState] = set()
+        self._unpublished: dict[RequestState, None] = {}
+        # An idle engine must hear of it too, which an empty `add` makes it do.
+        engine.executor.on_host_lost(lambda: self.call(lambda: engine.add([])))
         self._thread = threading.Thread(target=self._run, name="atom_jax-engine", daemon=True)
         self._thread.start()
 
@@ -133,11 +138,13 @@ class EngineThread:
                 future.set_exception(self.dead_error())
         return future
 
-    async def results(self, stream: Stream, jobs: Sequence[Job]) -> AsyncGenerator[Outputs, None]:
-        """Run the jobs to their end. However the reader leaves, none stays in the engine."""
-        unfinished = len(jobs)
+    async def results(
+        self, stream: Stream, requests: Sequence[RequestState]
+    ) -> AsyncGenerator[Outputs, None]:
+        """Run the requests to their end. However the reader leaves, none stays in the engine."""
+        unfinished = len(requests)
         try:
-            for part in _in_parts(jobs):
+            for part in _in_parts(requests):
                 await asyncio.wrap_future(self.call(functools.partial(self._add, stream, part)))
             while unfinished:
                 news = await stream.get()
@@ -151,9 +158,12 @@ class EngineThread:
         def command() -> None:
             for stream in streams:
                 stream.aborted = True
-                self.engine.abort([job for job in stream.jobs if job in self._readers])
+                self._note(self.engine.abort(r for r in stream.requests if r in self._readers))
 
         return self.call(command)
+
+    def update_weights(self, weights: Weights, recompute: bool) -> Future[None]:
+        return self.call(lambda: self._note(self.engine.update_weights(weights, recompute)))
 
     def stop(self) -> None:
         """Fail what is running, and free the pool."""
@@ -161,26 +171,28 @@ class EngineThread:
         if threading.current_thread() is not self._thread:  # a garbage collection may run there
             self._thread.join()
 
-    def _add(self, stream: Stream, jobs: Sequence[Job]) -> None:
-        for place, job in enumerate(jobs, len(stream.jobs)):
-            job.updates, self._readers[job] = self._updates, (stream, place)
-        stream.jobs += jobs
-        self._unstarted.update(jobs)
-        self._paced = None if self.engine.reorders else False
+    def _add(self, stream: Stream, requests: Sequence[RequestState]) -> None:
+        for place, request in enumerate(requests, len(stream.requests)):
+            self._readers[request] = stream, place
+        stream.requests += requests
+        self._unstarted.update(requests)
         if stream.aborted:
-            self.engine.abort(jobs)
+            self._note(self.engine.abort(requests))
         else:
-            self.engine.add(jobs)
+            self.engine.add(requests, reorderable=setup.reorders(self.engine.options))
+
+    def _note(self, changed: list[RequestState]) -> None:
+        self._unpublished |= dict.fromkeys(changed)
 
     def _run(self) -> None:
         try:
             while self._alive:
-                self._obey(wait=True)
+                self._run_commands(wait=True)
                 with quick_garbage_collection():
                     while self._alive and self.engine.busy:
                         self._step()
                         self._publish()
-                        self._obey(wait=False)
+                        self._run_commands(wait=False)
                 self._publish()
         except BaseException as error:
             logger.exception("The engine failed.")
@@ -191,14 +203,11 @@ class EngineThread:
             self._inbox.get()[1].set_exception(self.dead_error())
         self._fail_readers(self.dead_error)
         self.engine.close()
-        self.engine.weights = {}
+        self.engine.executor.weights = {}
 
     def _step(self) -> None:
-        if self._paced is None:
-            requests = requests_of(self._readers)
-            self._paced = can_pace(requests, self.engine.spec, self.engine.num_pages)
         try:
-            self.engine.step(paced=self._paced)
+            self._note(self.engine.step())
         except WeightsDonatedError as error:
             self.engine.abort(self._readers)
             self._fail_readers(functools.partial(WeightsDonatedError, *error.args))
@@ -207,10 +216,10 @@ class EngineThread:
         self._deliver({stream: error() for stream, _ in self._readers.values()})
         self._readers.clear()
         self._unstarted.clear()
-        self._updates.clear()
+        self._unpublished.clear()
 
-    def _obey(self, wait: bool) -> None:
-        """Those that arrive meanwhile wait a step, so that a flood of them stalls no stream."""
+    def _run_commands(self, wait: bool) -> None:
+        """Run the queued commands. Later ones wait a step, so that a flood stalls no stream."""
         for _ in range(max(self._inbox.qsize(), wait)):
             command, future = self._inbox.get()
             try:
@@ -223,34 +232,35 @@ class EngineThread:
                 raise
 
     def _publish(self) -> None:
+        """Send the changed requests' results to their readers."""
         news: dict[Stream, Any] = collections.defaultdict(dict)
-        changed, ended = list(self._updates), []
-        self._updates.clear()
+        changed, ended = list(self._unpublished), []
+        self._unpublished.clear()
         now, count = time.perf_counter(), 0
-        for job in changed:
-            (stream, place), finished = self._readers[job], job.finished
-            if not finished and job not in self._unstarted:
+        for request in changed:
+            (stream, place), finished = self._readers[request], request.finished
+            if not finished and request not in self._unstarted:
                 if stream.final_only:
                     continue
                 if now < self._next_results_at:
-                    self._updates[job] = None
+                    self._unpublished[request] = None
                     continue
-                count += len(job.samples)
-            output = job.output()
-            if job in self._unstarted:
-                self._unstarted.remove(job)
+                count += len(request.sequences)
+            output = request.output()
+            if request in self._unstarted:
+                self._unstarted.remove(request)
                 self.on_first_token(output)
             if finished or not stream.final_only:
                 news[stream][place] = output
             if finished:
                 self.on_finish(output)
-                ended.append(job)
+                ended.append(request)
         if count:
             self._next_results_at = now + count / self.results_per_second
         self._deliver(news)
-        for job in ended:
-            del self._readers[job]
-            job.samples.clear()  # they refer back to it, which would leave both to the collector
+        for request in ended:
+            del self._readers[request]
+            request.sequences.clear()  # they refer back to it, a cycle for the collector
 
     def _deliver(self, news: dict[Stream, Any]) -> None:
         by_loop = collections.defaultdict(list)

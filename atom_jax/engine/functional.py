@@ -11,19 +11,18 @@ from typing import Any
 
 from atom_jax.checks import refuse_unknown
 from atom_jax.config import EngineOptions, ParallelOptions
-from atom_jax.engine import setup
-from atom_jax.engine.intake import Intake, sampling_for_each
-from atom_jax.engine.job import Job
+from atom_jax.distributed import hosts
+from atom_jax.engine import recovery, setup
+from atom_jax.engine.core import Engine
+from atom_jax.engine.input_processor import InputProcessor, sampling_for_each
 from atom_jax.engine.llm import Sampling
-from atom_jax.engine.loop import Engine, reclaim_idle_pools
-from atom_jax.engine.offline import run_jobs
-from atom_jax.engine.planning import requests_of
-from atom_jax.engine.probe_intake import one_call
+from atom_jax.engine.offline import run_to_completion
+from atom_jax.engine.request_state import RequestState
 from atom_jax.models import Params
 from atom_jax.models.sharded import placed
 from atom_jax.outputs import RequestOutput
 from atom_jax.requests import Request, SamplingParams
-from atom_jax.runner import RunnerSpec, memory
+from atom_jax.runner import RunnerSpec, memory, runner_spec, sizing
 from atom_jax.startup import before_using_jax, is_forked, quick_garbage_collection
 from atom_jax.text.prompts import split_prompts
 
@@ -32,7 +31,7 @@ logger = logging.getLogger("atom_jax")
 _SMALLEST_POOL = 256  # pages; small jobs share one size, and so their compilations
 
 _engines: dict[tuple[Any, ...], Engine] = {}
-_job_numbers = itertools.count()  # across calls, so that unseeded calls differ
+_request_numbers = itertools.count()  # across calls, so that unseeded calls differ
 _lock = threading.Lock()
 
 
@@ -50,11 +49,22 @@ def generate(
     data_parallel_size: int | None = None,
     **sampling_fields: Any,
 ) -> list[RequestOutput]:
-    """Complete one prompt or many. Pass a `SamplingParams`, its fields as keywords, or both.
+    """Complete one prompt or many, on the devices where the weights lie.
 
     The KV pool is sized to the job and kept for later calls until `release()`. New weights of the
-    same shapes compile nothing. It runs on the devices where the weights lie; the parallel sizes
-    copy them to others for this call.
+    same shapes compile nothing.
+
+    Args:
+        params: From `atom_jax.load`.
+        prompts: A string, a list of token ids, or a sequence of either.
+        sampling_params: One `SamplingParams` for all prompts, or one for each.
+        attention_backend, kernel_backends: See docs/kernels.md.
+        tensor_parallel_size, pipeline_parallel_size, data_parallel_size: Copy the weights to a
+            mesh of that shape, for this call.
+        **sampling_fields: Fields of `SamplingParams`, which override `sampling_params`.
+
+    Example:
+        outs = atom_jax.generate(params, ["Rivers flow", "Once"], max_tokens=20, temperature=0)
     """
     before_using_jax()
     refuse_unknown(sampling_fields, inspect.signature(SamplingParams).parameters, "sampling field")
@@ -75,31 +85,29 @@ def generate(
         kernel_backends=kernel_backends or {},
         max_logprobs=max(widest, EngineOptions.max_logprobs),
     )
-    spec = setup.runner_spec(params, options)
-    intake = Intake(
+    spec = runner_spec(params, options)
+    inputs = InputProcessor(
         params=params,
+        spec=spec,
+        options=options,
         max_model_len=params.config.context_length,
-        max_logprobs=spec.max_logprobs,
-        num_tokens=spec.num_tokens,
-        seed=options.seed,
-        dtype=spec.dtype,
-        one_host=len(spec.layout.hosts) == 1,
-        job_numbers=_job_numbers,
+        request_numbers=_request_numbers,
     )
-    with one_call():
-        jobs = intake.jobs(prompts, each)
-    if not jobs:
+    if not (requests := inputs.process_batch(prompts, each)):
         return []
     with _lock:
-        engine = _engine_for(spec, options, params, jobs)
+        engine = _engine_for(spec, options, params, requests)
+        executor = engine.executor
         try:
             # Nothing can tell whether these are the weights that filled the cache.
-            engine.weights = params.weights
+            executor.weights = params.weights
             engine.reset_prefix_cache()
-            _shorten_to_fit(jobs, engine.max_model_len)
-            return engine.together(lambda: run_jobs(engine, jobs, use_tqdm))
+            _shorten_to_fit(requests, executor.max_model_len)
+            return executor.together(
+                lambda: run_to_completion(engine, requests, engine.step, use_tqdm)
+            )
         finally:
-            engine.weights = {}
+            executor.weights = {}
 
 
 def release() -> None:
@@ -108,39 +116,50 @@ def release() -> None:
         return
     with _lock:
         while _engines:
-            _engines.popitem()[1].drop_pool()
+            _, engine = _engines.popitem()
+            _free(engine)
 
 
-def _shorten_to_fit(jobs: list[Job], limit: int) -> None:
+def _free(engine: Engine) -> None:
+    with engine.lock:
+        engine.executor.free()
+
+
+def _shorten_to_fit(requests: list[RequestState], limit: int) -> None:
     """`max_tokens=None` means the rest of the context, or of the pool if that is smaller."""
-    samples = (sample for job in jobs for sample in job.samples)
-    if long := [s for s in samples if len(s.request.prompt) + s.request.max_tokens > limit]:
+    sequences = (sequence for request in requests for sequence in request.sequences)
+    if long := [s for s in sequences if len(s.request.prompt) + s.request.max_tokens > limit]:
         logger.warning("The context is lowered to %d tokens, which the KV pool holds.", limit)
-        for sample in long:
-            sample.request = sample.request._replace(max_tokens=limit - len(sample.request.prompt))
+        for sequence in long:
+            room = limit - len(sequence.request.prompt)
+            sequence.request = sequence.request._replace(max_tokens=room)
 
 
 def _engine_for(
-    spec: RunnerSpec, options: EngineOptions, params: Params, jobs: list[Job]
+    spec: RunnerSpec, options: EngineOptions, params: Params, states: list[RequestState]
 ) -> Engine:
     """The kept engine for this model, replaced if its pool is too small or its shapes differ."""
-    requests = requests_of(jobs)
+    requests = [sequence.request for state in states for sequence in state.sequences]
     key = spec.config, spec.dtype, spec.layout
     kept = _engines.get(key)
-    has_pool = kept is not None and bool(kept.replicas.runners)
-    pages = _pool_size(spec, options, params, requests, kept.num_pages if kept else 0, has_pool)
-    # One that is busy between calls was interrupted again while it cleaned up.
-    if kept is not None and (kept.spec, kept.num_pages, kept.busy) == (spec, pages, False):
-        return kept
+    current = 0 if kept is None else kept.executor.num_pages
+    has_pool = kept is not None and bool(kept.executor.runners)
+    pages = _pool_size(spec, options, params, requests, current, has_pool)
     if kept is not None:
-        kept.drop_pool()
+        # One that is busy between calls was interrupted again while it cleaned up.
+        if kept.executor.spec == spec and pages == current and not kept.busy:
+            return kept
+        _free(kept)
     sized = dataclasses.replace(
-        options,
-        num_gpu_blocks_override=pages,
-        max_model_len=min(spec.config.context_length, pages * spec.page_size),
+        options, num_gpu_blocks_override=pages, max_model_len=spec.longest_sequence(pages)
     )
-    _engines[key] = Engine(spec, sized, params.weights)
+    _engines[key] = setup.make_engine(spec, sized, params.weights)
     return _engines[key]
+
+
+def _budget(spec: RunnerSpec, options: EngineOptions, params: Params) -> memory.Budget | None:
+    room = sizing.local_budget(spec, options, params.weights)
+    return room if len(spec.layout.hosts) == 1 else hosts.least_budget(room)
 
 
 def _pool_size(
@@ -151,14 +170,14 @@ def _pool_size(
     current: int,
     allocated: bool,
 ) -> int:
-    """A power of two that holds a full batch of the longest requests, within half the free memory.
+    """The pool's pages: a power of two that holds a full batch of the longest requests.
 
-    Only a request with a stated length that needs it makes the pool larger than that.
+    It stays within half the free memory, unless a request with a stated length needs more.
     """
 
     def pages_for(request: Request, open_ended: int) -> int:
         output = open_ended if request.sampling.max_tokens is None else request.max_tokens
-        return -(-(len(request.prompt) + output) // spec.page_size)
+        return spec.num_pages_for(len(request.prompt) + output)
 
     needs = [pages_for(request, request.max_tokens) for request in requests]
     longest = max(pages_for(request, open_ended=1) for request in requests)
@@ -166,10 +185,10 @@ def _pool_size(
     wanted = 1 << (batch - 1).bit_length()
     if allocated and batch == current:
         return current
-    room = setup.budget(spec, options, params.weights)
+    room = _budget(spec, options, params)
     if room is not None and room.pages // 2 < wanted:
-        reclaim_idle_pools()
-        room = setup.budget(spec, options, params.weights)
+        recovery.reclaim_idle_pools()
+        room = _budget(spec, options, params)
     if room is not None and room.pages < longest:
         raise ValueError(
             f"A request may reach {longest * spec.page_size} tokens, but the device has room for "

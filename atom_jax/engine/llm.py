@@ -1,29 +1,22 @@
 """`LLM` and `LLMEngine`: vLLM's and ATOM's offline interface."""
 
-import dataclasses
 import itertools
 import logging
-import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from atom_jax.checkpoints import open_model
 from atom_jax.checks import check_switches
-from atom_jax.config import LoadOptions, parse_options
-from atom_jax.engine import hosts, setup
-from atom_jax.engine.intake import Intake, default_sampling, sampling_for_each
-from atom_jax.engine.job import Job
-from atom_jax.engine.loop import UPDATED, Engine, reclaim_idle_pools
-from atom_jax.engine.offline import run_jobs
-from atom_jax.engine.probe_intake import one_call
+from atom_jax.distributed import HostLostError, MultiHostExecutor
+from atom_jax.engine import recovery, setup
+from atom_jax.engine.core import WEIGHTS_UPDATED, Engine
+from atom_jax.engine.input_processor import InputProcessor, default_sampling, sampling_for_each
+from atom_jax.engine.offline import run_to_completion
+from atom_jax.engine.request_state import RequestState
 from atom_jax.models import Params
-from atom_jax.models.quantizing import cast
-from atom_jax.models.sharded import placed
 from atom_jax.models.updating import in_place_of
 from atom_jax.outputs import RequestOutput
 from atom_jax.requests import GuidedDecodingRequest, SamplingParams
-from atom_jax.scheduler import policy_of
-from atom_jax.startup import before_using_jax, check_not_forked, is_forked, quick_garbage_collection
+from atom_jax.startup import check_not_forked, is_forked, quick_garbage_collection
 from atom_jax.text.chat import render_chat
 from atom_jax.text.chat_sampling import stop_in_answer
 from atom_jax.text.messages import final_text, names_of, split_conversations
@@ -34,51 +27,24 @@ ONLY_THE_FIRST = "Only the first host takes requests. On this one, call LLM(...)
 Sampling = SamplingParams | Sequence[SamplingParams] | None
 
 
-def start_engine(
-    model: str | os.PathLike[str] | Params, options: Mapping[str, Any]
-) -> tuple[Engine, Params]:
-    before_using_jax()
-    loading, parallel, cluster, running = parse_options(options)
-    if isinstance(model, Params) and loading != LoadOptions(dtype=loading.dtype):
-        raise ValueError(
-            "These Params are loaded already, so of the loading options only dtype applies. "
-            "Pass the others to atom_jax.load, or use atom_jax.quantize."
-        )
-    policy_of(running.scheduling_policy)  # a wrong one is refused before the weights are read
-    hosts.join(cluster)
-    reclaim_idle_pools()  # before the weights need the room
-    if isinstance(model, Params):
-        params, load_weights = placed(model, parallel), None
-        if loading.dtype != "auto":
-            params = cast(params, loading.dtype)
-    else:
-        params, load_weights = open_model(model, loading, parallel, use_tqdm=True)
-    assert params.layout is not None
-    if len(params.layout.hosts) < (cluster.nnodes or 1):
-        raise ValueError(
-            f"nnodes={cluster.nnodes}, but the model lies on one host. Set tensor_parallel_size, "
-            "pipeline_parallel_size or data_parallel_size to the hosts' devices."
-        )
-    engine = Engine(setup.runner_spec(params, running), running, params.weights)
-    if running.compiles_at_startup:
-        engine.warm_up(load_weights)
-    elif load_weights is not None:
-        engine.weights = load_weights()
-    engine.ready()
-    return engine, dataclasses.replace(params, weights=engine.weights)
-
-
 class LLMEngine:
-    """A model with a KV pool. `model` is a Hub id, a folder or a `Params`.
+    """A model with a KV pool, for offline generation. `LLM` is the same under vLLM's name.
 
-    The options are listed in docs/engine.md.
+    Args:
+        model: A Hub id, a folder, or the `Params` from `atom_jax.load`.
+        **options: Those of vLLM, such as `dtype`, `max_model_len`, `gpu_memory_utilization`,
+            `tensor_parallel_size` and `enforce_eager`. docs/engine.md lists them all.
+
+    Example:
+        llm = LLM("HuggingFaceTB/SmolLM2-135M-Instruct")
+        (out,) = llm.generate("The capital of France is", SamplingParams(max_tokens=20))
     """
 
-    def __init__(self, model: str | os.PathLike[str] | Params, **options: Any) -> None:
-        self._parts: tuple[Engine, Params] | None = start_engine(model, options)
-        self._job_numbers = itertools.count()
-        self._by_hand: dict[str, Job] = {}
-        self._updates: dict[Job, None] = {}
+    def __init__(self, model: setup.Model, **options: Any) -> None:
+        self._parts: tuple[Engine, Params] | None = setup.start_engine(model, options)
+        self._request_numbers = itertools.count()
+        self._added: dict[str, RequestState] = {}  # by `add_request`, and not yet ended
+        self._unreported: dict[RequestState, None] = {}  # of those, the next `step`'s results
         logger.info(repr(self))  # as text: a kept log record would keep the engine alive
 
     def _open(self) -> tuple[Engine, Params]:
@@ -99,24 +65,24 @@ class LLMEngine:
     @property
     def max_model_len(self) -> int:
         engine, _ = self._open()
-        return engine.max_model_len
+        return engine.executor.max_model_len
 
     @property
     def kv_cache_tokens(self) -> int:
-        """In each replica's pool."""
+        """The tokens that each replica's pool holds, before any leave a sliding window."""
         engine, _ = self._open()
-        return engine.num_pages * engine.spec.page_size
+        return engine.executor.num_pages * engine.executor.spec.page_size
 
     @property
     def attention_backend(self) -> str:
         engine, _ = self._open()
-        return engine.spec.backends["attention"]
+        return engine.executor.spec.backends["attention"]
 
     def __repr__(self) -> str:
         if self._parts is None:
             return f"{type(self).__name__}(closed)"
         engine, _ = self._parts
-        spec = engine.spec
+        spec = engine.executor.spec
         place = spec.device.device_kind + (f" ({spec.layout})" if spec.layout.mesh else "")
         return (
             f"{type(self).__name__}({self.params!r} on {place}, "
@@ -124,10 +90,32 @@ class LLMEngine:
             f"kv_cache_tokens={self.kv_cache_tokens})"
         )
 
-    def _intake(self) -> Intake:
+    def _inputs(self) -> InputProcessor:
         engine = self._engine
-        engine.ready()  # a rebuilt pool may serve a shorter context
-        return Intake.of(engine, self.params, self._job_numbers)
+        recovery.make_ready(engine)  # a rebuilt pool may serve a shorter context
+        return InputProcessor(
+            params=self.params,
+            spec=engine.executor.spec,
+            options=engine.options,
+            max_model_len=engine.executor.max_model_len,
+            request_numbers=self._request_numbers,
+        )
+
+    def _advance(self, call: Callable[[], list[RequestState]]) -> list[RequestState]:
+        """Make a call of the engine, and keep for `step` the added requests that it changed."""
+        with self._engine.lock:
+            try:
+                changed = call()
+                for request in changed if self._added else ():
+                    if self._added.get(request.request_id) is request:
+                        self._unreported[request] = None
+            except BaseException:  # which of them changed is lost
+                self._unreported |= dict.fromkeys(self._added.values())
+                raise
+            return changed
+
+    def _step(self) -> list[RequestState]:
+        return self._advance(self._engine.step)
 
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer."""
@@ -150,27 +138,37 @@ class LLMEngine:
         guided_options_request: GuidedDecodingRequest | Mapping[str, Any] | None = None,
         priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
-        """Complete one prompt or many, as text or token ids. Results are in the same order."""
+        """Complete one prompt or many. The results are in the same order.
+
+        Args:
+            prompts: A string, a list of token ids, or a sequence of either.
+            sampling_params: One for all prompts, or one for each. By default, the checkpoint's.
+            use_tqdm: Whether to show a progress bar.
+            priority: One for all, or one for each, if the engine's scheduling policy reads it.
+
+        Example:
+            outs = llm.generate(["Rivers flow", "Once"], SamplingParams(temperature=0))
+        """
         if (prompts is None) == (prompt_token_ids is None):
             raise TypeError("Pass either prompts or prompt_token_ids.")
         prompts = prompt_token_ids if prompts is None else prompts
 
         def work() -> list[RequestOutput]:
-            intake = self._intake()
-            with one_call():
-                jobs = intake.jobs(prompts, sampling_params, guided_options_request, priority)
-            return run_jobs(self._engine, jobs, use_tqdm)
+            requests = self._inputs().process_batch(
+                prompts, sampling_params, guided_options_request, priority
+            )
+            return run_to_completion(self._engine, requests, self._step, use_tqdm)
 
-        return self._engine.together(work)
+        return self._engine.executor.together(work)
 
     def follow(self) -> None:
         """On any host but the first: run the first one's steps, until it closes its engine."""
-        if not self._engine.follows:
+        executor = self._engine.executor
+        if not (isinstance(executor, MultiHostExecutor) and executor.follows):
             raise RuntimeError("This host takes the requests. Only the others can follow.")
-        while not isinstance(shared := self._engine.follow(), hosts.HostLostError):
-            if shared == UPDATED:
-                assert self._engine.channel is not None
-                self._engine.channel.link.fail(
+        while not isinstance(shared := executor.follow(), HostLostError):
+            if shared == WEIGHTS_UPDATED:
+                executor.fail(
                     "The first host called update_params. Every host must, so none can follow."
                 )
 
@@ -185,11 +183,11 @@ class LLMEngine:
         engine, current = self._engine, self.params
         updated = in_place_of(current, params, copy)
         with engine.lock:
-            engine.update_weights(updated.weights, recompute)
+            self._advance(lambda: engine.update_weights(updated.weights, recompute))
             self._parts = engine, updated
 
     def _check_leads(self) -> None:
-        if self._engine.follows:
+        if self._engine.executor.follows:
             raise RuntimeError(ONLY_THE_FIRST)
 
     def chat(
@@ -204,7 +202,17 @@ class LLMEngine:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
     ) -> list[RequestOutput]:
-        """Answer one conversation or many, through the model's chat template."""
+        """Answer one conversation or many, through the model's chat template.
+
+        Args:
+            messages: A list of OpenAI-style messages, or a sequence of such lists.
+            sampling_params: As for `generate`.
+            tools: Function descriptions, which the template shows to the model.
+            chat_template_kwargs: Variables of the template, such as `enable_thinking`.
+
+        Example:
+            (out,) = llm.chat([{"role": "user", "content": "Name a river."}])
+        """
         template_options = {
             "tools": tools,
             "chat_template": chat_template,
@@ -242,16 +250,15 @@ class LLMEngine:
         """Queue one prompt for `step`."""
         self._check_leads()
         with self._engine.lock:
-            if request_id in self._by_hand:
+            if request_id in self._added:
                 raise ValueError(
                     f"Request {request_id!r} is still running. Use another id, or abort it first."
                 )
             (options,) = sampling_for_each(self.params, params, 1)
             label = f"Request {request_id!r}"
-            job = self._intake().job(prompt, options, label, request_id, priority)
-            job.updates = self._updates
-            self._engine.add([job])
-            self._by_hand[request_id] = job
+            request = self._inputs().process(prompt, options, label, request_id, priority)
+            self._engine.add([request])
+            self._added[request_id] = request
 
     def step(self) -> list[RequestOutput]:
         """Run one step. Returns a cumulative result for each added request that changed.
@@ -260,26 +267,27 @@ class LLMEngine:
         """
         self._check_leads()
         with self._engine.lock:
-            self._engine.step()
-            outputs = [job.output() for job in self._updates]
-            ended = [job for job in self._updates if job.finished]
-            self._updates.clear()
-            for job in ended:
-                if self._by_hand.get(job.request_id) is job:
-                    del self._by_hand[job.request_id]
+            self._step()
+            outputs = [request.output() for request in self._unreported]
+            for request in self._unreported:
+                if request.finished and self._added.get(request.request_id) is request:
+                    del self._added[request.request_id]
+            self._unreported.clear()
             return outputs
 
     def abort_request(self, request_id: str | Iterable[str]) -> None:
         """End added requests; the next `step` reports them. Unknown ids are passed over."""
         several = isinstance(request_id, Iterable) and not isinstance(request_id, str)
         with self._engine.lock:
-            for name in list(request_id) if several else [request_id]:
-                if name in self._by_hand:
-                    self._engine.abort([self._by_hand[name]])
-                    del self._by_hand[name]
+            names: list[Any] = list(request_id) if several else [request_id]
+            requests = [self._added[name] for name in names if name in self._added]
+            self._advance(lambda: self._engine.abort(requests))
+            for name in names:
+                self._added.pop(name, None)
 
     def has_unfinished_requests(self) -> bool:
-        return bool(self._by_hand or self._updates)  # an aborted one has yet to be reported
+        """Whether an added request has yet to end and be reported by `step`."""
+        return bool(self._added or self._unreported)
 
     def reset_prefix_cache(self) -> bool:
         """Forget all cached prefixes. While requests are running, it does nothing and says so."""
@@ -291,8 +299,8 @@ class LLMEngine:
             if not is_forked():  # the pool and the other hosts are the parent's
                 self._engine.close()
             self._parts = None
-            self._by_hand.clear()
-            self._updates.clear()
+            self._added.clear()
+            self._unreported.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -302,7 +310,7 @@ class LLMEngine:
 
 
 class LLM(LLMEngine):
-    """`LLMEngine`, under the name that vLLM's offline programs use."""
+    __doc__ = LLMEngine.__doc__
 
 
 def destroy_model_parallel() -> None:

@@ -1,7 +1,7 @@
-"""Grammar masks for each step, computed so that a slow grammar delays only its own samples.
+"""Grammar masks for each step, computed so that a slow grammar delays only its own sequences.
 
 Ordinary grammars are computed together, while the device runs the forward pass. If that batch is
-late, each of its grammars is given a thread of its own, which shows the slow ones. A sample whose
+late, each of its grammars is given a thread of its own, which shows the slow ones. A sequence whose
 mask is late is *parked*: the engine takes it out of the scheduler, and queues it again with its
 tokens once the mask is there.
 """
@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, NamedTuple
 
-from atom_jax.engine.job import Sample
+from atom_jax.engine.request_state import SequenceState
 from atom_jax.text.grammar import Grammar
 from atom_jax.text.grammar.matcher import Mask, Masks, Matcher, blank_masks, catch_up, fill_masks
 
@@ -74,49 +74,51 @@ class _Pending(NamedTuple):
 
 
 class GrammarMasks:
-    """One engine's masks, and its parked samples."""
+    """One engine's masks, and its parked sequences."""
 
     def __init__(self) -> None:
         self._batch_thread: tuple[ThreadPoolExecutor, LLExecutor] | None = None
         self._lanes: dict[Grammar, _Lane] = {}
-        self._pending: dict[Sample, _Pending] = {}
-        self.parked: dict[Sample, None] = {}
+        self._pending: dict[SequenceState, _Pending] = {}
+        self.parked: dict[SequenceState, None] = {}
 
-    def compute(self, samples: Mapping[int, Sample], rows: int) -> tuple[Masks, list[Sample]]:
-        """The masks of these rows, and the samples to park, whose rows mean nothing."""
-        patience = PATIENCE_SECONDS + PATIENCE_SECONDS_A_ROW * len(samples)
-        together, apart = dict[int, Sample](), dict[int, Sample]()
-        for row, sample in samples.items():
-            is_apart = sample in self._pending or sample.job.grammar in self._lanes
-            (apart if is_apart else together)[row] = sample
+    def compute(
+        self, sequences: Mapping[int, SequenceState], rows: int
+    ) -> tuple[Masks, list[SequenceState]]:
+        """The masks of these rows, and the sequences to park, whose rows mean nothing."""
+        patience = PATIENCE_SECONDS + PATIENCE_SECONDS_A_ROW * len(sequences)
+        together, apart = dict[int, SequenceState](), dict[int, SequenceState]()
+        for row, sequence in sequences.items():
+            is_apart = sequence in self._pending or sequence.parent.grammar in self._lanes
+            (apart if is_apart else together)[row] = sequence
 
         self._start_apart(list(apart.values()))
         masks = self._compute_together(together, rows, patience) if together else None
         if masks is None:
-            for sample in together.values():
-                sample.drop_matcher()  # the late batch still holds it
+            for sequence in together.values():
+                sequence.drop_matcher()  # the late batch still holds it
             self._start_apart(list(together.values()))
             apart |= together
-            masks = blank_masks(next(iter(samples.values())).matcher().grammar, rows)
+            masks = blank_masks(next(iter(sequences.values())).matcher().grammar, rows)
 
         self._wait_for_quick_lanes(list(apart.values()), patience)
         late = []
-        for row, sample in apart.items():
-            if self._pending[sample].mask.done():
-                masks[row] = self._collect(sample)
+        for row, sequence in apart.items():
+            if self._pending[sequence].mask.done():
+                masks[row] = self._collect(sequence)
             else:
-                late.append(sample)
+                late.append(sequence)
         self.parked |= dict.fromkeys(late)
         return masks, late
 
     def _compute_together(
-        self, samples: Mapping[int, Sample], rows: int, patience: float
+        self, sequences: Mapping[int, SequenceState], rows: int, patience: float
     ) -> Masks | None:
         """`None` if the batch is late or fails. It cannot be interrupted, so it is left behind."""
         if self._batch_thread is None:
             self._batch_thread = ThreadPoolExecutor(1, "atom_jax-masks"), _llguidance_threads()
         thread, llguidance_threads = self._batch_thread
-        matchers = {row: sample.matcher() for row, sample in samples.items()}
+        matchers = {row: sequence.matcher() for row, sequence in sequences.items()}
         masks = blank_masks(next(iter(matchers.values())).grammar, rows)
         batch = thread.submit(fill_masks, matchers, masks, llguidance_threads)
         if concurrent.futures.wait([batch], patience).done and batch.exception() is None:
@@ -124,33 +126,33 @@ class GrammarMasks:
         self._batch_thread = None
         return None
 
-    def _start_apart(self, samples: Sequence[Sample]) -> None:
-        by_grammar = collections.defaultdict[Grammar, list[Sample]](list)
-        for sample in samples:
-            if sample not in self._pending:
-                by_grammar[sample.matcher().grammar].append(sample)
+    def _start_apart(self, sequences: Sequence[SequenceState]) -> None:
+        by_grammar = collections.defaultdict[Grammar, list[SequenceState]](list)
+        for sequence in sequences:
+            if sequence not in self._pending:
+                by_grammar[sequence.matcher().grammar].append(sequence)
         for grammar, group in by_grammar.items():
             if grammar not in self._lanes:
                 self._lanes[grammar] = _Lane()
-            masks = self._lanes[grammar].start([sample.matcher() for sample in group])
-            for sample, mask in zip(group, masks, strict=True):
-                self._pending[sample] = _Pending(mask, time.monotonic())
+            masks = self._lanes[grammar].start([sequence.matcher() for sequence in group])
+            for sequence, mask in zip(group, masks, strict=True):
+                self._pending[sequence] = _Pending(mask, time.monotonic())
 
-    def _wait_for_quick_lanes(self, samples: Sequence[Sample], patience: float) -> None:
+    def _wait_for_quick_lanes(self, sequences: Sequence[SequenceState], patience: float) -> None:
         slow = {grammar for grammar, lane in self._lanes.items() if lane.is_slow}
-        awaited = [self._pending[s].mask for s in samples if s.job.grammar not in slow]
+        awaited = [self._pending[s].mask for s in sequences if s.parent.grammar not in slow]
         if awaited:
             concurrent.futures.wait(awaited, patience)
 
-    def _collect(self, sample: Sample) -> Mask | int:
-        mask = self._pending.pop(sample).mask
+    def _collect(self, sequence: SequenceState) -> Mask | int:
+        mask = self._pending.pop(sequence).mask
         if (error := mask.exception()) is not None:
-            sample.note_failure(error)
-            return 0  # nothing can be drawn, which ends the sample
+            sequence.note_failure(error)
+            return 0  # nothing can be drawn, which ends the sequence
         return mask.result()
 
-    def unpark(self, *, engine_is_idle: bool) -> tuple[list[Sample], list[Sample]]:
-        """After a step: the parked samples whose masks have come, and those that are out of time.
+    def unpark(self, *, engine_is_idle: bool) -> tuple[list[SequenceState], list[SequenceState]]:
+        """After a step: the parked sequences whose masks have come, and those that are out of time.
 
         If the engine has nothing else to run, this waits a moment, so that its loop does not spin.
         """
@@ -158,7 +160,9 @@ class GrammarMasks:
             return [], []
         self._pending = {s: pending for s, pending in self._pending.items() if not s.finish_reason}
         waiting = {
-            sample: self._pending[sample] for sample in self.parked if not sample.finish_reason
+            sequence: self._pending[sequence]
+            for sequence in self.parked
+            if not sequence.finish_reason
         }
         if engine_is_idle:
             masks = [pending.mask for pending in waiting.values()]
@@ -166,24 +170,24 @@ class GrammarMasks:
 
         ready, overdue, now = [], [], time.monotonic()
         self.parked = {}
-        for sample, pending in waiting.items():
+        for sequence, pending in waiting.items():
             if pending.mask.done():
-                ready.append(sample)
+                ready.append(sequence)
             elif now - pending.since > MAX_PARKED_SECONDS:
-                overdue.append(sample)
-                sample.note_failure(
+                overdue.append(sequence)
+                sequence.note_failure(
                     f"The grammar took over {MAX_PARKED_SECONDS:g} s to choose one token. "
                     "Make it less ambiguous."
                 )
             else:
-                self.parked[sample] = None
+                self.parked[sequence] = None
         return ready, overdue
 
-    def close_lanes(self, running: Mapping[int, Sample]) -> None:
+    def close_lanes(self, running: Mapping[int, SequenceState]) -> None:
         """Let the grammars that have proved quick rejoin the batch, and forget the unused ones."""
         if self._lanes:
-            used = {sample.job.grammar for sample in running.values()}
-            awaited = {sample.job.grammar for sample in self._pending}
+            used = {sequence.parent.grammar for sequence in running.values()}
+            awaited = {sequence.parent.grammar for sequence in self._pending}
             self._lanes = {
                 grammar: lane
                 for grammar, lane in self._lanes.items()

@@ -1,53 +1,93 @@
-"""Running a list of jobs to their end, under a progress bar."""
+"""Running a batch of requests to their end, under a progress bar."""
 
+import bisect
+import itertools
 import time
+from collections.abc import Callable, Sequence
 
-from atom_jax.engine.job import Job
-from atom_jax.engine.loop import Engine
-from atom_jax.engine.planning import can_pace, first_step_and_rest, longest_first, requests_of
+from tqdm import tqdm
+
+from atom_jax import scheduler
+from atom_jax.engine import setup
+from atom_jax.engine.core import Engine
+from atom_jax.engine.request_state import RequestState
 from atom_jax.outputs import RequestOutput, RequestOutputs
 from atom_jax.progress import progress_bar
-from atom_jax.scheduler import first_come
 
 _REDRAW_SECONDS = 0.1
 
+Step = Callable[[], list[RequestState]]  # `Engine.step`, or a caller's wrapper of it
 
-def run_jobs(engine: Engine, jobs: list[Job], use_tqdm: bool) -> list[RequestOutput]:
-    """However this call ends, none of its jobs stays in the engine."""
-    updates: dict[Job, None] = {}
-    for job in jobs:
-        job.updates = updates
-    unfinished, started = set(jobs), time.perf_counter()
-    backend, shown_at = f"{engine.spec.backends['attention']} attention", started
+
+def in_starting_order(engine: Engine, requests: Sequence[RequestState]) -> list[RequestState]:
+    """A batch in the order in which to add it."""
+    if not setup.reorders(engine.options):
+        return list(requests)
+    return sorted(requests, key=lambda each: scheduler.longest_first(each.sequences[0].request))
+
+
+def run_to_completion(
+    engine: Engine, requests: list[RequestState], step: Step, use_tqdm: bool
+) -> list[RequestOutput]:
+    """The requests' results. However this call ends, none of them stays in the engine."""
+    ordered, reorderable = in_starting_order(engine, requests), setup.reorders(engine.options)
+    first = _num_for_first_step(engine, ordered)
     # Redraw while no prompt finishes, and show the mean rate, since they finish in bursts.
     style = {"unit": "prompt", "miniters": 0, "smoothing": 0}
-    with progress_bar("Generating", len(jobs), show=use_tqdm, **style) as bar:
+    with progress_bar("Generating", len(requests), show=use_tqdm, **style) as bar:
+        progress = _Progress(bar, requests, engine.executor.spec.backends["attention"])
+        engine.executor.on_compile = progress.show_compiling
         try:
-            first, rest = longest_first(jobs) if engine.reorders else jobs, list[Job]()
-            if engine.policy is first_come:  # any other must see them all
-                first, rest = first_step_and_rest(first, engine.spec)
-            engine.add(first)
-            paced = engine.reorders and can_pace(requests_of(jobs), engine.spec, engine.num_pages)
-            tokens: dict[Job, int] = {}
-            while unfinished:
-                with engine.lock:
-                    if not updates:  # another thread's steps run these jobs too
-                        engine.step(lambda: bar.set_postfix_str("compiling"), paced)
-                    if rest:  # hashing them overlaps the first step
-                        engine.add(rest)
-                        rest = []
-                    changed = list(updates)
-                    updates.clear()
-                    done = [job for job in changed if job.finished]
-                unfinished.difference_update(done)
-                if use_tqdm:
-                    tokens |= {job: sum(len(s.token_ids) for s in job.samples) for job in changed}
-                    now = time.perf_counter()
-                    if now - shown_at > _REDRAW_SECONDS or not unfinished:
-                        rate, shown_at = sum(tokens.values()) / (now - started), now
-                        bar.set_postfix_str(f"{rate:,.0f} tokens/s, {backend}", refresh=False)
-                    bar.update(len(done))
+            engine.add(ordered[:first], reorderable=reorderable)
+            if ordered[first:]:  # hashing their prompts overlaps the first step
+                progress.show(step())
+                engine.add(ordered[first:], reorderable=reorderable)
+            for request in requests:
+                while not request.finished:  # perhaps by another thread's steps
+                    changed = step()
+                    if use_tqdm:
+                        progress.show(changed)
+            progress.show(requests)
         except BaseException:
-            engine.abort(jobs)
+            engine.abort(requests)
             raise
-    return RequestOutputs(job.output() for job in jobs)
+        finally:
+            engine.executor.on_compile = None
+    with engine.lock:  # another thread's step may not be done with them
+        return RequestOutputs(request.output() for request in requests)
+
+
+def _num_for_first_step(engine: Engine, requests: list[RequestState]) -> int:
+    """How many requests fill a GPU's step. A policy that ranks them must see them all."""
+    spec = engine.executor.spec
+    if not spec.fused or engine.policy is not scheduler.first_come:
+        return len(requests)
+    totals = list(itertools.accumulate(len(request.prompt.token_ids) for request in requests))
+    return bisect.bisect_left(totals, spec.max_num_batched_tokens) + 1
+
+
+class _Progress:
+    """The finished prompts and the rate of tokens, on a bar."""
+
+    def __init__(self, bar: tqdm, requests: list[RequestState], backend: str) -> None:
+        self._bar, self._backend = bar, backend
+        self._unfinished = set(requests)
+        self._tokens: dict[RequestState, int] = {}
+        self._started = self._shown_at = time.perf_counter()
+
+    def show_compiling(self) -> None:
+        self._bar.set_postfix_str("compiling")
+
+    def show(self, changed: list[RequestState]) -> None:
+        ours = [request for request in changed if request in self._unfinished]
+        for request in ours:
+            self._tokens[request] = sum(len(sequence.token_ids) for sequence in request.sequences)
+        done = [request for request in ours if request.finished]
+        self._unfinished.difference_update(done)
+        now = time.perf_counter()
+        if now - self._shown_at > _REDRAW_SECONDS or not self._unfinished:
+            rate, self._shown_at = sum(self._tokens.values()) / (now - self._started), now
+            self._bar.set_postfix_str(
+                f"{rate:,.0f} tokens/s, {self._backend} attention", refresh=False
+            )
+        self._bar.update(len(done))

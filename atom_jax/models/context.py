@@ -10,9 +10,9 @@ from atom_jax.kernels.paged_attention import AttentionVariant
 from atom_jax.kernels.paged_attention.layout import Queries
 from atom_jax.kernels.rope_cache import Heads, Rotation
 from atom_jax.models.batches import DenseBatch, PagedBatch
+from atom_jax.models.hooks import Hooks, LayerHooks
 from atom_jax.models.ops import Ops
 from atom_jax.models.rope import Rope
-from atom_jax.models.taps import Tapping, Taps
 
 
 @jax.tree_util.register_dataclass
@@ -36,7 +36,7 @@ class Context:
     positions: Int[Array, " tokens"]
     lengths: Int[Array, " tokens"]
     batch: PagedBatch | DenseBatch | None = None
-    hooks: Tapping = dataclasses.field(default=Tapping(Taps()), metadata={"static": True})
+    hooks: Hooks = dataclasses.field(default=Hooks(LayerHooks()), metadata={"static": True})
     # The rotations that the model's layers use, worked out once for all of them.
     ropes: tuple[Rope, ...] = dataclasses.field(default=(), metadata={"static": True})
     rotations: tuple[Rotation, ...] = ()

@@ -1,5 +1,7 @@
 """The standard decoder, which a `ModelConfig` alone describes. Other architectures subclass it."""
 
+from collections.abc import Callable
+
 from flax import nnx
 
 from atom_jax.cache import Cache, CacheSpec
@@ -86,14 +88,16 @@ class Decoder(nnx.Module):
         halved = atom_jax.with_architecture(params, HalfModel)
     """
 
-    embed_class: type[nnx.Module] = Embedding
-    layer_class: type[nnx.Module] | None = None  # by default, the one that `config.block` names
-    head_class: type[nnx.Module] = LMHead
+    embed_class: Callable[..., nnx.Module] = Embedding
+    layer_class: Callable[..., nnx.Module] | None = (
+        None  # by default, the one that `config.block` names
+    )
+    head_class: Callable[..., nnx.Module] = LMHead
 
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
-        layer_class = self.layer_class or _LAYERS[config.block]
-        self.embed = self.embed_class(config, rngs=rngs)
+        layer_class = type(self).layer_class or _LAYERS[config.block]
+        self.embed = type(self).embed_class(config, rngs=rngs)
         self.layers = nnx.List(
             [layer_class(config, index, rngs=rngs) for index in range(len(config.layers))]
         )
-        self.head = self.head_class(config, rngs=rngs)
+        self.head = type(self).head_class(config, rngs=rngs)

@@ -16,9 +16,9 @@ from atom_jax.models import transformer
 from atom_jax.models.batches import DenseBatch
 from atom_jax.models.context import Context
 from atom_jax.models.graph import ModelGraph, graph_of
+from atom_jax.models.hooks import LayerHooks
 from atom_jax.models.ops import Ops
 from atom_jax.models.params import Params
-from atom_jax.models.taps import Taps
 from atom_jax.sharding import Axes
 from atom_jax.startup import check_not_forked
 
@@ -104,7 +104,7 @@ def final_hidden(
     x = transformer.embed(graph, params.weights, jnp.where(invalid, 0, tokens).ravel(), context)
     for layer, weights in zip(graph.layers, params.weights["layers"], strict=True):
         run = functools.partial(transformer.run_layer, layer=layer)
-        x = (jax.checkpoint(run) if remat else run)(weights, x, None, context, Taps()).x
+        x = (jax.checkpoint(run) if remat else run)(weights, x, None, context, LayerHooks()).x
     x = x.reshape(batch, length, x.shape[-1])
     return jnp.where(invalid.cumsum(1)[..., None] > 0, jnp.nan, x)
 
@@ -163,7 +163,7 @@ def is_readable(array: ArrayLike) -> bool:
 def check_in_vocabulary(
     tokens: Int[Array, "batch tokens"],
     params: Params,
-    read: Bool[Array, "batch tokens"] | bool = True,
+    read: Bool[ArrayLike, "*#shape"] = True,
 ) -> None:
     """Refuse an id outside the vocabulary where `read` is true, unless the ids are traced."""
     if not is_readable(tokens):
@@ -184,7 +184,7 @@ def _device_sets(tree: object) -> set[frozenset[jax.Device]]:
     return {frozenset(leaf.sharding.device_set) for leaf in committed}
 
 
-def run_on_mesh(function: Callable[..., T], params: Params, *batch: Array) -> T:
+def run_on_mesh(function: Callable[..., T], params: Params, *batch: ArrayLike) -> T:
     """`function(params, *batch)`, wherever the caller has put the batch.
 
     `jax.make_mesh` makes explicit axes, under which every gather and matmul would have to name its

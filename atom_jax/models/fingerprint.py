@@ -130,11 +130,10 @@ def _names_in(code: types.CodeType, ours: bool) -> tuple[tuple[str, ...], tuple[
     """The globals that some code reads, and all the names in it, which include attributes."""
     names = list(code.co_names)
     # Disassembling is slow. But a notebook may well have a variable named like an attribute.
-    global_names = (
-        names[:]
-        if ours
-        else [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
-    )
+    global_names = list(names)
+    if not ours:
+        steps = dis.get_instructions(code)
+        global_names = [step.argval for step in steps if step.opname == "LOAD_GLOBAL"]
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
             inner_globals, inner_names = _names_in(inner, ours)

@@ -111,6 +111,12 @@ def architecture_of(config: ModelConfig) -> type[nnx.Module]:
     return config.architecture or Decoder
 
 
+def make_model(config: ModelConfig, rngs: nnx.Rngs) -> Decoder:
+    """A config's model with fresh weights. A user's own has the attributes of a `Decoder`."""
+    architecture: Any = architecture_of(config)
+    return architecture(config, rngs=rngs)
+
+
 def graph_of(config: ModelConfig) -> ModelGraph:
     """The structure of a config's model. It is built again if the model's code has changed."""
     known = _built.get(config)
@@ -127,7 +133,7 @@ def _build(config: ModelConfig) -> ModelGraph:
     graphs = []
 
     def build() -> None:
-        model = architecture_of(config)(config, rngs=ShapesOnly(0))
+        model = make_model(config, ShapesOnly(0))
         _check_model(model, config)
         graphs.extend(_split([model.embed, *model.layers, model.head]))
 

@@ -13,7 +13,7 @@ from flax import nnx
 from atom_jax import display
 from atom_jax.models import paths
 from atom_jax.models.config import GenerationDefaults, ModelConfig
-from atom_jax.models.graph import Weights, architecture_of, graph_of
+from atom_jax.models.graph import Weights, graph_of, make_model
 from atom_jax.models.layers.param import ShapesOnly
 from atom_jax.sharding import Layout
 
@@ -80,8 +80,7 @@ class Params:
 
     def module(self) -> nnx.Module:
         """The model as a Flax NNX module with these weights in it, as for `nnx.display`."""
-        architecture = architecture_of(self.config)
-        model = nnx.eval_shape(lambda: architecture(self.config, rngs=ShapesOnly(0)))
+        model = nnx.eval_shape(lambda: make_model(self.config, ShapesOnly(0)))
         layers = dict(enumerate(self.weights["layers"]))
         return nnx.merge(nnx.graphdef(model), self.weights | {"layers": layers})
 

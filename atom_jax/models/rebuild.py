@@ -11,7 +11,7 @@ from atom_jax.config import ParallelOptions
 from atom_jax.kernels.quantized import Quantized
 from atom_jax.models import paths, placing
 from atom_jax.models.config import ModelConfig
-from atom_jax.models.graph import architecture_of, graph_of
+from atom_jax.models.graph import graph_of, make_model
 from atom_jax.models.params import Params
 from atom_jax.models.paths import Path
 from atom_jax.models.sharded import placed
@@ -73,7 +73,7 @@ def _initial_values(config: ModelConfig, wanted: list[Path], seed: int) -> dict[
 
     @jax.jit
     def initialise() -> list[Array]:
-        model = architecture_of(config)(config, rngs=nnx.Rngs(seed))
+        model = make_model(config, nnx.Rngs(seed))
         variables = dict(nnx.to_flat_state(nnx.state(model)))
         return [variables[path][...] for path in wanted]
 

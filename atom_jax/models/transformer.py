@@ -11,9 +11,9 @@ from jaxtyping import Array, Float, Int
 from atom_jax.cache import Cache
 from atom_jax.models.context import Context
 from atom_jax.models.graph import ModelGraph, ModuleGraph, Weights
+from atom_jax.models.hooks import Activations, Hooks, LayerHooks
 from atom_jax.models.layers import Hidden
 from atom_jax.models.ops import Ops
-from atom_jax.models.taps import Rows, Tapping, Taps
 
 __all__ = ["LayerOutput", "Weights", "embed", "head", "run_layer"]
 
@@ -21,7 +21,7 @@ __all__ = ["LayerOutput", "Weights", "embed", "head", "run_layer"]
 class LayerOutput(NamedTuple):
     x: Hidden
     cache: Cache
-    captured: dict[str, Rows]  # by hook point
+    captured: dict[str, Activations]  # by hook point
 
 
 def embed(
@@ -36,10 +36,16 @@ def embed(
 # Jitted, so that layers which share a graph are traced once.
 @functools.partial(jax.jit, static_argnames="layer", donate_argnames="cache")
 def run_layer(
-    weights: Weights, x: Hidden, cache: Cache, context: Context, taps: Taps, *, layer: ModuleGraph
+    weights: Weights,
+    x: Hidden,
+    cache: Cache,
+    context: Context,
+    layer_hooks: LayerHooks,
+    *,
+    layer: ModuleGraph,
 ) -> LayerOutput:
     """Call one layer with its hooks. With `context.output_rows`, only those rows come back."""
-    module, hooks, rows = layer.bind(weights), Tapping(taps), context.output_rows
+    module, hooks, rows = layer.bind(weights), Hooks(layer_hooks), context.output_rows
     own_rows = rows if layer.takes_output_rows else None
     context = dataclasses.replace(context, hooks=hooks, output_rows=own_rows)
     result = module(x, cache, context)

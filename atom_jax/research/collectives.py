@@ -15,18 +15,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh
 
 from atom_jax.config import EngineOptions
-from atom_jax.engine.setup import runner_spec
 from atom_jax.kernels import Backend
 from atom_jax.models import LayerConfig, ModelConfig, Params, placing
-from atom_jax.runner import packing, warmup
+from atom_jax.runner import runner_spec, warmup
 from atom_jax.runner.spec import Bucket
-from atom_jax.sampling.controls import blank_records
 from atom_jax.sharding import Layout
 from atom_jax.sharding.rules import Table
 
@@ -68,7 +67,9 @@ class Step(NamedTuple):
         used = {name for _, names in rules for name in names}
         mesh = tuple(axis for axis in layout.mesh.shape.items() if axis[0] in used)
         one = (LayerConfig(1.0, sparse=sparse),)
-        return cls(dataclasses.replace(config, layers=one), dtype, mesh, rules, bucket)
+        return cls(
+            dataclasses.replace(config, layers=one, kv_scales=()), dtype, mesh, rules, bucket
+        )
 
     @property
     def devices(self) -> int:
@@ -123,8 +124,7 @@ def _compile(step: Step) -> list[Collective]:
     traces: list[Any] = []
     spec = dataclasses.replace(spec, kernels=kernels, fused=True)
     tracer = warmup.Tracer(spec, 2, 0, lambda _, traced: traces.append(traced))
-    records = blank_records(bucket.rows, bucket.rows)
-    tracer.step([params.weights], bucket, packing.blank_step(bucket), records)
+    warmup.dummy_step(tracer, [params.weights], bucket)
     (traced,) = traces
     compiled = traced.lower().compile({"xla_backend_optimization_level": 0})
     vocab = step.config.vocab_size + step.config.vocab_padding
@@ -138,7 +138,7 @@ def _compile_elsewhere(steps: tuple[Step, ...]) -> list[list[Collective]]:
     ours = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(max(s.devices for s in steps))}
     child = subprocess.run(
         [sys.executable, "-P", "-c", f"import {__name__} as module; module._answer()"],
-        input=pickle.dumps(steps),
+        input=cloudpickle.dumps(steps),  # an architecture may be a notebook's own class
         capture_output=True,
         env=kept | ours | {"PYTHONPATH": os.pathsep.join(paths)},
     )

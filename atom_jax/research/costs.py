@@ -27,6 +27,15 @@ class Step(NamedTuple):
         return sum(count for _, count in self.chunks) if self.chunks else 0
 
 
+class _Attention(NamedTuple):
+    """The layers that have one cache spec."""
+
+    layers: int
+    window: int | None
+    seconds_a_key: float  # to read a token's key and value
+    seconds_a_pair: float  # for a query to use them
+
+
 class CostModel:
     """A model on one card, from its config alone. Called with a `Step`, it predicts seconds."""
 
@@ -38,7 +47,7 @@ class CostModel:
         self._fit(self._options)
 
     def under(self, options: EngineOptions) -> "CostModel":
-        """With the buckets and the pool of an engine that has those options."""
+        """This model with the buckets and the pool of an engine that has those options."""
         own = {
             name: getattr(self._options, name)
             for name in ("kv_cache_dtype", "gpu_memory_utilization")
@@ -52,10 +61,13 @@ class CostModel:
         self.spec = option.spec
         share = options.gpu_memory_utilization
         self.num_pages, _ = planner.pool_of(option, self.card.memory_bytes, share)
-        self._windows = collections.Counter(layer.window for layer in self.spec.config.layers)
-        self._per_key, self._per_pair = timing.attention_rates(self.spec, self.card)
-        one_read_serves = max(_MATMUL_ROWS // self.spec.config.group, 1)
-        self._per_shared_key = max(self._per_key / one_read_serves, self._per_pair)
+        caches = collections.Counter(layer.cache_spec for layer in self.spec.graph.layers)
+        self._attention = [
+            _Attention(layers, cache.window, *timing.attention_rates(self.spec, cache, self.card))
+            for cache, layers in caches.items()
+            if cache is not None
+        ]
+        self._one_read_serves = max(_MATMUL_ROWS // self.spec.config.group, 1)
         self._but_attention: dict[int, float] = {}  # by the step's tokens
 
     def __call__(self, step: Step) -> float:
@@ -65,14 +77,15 @@ class CostModel:
             seconds = self._but_attention[tokens] = timing.compute_seconds(
                 self.spec, 0, timing.Batch(tokens, 0, 0), self.card, forms=self._model.forms
             )
-        for window, layers in self._windows.items():
+        for layers, window, per_key, per_pair in self._attention:
             if window:  # such layers share nothing
-                attending = self._per_key * min(context, decodes * window)
+                attending = per_key * min(context, decodes * window)
             else:
-                attending = self._per_key * (context - shared) + self._per_shared_key * shared
+                per_shared_key = max(per_key / self._one_read_serves, per_pair)
+                attending = per_key * (context - shared) + per_shared_key * shared
             for start, count in chunks:
                 behind = min(start + count / 2, window or start + count)
-                attending += behind * max(self._per_key, count * self._per_pair)
+                attending += behind * max(per_key, count * per_pair)
             seconds += layers * attending
         return seconds
 

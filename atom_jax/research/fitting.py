@@ -18,7 +18,7 @@ def fewest_devices(model: planner.Model, options: Mapping[str, Any]) -> int:
     loading, parallel, hosts, running = parse_options(options)
     if hosts.nnodes or parallel.mesh is not None:
         raise ValueError("tensor_parallel_size='auto' is for one host, without a mesh.")
-    if (card := memory.read_card(jax.local_devices()[0])) is None:
+    if (card := memory.read_device_memory(jax.local_devices()[0])) is None:
         return 1
     planned = planner.read(model, loading)
     context = running.max_model_len or min(planned.config.context_length, _USEFUL_CONTEXT)
@@ -33,7 +33,7 @@ def fewest_devices(model: planner.Model, options: Mapping[str, Any]) -> int:
                 raise  # the options are at fault, not the size
             continue
         pages, _ = planner.pool_of(option, card.total, running.gpu_memory_utilization)
-        if pages * running.block_size >= context:
+        if pages >= option.spec.num_pages_for(context):
             return size
     raise ValueError(
         f"{most} devices of {card.total / memory.GIB:.0f} GiB do not hold {planned.name} and "

@@ -15,14 +15,13 @@ import jax.numpy as jnp
 from atom_jax.checkpoints.model import StoredModel
 from atom_jax.checks import check_counts, is_count, refuse_unknown
 from atom_jax.config import EngineOptions, LoadOptions, ParallelOptions, parse_options
-from atom_jax.engine.setup import runner_spec
 from atom_jax.models import ModelConfig, Params, paths, placing
 from atom_jax.models.paths import Forms
 from atom_jax.research import timing
 from atom_jax.research.collectives import IN_EVERY_LAYER, Collective, Step, collectives_of
 from atom_jax.research.hardware import CARDS, INTERCONNECTS, Card, Interconnect, look_up
 from atom_jax.research.plans import Job, Ranking, ShardingPlan, StagePlan
-from atom_jax.runner import RunnerSpec, memory
+from atom_jax.runner import RunnerSpec, memory, runner_spec
 from atom_jax.sharding import RULES, Rules, abstract_layout
 from atom_jax.sharding.rules import name_of
 
@@ -120,7 +119,7 @@ def candidate(
 
 
 def _collectives(found: ByKind, option: Candidate, stage: int) -> list[Collective]:
-    """A stage's, from those of models of one layer."""
+    """A stage's collectives, from those of models of one layer."""
     spec, layout = option.spec, option.spec.layout
     last, counts = len(layout.stages) - 1, collections.Counter[Collective]()
     for collective in next(iter(found.values())):
@@ -141,14 +140,13 @@ def _collectives(found: ByKind, option: Candidate, stage: int) -> list[Collectiv
 def pool_of(
     option: Candidate, memory_bytes: float, share: float
 ) -> tuple[int, list[memory.Budget]]:
-    """Its pages, and each stage's budget."""
+    """A candidate's pool in pages, and each stage's budget."""
     spec, layout, budgets = option.spec, option.spec.layout, []
     total = int(memory_bytes)
     for stage in range(len(layout.stages)):
         weights = placing.shapes(spec.config, layout, spec.dtype, option.forms, stage)
-        held = placing.device_bytes(weights)
-        needs = memory.page_bytes(spec, stage), memory.workspace_bytes(spec, weights), held
-        budgets.append(memory.Budget(memory.Card(total, total - held, total), *needs, share))
+        device = memory.DeviceMemory(total, total - placing.device_bytes(weights), cap=total)
+        budgets.append(memory.budget_of(spec, stage, weights, device, share))
     return memory.pool_pages(spec, min(budget.pages for budget in budgets)), budgets
 
 

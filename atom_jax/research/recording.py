@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,10 +13,32 @@ import jax
 from atom_jax import scheduler
 from atom_jax.checks import is_integer
 from atom_jax.engine import AsyncLLMEngine, LLMEngine
-from atom_jax.engine.replicas import Entry
 from atom_jax.research.runs import Run, Tally
 from atom_jax.research.traces import TraceRequest
 from atom_jax.scheduler import Plan, State
+from atom_jax.scheduler.driver import Call
+
+
+class Entry(NamedTuple):
+    """A recorded call of the scheduler: `function(state, *arguments)`."""
+
+    time: float
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    is_step: bool  # whether it planned any rows
+    admitted: tuple[int, ...]  # by that step; a replay must come to the same
+
+    @classmethod
+    def of(cls, call: Call) -> "Entry":
+        is_step = isinstance(call.result, Plan) and call.result.num_rows > 0
+        return cls(
+            time.perf_counter(), call.function, call.arguments, is_step, _admitted(call.result)
+        )
+
+
+def _admitted(result: object) -> tuple[int, ...]:
+    admitted = result.admitted if isinstance(result, Plan) else ()
+    return tuple(admission.request.id for admission in admitted)
 
 
 class Replayed(NamedTuple):
@@ -39,8 +61,7 @@ class Recording:
         for entry in self._journal[:]:
             result = entry.function(state, *entry.arguments)
             state, found = result if isinstance(result, tuple) else (result, None)
-            admitted = found.admitted if isinstance(found, Plan) else ()
-            if tuple(admission.request.id for admission in admitted) != entry.admitted:
+            if _admitted(found) != entry.admitted:
                 raise RuntimeError(
                     "The replay admits other requests than the run did. To be replayed, a "
                     "scheduling policy must depend on its arguments alone."
@@ -53,7 +74,7 @@ class Recording:
                 yield Replayed(now, state, found)
 
     def __len__(self) -> int:
-        return sum(e.function is scheduler.schedule and bool(e.arguments) for e in self._journal)
+        return sum(entry.is_step for entry in self._journal)
 
     def replay(self, step: int) -> Replayed:
         """Negative steps count from the end."""
@@ -95,22 +116,24 @@ def record(llm: LLMEngine | AsyncLLMEngine, replica: int = 0) -> Iterator[Record
         raise TypeError(f"record needs an LLM or an AsyncLLMEngine; got {type(llm).__name__}.")
     thread = llm._thread if isinstance(llm, AsyncLLMEngine) else None
     engine = thread.engine if thread else llm._engine  # type: ignore[union-attr]
-    replicas = engine.replicas
-    if not is_integer(replica) or not 0 <= replica < len(replicas.states):
-        raise ValueError(f"replica must be from 0 to {len(replicas.states) - 1}; got {replica!r}")
+    replicas, journal = engine.scheduler.replicas, list[Entry]()
+    if not is_integer(replica) or not 0 <= replica < len(replicas):
+        raise ValueError(f"replica must be from 0 to {len(replicas) - 1}; got {replica!r}")
+    recorded = replicas[replica]
 
     def begin() -> Recording:
         with engine.lock:
-            if replica in replicas.journals:
+            if recorded.observer is not None:
                 raise RuntimeError("This engine is being recorded already. End that one first.")
-            return Recording(replicas.states[replica], replicas.journals.setdefault(replica, []))
+            recorded.observer = lambda call: journal.append(Entry.of(call))
+            return Recording(recorded.state, journal)
 
-    # A busy engine thread seldom lets go of its lock, but obeys between steps.
+    # A busy engine thread seldom lets go of its lock, but runs commands between steps.
     recording = thread.call(begin).result() if thread else begin()
     try:
         yield recording
     finally:
-        del replicas.journals[replica]
+        recorded.observer = None
 
 
 @contextlib.contextmanager

@@ -63,7 +63,7 @@ class Run:
 
     @property
     def tokens_per_second(self) -> float:
-        """Generated ones."""
+        """Generated tokens a second."""
         return int(self.requests.output_tokens.sum()) / (self.seconds or math.nan)
 
     @property
@@ -93,7 +93,7 @@ class Run:
         return float(np.percentile(known, percent)) if len(known) else math.nan
 
     def summary(self) -> dict[str, float]:
-        """Flat, so that several make a table."""
+        """The run's figures as a flat dict, so that several make a table."""
         names = "seconds", "tokens_per_second", "preemptions", "prefix_hit_rate"
         return (
             {"requests": len(self.requests), "refused": len(self.refused)}
@@ -131,7 +131,7 @@ class Run:
 
 
 class Tally:
-    """Is told of each transition of a scheduler. Requests that arrived before it are left out."""
+    """Builds a `Run` from a scheduler's transitions. Requests that came earlier are left out."""
 
     def __init__(self) -> None:
         self._lives: dict[int, _Life] = {}
@@ -140,7 +140,7 @@ class Tally:
         self._silent: set[int] = set()  # admitted, and without a token yet
 
     def arrive(self, request: Request, now: float, name: int) -> None:
-        """An engine that rebuilds its pool queues its requests again."""
+        """Note a request, once: an engine that rebuilds its pool queues its requests again."""
         self._lives.setdefault(request.id, _Life(name, request.priority, len(request.prompt), now))
 
     def plan(self, after: State, plan: Plan, now: float) -> None:
@@ -152,10 +152,10 @@ class Tally:
         for life in filter(None, map(self._lives.get, plan.preempted)):
             life.preemptions += 1
         prefill = sum(len(chunk.tokens) for chunk in plan.chunks)
-        self._note(after, now, 1, plan.num_decodes, prefill, len(plan.preempted))
+        self._note(after, now, plan.steps, plan.num_decodes, prefill, len(plan.preempted))
 
-    def leap(self, after: State, steps: int, now: float) -> None:
-        """`now` is when the last of them began."""
+    def fast_forward(self, after: State, steps: int, now: float) -> None:
+        """Note that many uneventful steps, the last of which began at `now`."""
         lengths = after.lengths
         running = lengths.request_id[lengths.ticket > 0].tolist()
         self._generated.update(dict.fromkeys(running, steps))
@@ -169,17 +169,19 @@ class Tally:
     def _note(
         self, state: State, now: float, steps: int, decodes: int, prefill: int, preempted: int
     ) -> None:
-        pool, size = state.pool, state.config.page_size
-        tokens = (pool.size - pool.available) * size, pool.evictable * size
+        pool, config = state.pool, state.config
+        pages = pool.size - pool.available, pool.evictable
+        tokens = (count * config.page_size // len(config.windows) for count in pages)
         queues = state.num_running, state.num_waiting
         self._steps.append((now, steps, decodes, prefill, *queues, preempted, *tokens))
 
     def commit(self, events: Events, now: float) -> None:
-        self._generated.update(events.request_ids)
+        for number, tokens in zip(events.request_ids, events.tokens, strict=True):
+            self._generated[number] += len(tokens)
         for number in self._silent.intersection(events.request_ids) if self._silent else ():
             self._silent.remove(number)
             self._lives[number].first_token = now
-        for number, reason in events.finished:
+        for number, reason in events.finished.items():
             self._silent.discard(number)
             if life := self._lives.get(number):
                 life.finished, life.aborted = now, reason in ("abort", "error")

@@ -122,7 +122,7 @@ def score_packed(
     tokens, mask = dense.as_token_ids(tokens, params), mask.astype(bool)
     if dense.is_readable(starts) and dense.is_readable(mask):
         lengths = _lengths(*jax.device_get((starts, mask)))
-        before_padding = np.arange(tokens.shape[1]) < lengths[:, None]
+        before_padding = np.arange(tokens.shape[1]) < np.asarray(lengths)[:, None]
         dense.check_in_vocabulary(tokens, params, before_padding)
     score = functools.partial(
         _score, graph=graph_of(params.config), remat=remat, chunk_size=chunk_size
@@ -131,8 +131,8 @@ def score_packed(
 
 
 def _lengths(
-    starts: Int[ArrayLike, " batch"], mask: Bool[ArrayLike, "batch width"]
-) -> Int[ArrayLike, " batch"]:
+    starts: Int[Array, " batch"], mask: Bool[Array, "batch width"]
+) -> Int[Array, " batch"]:
     """Each sequence's length: up to the last token that is scored."""
     return starts + (mask * np.arange(1, mask.shape[1] + 1)).max(axis=1, initial=0)
 

@@ -15,13 +15,13 @@ from jaxtyping import Int
 from atom_jax import scheduler
 from atom_jax.checks import refuse_unknown
 from atom_jax.config import EngineOptions, parse_options
-from atom_jax.engine.planning import by_length, can_pace, plan_step
 from atom_jax.requests import Request
 from atom_jax.research.costs import CostModel, Step
 from atom_jax.research.runs import Run, Tally
 from atom_jax.research.traces import BLOCK_TOKENS, TraceRequest, checked, read_trace
-from atom_jax.runner.prefixes import Prefixes
 from atom_jax.scheduler import SchedulerConfig
+from atom_jax.scheduler.cascade import CascadeGroups
+from atom_jax.scheduler.step_size import may_throttle
 from atom_jax.startup import quick_garbage_collection
 
 logger = logging.getLogger("atom_jax")
@@ -99,40 +99,46 @@ class _Simulation:
     def __init__(self, policy: scheduler.Policy, cost: Any, options: EngineOptions) -> None:
         if options.reorder_offline and policy is not scheduler.first_come:
             raise ValueError("reorder_offline is itself an order. Pass it with the policy 'fcfs'.")
-        self.spec, self.longest = None, options.max_model_len or math.inf
-        pages, tokens = options.num_gpu_blocks_override, options.max_num_batched_tokens
+        policy = scheduler.longest_first if options.reorder_offline else policy
+        self.longest, pages = options.max_model_len or math.inf, options.num_gpu_blocks_override
         if isinstance(cost, CostModel):
             cost = cost.under(options)
-            self.spec, self.longest = cost.spec, min(self.longest, cost.spec.config.context_length)
-            pages, tokens = pages or cost.num_pages, cost.spec.max_num_batched_tokens
+            self.longest, pages = (
+                min(self.longest, cost.spec.config.context_length),
+                pages or cost.num_pages,
+            )
             if not pages:
                 raise ValueError(
                     f"{cost!r}: the weights leave no room for a pool. Choose a larger card or a "
                     "quantization, or pass num_gpu_blocks_override."
                 )
-        tokens = tokens or SchedulerConfig.max_num_batched_tokens
-        config = SchedulerConfig(
-            num_pages=pages or _NO_LIMIT,
-            page_size=options.block_size,
-            max_num_seqs=min(options.max_num_seqs or SchedulerConfig.max_num_seqs, tokens),
-            max_num_batched_tokens=tokens,
-            enable_prefix_caching=options.enable_prefix_caching,
-            enable_chunked_prefill=options.enable_chunked_prefill,
-            policy=by_length if options.reorder_offline else policy,
-        )
+            caching = options.enable_prefix_caching
+            config = cost.spec.scheduler_config(pages, prefix_caching=caching, policy=policy)
+            config = dataclasses.replace(config, num_scheduler_steps=1)  # the host takes no time
+        else:
+            tokens = options.max_num_batched_tokens or SchedulerConfig.max_num_batched_tokens
+            config = SchedulerConfig(
+                num_pages=pages or _NO_LIMIT,
+                page_size=options.block_size,
+                max_num_seqs=min(options.max_num_seqs or SchedulerConfig.max_num_seqs, tokens),
+                max_num_batched_tokens=tokens,
+                enable_prefix_caching=options.enable_prefix_caching,
+                enable_chunked_prefill=options.enable_chunked_prefill,
+                policy=policy,
+            )
         self.cost, self.reorders = cost, options.reorder_offline
         self.capacity = pages and pages * options.block_size
         self.state, self.tally, self.now = scheduler.new_state(config), Tally(), -math.inf
-        self.prompts, self.unfinished = _Prompts(), dict[int, Request]()
+        self.prompts = _Prompts()
         self.refused: dict[int, str] = {}
-        self.paced, self.preempted = False, set[int]()
-        self.prefixes: Prefixes | None = None  # none if no two prompts can share a page
+        self.preempted = set[int]()
+        self.cascade: CascadeGroups | None = None  # none if no two prompts can share a page
         self.configs = dataclasses.replace(config, enable_prefix_caching=False), config
 
     def run(self, trace: list[TraceRequest]) -> Run:
         to_come = collections.deque(sorted(enumerate(trace), key=lambda pair: pair[1].arrival))
         if any(request.blocks or np.ndim(request.prompt) for request in trace):
-            self.prefixes = Prefixes(self.state.config.max_num_seqs)
+            self.cascade = CascadeGroups(self.state.config.max_num_seqs)
         while to_come or not self.state.idle:
             if self.state.idle:
                 self.tally.rest(self.state, self.now)
@@ -140,7 +146,7 @@ class _Simulation:
             while to_come and to_come[0][1].arrival <= self.now:
                 self._add(*to_come.popleft())
             if not self.state.idle and self._step():
-                self._leap(until=to_come[0][1].arrival if to_come else math.inf)
+                self._fast_forward(until=to_come[0][1].arrival if to_come else math.inf)
         self.tally.rest(self.state, self.now)
         return self.tally.run(self.capacity, self.refused)
 
@@ -150,7 +156,13 @@ class _Simulation:
         held = max(total - 1, length)  # the last token is never read
         limits = (
             (total, self.longest, "max_model_len is"),
-            (held, config.num_pages * config.page_size, "the pool holds"),
+            (
+                held,
+                held
+                if config.peak_pages(held) <= config.pool_pages
+                else config.longest_sequence(held),
+                "the pool holds",
+            ),
             (
                 held * (not config.enable_chunked_prefill),
                 config.max_num_batched_tokens,
@@ -162,12 +174,15 @@ class _Simulation:
             self.refused[index] = reasons[0] if reasons else "Its prompt is empty."
             return
         number, prompt = self.state.last_id + 1, self.prompts(given)
-        request = Request(number, prompt, int(given.output_tokens), priority=int(given.priority))
-        self.state, self.unfinished[number] = scheduler.add(self.state, request), request
+        request = Request(
+            id=number,
+            prompt=prompt,
+            max_tokens=int(given.output_tokens),
+            priority=int(given.priority),
+            reorderable=self.reorders,
+        )
+        self.state = scheduler.add(self.state, request)
         self.tally.arrive(request, given.arrival, index)
-        if self.reorders and self.spec:
-            enough = list(itertools.islice(self.unfinished.values(), config.max_num_seqs + 1))
-            self.paced = can_pace(enough, self.spec, config.num_pages)
 
     def _seconds(self, step: Step) -> float:
         seconds = self.cost(step)
@@ -184,27 +199,28 @@ class _Simulation:
         """Indexing pages is three quarters of the work. If all prompts differ, only a preempted
         request finds any, and only pages that are freed after its own can outlast them."""
         state = self.state
-        needed = self.prefixes or self.preempted or state.pool.available < state.num_running
+        needed = (
+            self.cascade
+            or self.preempted
+            or state.pool.available < state.num_running * len(state.config.windows)
+        )
         if (config := self.configs[bool(needed)]) is not state.config:
             self.state = dataclasses.replace(state, config=config)
 
     def _shared(self, slots: Int[np.ndarray, " decodes"]) -> int:
-        pages = self.prefixes.sort(slots)[1].sum() if self.prefixes else 0
+        pages = self.cascade.sort(slots)[1].sum() if self.cascade else 0
         return int(pages) * self.state.config.page_size
 
     def _step(self) -> bool:
         """Returns whether no waiting request can enter before another arrives or ends."""
         self._index_only_what_may_be_found()
-        if self.spec is None:
-            state, plan = scheduler.schedule(self.state)
-        else:
-            state, plan = plan_step(self.state, self.spec, self.paced)
+        state, plan = scheduler.schedule(self.state)
         self.tally.plan(state, plan, self.now)
         self.preempted.update(plan.preempted)
-        for slot, request, _, pages, _ in plan.admitted:
-            self.preempted.discard(request.id)
-            if self.prefixes:
-                self.prefixes.enter(slot, pages)
+        for admission in plan.admitted:
+            self.preempted.discard(admission.request.id)
+            if self.cascade:
+                self.cascade.enter(admission.slot, admission.pages)
         decodes = plan.num_decodes
         if plan.num_rows:
             chunks = tuple((chunk.start, len(chunk.tokens)) for chunk in plan.chunks)
@@ -215,14 +231,12 @@ class _Simulation:
         state, events = scheduler.commit(state, plan, np.full(plan.num_rows, _DRAWN))
         self.state = state
         self.tally.commit(events, self.now)
-        for number, _ in events.finished:
-            del self.unfinished[number]
         if not state.num_waiting or state.num_running == state.config.max_num_seqs:
             return True
         eventful = plan.chunks or plan.preempted or events.finished
-        return not (eventful or self.paced or state.config.policy_reads_cache)
+        return not (eventful or may_throttle(state) or state.config.policy_reads_cache)
 
-    def _leap(self, until: float) -> None:
+    def _fast_forward(self, until: float) -> None:
         if self.now >= until or (most := scheduler.uneventful_steps(self.state)) < 2:
             return
         decodes, context = self.state.num_running, int(self.state.lengths.scheduled.sum())
@@ -230,5 +244,5 @@ class _Simulation:
         while steps < most and self.now < until:
             steps, began = steps + 1, self.now
             self.now += self._seconds(Step(decodes, context + steps * decodes, (), shared))
-        self.state = scheduler.leap(self.state, steps, _DRAWN)
-        self.tally.leap(self.state, steps, began)
+        self.state = scheduler.fast_forward(self.state, steps, _DRAWN)
+        self.tally.fast_forward(self.state, steps, began)

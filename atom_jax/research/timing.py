@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from atom_jax.cache import CacheSpec, PagedKV
 from atom_jax.kernels.quantized import BITS
 from atom_jax.models.paths import Forms
 from atom_jax.research.collectives import Collective
@@ -41,17 +42,18 @@ def _rates(spec: RunnerSpec, card: Card, fit: Calibration) -> tuple[float, float
     return card.bytes_per_s * fit.read_share, card.flops_per_s * fit.matmul_share / slower
 
 
-def _attention_work(spec: RunnerSpec) -> tuple[float, float]:
+def _attention_work(spec: RunnerSpec, cache: PagedKV) -> tuple[float, float]:
     """In a layer: the bytes of one token's keys and values, and one query's operations on them."""
-    config = spec.config
-    width = config.head_dim / spec.layout.split.ways("cache_heads")
-    return 2 * config.num_kv_heads * width * spec.cache_dtype.itemsize, 4 * config.num_heads * width
+    split = spec.layout.split
+    operations = 4 * spec.config.num_heads * cache.head_dim / split.ways("cache_heads")
+    return cache.bytes_a_token(spec.cache_dtype, split), operations
 
 
-def attention_rates(spec: RunnerSpec, card: Card) -> tuple[float, float]:
+def attention_rates(spec: RunnerSpec, cache: PagedKV, card: Card) -> tuple[float, float]:
     """In a layer: the seconds to read one token's keys and values, and for a query to use them."""
-    (size, operations), rates = _attention_work(spec), _rates(spec, card, Calibration())
-    return size / rates[0], operations / rates[1]
+    size, operations = _attention_work(spec, cache)
+    bandwidth, arithmetic = _rates(spec, card, Calibration())
+    return size / bandwidth, operations / arithmetic
 
 
 def compute_seconds(
@@ -85,9 +87,12 @@ def compute_seconds(
         free = set(split.mesh_axes("tokens")).difference(*map(split.mesh_axes, axes))
         return bucket.tokens / math.prod(layout.mesh.shape[name] for name in free)
 
-    def attention(window: int | None) -> float:
+    def attention(cache: CacheSpec) -> float:
+        if cache is None:
+            return 0
+        window = cache.window
         context, behind = (min(n, window or n) for n in (batch.context, batch.prompt_tokens // 2))
-        read, operations = _attention_work(spec)
+        read, operations = _attention_work(spec, cache)
         return roofline(batch.decodes * context * read, batch.prompt_tokens * behind * operations)
 
     def mlp(sparse: bool) -> float:
@@ -109,8 +114,10 @@ def compute_seconds(
     ]
     fixed = sum(matmul(axis, width, rows_of(axis)) for axis, width in widths)
     fixed += fit.one_row_layer_s if bucket.tokens == 1 else fit.layer_s
-    layers = [config.layers[index] for index in layout.stages[stage]]
-    total = sum(fixed + mlp(layer.sparse) + attention(layer.window) for layer in layers)
+    total = sum(
+        fixed + mlp(config.layers[index].sparse) + attention(spec.graph.layers[index].cache_spec)
+        for index in layout.stages[stage]
+    )
     if stage == len(layout.stages) - 1:
         draw = bucket.rows * config.vocab_size * 4 / bandwidth
         total += matmul("vocab", config.vocab_size, bucket.rows) + draw

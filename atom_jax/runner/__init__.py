@@ -1,7 +1,16 @@
-"""From the scheduler's plan to work on the device: buckets, the jitted step, the KV pool."""
+"""The device's side of the engine: the KV cache, the jitted step and its buckets."""
 
-from atom_jax.runner.results import Launched, Results, RowLogprobs
+from atom_jax.runner.executor import Executor
+from atom_jax.runner.outputs import LaunchedStep, RowLogprobs, StepOutput
 from atom_jax.runner.runner import Runner
-from atom_jax.runner.spec import RunnerSpec
+from atom_jax.runner.spec import RunnerSpec, runner_spec
 
-__all__ = ["Launched", "Results", "RowLogprobs", "Runner", "RunnerSpec"]
+__all__ = [
+    "Executor",
+    "LaunchedStep",
+    "RowLogprobs",
+    "Runner",
+    "RunnerSpec",
+    "StepOutput",
+    "runner_spec",
+]

@@ -3,7 +3,7 @@
 import ctypes
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from atom_jax.kernels.backends import UNADDRESSABLE
 from atom_jax.kernels.quantized import FP8, Quantized, codes_a_word
 from atom_jax.models import paths, placing
-from atom_jax.models.transformer import Weights
+from atom_jax.models.graph import Weights
 from atom_jax.runner.spec import SCORED_ROWS, RunnerSpec
 
 GIB = 1 << 30
@@ -20,14 +20,16 @@ _DRIVER_RESERVE = GIB // 4  # for loading programs
 _FRAGMENTATION = 0.03  # share of a card that the allocator may be unable to hand out
 
 
-class Card(NamedTuple):
+class DeviceMemory(NamedTuple):
+    """A device's memory, in bytes."""
+
     total: int
     available: int  # what JAX can still allocate
     cap: int  # the most that JAX's allocator was told it may take
     unclaimed: int = 0  # the part of `available` that the allocator has yet to ask the driver for
 
 
-def _driver_memory(device: Any) -> tuple[int, int] | None:
+def _driver_memory(device: jax.Device) -> tuple[int, int] | None:
     """Free and total bytes, from CUDA's driver: JAX sees neither the card nor its other users."""
     try:
         cuda = ctypes.CDLL("libcuda.so.1")
@@ -46,8 +48,8 @@ def _driver_memory(device: Any) -> tuple[int, int] | None:
     return None if failed else (free.value, total.value)
 
 
-def read_card(device: Any) -> Card | None:
-    """`None` for a device that reports no memory, as a CPU does."""
+def read_device_memory(device: jax.Device) -> DeviceMemory | None:
+    """A device's memory now, or `None` if it reports none, as a CPU does."""
     stats = device.memory_stats() or {}
     if device.platform == "cpu" or "bytes_limit" not in stats:
         return None
@@ -55,27 +57,25 @@ def read_card(device: Any) -> Card | None:
     held = max(stats.get("pool_bytes") or 0, used)
     free, total = _driver_memory(device) or (cap - held, cap)
     unclaimed = min(cap - held, max(free - _DRIVER_RESERVE, 0))
-    return Card(total, held - used + unclaimed, cap, unclaimed)
+    return DeviceMemory(total, held - used + unclaimed, cap, unclaimed)
 
 
-def claim_in_one_piece(device: Any, size: int) -> None:
+def claim_in_one_piece(device: jax.Device, size: int) -> None:
     """Have JAX's allocator take room for `size` bytes from the driver at once.
 
     Left alone it grows by a series of regions, and the end of each is too short for a layer's
     pages: together those ends can exceed all the slack that the budget leaves.
     """
-    card = read_card(device)
-    if card is not None and size > card.available - card.unclaimed:
-        gibibytes = min(size, card.unclaimed) // GIB
+    memory = read_device_memory(device)
+    if memory is not None and size > memory.available - memory.unclaimed:
+        gibibytes = min(size, memory.unclaimed) // GIB
         jnp.zeros((gibibytes, GIB // 4), jnp.float32, device=device).block_until_ready().delete()
 
 
 def page_bytes(spec: RunnerSpec, stage: int) -> int:
-    """On each of a stage's devices."""
-    config, layout = spec.config, spec.layout
-    heads = config.num_kv_heads // layout.split.ways("cache_heads")
-    values = layout.stage_layers[stage] * 2 * heads * config.head_dim * spec.page_size
-    return values * spec.cache_dtype.itemsize
+    """What one of the pool's `num_pages` takes on each of a stage's devices."""
+    token_bytes = spec.cache.bytes_a_token(stage, spec.cache_dtype, spec.layout.split)
+    return max(token_bytes * spec.page_size, 1)  # a stage's layers may keep nothing
 
 
 def _widened_values(path: paths.Path, matrix: Quantized) -> int:
@@ -99,7 +99,7 @@ def workspace_bytes(spec: RunnerSpec, weights: Weights) -> int:
     total += max((_widened_values(*each) for each in packed), default=0) * spec.dtype.itemsize
     if not jax.tree.leaves(weights["head"]):
         return total
-    # The history's two tables, and the sampling stages' logits. Drawing in XLA makes more of them.
+    # The penalties' two tables, and the sampling stages' logits. Drawing in XLA makes more of them.
     copies = (4 if spec.backends["draw"] == "triton" else 8) + (split.ways("vocab") > 1)
     logit_rows = 2 * spec.max_num_seqs + copies * max(spec.max_num_seqs, SCORED_ROWS)
     return total + logit_rows * config.vocab_size * 4
@@ -109,7 +109,7 @@ def workspace_bytes(spec: RunnerSpec, weights: Weights) -> int:
 class Budget:
     """One device's room for pages under one `gpu_memory_utilization`."""
 
-    card: Card
+    memory: DeviceMemory
     page_bytes: int
     workspace_bytes: int
     weight_bytes: int
@@ -117,11 +117,11 @@ class Budget:
 
     @property
     def _allowed(self) -> int:
-        return int(self.utilization * self.card.total) - self.weight_bytes
+        return int(self.utilization * self.memory.total) - self.weight_bytes
 
     @property
     def _free(self) -> int:
-        return self.card.available - int(_FRAGMENTATION * self.card.total)
+        return self.memory.available - int(_FRAGMENTATION * self.memory.total)
 
     @property
     def pages(self) -> int:
@@ -136,9 +136,9 @@ class Budget:
             f"gpu_memory_utilization={self.utilization} allows {self._allowed / GIB:.1f} GiB "
             f"beside the weights, but {max(self._free, 0) / GIB:.1f} GiB is available."
         )
-        if self.card.cap < self.utilization * self.card.total:
+        if self.memory.cap < self.utilization * self.memory.total:
             text += (
-                f" JAX is capped at {self.card.cap / self.card.total:.0%} of the card: import "
+                f" JAX is capped at {self.memory.cap / self.memory.total:.0%} of the card: import "
                 "atom_jax before JAX first runs, or raise XLA_CLIENT_MEM_FRACTION."
             )
         return text
@@ -152,12 +152,25 @@ class Budget:
                 f"{max(self._free, 0) / GIB:.1f} GiB is available: free other arrays, or lower "
                 "max_model_len, max_num_seqs or max_num_batched_tokens."
             )
-        share = (needed + self.weight_bytes) / self.card.total
+        share = (needed + self.weight_bytes) / self.memory.total
         return f"Raise gpu_memory_utilization to {share + 0.015:.2f}, or lower max_model_len."
 
 
+def budget_of(
+    spec: RunnerSpec, stage: int, weights: Weights, memory: DeviceMemory, utilization: float
+) -> Budget:
+    """The budget of a device with this memory, which holds a stage's `weights` already."""
+    return Budget(
+        memory=memory,
+        page_bytes=page_bytes(spec, stage),
+        workspace_bytes=workspace_bytes(spec, weights),
+        weight_bytes=placing.device_bytes(weights),
+        utilization=utilization,
+    )
+
+
 def cpu_pages(spec: RunnerSpec) -> int:
-    """A modest default, and no more than a full batch of full contexts."""
+    """A CPU's pool: a modest default, and no more than a full batch of full contexts."""
     full_batch = spec.max_num_seqs * -(-spec.config.context_length // spec.page_size)
     largest = max(page_bytes(spec, stage) for stage in range(len(spec.layout.stages)))
     sharing = len(spec.layout.devices)  # virtual devices share the machine's memory
@@ -165,11 +178,14 @@ def cpu_pages(spec: RunnerSpec) -> int:
 
 
 def pool_pages(spec: RunnerSpec, room: int) -> int:
-    """Round down to 7 bits. The count is part of every program's shape, so small changes in free
-    memory from one process to the next would otherwise miss the compile cache."""
+    """The pool to make where there is room for that many pages.
+
+    The count is rounded down to 7 bits. It is part of every program's shape, so small changes in
+    free memory from one process to the next would otherwise miss the compile cache.
+    """
     spare_bits = max(room.bit_length() - 7, 0)
     pages = room >> spare_bits << spare_bits
-    in_a_layer = page_bytes(spec, 0) // max(spec.layout.stage_layers[0], 1)
-    if spec.cache_dtype == FP8 and pages * in_a_layer in UNADDRESSABLE:
-        return (UNADDRESSABLE.start - 1) // in_a_layer
+    in_an_array = page_bytes(spec, 0) // max(len(spec.cache.arrays[0]), 1)
+    if spec.cache_dtype == FP8 and pages * in_an_array in UNADDRESSABLE:
+        return (UNADDRESSABLE.start - 1) // in_an_array
     return pages

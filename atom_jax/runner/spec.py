@@ -7,26 +7,37 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
+from atom_jax import scheduler
+from atom_jax.cache import CacheLayout, cache_layout
+from atom_jax.config import EngineOptions
 from atom_jax.kernels import OPS, Kernels, linear, paged_attention, rope_cache
-from atom_jax.kernels.paged_attention.layout import NARROW_ROWS
-from atom_jax.models import ModelConfig
-from atom_jax.models.graph import ModelGraph
-from atom_jax.scheduler import Plan
+from atom_jax.kernels.paged_attention.layout import NARROW_ROWS, is_narrow
+from atom_jax.kernels.quantized import FP8
+from atom_jax.models import ModelConfig, Params, placing
+from atom_jax.models.graph import ModelGraph, graph_of
+from atom_jax.plugins import load_plugins
+from atom_jax.scheduler import Plan, SchedulerConfig, StepSizes
 from atom_jax.sharding import Layout
 
 SCORED_ROWS = 128  # prompt logprobs are computed this many positions at a time
+MEMORY_BOUND_TOKENS = 256  # up to about here, a GPU's step takes as long as reading the weights
 EFFICIENT_TOKENS = 2048  # a GPU gains little from larger steps
-_BURST_ROWS = 16
+_FEW_TOKENS = 16
+
+# With a model this small and few rows, the host takes longer to launch a step than a GPU to run it.
+_HOST_BOUND_BYTES = 4 << 30
+_HOST_BOUND_STEPS = 4
 
 
 class Bucket(NamedTuple):
-    """The shape of a forward pass."""
+    """The shape of a launch, to which a plan is padded."""
 
     tokens: int
     rows: int
     decode_only: bool
     row_ends_only: bool = False  # the pass keeps one hidden state a row, so it scores no prompt
     narrow: bool = False  # attention's hint
+    steps: int = 1
 
 
 def ladder(lowest: int, highest: int, halves_from: int) -> tuple[int, ...]:
@@ -42,6 +53,8 @@ def _round_up(size: int, sizes: tuple[int, ...]) -> int:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunnerSpec:
+    """A model and an engine's options, fitted to the devices. `runner_spec` makes it."""
+
     graph: ModelGraph
     dtype: jnp.dtype
     cache_dtype: jnp.dtype
@@ -51,11 +64,12 @@ class RunnerSpec:
     max_num_seqs: int
     max_num_batched_tokens: int
     max_logprobs: int
-    num_tokens: int  # ids from here on only pad the output layer
-    shares_prefixes: bool  # whether attention is told which pages neighbours have in common
+    sampled_vocab_size: int  # ids from here on only pad the output layer
+    cascade: bool  # whether attention is told which pages neighbouring rows have in common
     command_buffers: bool
     chunked: bool  # whether a step can be cut to a smaller bucket
-    burst_steps: int  # decode steps in one launch, for the smallest batches
+    num_scheduler_steps: int  # decode steps in one launch
+    max_multi_step_rows: int | None  # the largest batch that gets them; `None` for any
     # A GPU runs all layers as one program. A CPU launches cheaply, and compiles one layer faster.
     fused: bool
 
@@ -68,36 +82,77 @@ class RunnerSpec:
 
     @property
     def device(self) -> Any:
-        """One that stands for all."""
+        """A device that stands for all. For the planner it is only a description."""
         return self.kernels.device
 
     @property
-    def _fp8_pages(self) -> bool:
+    def fp8_cache(self) -> bool:
         return self.cache_dtype != self.dtype
+
+    @functools.cached_property
+    def cache(self) -> CacheLayout:
+        specs = [layer.cache_spec for layer in self.graph.layers]
+        return cache_layout(specs, self.layout.stages, self.config.context_length)
+
+    def scheduler_config(
+        self, num_pages: int, *, prefix_caching: bool = True, policy: scheduler.Policy | None = None
+    ) -> SchedulerConfig:
+        """The config of a scheduler whose plans fit this runner."""
+        step_sizes = StepSizes(self.token_counts, MEMORY_BOUND_TOKENS, EFFICIENT_TOKENS)
+        return SchedulerConfig(
+            num_pages=num_pages,
+            page_size=self.page_size,
+            max_num_seqs=self.max_num_seqs,
+            max_num_batched_tokens=self.max_num_batched_tokens,
+            enable_prefix_caching=prefix_caching,
+            enable_chunked_prefill=self.chunked,
+            policy=policy or scheduler.first_come,
+            windows=self.cache.windows,
+            num_scheduler_steps=self.num_scheduler_steps,
+            max_multi_step_rows=self.max_multi_step_rows,
+            step_sizes=step_sizes if self.fused and self.chunked else None,
+            rope_switch=self.graph.rope_switch,
+        )
+
+    def num_pages_for(self, tokens: int) -> int:
+        """The smallest pool in which a sequence of this length can run."""
+        return self._without_a_pool.num_pages_for(tokens)
+
+    def longest_sequence(self, num_pages: int) -> int:
+        """The longest sequence that the model's context and a pool of this size allow."""
+        return self.scheduler_config(num_pages).longest_sequence(self.config.context_length)
+
+    @functools.cached_property
+    def _without_a_pool(self) -> SchedulerConfig:
+        return self.scheduler_config(num_pages=0)
 
     @functools.cached_property
     def backends(self) -> dict[str, str]:
         """Each op's backend for this model; where steps differ, their names joined by a plus."""
-        device, dtype, config = self.device, self.dtype, self.config
-        fp8 = self._fp8_pages  # the pool has no size yet
-        attention = paged_attention.Problem(
-            device, dtype, config.head_dim, self.page_size, False, fp8
-        )
-        matmul, centred = linear.Problem(device, dtype, config.activation), config.norm == "layer"
+        device, dtype, config, fp8 = self.device, self.dtype, self.config, self.fp8_cache
+        attending = [(m.cache_spec, m.attention_features) for m in self.graph.modules]
+        attention = [
+            paged_attention.Problem(
+                device, dtype, cache.head_dim, self.page_size, narrow, fp8, features
+            )
+            for cache, features in attending
+            if cache is not None
+            for narrow in {bucket.narrow for bucket in self.buckets()}
+        ]
+        matmul = linear.Problem(device, dtype, config.activation)
+        centred = config.norm == "layer" and config.qk_norm
         problems: dict[str, list[Any]] = {
-            "attention": [attention._replace(narrow=bucket.narrow) for bucket in self.buckets()],
+            "attention": attention,
             "linear": [matmul],
             "experts": [matmul] if config.experts else [],
-            "rope_cache": [
-                rope_cache.Problem(device, dtype, config.head_dim, centred and config.qk_norm, fp8)
-            ],
+            "rope_cache": [rope_cache.Problem(device, dtype, config.head_dim, centred, fp8)],
             "draw": [device],
         }
-        return {
-            op: "+".join(sorted({OPS[op].choose(getattr(self.kernels, op), p).name for p in each}))
+        chosen = {
+            op: sorted({OPS[op].choose(getattr(self.kernels, op), one).name for one in each})
             for op, each in problems.items()
-            if each
         }
+        return {"attention": "no"} | {op: "+".join(names) for op, names in chosen.items() if names}
 
     # A CPU pays for every padding row and compiles fast. On a GPU a small step is bound by reading
     # the weights, and each bucket adds to the start-up.
@@ -110,7 +165,7 @@ class RunnerSpec:
     @functools.cached_property
     def token_counts(self) -> tuple[int, ...]:
         most = self.max_num_batched_tokens
-        sizes = 1, 16, 128, 256, 512, *(EFFICIENT_TOKENS << 2 * n for n in range(8))
+        sizes = 1, _FEW_TOKENS, 128, 256, 512, *(EFFICIENT_TOKENS << 2 * n for n in range(8))
         sizes = sizes if self.fused else ladder(16, most, halves_from=64)
         return tuple(sorted({self._divisible(min(size, most)) for size in (*sizes, most)}))
 
@@ -122,34 +177,106 @@ class RunnerSpec:
         return tokens + -tokens % self._token_ways
 
     def sampled_rows(self, bucket: Bucket, num_rows: int) -> int:
-        return bucket.rows if self.fused else _round_up(num_rows, self.row_counts)
+        """The height of the logits of a step with that many rows."""
+        in_one_program = self.fused or bucket.steps > 1
+        return bucket.rows if in_one_program else _round_up(num_rows, self.row_counts)
 
     def bucket_for(self, num_tokens: int, decode_only: bool) -> Bucket:
-        """On a GPU, decodes take the same buckets as any other step."""
+        """The smallest bucket for that many tokens. On a GPU, decodes have none of their own."""
         decode_only &= not self.fused and self._token_ways == 1
         tokens = _round_up(num_tokens, self.row_counts if decode_only else self.token_counts)
         row_ends_only = self.fused and self.chunked and tokens > self._divisible(EFFICIENT_TOKENS)
-        narrow = self.fused and self._fp8_pages and tokens <= _BURST_ROWS
+        narrow = self.fused and self.fp8_cache and tokens <= _FEW_TOKENS
         narrow &= self.config.group <= NARROW_ROWS
         return Bucket(tokens, min(tokens, self.max_num_seqs), decode_only, row_ends_only, narrow)
 
     def bucket_of(self, plan: Plan) -> Bucket:
+        """The bucket that a plan runs in."""
         tokens = plan.num_tokens
-        return self.bucket_for(tokens, decode_only=tokens == plan.num_rows)
+        bucket = self.bucket_for(tokens, decode_only=tokens == plan.num_rows)
+        if self._has_narrow_twin(bucket):
+            shared = 0 if plan.shared_lens is None else int(plan.shared_lens.sum())
+            narrow = is_narrow(plan.counts, plan.starts + plan.counts, shared, self.config.group)
+            bucket = bucket._replace(narrow=narrow)
+        return bucket if plan.steps == 1 else bucket._replace(steps=plan.steps)
 
     def buckets(self) -> list[Bucket]:
+        """Every bucket that a plan can run in, roughly the largest first."""
         mixed = [self.bucket_for(tokens, False) for tokens in reversed(self.token_counts)]
         decodes = [self.bucket_for(rows, True) for rows in reversed(self.row_counts)]
-        narrow = [bucket._replace(narrow=True) for bucket in mixed if self.narrows(bucket)]
-        return list(dict.fromkeys(narrow + mixed + decodes))
+        found = mixed + decodes
+        if self.num_scheduler_steps > 1:
+            most = min(self.max_multi_step_rows or self.max_num_seqs, self.max_num_seqs)
+            shapes = (self.bucket_for(rows, True) for rows in range(most, 0, -1))
+            found += [bucket._replace(steps=self.num_scheduler_steps) for bucket in shapes]
+        narrow = [bucket._replace(narrow=True) for bucket in found if self._has_narrow_twin(bucket)]
+        return list(dict.fromkeys(narrow + found))
 
-    def narrows(self, bucket: Bucket) -> bool:
-        """Whether it has a narrow twin. Smaller steps need no choice, and larger ones are prompts.
+    def _has_narrow_twin(self, bucket: Bucket) -> bool:
+        """Whether a bucket is also compiled with narrow attention tiles.
 
-        Narrow steps gain the most with FP8 pages.
+        Smaller steps need no choice, and larger ones are prompts. FP8 pages gain the most.
         """
-        return self.fused and _BURST_ROWS < bucket.tokens <= (512 if self._fp8_pages else 256)
+        return self.fused and _FEW_TOKENS < bucket.tokens <= (512 if self.fp8_cache else 256)
 
-    def bursts(self, bucket: Bucket) -> bool:
-        small = bucket.tokens <= _BURST_ROWS and (self.fused or bucket.decode_only)
-        return small and self.burst_steps > 1
+
+def runner_spec(params: Params, options: EngineOptions, device: Any = None) -> RunnerSpec:
+    """Fit the options to a model. Its weights may be shapes, and `device` one that is planned."""
+    load_plugins()  # they may register the backends that the options name
+    config, layout = params.config, params.layout
+    assert layout is not None
+    device = device or layout.local_devices[0]
+    on_gpu = device.platform != "cpu"
+    tokens = _max_num_batched_tokens(config, options, default=8192 if on_gpu else 512)
+
+    pipelined = len(layout.stages) > 1
+    if pipelined and (options.num_scheduler_steps or 1) > 1:
+        raise ValueError("A pipeline runs one step a launch. Leave out num_scheduler_steps.")
+    small = placing.device_bytes(params.weights) < _HOST_BOUND_BYTES
+    default_steps = _HOST_BOUND_STEPS if on_gpu and small and not pipelined else 1
+
+    backends = {"attention": options.attention_backend, **options.kernel_backends}
+    return RunnerSpec(
+        graph=graph_of(config),
+        dtype=params.dtype,
+        cache_dtype=params.dtype if options.kv_cache_dtype == "auto" else FP8,
+        layout=layout,
+        kernels=Kernels.named(device, backends),
+        page_size=int(options.block_size),
+        max_num_seqs=int(min(options.max_num_seqs or (256 if on_gpu else 64), tokens)),
+        max_num_batched_tokens=tokens,
+        max_logprobs=int(min(options.max_logprobs, config.vocab_size)),
+        sampled_vocab_size=_sampled_vocab_size(params),
+        cascade=options.enable_prefix_caching and not options.disable_cascade_attn,
+        command_buffers=options.enable_command_buffers,
+        chunked=options.enable_chunked_prefill,
+        num_scheduler_steps=int(options.num_scheduler_steps or default_steps),
+        # Each bucket that gets several steps is one more program to compile at start-up.
+        max_multi_step_rows=None if options.num_scheduler_steps else _FEW_TOKENS,
+        fused=on_gpu,
+    )
+
+
+def _max_num_batched_tokens(config: ModelConfig, options: EngineOptions, default: int) -> int:
+    context = options.max_model_len or config.context_length
+    if context > config.context_length:
+        raise ValueError(
+            f"max_model_len={context} is above the model's context of {config.context_length} "
+            "tokens. Lower it, or extend the model's RoPE with hf_overrides."
+        )
+    if options.enable_chunked_prefill:
+        return int(options.max_num_batched_tokens or default)
+    tokens = options.max_num_batched_tokens or max(default, context)
+    if tokens < context:
+        raise ValueError(
+            f"Without chunked prefill a prompt must fit one step, but max_num_batched_tokens="
+            f"{tokens} is below max_model_len={context}. Raise the first or lower the second."
+        )
+    return int(tokens)
+
+
+def _sampled_vocab_size(params: Params) -> int:
+    tokenizer, vocab_size = params.tokenizer, params.config.vocab_size
+    if tokenizer is None:
+        return vocab_size
+    return min(max(len(tokenizer), max(tokenizer.added_tokens_decoder, default=0) + 1), vocab_size)

@@ -3,51 +3,66 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
-import numpy as np
+from jax.stages import Traced
 
 from atom_jax.progress import progress_bar
-from atom_jax.runner import packing, store
-from atom_jax.runner.runner import Compiled, Runner, Stages, program_key
+from atom_jax.runner import inputs, store
+from atom_jax.runner.hooks import StepHooks
+from atom_jax.runner.runner import Compiled, Runner, StageWeights, program_key
 from atom_jax.runner.spec import Bucket, RunnerSpec
-from atom_jax.runner.stages import Stage
-from atom_jax.sampling.controls import blank_records
-from atom_jax.sampling.history import blank_entries
+from atom_jax.runner.state import Stage
+from atom_jax.sampling.metadata import blank_metadata
+from atom_jax.sampling.penalties import blank_entries
 
 
-def rehearse(runner: Runner, weights: Stages) -> None:
-    """Launch each program on padding alone, which changes no page."""
+def dummy_step(
+    runner: Runner,
+    weights: StageWeights,
+    bucket: Bucket,
+    rows: int = 1,
+    *,
+    adjusts_logits: bool = False,
+    logprobs: int = -1,
+) -> None:
+    """Launch a step of padding alone, which changes no page."""
     spec = runner.spec
+    metadata = blank_metadata(spec.sampled_rows(bucket, rows), spec.max_num_seqs)
+    metadata["adjusts_logits"], metadata["logprobs"] = adjusts_logits, logprobs
+    packed = inputs.blank_step(bucket, len(spec.cache.windows))
+    logits = runner.run_model(weights, bucket, packed, metadata, StepHooks())
+    if bucket.steps == 1:
+        runner.run_sampler(logits, metadata, None, StepHooks())
 
-    def step(bucket: Bucket, rows: int, history: bool, logprobs: int) -> None:
-        records = blank_records(rows, spec.max_num_seqs)
-        records["has_history"], records["logprobs"] = history, logprobs
-        runner.step(weights, bucket, packing.blank_step(bucket), records)
 
+def dummy_run(runner: Runner, weights: StageWeights) -> None:
+    """Launch every program that a request without hooks can need."""
+    spec = runner.spec
     for bucket in spec.buckets():
-        step(bucket, spec.sampled_rows(bucket, 1), False, -1)
-        if spec.bursts(bucket):
-            records = blank_records(bucket.rows, spec.max_num_seqs)
-            blank = packing.with_controls(packing.blank_step(bucket), records)
-            runner.burst(weights, bucket, np.stack([blank] * spec.burst_steps))
+        dummy_step(runner, weights, bucket)
     for rows in reversed(spec.row_counts):
+        bucket = spec.bucket_for(rows, decode_only=True)
         for top in (0, 1):
-            step(spec.bucket_for(rows, decode_only=True), rows, True, top)
+            dummy_step(runner, weights, bucket, rows, adjusts_logits=True, logprobs=top)
     for top in (0, 1):
         runner.score(weights, 0, (), top)
-    runner.write_table(packing.blank_table_writes())
-    runner.write_history(blank_entries(spec.max_num_seqs))
+    runner.write_page_tables(inputs.blank_large_write())
+    runner.write_penalty_state(blank_entries(spec.max_num_seqs))
 
 
 class Tracer(Runner):
-    """A runner of shapes only. It hands over the programs that a real one would call."""
+    """A runner of shapes only. It hands over the programs that a real one would launch."""
 
     def __init__(
-        self, spec: RunnerSpec, num_pages: int, replica: int, take: Callable[[Any, Any], None]
+        self,
+        spec: RunnerSpec,
+        num_pages: int,
+        replica: int,
+        take: Callable[[Hashable, Traced], None],
     ) -> None:
         self._take = take
         super().__init__(spec, num_pages, replica)
@@ -60,56 +75,59 @@ class Tracer(Runner):
     def _hand_over(array: Any, target: Any) -> Any:
         return array.update(sharding=target)
 
-    def _call(self, program: Any, *arrays: Any, on: Stage | None = None, **static: Any) -> Any:
+    def _call(self, program: Any, *arrays: object, on: Stage | None = None, **static: Any) -> Any:
+        static.pop("hooks", None)
         stage, traced = on or self.stages[-1], program.trace(*arrays, **static)
-        key = program_key(program, stage.model.layers.start, arrays, static)
+        key = program_key(program, stage, arrays, static)
         self._take(key if self.spec.fused else traced.jaxpr, traced)
-        pages = stage.pool.layers[0]
-
-        def result(out: Any) -> Any:
-            """Hidden states are split too, but they are handed over before they are used."""
-            is_pages = out.shape == pages.shape
-            return self._zeros(out.shape, out.dtype, pages.sharding if is_pages else stage.whole)
-
-        return jax.tree.map(result, traced.out_info)
+        # Hidden states are split too, but they are handed over before they are used.
+        split = {pages.shape: pages.sharding for pages in stage.state.kv_cache}
+        return jax.tree.map(
+            lambda out: self._zeros(out.shape, out.dtype, split.get(out.shape, stage.whole)),
+            traced.out_info,
+        )
 
 
-def _sample_of_code(spec: RunnerSpec, num_pages: int, weights: Stages) -> str:
-    """One traced step. It shows changes made to the model at run time, which no file does."""
+def _sample_of_code(spec: RunnerSpec, num_pages: int, weights: StageWeights) -> str:
+    """The text of one traced step. It shows changes made at run time, which no file does."""
     seen = [str(jax.tree.structure(weights))]  # NF4 and FP4 differ only in a constant
     tracer = Tracer(spec, num_pages, 0, lambda _, traced: seen.append(str(traced.jaxpr)))
-    bucket = spec.buckets()[-1]
-    records = blank_records(bucket.rows, spec.max_num_seqs)
-    tracer.step(weights, bucket, packing.blank_step(bucket), records)
+    dummy_step(tracer, weights, spec.bucket_for(1, decode_only=True))
     return "".join(seen)
+
+
+def _can_be_stored(spec: RunnerSpec) -> bool:
+    """A user's own code may depend on what the store's key does not see."""
+    built_in = spec.kernels.built_in and all(module.is_built_in for module in spec.graph.modules)
+    return spec.fused and spec.layout.mesh is None and built_in
 
 
 @contextlib.contextmanager
 def compiling(
-    spec: RunnerSpec, num_pages: int, weights: Sequence[Stages]
+    spec: RunnerSpec, num_pages: int, weights: Sequence[StageWeights]
 ) -> Iterator[Callable[[], list[Compiled]]]:
     """Compile in the background. Gives a function that waits, and returns each replica's programs.
 
     A runner that is not fused gets none back: it finds them in JAX's own cache.
     """
     threads = ThreadPoolExecutor(min(os.cpu_count() or 1, 16) + 1, "atom_jax-compile")
-    futures: dict[tuple[int, Any], Future[Any]] = {}
+    futures: dict[tuple[int, Hashable], Future[Any]] = {}
 
-    def take(replica: int, key: Any, traced: Any) -> None:
+    def take(replica: int, key: Hashable, traced: Traced) -> None:
         # Lowering holds the interpreter lock, so only compiling gains from more threads.
         if (replica, key) not in futures:
             futures[replica, key] = threads.submit(traced.lower().compile)
 
     def build() -> list[Compiled]:
         path, on_mesh = None, spec.layout.mesh is not None
-        if spec.fused and not on_mesh and spec.kernels.built_in and (folder := store.folder()):
+        if _can_be_stored(spec) and (folder := store.folder()):
             traced = _sample_of_code(spec, num_pages, weights[0])
             path = folder / store.file_name(spec, num_pages, traced)
         if path and (found := store.read(path, spec.device, threads)):
             return [found]
         # How the results of a mesh's separate parts lie is known only once they are compiled.
         for replica, held in enumerate(weights) if spec.fused or not on_mesh else ():
-            rehearse(Tracer(spec, num_pages, replica, functools.partial(take, replica)), held)
+            dummy_run(Tracer(spec, num_pages, replica, functools.partial(take, replica)), held)
         compiled: list[dict[Any, Any]] = [{} for _ in weights]
         for (replica, key), future in futures.items():
             compiled[replica][key] = future.result()

@@ -1,4 +1,4 @@
 """Logits to tokens and logprobs, on the device. A step runs only the stages that its rows ask for:
 
-draw.constrain -> history.adjust -> draw.draw -> history.count -> draw.logprobs
+draw.constrain -> penalties.adjust -> draw.draw -> penalties.count -> draw.logprobs
 """

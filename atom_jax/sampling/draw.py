@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from atom_jax.kernels import Kernels
 from atom_jax.kernels import draw as op
 from atom_jax.kernels.draw import Logits
-from atom_jax.sampling.controls import Packed, unpack
+from atom_jax.sampling.metadata import SamplingMetadata
 
 # The token last drawn in each slot. Rows that sample nothing write to the entry after them.
 LastTokens = Int[Array, " slots_plus_1"]
@@ -20,27 +20,36 @@ _RUN = 128  # tokens whose best logit stands for them in the search for the like
 
 
 def mask_words(vocab_size: int) -> int:
+    """The length of a grammar's mask, which has a bit for each token."""
     return -(-vocab_size // 32)
 
 
-def constrain(logits: Logits, masks: Int[Array, "rows words"], packed: Packed) -> Logits:
+def constrain(
+    logits: Logits, masks: Int[Array, "rows words"], metadata: SamplingMetadata
+) -> Logits:
     """Ban the tokens whose bit is clear, in the rows that have a grammar."""
     bits = (masks[..., None] >> jnp.arange(32) & 1).reshape(len(masks), -1)[:, : logits.shape[1]]
-    banned = (unpack(packed).has_grammar[:, None] > 0) & (bits == 0)
+    banned = (metadata.has_grammar[:, None] > 0) & (bits == 0)
     return jnp.where(banned & (logits < jnp.inf), -jnp.inf, logits)  # overflow is still reported
 
 
-@functools.partial(jax.jit, static_argnames=("num_tokens", "kernels"))  # so it is traced once
+@functools.partial(jax.jit, static_argnames=("vocab_size", "kernels"))  # so it is traced once
 def draw(
-    logits: Logits, last_tokens: LastTokens, packed: Packed, num_tokens: int, kernels: Kernels
+    logits: Logits,
+    last_tokens: LastTokens,
+    metadata: SamplingMetadata,
+    vocab_size: int,
+    kernels: Kernels,
 ) -> LastTokens:
-    """Put each row's token in its slot, or -1 if the model's logits were not finite."""
-    controls = unpack(packed)
-    rows = op.Rows(*(getattr(controls, name) for name in op.Rows._fields))
+    """Put each row's token in its slot, or -1 if the model's logits were not finite.
+
+    Only ids below `vocab_size` are drawn.
+    """
+    rows = op.Rows(*(getattr(metadata, name) for name in op.Rows._fields))
     tokens = op.draw(
-        logits, rows, num_tokens=num_tokens, backend=kernels.draw, device=kernels.device
+        logits, rows, num_tokens=vocab_size, backend=kernels.draw, device=kernels.device
     )
-    return last_tokens.at[controls.slot].set(tokens)
+    return last_tokens.at[metadata.slot].set(tokens)
 
 
 def _likeliest(logits: Logits, count: int) -> tuple[Float[Array, "rows top"], Array]:
@@ -56,6 +65,8 @@ def _likeliest(logits: Logits, count: int) -> tuple[Float[Array, "rows top"], Ar
 
 
 class Logprobs(NamedTuple):
+    """Each row's token's logprob and rank, and the row's likeliest tokens."""
+
     chosen: Float[Array, " rows"]
     rank: Int[Array, " rows"]
     top_ids: Int[Array, "rows top"]

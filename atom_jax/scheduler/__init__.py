@@ -1,14 +1,19 @@
-"""Who runs next and in which pages. Every function returns a new state and leaves the old valid."""
+"""The scheduler: who runs next, and in which pages. It is a value, with no JAX, I/O or clock.
 
-from atom_jax.scheduler.batches import divide
+`add` queues a request, `schedule` plans a step, and `commit` accepts the step's tokens. Each
+returns a new state and leaves the old one valid.
+"""
+
 from atom_jax.scheduler.commit import FAILED, Events, commit
-from atom_jax.scheduler.leap import leap, uneventful_steps
+from atom_jax.scheduler.config import SchedulerConfig, StepSizes
+from atom_jax.scheduler.driver import Scheduler, SchedulerInterface
+from atom_jax.scheduler.fast_forward import fast_forward, uneventful_steps
 from atom_jax.scheduler.lifecycle import add, finish, new_epoch, new_state, reset_prefix_cache
-from atom_jax.scheduler.pacing import prefill_can_wait
-from atom_jax.scheduler.plan import Admission, Chunk, Plan
-from atom_jax.scheduler.policies import POLICIES, Policy, first_come, policy_of
+from atom_jax.scheduler.microbatches import divide
+from atom_jax.scheduler.plan import Admission, Chunk, NewPages, Plan
+from atom_jax.scheduler.policies import POLICIES, Policy, first_come, longest_first, policy_of
 from atom_jax.scheduler.schedule import schedule
-from atom_jax.scheduler.state import SchedulerConfig, State
+from atom_jax.scheduler.state import State
 
 __all__ = [
     "FAILED",
@@ -16,20 +21,24 @@ __all__ = [
     "Admission",
     "Chunk",
     "Events",
+    "NewPages",
     "Plan",
     "Policy",
+    "Scheduler",
     "SchedulerConfig",
+    "SchedulerInterface",
     "State",
+    "StepSizes",
     "add",
     "commit",
     "divide",
+    "fast_forward",
     "finish",
     "first_come",
-    "leap",
+    "longest_first",
     "new_epoch",
     "new_state",
     "policy_of",
-    "prefill_can_wait",
     "reset_prefix_cache",
     "schedule",
     "uneventful_steps",

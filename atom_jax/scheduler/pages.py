@@ -7,15 +7,15 @@ A page is in exactly one condition:
 - shared: published under the hash of its contents, and has one holder plus any `sharers`;
 - evictable: published, held by none, and linked in `lru`.
 
-A holder is the sequence that wrote the page, or a loan: all who borrowed the same list of pages.
-So only the first and the last user of a long prefix pay for each of its pages.
+A holder is a sequence, or a loan: all who borrowed the same list of pages. So only the first and
+the last user of a long prefix pay for each of its pages.
 """
 
 from __future__ import annotations
 
 import hashlib
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from rpds import HashTrieMap, List
@@ -23,18 +23,13 @@ from rpds import HashTrieMap, List
 _ENDS = -1  # the node that joins the two ends of the circular LRU list
 
 
-def common_length(a: tuple[int, ...], b: tuple[int, ...]) -> int:
-    """Of the prefix that both have. Halving leaves the comparing to slices, which are fast."""
+def common_length(a: tuple[Hashable, ...], b: tuple[Hashable, ...]) -> int:
+    """The length of the prefix that both have. Halving leaves the comparing to fast slices."""
     same, most = 0, min(len(a), len(b))
     while same < most:
         middle = (same + most + 1) // 2
         same, most = (middle, most) if a[same:middle] == b[same:middle] else (same, middle - 1)
     return same
-
-
-def salt_of(epoch: int, cache_salt: bytes) -> bytes:
-    """What, beside its tokens, decides a page's contents: the weights, and any interventions."""
-    return hashlib.blake2b(b"%d:%b" % (epoch, cache_salt), digest_size=16).digest()
 
 
 def extend_hashes(
@@ -71,7 +66,7 @@ def _append(lru: Lru, pages: list[int]) -> Lru:
 
 
 class PagePool(NamedTuple):
-    """Each operation costs time in proportion to the pages it names, whatever the pool's size."""
+    """The pool. An operation costs time in proportion to the pages it names, not to its size."""
 
     size: int
     untouched: int = 0
@@ -91,7 +86,7 @@ class PagePool(NamedTuple):
         """Pages that are free or evictable."""
         return self.size - self.untouched + len(self.free) + len(self.lru) - 1
 
-    def allocate(self, count: int) -> tuple[PagePool, list[int]]:
+    def allocate(self, count: int) -> tuple[PagePool, tuple[int, ...]]:
         """Take private pages, evicting only when none is free. `count` must be available."""
         size, untouched, free, page_of, hash_of, sharers, lru, loans = self
         pages = []
@@ -105,7 +100,7 @@ class PagePool(NamedTuple):
                 lru = _unlink(lru, page)
                 page_of, hash_of = page_of.remove(hash_of[page]), hash_of.remove(page)
             pages.append(page)
-        return PagePool(size, untouched, free, page_of, hash_of, sharers, lru, loans), pages
+        return PagePool(size, untouched, free, page_of, hash_of, sharers, lru, loans), tuple(pages)
 
     def publish(self, hashed_pages: Iterable[tuple[bytes, int]]) -> PagePool:
         """Offer full private pages to other sequences. A duplicate stays private."""
@@ -125,23 +120,30 @@ class PagePool(NamedTuple):
     def evictable_among(self, pages: tuple[int, ...]) -> int:
         return 0 if pages in self.loans else sum(page in self.lru for page in pages)
 
-    def lend(self, pages: tuple[int, ...]) -> PagePool:
-        """Add a user to these published pages."""
-        if not pages:
-            return self
-        users = self.loans.get(pages) or 0
-        sharers, lru, loans = {}, self.lru, self.loans.insert(pages, users + 1)
-        for page in () if users else pages:
+    def share(self, pages: tuple[int, ...]) -> PagePool:
+        """Add a holder to each of these published pages."""
+        sharers, lru = {}, self.lru
+        for page in pages:
             if page in lru:
                 lru = _unlink(lru, page)
             else:
                 sharers[page] = self.sharers.get(page, 0) + 1
-        return self._replace(sharers=self.sharers.update(sharers), lru=lru, loans=loans)
+        return self._replace(sharers=self.sharers.update(sharers), lru=lru)
 
-    def release(self, pages: Sequence[int], borrowed: int, published: int) -> PagePool:
-        """Give up a sequence's pages, of which the first were lent, and at least the first
-        `published` are in the index. Its tail is evicted first."""
-        loans, loan, kept = self.loans, tuple(pages[:borrowed]), 0
+    def lend(self, pages: tuple[int, ...]) -> PagePool:
+        """Add a user to the loan of these published pages."""
+        if not pages:
+            return self
+        users = self.loans.get(pages) or 0
+        pool = self if users else self.share(pages)
+        return pool._replace(loans=self.loans.insert(pages, users + 1))
+
+    def release(self, pages: tuple[int, ...], borrowed: int = 0, published: int = 0) -> PagePool:
+        """Give up a sequence's pages. Its tail will be evicted first.
+
+        The first `borrowed` are a loan, and at least the first `published` are in the index.
+        """
+        loans, loan, kept = self.loans, pages[:borrowed], 0
         if loan and loans[loan] > 1:
             loans, kept = loans.insert(loan, loans[loan] - 1), borrowed
         else:
@@ -153,7 +155,7 @@ class PagePool(NamedTuple):
             else:
                 free = free.push_front(page)
         unused += reversed(pages[kept:published])
-        if self.loans:  # only they share pages
+        if self.sharers:
             sharers = {page: count - 1 for page in unused if (count := self.sharers.get(page))}
             unused = [page for page in unused if page not in sharers]
         lru = _append(self.lru, unused)

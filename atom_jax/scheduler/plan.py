@@ -1,11 +1,14 @@
 """What one step computes: all that the runner needs to know of the scheduler."""
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
 
 from atom_jax.requests import Request
+
+Column = Int[np.ndarray, " rows"]
 
 
 class Admission(NamedTuple):
@@ -14,7 +17,9 @@ class Admission(NamedTuple):
     slot: int
     request: Request
     tokens: tuple[int, ...]  # the prompt, and what it generated before a preemption
-    pages: tuple[int, ...]  # enough for all of `tokens`
+    # Its pages in the group with no window, or for several such groups a tuple of one from each.
+    # Sequences whose lists begin alike can read those pages together.
+    pages: tuple[Hashable, ...]
     num_cached_tokens: int
 
 
@@ -26,24 +31,44 @@ class Chunk(NamedTuple):
     start: int
     tokens: tuple[int, ...]
     targets: tuple[int, ...]  # the prompt token after each of `tokens`, if it is to be scored
-    samples: bool  # whether it reaches the end of what is known
+    known: int  # how many tokens its sequence has
+
+    @property
+    def samples(self) -> bool:
+        """Whether it reaches the end of the known tokens, so that the next one is drawn."""
+        return self.start + len(self.tokens) == self.known
+
+
+class NewPages(NamedTuple):
+    """Entries for one slot's page table in one page group, from entry `first` on."""
+
+    group: int
+    slot: int
+    first: int
+    pages: tuple[int, ...]
 
 
 class Plan(NamedTuple):
     """One row a sequence: first the decodes, then one row for each of `chunks`.
 
-    A decode's input is the token last sampled in its slot, which the host may not have seen yet.
+    The host may not have seen a decode's last token yet, nor how many tokens the step before gave
+    it. So the device keeps both, and a decode's entry in `starts` is an upper bound.
     """
 
-    slots: Int[np.ndarray, " rows"]
-    tickets: Int[np.ndarray, " rows"]
-    starts: Int[np.ndarray, " rows"]  # position of the row's first token
-    counts: Int[np.ndarray, " rows"]
-    new_pages: Int[np.ndarray, " rows"]  # the page that a decode opens, or -1
-    chunks: tuple[Chunk, ...]
-    admitted: tuple[Admission, ...]
-    preempted: tuple[int, ...]  # request ids
-    max_tokens: int | None = None  # what `schedule` was held to
+    slots: Column
+    request_ids: Column
+    tickets: Column  # of the slots, to tell whether each still holds the same sequence at `commit`
+    starts: Column  # the position of the row's first input token
+    counts: Column  # input tokens
+    reserved: Column  # the most tokens that the row may return
+    chunks: tuple[Chunk, ...] = ()
+    admitted: tuple[Admission, ...] = ()
+    new_pages: tuple[NewPages, ...] = ()
+    preempted: tuple[int, ...] = ()  # request ids
+    steps: int = 1  # decode steps in this launch
+    # For each decode, the leading tokens that it holds in the same pages as the row before.
+    shared_lens: Int[np.ndarray, " decodes"] | None = None
+    replica: int = 0
 
     @property
     def num_rows(self) -> int:
@@ -55,9 +80,16 @@ class Plan(NamedTuple):
 
     @property
     def num_tokens(self) -> int:
+        """The input tokens of one forward pass."""
         return int(self.counts.sum())
 
-    def reordered(self, order: Int[np.ndarray, " rows"]) -> "Plan":
-        """The same step with its decodes in another order."""
-        rows = ("slots", "tickets", "starts", "counts", "new_pages")
-        return self._replace(**{name: getattr(self, name)[order] for name in rows})
+    def take_rows(self, rows: Column) -> "Plan":
+        """This plan with just these rows, in this order. `chunks` is left to the caller."""
+        return self._replace(
+            slots=self.slots[rows],
+            request_ids=self.request_ids[rows],
+            tickets=self.tickets[rows],
+            starts=self.starts[rows],
+            counts=self.counts[rows],
+            reserved=self.reserved[rows],
+        )

@@ -1,7 +1,8 @@
 """Policies rank a request: the lowest is admitted first and preempted last. Ties go by arrival.
 
-One of one argument is asked once, on arrival. One of two also gets the number of the request's
-tokens that are cached, and is asked again at each admission, about the front of the queue.
+A policy `f(request)` is asked once, when the request arrives. A policy `f(request, cached)` also
+gets the number of the request's tokens that are cached, and is asked again at each admission about
+the front of the queue.
 """
 
 import inspect
@@ -14,7 +15,7 @@ Policy = Callable[[Request], Any] | Callable[[Request, int], Any]
 
 # Places in the queue that are ranked again. It bounds a step's cost, and how often the first in
 # line is overtaken.
-WINDOW = 128
+LOOKAHEAD = 128
 
 
 def first_come(request: Request) -> int:
@@ -23,6 +24,11 @@ def first_come(request: Request) -> int:
 
 def by_priority(request: Request) -> int:
     return request.priority
+
+
+def longest_first(request: Request) -> int:
+    """The longest outputs decide when an offline batch ends, so they should start soonest."""
+    return -request.max_tokens
 
 
 def longest_cached_prefix(request: Request, num_cached_tokens: int) -> int:
@@ -37,6 +43,7 @@ POLICIES: dict[str, Policy] = {
 
 
 def reads_cache(policy: Policy) -> bool:
+    """Whether a policy takes the number of cached tokens too."""
     signature = inspect.signature(policy)
     for count in (1, 2):
         try:
@@ -48,7 +55,7 @@ def reads_cache(policy: Policy) -> bool:
 
 
 def policy_of(given: Any) -> Policy:
-    """From a name or a function."""
+    """The policy that a user gave by name or as a function."""
     if callable(given):
         reads_cache(given)
         return given

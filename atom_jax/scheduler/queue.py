@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import hashlib
 import heapq
 from typing import Any, NamedTuple
 
 from rpds import HashTrieMap
 
 from atom_jax.requests import Request
+
+
+def salt_of(request: Request, length: int, epoch: int, rope_switch: int | None) -> bytes:
+    """What decides a page's contents beside its tokens: the weights, RoPE and any interventions."""
+    long_rope = rope_switch is not None and length > rope_switch
+    facts = b"%d:%d:%b" % (epoch, long_rope, request.cache_salt)
+    return hashlib.blake2b(facts, digest_size=16).digest()
 
 
 class Sequence(NamedTuple):
@@ -21,11 +29,11 @@ class Sequence(NamedTuple):
 
     @property
     def awaits_scores(self) -> bool:
-        """Once a token has been committed, so have the logprobs of the whole prompt."""
+        """Whether its prompt is yet to be scored. That is done once a token has been committed."""
         return self.request.scores_prompt and len(self.tokens) == len(self.request.prompt)
 
     def reusable_pages(self, page_size: int) -> int:
-        """The last token is always computed, since its logits are needed, in a page of its own."""
+        """How many pages may come from the cache. The last token's logits are always needed."""
         request, length = self.request, len(self.tokens)
         if (request.scores_prompt or request.captures_prompt) and length == len(request.prompt):
             return 0
@@ -51,7 +59,7 @@ def _merge(a: _Heap | None, b: _Heap | None) -> _Heap | None:
 
 
 class WaitingQueue(NamedTuple):
-    """The top of the heap is always live; removed entries below it go when they surface."""
+    """The waiting sequences. A removed one stays in the heap until it comes to the top."""
 
     by_id: HashTrieMap[int, Sequence] = HashTrieMap()
     heap: _Heap | None = None
@@ -60,7 +68,7 @@ class WaitingQueue(NamedTuple):
         return None if self.heap is None else self.by_id[self.heap.rank[1]]
 
     def front(self, places: int) -> list[Sequence]:
-        """Those in the first places. A removed one keeps its place until all before it are gone."""
+        """The sequences in the first places, of which removed ones may still take some."""
         found: dict[int, None] = {}
         frontier = [] if self.heap is None else [(self.heap.rank, 0, self.heap)]
         while frontier and len(found) < places:
@@ -72,7 +80,7 @@ class WaitingQueue(NamedTuple):
         return [sequence for i in found if (sequence := self.by_id.get(i))]
 
     def replace(self, sequence: Sequence) -> WaitingQueue:
-        """With another of the same rank."""
+        """The queue with `sequence` in place of the one of its id, whose rank is the same."""
         return WaitingQueue(self.by_id.insert(sequence.request.id, sequence), self.heap)
 
     def push(self, sequence: Sequence) -> WaitingQueue:

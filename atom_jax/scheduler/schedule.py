@@ -1,161 +1,189 @@
-"""Choosing a step: decodes first, then unfinished prefill, then new sequences."""
-
-import bisect
-from typing import Any
+"""Planning a step: decodes first, then unfinished prefill, then new sequences."""
 
 import numpy as np
 from jaxtyping import Int
-from rpds import List
 
-from atom_jax.scheduler.pages import extend_hashes, salt_of
+from atom_jax.scheduler import page_groups, step_size
+from atom_jax.scheduler.admission import admit
+from atom_jax.scheduler.builder import StateBuilder
 from atom_jax.scheduler.plan import Admission, Chunk, Plan
-from atom_jax.scheduler.policies import WINDOW
-from atom_jax.scheduler.queue import Sequence
-from atom_jax.scheduler.state import Draft, Seat, State
+from atom_jax.scheduler.state import State
+
+Slots = Int[np.ndarray, " decodes"]
 
 
 def schedule(state: State, max_tokens: int | None = None) -> tuple[State, Plan]:
     """Plan the next step. It may be called again before the last plan is committed.
 
-    A sequence is admitted only while tokens are left in the step, so there are never more running
-    than a step has tokens, and at most one is left part-way through its prefill.
     `max_tokens` holds this step's prefill to fewer tokens than the config allows, or to none.
     """
-    draft = Draft(state)
-    lengths = draft.lengths
-    preempted = _make_room(draft)
-    decodes = _decoding_slots(draft)
-    new_pages = _open_pages(draft, decodes)
+    max_tokens = max_tokens or step_size.throttled_size(state)
+    after, plan = _plan_step(state, max_tokens)
+    if max_tokens is None and (smaller := step_size.fitted_size(plan, state.config)):
+        return _plan_step(state, smaller)  # the state is a value, so it can simply plan again
+    return after, plan
+
+
+def _plan_step(state: State, max_tokens: int | None) -> tuple[State, Plan]:
+    builder = StateBuilder(state)
+    config, lengths = builder.config, builder.lengths
+
+    _free_behind_windows(builder)
+    decodes, preempted = _make_room(builder)
     decode_starts = lengths.scheduled[decodes]
-    lengths.scheduled[decodes] += 1
+    _reserve(builder, decodes, np.ones_like(decodes))
 
-    limit = draft.config.max_num_batched_tokens
-    budget = max(min(max_tokens or limit, limit) - len(decodes), 0)
-    chunks: list[Chunk] = []
-    for slot in np.flatnonzero(lengths.scheduled < lengths.given).tolist():
-        if budget:
-            chunks.append(_prefill(draft, slot, budget))
-            budget -= len(chunks[-1].tokens)
-
-    admitted: list[Admission] = []
-    while budget and not preempted and (admission := _admit(draft, budget)):
-        admitted.append(admission)
-        chunks.append(_prefill(draft, admission.slot, budget))
-        budget -= len(chunks[-1].tokens)
+    limit = min(max_tokens or config.max_num_batched_tokens, config.max_num_batched_tokens)
+    chunks, admitted = _plan_prefill(builder, limit - len(decodes), may_admit=not preempted)
+    steps = 1 if chunks or preempted else _reserve_more_steps(builder, decodes)
 
     rows = np.empty((4, len(decodes) + len(chunks)), np.int64)
-    slots, starts, counts, pages = rows
-    slots[: len(decodes)], starts[: len(decodes)] = decodes, decode_starts
-    counts[: len(decodes)], pages[: len(decodes)] = 1, new_pages
+    slots, starts, counts, reserved = rows
+    slots[: len(decodes)] = decodes
+    starts[: len(decodes)] = decode_starts
+    counts[: len(decodes)] = 1
+    reserved[: len(decodes)] = lengths.scheduled[decodes] - decode_starts
     for row, chunk in enumerate(chunks, len(decodes)):
-        rows[:, row] = chunk.slot, chunk.start, len(chunk.tokens), -1
-    tickets = lengths.ticket[slots]
+        draws = chunk.samples and chunk.request.max_tokens > 0  # with 0 it is only scored
+        rows[:, row] = chunk.slot, chunk.start, len(chunk.tokens), draws
     plan = Plan(
-        slots, tickets, starts, counts, pages, tuple(chunks), tuple(admitted), preempted, max_tokens
+        slots=slots,
+        request_ids=lengths.request_id[slots],
+        tickets=lengths.ticket[slots],
+        starts=starts,
+        counts=counts,
+        reserved=reserved,
+        chunks=tuple(chunks),
+        admitted=tuple(admitted),
+        new_pages=tuple(builder.new_pages),
+        preempted=preempted,
+        steps=steps,
     )
-    return draft.freeze(), plan
+    return builder.build(), plan
 
 
-def _decoding_slots(draft: Draft) -> Int[np.ndarray, " decodes"]:
-    *_, scheduled, given, limit = draft.lengths
-    return np.flatnonzero((scheduled >= given) & (scheduled < limit - 1))
+def _decoding_slots(builder: StateBuilder) -> Slots:
+    lengths = builder.lengths
+    prefilled = lengths.scheduled >= lengths.given
+    return np.flatnonzero(prefilled & (lengths.scheduled < lengths.decode_until))
 
 
-def _at_page_edge(draft: Draft, slots: Int[np.ndarray, " decodes"]) -> Int[np.ndarray, " rows"]:
-    return np.flatnonzero(draft.lengths.scheduled[slots] % draft.config.page_size == 0)
+def _free_behind_windows(builder: StateBuilder) -> None:
+    """Look at the sequences that are in prefill, have just left it, or will soon need a page."""
+    if builder.config.num_windowed_groups:
+        lengths, steps = builder.lengths, builder.config.num_scheduler_steps
+        moved = (lengths.scheduled <= lengths.given) | (
+            lengths.scheduled + steps > lengths.capacity
+        )
+        for slot in np.flatnonzero(moved & (lengths.ticket > 0)).tolist():
+            builder.free_behind_windows(slot)
 
 
-def _make_room(draft: Draft) -> tuple[int, ...]:
-    """Preempt the worst-ranked sequences until every decode can have its page."""
-    preempted = []
-    while len(_at_page_edge(draft, _decoding_slots(draft))) > draft.pool.available:
-        _, slot = max((seat.sequence.rank, slot) for slot, seat in enumerate(draft.seats) if seat)
-        sequence = draft.vacate(slot)  # a token still on the device is lost, and drawn again
-        draft.waiting = draft.waiting.push(sequence)
-        preempted.append(sequence.request.id)
-    return tuple(preempted)
+def _pages_to_reserve(builder: StateBuilder, slots: Slots, tokens: Slots | int) -> int:
+    """The pages that these slots lack for that many more tokens each."""
+    lengths, config = builder.lengths, builder.config
+    lacking = np.maximum(lengths.scheduled[slots] + tokens - lengths.capacity[slots], 0)
+    return int((-(-lacking // config.page_size)).sum()) * len(config.windows)
 
 
-def _open_pages(draft: Draft, decodes: Int[np.ndarray, " decodes"]) -> Int[np.ndarray, " decodes"]:
-    rows = _at_page_edge(draft, decodes)
-    new_pages = np.full(len(decodes), -1)
-    new_pages[rows] = draft.open_pages(decodes[rows].tolist())
-    return new_pages
+def _make_room(builder: StateBuilder) -> tuple[Slots, tuple[int, ...]]:
+    """Preempt the worst-ranked sequences until every decode can have its page.
+
+    Returns the slots that decode, and the ids of the preempted requests.
+    """
+    preempted, decodes = [], _decoding_slots(builder)
+    while _pages_to_reserve(builder, decodes, 1) > builder.pool.available:
+        taken = np.flatnonzero(builder.lengths.ticket).tolist()
+        if len(taken) == 1:  # alone it fits, once a commit has moved its windows on
+            return decodes[:0], tuple(preempted)
+        worst = max(taken, key=lambda slot: builder.at(slot).sequence.rank)
+        preempted.append(builder.preempt(worst))
+        decodes = _decoding_slots(builder)
+    return decodes, tuple(preempted)
 
 
-def _in_this_epoch(draft: Draft, sequence: Sequence) -> Sequence:
-    """Hashed again if it has waited since an earlier one."""
-    if not draft.epoch or not draft.config.enable_prefix_caching:
-        return sequence
-    if (salt := salt_of(draft.epoch, sequence.request.cache_salt)) != sequence.salt:
-        hashes = extend_hashes((), sequence.tokens, draft.config.page_size, salt)
-        sequence = sequence._replace(hashes=hashes, salt=salt)
-        draft.waiting = draft.waiting.replace(sequence)
-    return sequence
+def _reserve(builder: StateBuilder, slots: Slots, tokens: Slots) -> None:
+    """Schedule that many more tokens for each slot, with pages for them."""
+    lengths = builder.lengths
+    lengths.scheduled[slots] += tokens
+    for slot in slots[lengths.scheduled[slots] > lengths.capacity[slots]].tolist():
+        builder.grow(slot, int(lengths.scheduled[slot]))
 
 
-def _next_in_line(draft: Draft) -> Sequence | None:
-    if not draft.config.policy_reads_cache:
-        first = draft.waiting.first()
-        return first and _in_this_epoch(draft, first)
-    policy: Any = draft.config.policy
-    size, known = draft.config.page_size, draft.pool.page_of
-
-    def rank(sequence: Sequence) -> tuple[Any, int]:
-        # Tails are evicted first, so halving nearly always finds the first page that is missing.
-        most = sequence.reusable_pages(size)
-        pages = bisect.bisect(sequence.hashes, False, hi=most, key=lambda page: page not in known)
-        return policy(sequence.request, pages * size), sequence.request.id
-
-    front = [_in_this_epoch(draft, sequence) for sequence in draft.waiting.front(WINDOW)]
-    return min(front, key=rank, default=None)
+def _reserve_more_steps(builder: StateBuilder, decodes: Slots) -> int:
+    """Make a launch of decodes several steps long, if it may be. Returns its steps."""
+    config, lengths = builder.config, builder.lengths
+    steps = config.num_scheduler_steps
+    if steps == 1 or len(decodes) > (config.max_multi_step_rows or config.max_num_seqs):
+        return 1
+    more = np.minimum(lengths.decode_until[decodes] - lengths.scheduled[decodes], steps - 1)
+    if more.max(initial=0) < steps - 1 or lengths.single_step[decodes].any():
+        return 1
+    if _pages_to_reserve(builder, decodes, more) > builder.pool.available:
+        return 1
+    _reserve(builder, decodes, more)
+    return steps
 
 
-def _admit(draft: Draft, budget: int) -> Admission | None:
-    """Seat the next waiting sequence, with pages for all its known tokens, if it fits."""
-    lengths, size = draft.lengths, draft.config.page_size
-    num_running = np.count_nonzero(lengths.ticket)
-    if num_running == len(draft.seats) or (sequence := _next_in_line(draft)) is None:
-        return None
-    request, tokens = sequence.request, sequence.tokens
+def _plan_prefill(
+    builder: StateBuilder, budget: int, may_admit: bool
+) -> tuple[list[Chunk], list[Admission]]:
+    """Spend the step's other tokens on prompts.
 
-    hits = draft.pool.lookup(sequence.hashes[: sequence.reusable_pages(size)])
-    cached = len(hits) * size
-    if not draft.config.enable_chunked_prefill and len(tokens) - cached > budget:
-        return None
-    needed = -(-len(tokens) // size) - len(hits)
-    revived = draft.pool.evictable_among(hits)
-    # A spare page for each running sequence keeps the newcomer from being preempted at once.
-    if needed + revived + num_running > draft.pool.available:
-        return None
-
-    draft.pool, own = draft.pool.lend(hits).allocate(needed)
-    pages = (*hits, *own)
-    slot = int(np.argmin(lengths.ticket))
-    draft.last_ticket += 1
-    limit = len(request.prompt) + request.max_tokens
-    draft.table[:, slot] = draft.last_ticket, request.id, 0, cached, len(tokens), limit
-    draft.seats[slot] = Seat(sequence, List(pages[::-1]), len(hits), len(hits))
-    draft.waiting = draft.waiting.remove(request.id)
-    return Admission(slot, request, tokens, pages, cached)
+    A sequence is admitted only once the one before it has all its tokens scheduled. So at most one
+    is part-way through its prefill, and never more are running than a step has tokens.
+    """
+    lengths, chunks, admitted = builder.lengths, [], []
+    unfinished = np.flatnonzero(lengths.scheduled < lengths.given).tolist()
+    while budget > 0:
+        if unfinished:
+            slot = unfinished.pop()
+        elif may_admit and (admission := admit(builder, budget)):
+            admitted.append(admission)
+            slot = admission.slot
+        else:
+            break
+        if chunk := _next_chunk(builder, slot, budget):
+            chunks.append(chunk)
+            budget -= len(chunk.tokens)
+        if not (chunk and chunk.samples):
+            break
+    return chunks, admitted
 
 
-def _prefill(draft: Draft, slot: int, budget: int) -> Chunk:
-    sequence, pages, *_ = seat = draft.seat(slot)
-    request, tokens, size = sequence.request, sequence.tokens, draft.config.page_size
-    start = int(draft.lengths.scheduled[slot])
+def _next_chunk(builder: StateBuilder, slot: int, budget: int) -> Chunk | None:
+    """As much of a sequence's known tokens as the budget and the pool allow."""
+    config, lengths, sequence = builder.config, builder.lengths, builder.at(slot).sequence
+    tokens, start = sequence.tokens, int(lengths.scheduled[slot])
     end = min(len(tokens), start + budget)
-    draft.lengths.scheduled[slot] = end
-
-    # Each layer writes the whole step's keys before it attends, so later rows of this same step
-    # can already share these pages.
-    filled = slice(start // size, end // size)
-    if hashes := sequence.hashes[filled]:
-        before = len(draft.pool.page_of)
-        draft.pool = draft.pool.publish(zip(hashes, list(pages)[::-1][filled], strict=True))
-        # So that a long sequence's end, for which the device may wait, need not look at each page.
-        if seat.published == filled.start and len(draft.pool.page_of) == before + len(hashes):
-            draft.seats[slot] = seat._replace(published=filled.stop)
-
+    if config.num_windowed_groups:  # the other groups got all their pages at admission
+        affordable = builder.pool.available // config.num_windowed_groups * config.page_size
+        end = min(end, int(lengths.capacity[slot]) + affordable)
+        if end == start:
+            return None
+        builder.grow(slot, end)
+    lengths.scheduled[slot] = end
+    _publish(builder, slot, start // config.page_size, end // config.page_size)
     targets = tokens[start + 1 : end + 1] if sequence.awaits_scores else ()
-    return Chunk(slot, request, start, tokens[start:end], targets, end == len(tokens))
+    return Chunk(slot, sequence.request, start, tokens[start:end], targets, len(tokens))
+
+
+def _publish(builder: StateBuilder, slot: int, start: int, stop: int) -> None:
+    """Offer the pages that a chunk fills.
+
+    Each layer writes the whole step's keys before it attends, so later rows of this same step can
+    already share them.
+    """
+    running, updated = builder.at(slot), []
+    if start == stop or not running.sequence.hashes:
+        return
+    for group, held in enumerate(running.held):
+        before = len(builder.pool.page_of)
+        hashes = running.sequence.hashes
+        builder.pool = page_groups.publish(builder.pool, held, group, hashes, start, stop)
+        # So that a long sequence's end, for which the device may wait, need not look at each page.
+        all_new = len(builder.pool.page_of) == before + stop - start
+        if all_new and held.published == start and builder.config.windows[group] is None:
+            held = held._replace(published=stop)
+        updated.append(held)
+    builder.running[slot] = running._replace(held=tuple(updated))

@@ -66,13 +66,13 @@ def test_the_last_page_of_an_array_of_over_2_to_the_31_elements(backend):
     (prompt,) = tiny.random_prompts(45)
     (first,) = tiny.run(llm, prompt, max_tokens=4, logprobs=5)
     llm.reset_prefix_cache()
-    replicas = llm._engine.replicas
-    (state,), (stage,) = replicas.states, replicas.runners[0].stages
-    assert stage.pool.layers[0].size > 2**31
-    replicas.states[0] = dataclasses.replace(state, pool=state.pool._replace(untouched=pages - 3))
+    scheduler, (stage,) = llm._engine.scheduler, llm._engine.executor.runners[0].stages
+    assert stage.state.kv_cache[0].size > 2**31
+    pool = scheduler.state.pool._replace(untouched=pages - 3)
+    scheduler.state = dataclasses.replace(scheduler.state, pool=pool)
     (last,) = tiny.run(llm, prompt, max_tokens=4, logprobs=5)
     assert last.outputs == first.outputs
-    assert np.asarray(stage.pool.layers[0][-1:]).any()
+    assert np.asarray(stage.state.kv_cache[0][-1:]).any()
 
 
 @pytest.mark.parametrize("backend", ["mosaic", "triton"])
@@ -154,8 +154,8 @@ stat = lambda name: jax.devices()[0].memory_stats()[name]
 
 def test_memory_is_used_up_to_the_budget_and_given_back():
     facts, _ = in_a_process("""
-from atom_jax.runner.memory import read_card
-total, baseline = read_card(jax.devices()[0]).total, stat("bytes_in_use")
+from atom_jax.runner.memory import read_device_memory
+total, baseline = read_device_memory(jax.devices()[0]).total, stat("bytes_in_use")
 prompts = [[i] * 32 for i in range(255)] + [list(range(8000))]
 sampling = atom_jax.SamplingParams(
     max_tokens=2, top_k=50, top_p=0.9, presence_penalty=1, logprobs=5, prompt_logprobs=1

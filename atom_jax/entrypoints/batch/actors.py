@@ -45,7 +45,7 @@ class JobActor(_Actor):
     def __init__(self, model: Any, options: Mapping[str, Any], task: Task) -> None:
         super().__init__(model, options)
         self._task = task
-        task.bind(self._thread.intake)
+        task.bind(self._thread.inputs)
 
     async def __call__(self, batch: Mapping[str, Any]) -> dict[str, list[bytes]]:
         rows = [row for group in batch["rows"] for row in pickle.loads(group)]
@@ -86,7 +86,7 @@ class BatchActor(_Actor):
         table = in_memory(batch)
         if (task := self._tasks.get(columns := tuple(table.columns))) is None:
             task = Completing(self._prompting, self._fields, columns, self._prefix)
-            task.bind(self._thread.intake)
+            task.bind(self._thread.inputs)
             self._tasks[columns] = task
         numbers: Iterable[Any] = range(self._count, self._count + table.count)
         self._count += table.count

@@ -5,8 +5,8 @@ import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
 
 from atom_jax.engine import LLMEngine
-from atom_jax.engine.job import Job
-from atom_jax.engine.planning import longest_first
+from atom_jax.engine.offline import in_starting_order
+from atom_jax.engine.request_state import RequestState
 from atom_jax.entrypoints.batch.cells import Row
 from atom_jax.entrypoints.batch.journal import Answer
 from atom_jax.entrypoints.batch.tables import Table
@@ -30,30 +30,31 @@ def answer(
 ) -> Generator[list[Answer], None, None]:
     """The rows that each step finished. Twice as many samples as can run are in the engine."""
     llm._check_leads()
-    task.bind(llm._intake())
-    engine, updates, owners = llm._engine, dict[Job, None](), dict[Job, Started]()
-    full, samples, more = engine.spec.max_num_seqs * engine.spec.layout.replicas, 0, True
+    task.bind(llm._inputs())
+    engine, owners = llm._engine, dict[RequestState, Started]()
+    spec = engine.executor.spec
+    full, sequences, more = spec.max_num_seqs * spec.layout.replicas, 0, True
     try:
         while more or owners:
-            ended, new = list[Started](), list[Job]()
-            until = time.perf_counter() + (_SECONDS_WHEN_NOT, _SECONDS_WHEN_FULL)[samples >= full]
-            while more and samples < 2 * full and time.perf_counter() < until:
+            ended, new = list[Started](), list[RequestState]()
+            seconds = _SECONDS_WHEN_FULL if sequences >= full else _SECONDS_WHEN_NOT
+            until = time.perf_counter() + seconds
+            while more and sequences < 2 * full and time.perf_counter() < until:
                 if more := (row := next(rows, None)) is not None:
                     started = task.start(*row)
                     ended += [] if started.jobs else [started]
-                    for job in started.jobs:
-                        job.updates, owners[job] = updates, started
-                        samples += len(job.samples)
-                        new.append(job)
+                    owners |= dict.fromkeys(started.jobs, started)
+                    sequences += sum(len(request.sequences) for request in started.jobs)
+                    new += started.jobs
             with engine.lock:
                 if new:
-                    engine.add(longest_first(new) if engine.reorders else new)
-                if owners and not updates:  # another thread's steps run these jobs too
-                    engine.step()
-                finished = [job for job in updates if job.finished]
-                updates.clear()
-            for job in finished:
-                started, samples = owners.pop(job), samples - len(job.samples)
+                    engine.add(in_starting_order(engine, new))
+                if engine.busy:
+                    llm._step()
+                # Another thread's steps may have finished some too.
+                finished = [request for request in owners if request.finished]
+            for request in finished:
+                started, sequences = owners.pop(request), sequences - len(request.sequences)
                 ended += [] if any(other in owners for other in started.jobs) else [started]
             yield [_finish(started) for started in ended]
     finally:
@@ -61,7 +62,7 @@ def answer(
 
 
 def _finish(started: Started) -> Answer:
-    outputs = [job.output() for job in started.jobs]
-    for job in started.jobs:
-        job.samples.clear()  # they refer back to it, which would leave both to the collector
+    outputs = [request.output() for request in started.jobs]
+    for request in started.jobs:
+        request.sequences.clear()  # they refer back to it, which would leave both to the collector
     return started.finish(outputs)

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from atom_jax.engine.intake import Intake
+from atom_jax.engine.input_processor import InputProcessor
 from atom_jax.entrypoints.batch.cells import Row
 from atom_jax.entrypoints.batch.journal import Answer
 from atom_jax.entrypoints.batch.tasks import NO_SEED, Started, row_seeds
@@ -46,9 +46,9 @@ class Replying:
         self._name, self._fields, self._seed = name, fields, row_seeds(fields.get("seed"))
         self.added = dict[str, Any]()
 
-    def bind(self, intake: Intake) -> None:
+    def bind(self, inputs: InputProcessor) -> None:
         settings = Settings(served_model_name=[self._name], max_schema_bytes=1 << 30)
-        self._preparer = Preparer(intake, settings)
+        self._preparer = Preparer(inputs, settings)
 
     def start(self, index: int, row: Row) -> Started:
         try:

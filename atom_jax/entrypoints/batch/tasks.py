@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, Protocol
 
 from atom_jax.checks import refuse_unknown
 from atom_jax.config import OPTION_NAMES
-from atom_jax.engine.intake import Intake
-from atom_jax.engine.job import Job
+from atom_jax.engine.input_processor import InputProcessor
+from atom_jax.engine.request_state import RequestState
 from atom_jax.entrypoints.batch.cells import Added, Row, key_of, listed, plain
 from atom_jax.entrypoints.batch.journal import Answer
 from atom_jax.entrypoints.batch.prompting import Prompter, Prompting
@@ -26,7 +26,7 @@ NO_SEED = -1  # as in vLLM
 
 
 class Started(NamedTuple):
-    jobs: Sequence[Job]  # none for a row that is refused
+    jobs: Sequence[RequestState]  # none for a row that is refused
     finish: Callable[[Sequence[RequestOutput]], Answer]
 
 
@@ -38,7 +38,7 @@ class Task(Protocol):
     @property
     def added(self) -> Added: ...
 
-    def bind(self, intake: Intake) -> None:
+    def bind(self, inputs: InputProcessor) -> None:
         """Meet the engine, and refuse what would fail in every row."""
 
     def start(self, index: int, row: Row) -> Started: ...
@@ -102,26 +102,26 @@ class Completing:
                 "columns, such as --prefix new_."
             )
 
-    def bind(self, intake: Intake) -> None:
+    def bind(self, inputs: InputProcessor) -> None:
         defaults: dict[str, Any] = {
             "max_tokens": MAX_TOKENS,
-            **dict(intake.params.generation.sampling),
+            **dict(inputs.params.generation.sampling),
         }
-        self._intake = intake
+        self._inputs = inputs
         self._sampling = SamplingParams(**defaults | dict(self._fields))
-        if intake.params.tokenizer is None and self._as_text:
+        if inputs.params.tokenizer is None and self._as_text:
             raise ValueError("With no tokenizer there is no text. Pass --no-detokenize.")
-        example = dict.fromkeys(self.columns, "a" if intake.params.tokenizer else [0])
+        example = dict.fromkeys(self.columns, "a" if inputs.params.tokenizer else [0])
         self._job(0, example, "Every row")
 
-    def _job(self, index: int, row: Row, label: str) -> Job:
+    def _job(self, index: int, row: Row, label: str) -> RequestState:
         sampling = copy.copy(self._sampling)
         sampling.seed = self._seed(index)
-        tokenizer = self._intake.params.tokenizer
-        prompt = self._prompter(row, tokenizer, self._intake.max_model_len, label)
+        tokenizer = self._inputs.params.tokenizer
+        prompt = self._prompter(row, tokenizer, self._inputs.max_model_len, label)
         if isinstance(prompt, RenderedChat):
             sampling = stop_in_answer(sampling, tokenizer, prompt)
-        return self._intake.job(prompt, sampling, label, str(index))
+        return self._inputs.process(prompt, sampling, label, str(index))
 
     def start(self, index: int, row: Row) -> Started:
         try:

@@ -31,7 +31,7 @@ def make_app(thread: EngineThread, settings: Settings) -> FastAPI:
     service, app = Service(thread, settings), FastAPI(openapi_url=None, redirect_slashes=False)
     metrics, reader = Metrics(thread, service.name), BodyReader(settings)
     card = {"object": "model", "created": int(time.time()), "owned_by": "atom_jax"}
-    card["max_model_len"] = thread.intake.max_model_len
+    card["max_model_len"] = thread.inputs.max_model_len
     if settings.api_key:
         app.add_middleware(RequireKey, keys=settings.api_key)
 

@@ -7,7 +7,7 @@ import string
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from atom_jax.engine.job import Job
+from atom_jax.engine.request_state import RequestState
 from atom_jax.entrypoints.server import limits, logprobs, protocol
 from atom_jax.entrypoints.server.preparer import Preparer
 from atom_jax.entrypoints.server.replies import Choice, reply
@@ -42,7 +42,9 @@ def _describe_call(piece: CallPiece, streamed: bool) -> Json:
 class _Choice(Choice):
     request: protocol.Chat
 
-    def __init__(self, index: int, request: protocol.Chat, job: Job, markup: Markup) -> None:
+    def __init__(
+        self, index: int, request: protocol.Chat, job: RequestState, markup: Markup
+    ) -> None:
         super().__init__(index, request)
         self.builder, self.decoder = MessageBuilder(markup), job.decoder
 
@@ -131,7 +133,7 @@ def _with_markup(
     return chat
 
 
-def prepare(service: Preparer, request: protocol.Chat) -> tuple[list[Job], list[Choice]]:
+def prepare(service: Preparer, request: protocol.Chat) -> tuple[list[RequestState], list[Choice]]:
     if request.top_logprobs and not request.logprobs:
         raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
     cap = request.max_completion_tokens

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any, NamedTuple
 
-from atom_jax.engine.job import Job
+from atom_jax.engine.request_state import RequestState
 from atom_jax.entrypoints.server import limits, logprobs, protocol
 from atom_jax.entrypoints.server.preparer import Preparer
 from atom_jax.entrypoints.server.replies import Choice, prompt_fields, reply
@@ -30,7 +30,7 @@ class _Echo(NamedTuple):
     offsets: Sequence[int] = ()
 
     @classmethod
-    def of(cls, job: Job, service: Preparer) -> "_Echo":
+    def of(cls, job: RequestState, service: Preparer) -> "_Echo":
         (given, ids), decoder = job.prompt, service.decoder
         if decoder is None:
             return cls("", [0] * len(ids))
@@ -48,7 +48,9 @@ class _Echo(NamedTuple):
 class _Choice(Choice):
     request: protocol.Completion
 
-    def __init__(self, index: int, request: protocol.Completion, job: Job, echo: _Echo) -> None:
+    def __init__(
+        self, index: int, request: protocol.Completion, job: RequestState, echo: _Echo
+    ) -> None:
         super().__init__(index, request)
         self.echo, self.decoder = echo, job.decoder
         self.retraced = None  # the text again, token by token, for the offsets
@@ -77,7 +79,9 @@ def _prompts(request: protocol.Completion) -> list[Any]:
     return given if several else [given]
 
 
-def prepare(service: Preparer, request: protocol.Completion) -> tuple[list[Job], list[_Choice]]:
+def prepare(
+    service: Preparer, request: protocol.Completion
+) -> tuple[list[RequestState], list[_Choice]]:
     prompts, fields = _prompts(request), {"logprobs": request.logprobs}
     if request.echo and request.logprobs is not None:
         fields["prompt_logprobs"] = max(request.logprobs, request.prompt_logprobs or 0)
@@ -106,7 +110,7 @@ async def complete(service: Service, body: Json) -> AsyncGenerator[Any, None]:
 async def generate(service: Service, body: Json) -> AsyncGenerator[Any, None]:
     request = await aside(service.parse, protocol.Generate, body)
 
-    def make_job() -> Job:
+    def make_job() -> RequestState:
         prompt, options = service.tokenise(request.prompt, "The prompt"), service.sampling(request)
         job = service.job(request, prompt, options, "The prompt", request.max_tokens)
         limits.fit_reply(request, [job], request.max_tokens, service.settings)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from atom_jax.engine.job import Job
+from atom_jax.engine.request_state import RequestState
 from atom_jax.entrypoints.server import protocol
 from atom_jax.entrypoints.server.settings import Settings
 from atom_jax.entrypoints.server.transport import ApiError, Json
@@ -110,7 +110,7 @@ def check_token_count(tokenizer: Any, text: str, max_model_len: int, label: str)
         ) from None
 
 
-def _bytes_a_token(request: protocol.Sampled, job: Job) -> int:
+def _bytes_a_token(request: protocol.Sampled, job: RequestState) -> int:
     """What a generated token adds to the reply, beside its text."""
     size = _ID_BYTES if isinstance(request, protocol.OpenAI) and request.return_token_ids else 0
     if (top := job.options.logprobs) is None:
@@ -120,7 +120,7 @@ def _bytes_a_token(request: protocol.Sampled, job: Job) -> int:
     return size + _BRIEF_LOGPROB_BYTES * (top + 2)  # the token is in the top ones, and beside them
 
 
-def _prompt_bytes(request: protocol.Sampled, job: Job) -> int:
+def _prompt_bytes(request: protocol.Sampled, job: RequestState) -> int:
     """What the reply repeats of a prompt, or says about it."""
     length = len(job.prompt.token_ids)
     text = _ID_BYTES * length if job.prompt.text is None else len(json.dumps(job.prompt.text))
@@ -137,14 +137,14 @@ def _prompt_bytes(request: protocol.Sampled, job: Job) -> int:
 
 
 def fit_reply(
-    request: protocol.Sampled, jobs: Sequence[Job], cap: int | None, settings: Settings
+    request: protocol.Sampled, jobs: Sequence[RequestState], cap: int | None, settings: Settings
 ) -> None:
     """Refuse a request whose reply could pass `--max-reply-bytes`.
 
     `cap` is the client's own `max_tokens`. Without one, the default is lowered to what fits, as it
     is to the context: a reply seldom comes near either.
     """
-    samples = [sample for job in jobs for sample in job.samples]
+    samples = [sample for job in jobs for sample in job.sequences]
     fixed = sum(_prompt_bytes(request, job) for job in jobs)
     a_step = _bytes_a_token(request, jobs[0]) * len(samples)
     longest = max(sample.request.max_tokens for sample in samples)

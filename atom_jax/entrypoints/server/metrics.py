@@ -47,7 +47,8 @@ class Metrics(Collector):
             self._ended.labels(self._model, sample.finish_reason).inc()
 
     def collect(self) -> Iterator[Metric]:
-        states, totals = self._engine.replicas.states, self._engine.totals
+        states = [replica.state for replica in self._engine.scheduler.replicas]
+        totals = self._engine.outputs.totals
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
         running, waiting = sum(s.num_running for s in states), sum(s.num_waiting for s in states)
         used = 1 - sum(state.pool.available / state.pool.size for state in states) / len(states)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from atom_jax.engine.background import Outputs
-from atom_jax.engine.intake import Intake
-from atom_jax.engine.job import Job
+from atom_jax.engine.input_processor import InputProcessor
+from atom_jax.engine.request_state import RequestState
 from atom_jax.entrypoints.server import limits, protocol
 from atom_jax.entrypoints.server.settings import Settings
 from atom_jax.entrypoints.server.transport import ApiError, Json
@@ -21,7 +21,7 @@ B = TypeVar("B", bound=protocol.Body)
 _SAMPLING_FIELDS = {f.name for f in dataclasses.fields(SamplingParams)} - {"logprobs"}
 
 
-def check_outputs(jobs: Sequence[Job], outputs: Outputs) -> None:
+def check_outputs(jobs: Sequence[RequestState], outputs: Outputs) -> None:
     for place, output in outputs.items():
         for sample in output.outputs:
             if sample.finish_reason == "error":
@@ -30,16 +30,16 @@ def check_outputs(jobs: Sequence[Job], outputs: Outputs) -> None:
 
 
 class Preparer:
-    def __init__(self, intake: Intake, settings: Settings) -> None:
-        self.settings, self.intake = settings, intake
-        self.name, self.tokenizer = settings.served_model_name[0], self.intake.params.tokenizer
-        self.decoder = self.intake.decoder
+    def __init__(self, inputs: InputProcessor, settings: Settings) -> None:
+        self.settings, self.inputs = settings, inputs
+        self.name, self.tokenizer = settings.served_model_name[0], self.inputs.params.tokenizer
+        self.decoder = self.inputs.decoder
         added = getattr(self.tokenizer, "added_tokens_decoder", {})
         self.added_tokens = {token.content: index for index, token in added.items()}
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
         self.defaults: Json = {}
         if settings.generation_config == "auto":
-            self.defaults = dict(self.intake.params.generation.sampling)
+            self.defaults = dict(self.inputs.params.generation.sampling)
 
         template = str(settings.chat_template or getattr(self.tokenizer, "chat_template", ""))
         self.tool_format = TOOL_FORMATS.get(settings.tool_call_parser) or tool_format_of(template)
@@ -81,15 +81,15 @@ class Preparer:
 
     def tokenise(self, given: Any, label: str, add_special_tokens: bool = True) -> Prompt:
         if isinstance(given, str) and given and self.tokenizer is not None:
-            limits.check_text_length(given, self.intake.max_model_len, label)
+            limits.check_text_length(given, self.inputs.max_model_len, label)
             check_text(given, label)
-            limits.check_token_count(self.tokenizer, given, self.intake.max_model_len, label)
+            limits.check_token_count(self.tokenizer, given, self.inputs.max_model_len, label)
             return Prompt(
                 given, encode(self.tokenizer, given, add_special_tokens=add_special_tokens)
             )
         if not isinstance(given, str | list):
             raise TypeError(f"{label} must be a string or a list of token ids; got {given!r:.60}")
-        return parse_prompt(given, self.tokenizer, self.intake.params.config.vocab_size, label)
+        return parse_prompt(given, self.tokenizer, self.inputs.params.config.vocab_size, label)
 
     def render(self, request: protocol.Conversation) -> Prompt:
         options: Json = {
@@ -117,16 +117,16 @@ class Preparer:
         options: SamplingParams,
         label: str,
         cap: int | None,
-    ) -> Job:
+    ) -> RequestState:
         """`cap` is the client's own `max_tokens`, which must fit."""
         keep = request.truncate_prompt_tokens if isinstance(request, protocol.OpenAI) else None
         if keep is not None and len(prompt.token_ids) > keep:
             prompt = Prompt(None, prompt.token_ids[-keep:])
-        length, limit = len(prompt.token_ids), self.intake.max_model_len
+        length, limit = len(prompt.token_ids), self.inputs.max_model_len
         if length + (1 if cap is None else cap) > limit:
             raise ApiError(
                 f"This model's maximum context length is {limit} tokens. {label} has {length}, and "
                 f"{'at least 1' if cap is None else cap} more were asked for. Shorten one of them.",
                 code="context_length_exceeded",
             )
-        return self.intake.job(prompt, options, label, priority=request.priority)
+        return self.inputs.process(prompt, options, label, priority=request.priority)

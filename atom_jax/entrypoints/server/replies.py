@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
 from atom_jax.engine.background import Outputs
-from atom_jax.engine.job import Job
+from atom_jax.engine.request_state import RequestState
 from atom_jax.entrypoints.server import logprobs, protocol
 from atom_jax.entrypoints.server.service import Service
 from atom_jax.entrypoints.server.transport import EVENTS, ApiError, Json
@@ -107,7 +107,7 @@ def whole(
 async def reply(
     service: Service,
     request: protocol.OpenAI,
-    jobs: Sequence[Job],
+    jobs: Sequence[RequestState],
     choices: Sequence[Choice],
 ) -> AsyncGenerator[Any, None]:
     if request.stream_options and not request.stream:

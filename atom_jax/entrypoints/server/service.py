@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from atom_jax.engine.background import EngineThread, Outputs, Stream
-from atom_jax.engine.job import Job
+from atom_jax.engine.request_state import RequestState
 from atom_jax.engine.threads import in_thread
 from atom_jax.entrypoints.server import limits
 from atom_jax.entrypoints.server.preparer import Preparer, check_outputs
@@ -57,9 +57,9 @@ class _FreeingStream(Stream):
 
 class Service(Preparer):
     def __init__(self, thread: EngineThread, settings: Settings) -> None:
-        super().__init__(thread.intake, settings)
+        super().__init__(thread.inputs, settings)
         self.thread, self.queued = thread, 0  # samples
-        self.intake.index_vocabulary()
+        self.inputs.index_vocabulary()
         thread.results_per_second = settings.max_chunks_per_second
 
     @contextlib.contextmanager
@@ -78,7 +78,9 @@ class Service(Preparer):
         finally:
             place.free(place.samples)
 
-    async def run(self, jobs: Sequence[Job], streamed: bool) -> AsyncGenerator[Outputs, None]:
+    async def run(
+        self, jobs: Sequence[RequestState], streamed: bool
+    ) -> AsyncGenerator[Outputs, None]:
         results = self.thread.results(_FreeingStream(_own_place.get(), not streamed), jobs)
         async with contextlib.aclosing(results):
             async for news in results:

@@ -23,7 +23,7 @@ def _tokenize(service: Service, body: Json) -> Json:
     elif (request := service.parse(protocol.TokenizeText, body)).prompt:
         ids = service.tokenise(request.prompt, "The prompt", request.add_special_tokens).token_ids
     pieces = tokenizer.convert_ids_to_tokens(list(ids)) if request.return_token_strs else None
-    limit = service.intake.max_model_len
+    limit = service.inputs.max_model_len
     return {"count": len(ids), "max_model_len": limit, "tokens": ids, "token_strs": pieces}
 
 

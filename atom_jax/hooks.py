@@ -143,8 +143,8 @@ class Arguments(NamedTuple):
         return tuple(shared.digest for shared in self.shared)
 
 
-class Wiring(NamedTuple):
-    """All that a program must know of its requests' probes."""
+class HookSet(NamedTuple):
+    """All that a program must know of its requests' hooks."""
 
     edits: tuple[Edit, ...] = ()
     captures: tuple[Site, ...] = ()
@@ -154,15 +154,15 @@ class Wiring(NamedTuple):
         return {layer for _, layer in self.captures}.union(*(edit.layers for edit in self.edits))
 
     @classmethod
-    def union(cls, wirings: Iterable["Wiring"]) -> "Wiring":
-        columns = zip(cls(), *wirings, strict=True)
+    def union(cls, hook_sets: Iterable["HookSet"]) -> "HookSet":
+        columns = zip(cls(), *hook_sets, strict=True)
         return cls._make(tuple(sorted(set().union(*column))) for column in columns)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Probes:
-    """One request's, checked against the model."""
+class RequestHooks:
+    """One request's hooks, checked against the model."""
 
     args: Mapping[Edit, Arguments]
     captures: Mapping[Site, Site]  # from the caller's name, whose layer may count from the end
-    wiring: Wiring  # that of its whole batch, so that the batch needs one program
+    hook_set: HookSet  # that of its whole batch, so that the batch needs one program

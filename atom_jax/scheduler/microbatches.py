@@ -1,4 +1,4 @@
-"""Dividing a step into batches that follow each other through a pipeline."""
+"""Dividing a step into micro-batches that follow each other through a pipeline."""
 
 import numpy as np
 
@@ -6,11 +6,11 @@ from atom_jax.scheduler.plan import Chunk, Plan
 
 
 def _cut(chunk: Chunk, at: int) -> tuple[Chunk, Chunk]:
-    slot, request, start, tokens, targets, samples = chunk
-    return (
-        Chunk(slot, request, start, tokens[:at], targets[:at], False),
-        Chunk(slot, request, start + at, tokens[at:], targets[at:], samples),
+    head = chunk._replace(tokens=chunk.tokens[:at], targets=chunk.targets[:at])
+    rest = chunk._replace(
+        start=chunk.start + at, tokens=chunk.tokens[at:], targets=chunk.targets[at:]
     )
+    return head, rest
 
 
 def divide(plan: Plan, count: int, least: int = 1) -> list[Plan]:
@@ -23,9 +23,8 @@ def divide(plan: Plan, count: int, least: int = 1) -> list[Plan]:
     if count == 1:
         return [plan]
     share = max(-(-plan.num_tokens // count), least)
-    columns = np.stack(plan[:5])
     pending = list(enumerate(plan.chunks, plan.num_decodes))[::-1]
-    batches = []
+    batches: list[Plan] = []
     for index in range(count):
         rows = np.flatnonzero(plan.slots[: plan.num_decodes] % count == index).tolist()
         room, chunks = share - len(rows), []
@@ -37,9 +36,14 @@ def divide(plan: Plan, count: int, least: int = 1) -> list[Plan]:
             room -= len(chunk.tokens)
             rows.append(row)
             chunks.append(chunk)
-        if rows:
-            slots, tickets, starts, counts, pages = columns[:, rows]
-            for at, chunk in enumerate(chunks, len(rows) - len(chunks)):
-                starts[at], counts[at] = chunk.start, len(chunk.tokens)
-            batches.append(Plan(slots, tickets, starts, counts, pages, tuple(chunks), (), ()))
-    return [batches[0]._replace(admitted=plan.admitted, preempted=plan.preempted), *batches[1:]]
+        if not rows:
+            continue
+        batch = plan.take_rows(np.array(rows))._replace(chunks=tuple(chunks))
+        for row, chunk in enumerate(chunks, batch.num_decodes):
+            batch.starts[row], batch.counts[row] = chunk.start, len(chunk.tokens)
+            batch.reserved[row] *= chunk.samples
+        # The first batch brings the step's changes to the slots and the page tables.
+        batches.append(
+            batch._replace(admitted=(), new_pages=(), preempted=()) if batches else batch
+        )
+    return batches

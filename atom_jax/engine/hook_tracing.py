@@ -16,7 +16,7 @@ from jax.core import eval_jaxpr
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
 from jaxtyping import Array, ArrayLike
 
-from atom_jax.probes import Token
+from atom_jax.hooks import Token
 
 
 @dataclasses.dataclass(frozen=True)

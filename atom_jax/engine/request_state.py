@@ -1,10 +1,10 @@
-"""What has come of one prompt so far: its samples' tokens, text and logprobs."""
+"""What has come of a request so far: the tokens, text and logprobs of each of its sequences."""
 
 import logging
 import time
 from collections.abc import Sequence
 
-from atom_jax.engine.activations import Activations
+from atom_jax.engine.activations import CapturedRows
 from atom_jax.outputs import CompletionOutput, FinishReason, Logprob, RequestMetrics, RequestOutput
 from atom_jax.requests import Request
 from atom_jax.runner import RowLogprobs
@@ -32,8 +32,8 @@ def _failure_of(error: BaseException) -> str:
     return f"Handling this request's text failed with {type(error).__name__}: {error!s:.300}"
 
 
-class Job:
-    """A caller's request. Whenever it changes, it is put in `updates` for its owner to find."""
+class RequestState:
+    """A caller's request: one prompt, and a sequence for each of its `n` completions."""
 
     def __init__(
         self,
@@ -50,10 +50,9 @@ class Job:
         self.check_allowance = Allowance()  # for checking stop strings against the grammar
         self._prompt_token_ids: list[int] | None = None  # one list for all its snapshots
         self._token_names: dict[int, str] = {}  # for logprobs, which name a few tokens many times
-        self.updates: dict[Job, None] = {}
-        self.samples = [Sample(self, request) for request in requests]
-        for sample in self.samples if self.options.capture else ():
-            sample.activations = Activations(sample.request, self.samples[0].activations)
+        self.sequences = [SequenceState(self, request) for request in requests]
+        for sequence in self.sequences if self.options.capture else ():
+            sequence.activations = CapturedRows(sequence.request, self.sequences[0].activations)
         self.prompt_logprobs: list[dict[int, Logprob] | None] = [None]
         self.num_cached_tokens: int | None = None
         self.arrival_time, self._started = time.time(), time.perf_counter()
@@ -63,16 +62,20 @@ class Job:
     @property
     def finished(self) -> bool:
         # Asked after every token, and the first test nearly always settles it.
-        return bool(self.samples[-1].finish_reason) and all(s.finish_reason for s in self.samples)
+        return bool(self.sequences[-1].finish_reason) and all(
+            s.finish_reason for s in self.sequences
+        )
 
-    def touch(self, now: float, *, has_token: bool) -> None:
-        self.updates[self] = None
+    def note_update(self, now: float) -> None:
         self._last_update_at = now
-        if has_token and self._first_token_at is None:
+
+    def note_token(self, now: float) -> None:
+        self._last_update_at = now
+        if self._first_token_at is None:
             self._first_token_at = now
 
     def logprob_entry(self, token: int, row: RowLogprobs, top: int) -> dict[int, Logprob]:
-        """The token itself first, then the `top` likeliest."""
+        """One position's logprobs: the token's own first, then those of the `top` likeliest."""
         found = {token: Logprob(row.chosen, row.rank, self._name_of(token))}
         for rank, other in enumerate(row.top_ids[:top], 1):
             found[other] = Logprob(row.top[rank - 1], rank, self._name_of(other))
@@ -84,7 +87,7 @@ class Job:
         return self._token_names.get(token)
 
     def score_prompt(self, position: int, rows: list[RowLogprobs]) -> None:
-        """A preempted prompt is scored again, so entries may be replaced."""
+        """Keep prompt logprobs. A preempted prompt is scored again, so some may be replaced."""
         ids, top = self.prompt.token_ids, self.options.prompt_logprobs or 0
         try:
             self.prompt_logprobs[position : position + len(rows)] = [
@@ -92,13 +95,13 @@ class Job:
             ]
         except BaseException as error:
             cause = _failure_of(error)
-            for sample in self.samples:
-                sample.note_failure(cause)
+            for sequence in self.sequences:
+                sequence.note_failure(cause)
 
     def output(self) -> RequestOutput:
-        """A snapshot, which later steps do not change."""
+        """The request's result so far, which later steps do not change."""
         first, last, finished = self._first_token_at, self._last_update_at, self.finished
-        gaps = max(len(sample.token_ids) for sample in self.samples) - 1
+        gaps = max(len(sequence.token_ids) for sequence in self.sequences) - 1
         metrics = RequestMetrics(
             arrival_time=self.arrival_time,
             time_to_first_token=None if first is None else first - self._started,
@@ -112,22 +115,23 @@ class Job:
             prompt=self.prompt.text,
             prompt_token_ids=self._prompt_token_ids,
             prompt_logprobs=list(self.prompt_logprobs) if scored else None,
-            outputs=[sample.output(index) for index, sample in enumerate(self.samples)],
+            outputs=[sequence.output(index) for index, sequence in enumerate(self.sequences)],
             finished=finished,
             num_cached_tokens=self.num_cached_tokens or 0,
             metrics=metrics,
         )
 
 
-class Sample:
-    """One of a job's `n` completions. A fault in handling its text ends it alone, with `error`."""
+class SequenceState:
+    """One completion of a request. A fault in handling its text ends it alone, with `error`."""
 
-    def __init__(self, job: Job, request: Request) -> None:
-        self.job, self.request = job, request
+    def __init__(self, parent: RequestState, request: Request) -> None:
+        self.parent = parent
+        self.request = request  # what the scheduler knows of it
         self.token_ids: list[int] = []
         self.logprobs: list[dict[int, Logprob]] = []
         self.finish_reason: FinishReason | None = None
-        self.activations: Activations | None = None
+        self.activations: CapturedRows | None = None
         self._num_whole = 0  # tokens that `advance` saw through to its end
         self._matcher: Matcher | None = None
         self._failure: str | None = None
@@ -147,23 +151,27 @@ class Sample:
             self.note_failure(error)
 
     def _restart_detokenizer(self) -> None:
-        job = self.job
-        if job.decoder is not None:
+        parent = self.parent
+        if parent.decoder is not None:
             is_valid = (
-                TextChecker(job.grammar, job.check_allowance).accepts if job.grammar else None
+                TextChecker(parent.grammar, parent.check_allowance).accepts
+                if parent.grammar
+                else None
             )
-            self.detokenizer = Detokenizer(job.decoder, self.request.prompt, job.options, is_valid)
+            self.detokenizer = Detokenizer(
+                parent.decoder, self.request.prompt, parent.options, is_valid
+            )
             for token in self.token_ids:
                 self.detokenizer.push(token, may_stop=False)
 
     def matcher(self) -> Matcher:
-        """Its place in the job's grammar. That is large, so it is made when first needed."""
+        """The sequence's place in its grammar. It is large, so it is made when first needed."""
         if self._matcher is None:
-            assert self.job.grammar is not None
-            options, stop_tokens = self.job.options, self.request.stop_token_ids
+            assert self.parent.grammar is not None
+            options, stop_tokens = self.parent.options, self.request.stop_token_ids
             wanted = frozenset(options.stop_token_ids or ()) if options.ignore_eos else stop_tokens
             stops = StopRules(stop_tokens, wanted, options.min_tokens)
-            self._matcher = Matcher(self.job.grammar, self.token_ids, stops)
+            self._matcher = Matcher(self.parent.grammar, self.token_ids, stops)
         return self._matcher
 
     def drop_matcher(self) -> None:
@@ -172,7 +180,7 @@ class Sample:
             self._matcher = None
 
     def note_failure(self, cause: str | BaseException) -> None:
-        """The sample will end with `error` and this cause, at its next token at the latest."""
+        """The sequence will end with `error` and this cause, at its next token at the latest."""
         message = cause if isinstance(cause, str) else _failure_of(cause)
         self._failure = self._failure or message
 
@@ -189,7 +197,7 @@ class Sample:
         elif stop is not None:
             self._finish("stop", stop)
         elif reason:
-            asked_for = token in (self.job.options.stop_token_ids or ())
+            asked_for = token in (self.parent.options.stop_token_ids or ())
             self._finish(reason, token if asked_for else None)
         else:
             self._num_whole += 1
@@ -198,9 +206,9 @@ class Sample:
         self, token: int, row: RowLogprobs | None, reason: FinishReason | None
     ) -> str | None:
         """Returns the stop string that the token completes, if any."""
-        options, stop = self.job.options, None
+        options, stop = self.parent.options, None
         if options.logprobs is not None and row is not None:
-            self.logprobs.append(self.job.logprob_entry(token, row, options.logprobs))
+            self.logprobs.append(self.parent.logprob_entry(token, row, options.logprobs))
             self._total += self.logprobs[-1][token].logprob
         self.token_ids.append(token)
         if self.detokenizer is not None:
@@ -217,7 +225,7 @@ class Sample:
             self._finish(reason, None)
         else:
             cause = self._failure or self._why_no_token()
-            logger.warning("Request %s failed. %s", self.job.request_id, cause)
+            logger.warning("Request %s failed. %s", self.parent.request_id, cause)
             self._finish("error", cause)
 
     def _why_no_token(self) -> str:
@@ -236,7 +244,7 @@ class Sample:
                 self._text = detokenizer.text if self.finish_reason else detokenizer.settled_text
         except BaseException as error:
             self.note_failure(error)
-        has_logprobs = self.job.options.logprobs is not None
+        has_logprobs = self.parent.options.logprobs is not None
         return CompletionOutput(
             index=index,
             text=self._text,

@@ -1,16 +1,15 @@
-"""From what a caller passes to checked jobs. Everything is refused here, before any work."""
+"""From what a caller passes to checked requests. Everything is refused here, before any work."""
 
 import contextlib
 import dataclasses
 import functools
-import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from atom_jax.checks import is_integer
-from atom_jax.engine.job import Job
-from atom_jax.engine.loop import Engine
-from atom_jax.engine.probe_intake import cache_salt, probes_of, wire_together
+from atom_jax.config import EngineOptions
+from atom_jax.engine.hook_inputs import cache_salt, hooks_of, one_call, unite_hook_sets
+from atom_jax.engine.request_state import RequestState
 from atom_jax.models import Params
 from atom_jax.requests import (
     GuidedDecodingRequest,
@@ -18,19 +17,21 @@ from atom_jax.requests import (
     SamplingParams,
     StructuredOutputsParams,
 )
-from atom_jax.sampling.controls import request_key
+from atom_jax.runner import RunnerSpec
+from atom_jax.sampling.metadata import adjusts_logits, request_key
 from atom_jax.text.detokenizer import Decoder
 from atom_jax.text.grammar import Grammar, compile_grammar
 from atom_jax.text.prompts import parse_prompt, split_prompts
 
 
 def default_sampling(params: Params) -> SamplingParams:
+    """The sampling values of the checkpoint's generation_config.json."""
     fields: dict[str, Any] = dict(params.generation.sampling)
     return SamplingParams(**fields)
 
 
 def sampling_for_each(params: Params, given: Any, count: int) -> list[SamplingParams]:
-    """A private, validated copy for each prompt."""
+    """A private, validated copy of the `SamplingParams` of each of `count` prompts."""
     if given is None:
         given = default_sampling(params)
     if isinstance(given, SamplingParams):
@@ -52,31 +53,14 @@ def sampling_for_each(params: Params, given: Any, count: int) -> list[SamplingPa
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Intake:
-    params: Params
-    max_model_len: int
-    max_logprobs: int
-    num_tokens: int  # that can be sampled
-    seed: int
-    dtype: Any
-    one_host: bool
-    takes_priority: bool = False
-    job_numbers: Iterator[int] = dataclasses.field(default_factory=itertools.count)
+class InputProcessor:
+    """Tokenises and checks requests for one engine. Any thread may use it."""
 
-    @classmethod
-    def of(cls, engine: Engine, params: Params, job_numbers: Iterator[int]) -> "Intake":
-        return cls(
-            params=params,
-            max_model_len=engine.max_model_len,
-            max_logprobs=engine.spec.max_logprobs,
-            num_tokens=engine.spec.num_tokens,
-            seed=int(engine.options.seed),
-            dtype=engine.spec.dtype,
-            one_host=engine.channel is None,
-            takes_priority=engine.options.scheduling_policy == "priority"
-            or callable(engine.options.scheduling_policy),
-            job_numbers=job_numbers,
-        )
+    params: Params
+    spec: RunnerSpec
+    options: EngineOptions
+    max_model_len: int
+    request_numbers: Iterator[int]  # they name requests, and seed those that have no seed
 
     @functools.cached_property
     def decoder(self) -> Decoder | None:
@@ -103,9 +87,10 @@ class Intake:
             form = StructuredOutputsParams(json_object=True)
             self._grammar(SamplingParams(structured_outputs=form), "")
 
-    def jobs(
+    def process_batch(
         self, prompts: Any, sampling: Any, guided: Any = None, priority: Any = None
-    ) -> list[Job]:
+    ) -> list[RequestState]:
+        """The requests of one `generate` call, from its arguments."""
         prompts = split_prompts(prompts)
         each = sampling_for_each(self.params, sampling, len(prompts))
         if guided is not None:
@@ -117,21 +102,23 @@ class Intake:
             raise ValueError(
                 f"There are {len(prompts)} prompts but {len(ranks)} priorities. Pass one each."
             )
-        jobs = [
-            self.job(prompt, options, f"Prompt {index}", priority=ranks[index])
-            for index, (prompt, options) in enumerate(zip(prompts, each, strict=True))
-        ]
-        wire_together(jobs)
-        return jobs
+        with one_call():
+            requests = [
+                self.process(prompt, options, f"Prompt {index}", priority=ranks[index])
+                for index, (prompt, options) in enumerate(zip(prompts, each, strict=True))
+            ]
+        unite_hook_sets(requests)
+        return requests
 
-    def job(
+    def process(
         self,
         given: Any,
         options: SamplingParams,
         label: str,
         name: str | None = None,
         priority: int = 0,
-    ) -> Job:
+    ) -> RequestState:
+        """One request. Errors begin with `label`, and `name` becomes its `request_id`."""
         tokenizer, vocab_size = self.params.tokenizer, self.params.config.vocab_size
         prompt = parse_prompt(given, tokenizer, vocab_size, label, self.max_model_len)
         max_tokens = self._max_tokens(len(prompt.token_ids), options, label)
@@ -142,16 +129,18 @@ class Intake:
         decoder = self.decoder if options.detokenize else None
         grammar = self._grammar(options, label)
         self._check_priority(priority, label)
-        probes = probes_of(options, self.params.config, self.dtype, label)
-        if probes and not self.one_host:
+        hooks = hooks_of(options, self.spec.graph, self.spec.dtype, label)
+        if hooks and len(self.spec.layout.hosts) > 1:
             raise ValueError(
                 f"{label}: captures, interventions and logits processors cannot reach other hosts. "
                 "Run the model on one."
             )
-        salt = cache_salt(probes)
+        salt = cache_salt(hooks)
+        # The program of several steps has only the plain draw.
+        single_step = bool(hooks or adjusts_logits(options) or options.logprobs is not None)
 
-        number = next(self.job_numbers)
-        address = (self.seed, number) if options.seed is None else (options.seed,)
+        number = next(self.request_numbers)
+        address = (int(self.options.seed), number) if options.seed is None else (options.seed,)
         requests = [
             Request(
                 id=0,  # the engine numbers it on arrival
@@ -160,20 +149,24 @@ class Intake:
                 stop_token_ids=stop_ids,
                 scores_prompt=options.prompt_logprobs is not None and index == 0,
                 captures_prompt=bool(options.capture) and index == 0,
+                single_step=single_step,
                 priority=int(priority),
                 cache_salt=salt,
                 sampling=options,
                 key=request_key(address, index),
-                probes=probes,
+                hooks=hooks,
             )
             for index in range(options.n)
         ]
-        return Job(str(number) if name is None else name, prompt, requests, decoder, grammar)
+        return RequestState(
+            str(number) if name is None else name, prompt, requests, decoder, grammar
+        )
 
     def _check_priority(self, priority: Any, label: str) -> None:
         if not is_integer(priority):
             raise TypeError(f"{label}: priority must be an integer; got {priority!r:.60}")
-        if priority and not self.takes_priority:
+        policy = self.options.scheduling_policy
+        if priority and not (policy == "priority" or callable(policy)):
             raise ValueError(
                 f"{label} has a priority, which this engine would not heed. Start it with "
                 "scheduling_policy='priority'."
@@ -196,17 +189,17 @@ class Intake:
     def _check_options(self, options: SamplingParams, stop_ids: frozenset[int], label: str) -> None:
         for name, limit in (
             ("stop_token_ids", self.params.config.vocab_size),
-            ("allowed_token_ids", self.num_tokens),
-            ("logit_bias", self.num_tokens),
+            ("allowed_token_ids", self.spec.sampled_vocab_size),
+            ("logit_bias", self.spec.sampled_vocab_size),
         ):
             if (largest := max(getattr(options, name) or [0])) >= limit:
                 raise ValueError(
                     f"{label}: {name} has the id {largest}, but ids run from 0 to {limit - 1}."
                 )
         for name in ("logprobs", "prompt_logprobs"):
-            if (wanted := getattr(options, name) or 0) > self.max_logprobs:
+            if (wanted := getattr(options, name) or 0) > self.spec.max_logprobs:
                 raise ValueError(
-                    f"{label}: {name}={wanted} is above the limit of {self.max_logprobs}. "
+                    f"{label}: {name}={wanted} is above the limit of {self.spec.max_logprobs}. "
                     "Lower it, or raise the engine's max_logprobs."
                 )
         if options.stop and self.params.tokenizer is None:

@@ -11,13 +11,13 @@ import pytest
 import tiny
 
 import atom_jax
-from atom_jax.engine import greetings, link, roll_call
+from atom_jax.distributed import greetings, rendezvous, transport
 
 
 @pytest.fixture
 def start(address):
     with ThreadPoolExecutor(4) as threads:
-        yield lambda count, rank: threads.submit(roll_call.meet, address, count, rank)
+        yield lambda count, rank: threads.submit(rendezvous.meet, address, count, rank)
 
 
 def place_of(address):
@@ -46,7 +46,7 @@ def test_hosts_meet_and_leave_the_port_free(start, address, order):
 )
 def test_every_host_that_came_is_told_the_cause(start, monkeypatch, hosts, cause):
     if "After" in cause:
-        monkeypatch.setattr(roll_call, "JOIN_SECONDS", 2)
+        monkeypatch.setattr(rendezvous, "JOIN_SECONDS", 2)
     for host in [start(*host) for host in hosts]:
         with pytest.raises(atom_jax.HostLostError, match=f"{cause}.*Start every host"):
             host.result()
@@ -73,7 +73,7 @@ def strangers(place):
 
 def test_hosts_meet_while_strangers_hold_connections(start, address, monkeypatch):
     monkeypatch.setattr(greetings, "GREETING_SECONDS", 3600)
-    monkeypatch.setattr(roll_call, "JOIN_SECONDS", 30)
+    monkeypatch.setattr(rendezvous, "JOIN_SECONDS", 30)
     first = start(2, 0)
     tiny.wait_until(lambda: listens(address))
     with strangers(place_of(address)):
@@ -96,15 +96,15 @@ def test_only_hosts_with_the_key_are_linked_and_unpickled(monkeypatch, tmp_path)
             return (tmp_path / "unpickled").touch, ()
 
     monkeypatch.setattr(greetings, "GREETING_SECONDS", 3600)
-    with link.listen("127.0.0.1", 0) as listener, ThreadPoolExecutor(1) as threads:
+    with transport.listen("127.0.0.1", 0) as listener, ThreadPoolExecutor(1) as threads:
         place = listener.getsockname()
-        admitted = threads.submit(link.admit_hosts, listener, 2, b"ticket", b"key")
+        admitted = threads.submit(transport.admit_hosts, listener, 2, b"ticket", b"key")
         with strangers(place):
             with connection.Client(place) as without_ticket:
                 without_ticket.send_bytes(pickle.dumps(Marker()) + b"\n")
             with pytest.raises(AuthenticationError):
-                link.call_first_host(place, Marker(), b"ticket", b"another key")
-            with link.call_first_host(place, 1, b"ticket", b"key") as first:
+                transport.call_first_host(place, Marker(), b"ticket", b"another key")
+            with transport.call_first_host(place, 1, b"ticket", b"key") as first:
                 first.send("hello")
                 assert admitted.result()[1].recv() == "hello"
         admitted.result()[1].close()
@@ -113,11 +113,11 @@ def test_only_hosts_with_the_key_are_linked_and_unpickled(monkeypatch, tmp_path)
 
 def test_the_link_gives_up_on_hosts_that_never_come_or_answer(monkeypatch):
     monkeypatch.setattr(link, "SILENCE_SECONDS", 0.1)
-    with link.listen("127.0.0.1", 0) as listener:
+    with transport.listen("127.0.0.1", 0) as listener:
         with strangers(listener.getsockname()), pytest.raises(TimeoutError, match="1 of 2"):
-            link.admit_hosts(listener, 2, b"ticket", b"key")
+            transport.admit_hosts(listener, 2, b"ticket", b"key")
         with pytest.raises(BlockingIOError):
-            link.call_first_host(listener.getsockname(), 1, b"ticket", b"key")
+            transport.call_first_host(listener.getsockname(), 1, b"ticket", b"key")
 
 
 @pytest.mark.parametrize("reply", [b"", b"HTTP/1.1 400 Bad Request\r\n", b"\0\0\x18\4."])
@@ -134,7 +134,7 @@ def test_another_program_at_the_port(start, address, reply):
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_an_engine_whose_peer_never_comes_raises(folder, address, monkeypatch, rank):
-    monkeypatch.setattr(roll_call, "JOIN_SECONDS", 0.3)
+    monkeypatch.setattr(rendezvous, "JOIN_SECONDS", 0.3)
     with pytest.raises(atom_jax.HostLostError, match=f"{address}.*with node_rank {1 - rank}"):
         tiny.engine(folder, nnodes=2, node_rank=rank, coordinator_address=address)
     assert not jax.distributed.is_initialized()

@@ -1,4 +1,4 @@
-"""The points in a layer at which values can be edited and kept."""
+"""Hooks inside a layer: the named points at which values are edited and captured."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int, Shaped
 
+from atom_jax.hooks import LOGITS, Token
 from atom_jax.models.config import ModelConfig
-from atom_jax.probes import LOGITS, Token
 
-Rows = Shaped[Array, "tokens size"]
+Activations = Shaped[Array, "tokens size"]
 
 
 class Operands(NamedTuple):
@@ -24,7 +24,7 @@ class Operands(NamedTuple):
 
 
 def value_at(point: str, config: ModelConfig, dtype: Any) -> jax.ShapeDtypeStruct:
-    """What one token has there."""
+    """The shape and type of one token's value at a hook point."""
     types = {LOGITS: (config.vocab_size, jnp.float32)}
     if experts := config.experts:
         types |= {"router": (experts.total, jnp.float32), "experts": (experts.chosen, jnp.int32)}
@@ -32,10 +32,14 @@ def value_at(point: str, config: ModelConfig, dtype: Any) -> jax.ShapeDtypeStruc
     return jax.ShapeDtypeStruct((size,), dtype)
 
 
-def edited(x: Rows, function: Callable[..., Any], token: Token, operands: Operands) -> Rows:
+def edited(
+    x: Activations, function: Callable[..., Any], token: Token, operands: Operands
+) -> Activations:
     """`x`, with the active tokens' rows replaced by the function's results."""
 
-    def write(rows: Rows, where: Bool[Array, " tokens"], shared: tuple[Array, ...]) -> Rows:
+    def write(
+        rows: Activations, where: Bool[Array, " tokens"], shared: tuple[Array, ...]
+    ) -> Activations:
         changed = jax.vmap(lambda *own: function(*own, *shared))(x, token, *operands.args)
         return jnp.where(where[:, None], changed.astype(x.dtype), rows)
 
@@ -43,7 +47,9 @@ def edited(x: Rows, function: Callable[..., Any], token: Token, operands: Operan
         return write(x, operands.active, operands.shared[0])
 
     # One pass over the step for each group costs less than a copy of a matrix for each token.
-    def write_group(rows: Rows, group: tuple[Array, tuple[Array, ...]]) -> tuple[Rows, None]:
+    def write_group(
+        rows: Activations, group: tuple[Array, tuple[Array, ...]]
+    ) -> tuple[Activations, None]:
         index, shared = group
         return write(rows, operands.active & (operands.group == index), shared), None
 
@@ -53,8 +59,8 @@ def edited(x: Rows, function: Callable[..., Any], token: Token, operands: Operan
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Taps:
-    """One layer's. They do not say which, so layers that are probed alike are traced once."""
+class LayerHooks:
+    """The hooks of one layer. They do not say which, so layers hooked alike are traced once."""
 
     token: Token | None = None
     operands: tuple[Operands, ...] = ()
@@ -64,27 +70,22 @@ class Taps:
     captures: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})
 
 
-class Tapping:
-    """Applies a layer's taps while it is traced, and gathers what they keep."""
+class Hooks:
+    """Applies a layer's hooks while it is traced, and gathers what they keep."""
 
-    def __init__(self, taps: Taps) -> None:
-        self.taps = taps
-        self.captured: dict[str, Rows] = {}
+    def __init__(self, hooks: LayerHooks) -> None:
+        self.hooks = hooks
+        self.captured: dict[str, Activations] = {}
 
     def wants(self, point: str) -> bool:
-        return point in self.taps.captures or point in dict(self.taps.edits)
+        """Whether anything happens at a point, so that its value must not be fused away."""
+        return point in self.hooks.captures or point in dict(self.hooks.edits)
 
-    def __call__(self, point: str, x: Rows) -> Rows:
-        for (at, function), operands in zip(self.taps.edits, self.taps.operands, strict=True):
-            if at == point and self.taps.token:
+    def __call__(self, point: str, x: Activations) -> Activations:
+        for (at, function), operands in zip(self.hooks.edits, self.hooks.operands, strict=True):
+            if at == point and self.hooks.token:
                 with jax.named_scope("intervention"):
-                    x = edited(x, function, self.taps.token, operands)
-        if point in self.taps.captures:
+                    x = edited(x, function, self.hooks.token, operands)
+        if point in self.hooks.captures:
             self.captured[point] = x
         return x
-
-    def added(self, point: str, branch: Callable[..., Rows], residual: Rows) -> Rows:
-        """A branch plus the residual. Untapped, its last matmul does the adding."""
-        if self.wants(point):
-            return residual + self(point, branch(residual=None))
-        return branch(residual=residual)

@@ -3,24 +3,25 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 
 from atom_jax.config import HostOptions
-from atom_jax.engine.link import HostLostError, Link
-from atom_jax.engine.roll_call import JOIN_SECONDS, meet
+from atom_jax.distributed.rendezvous import JOIN_SECONDS, meet
+from atom_jax.distributed.transport import HostLostError, Transport
+from atom_jax.runner.memory import Budget
 
 logger = logging.getLogger("atom_jax")
 
-_link: Link | None = None
+_transport: Transport | None = None
 
 
-def _connected(coordinator_address: str | None = None) -> Link:
-    global _link
-    _link = _link or Link(coordinator_address)
-    return _link
+def _connected(coordinator_address: str | None = None) -> Transport:
+    global _transport
+    _transport = _transport or Transport(coordinator_address)
+    return _transport
 
 
 def join(options: HostOptions) -> None:
@@ -62,39 +63,35 @@ class Channel:
     """
 
     def __init__(self) -> None:
-        self.link, self.rank = _connected(), jax.process_index()
-        self.leads, self._number = self.rank == 0, next(self.link.numbers)
+        self.transport, self.rank = _connected(), jax.process_index()
+        self.leads, self._number = self.rank == 0, next(self.transport.numbers)
 
     def send(self, message: Any) -> None:
-        self.link.send(self._number, message)
+        self.transport.send(self._number, message)
 
     def receive(self, rank: int = 0) -> Any:
-        return self.link.receive(self._number, rank)
-
-    def collect(self, rank: int, make: Callable[[], Any]) -> Any:
-        """On the first host, what `make` gives on another."""
-        if self.rank == rank:
-            self.send(make())
-        return self.receive(rank) if self.leads else None
+        return self.transport.receive(self._number, rank)
 
     @contextlib.contextmanager
-    def in_step(self) -> Iterator[None]:
+    def in_lockstep(self) -> Iterator[None]:
         """After an error in here, the hosts no longer run the same programs."""
-        link = self.link
-        link.steps_under_way += self.leads
+        transport = self.transport
+        transport.steps_under_way += self.leads
         try:
             if self.leads:
-                link.check()
+                transport.check()
             yield
         except BaseException as error:
             time.sleep(0.2)  # if a lost host is the cause, the report of it is on its way
-            peer_is_gone = link.gone is not None
-            link.fail(link.gone or f"A step failed with {error!r}. Start every host again.")
+            peer_is_gone = transport.gone is not None
+            transport.fail(
+                transport.gone or f"A step failed with {error!r}. Start every host again."
+            )
             if peer_is_gone and not isinstance(error, HostLostError):
-                raise HostLostError(link.gone) from error
+                raise HostLostError(transport.gone) from error
             raise
         finally:
-            link.steps_under_way -= self.leads
+            transport.steps_under_way -= self.leads
 
 
 def from_all(value: Any) -> list[Any]:
@@ -106,3 +103,8 @@ def from_all(value: Any) -> list[Any]:
     values = [value, *map(channel.receive, range(1, jax.process_count()))]
     channel.send(values)
     return values
+
+
+def least_budget(own: Budget | None) -> Budget | None:
+    """Of all the hosts' budgets for the KV pool, the one with the least room. All must call it."""
+    return min(filter(None, from_all(own)), key=lambda budget: budget.pages, default=None)

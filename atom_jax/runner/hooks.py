@@ -1,4 +1,4 @@
-"""Bringing each request's probes into the steps that it is part of."""
+"""Bringing each request's hooks into the steps that it is part of."""
 
 import dataclasses
 import functools
@@ -11,9 +11,9 @@ import numpy as np
 from jax.sharding import Sharding
 from jaxtyping import Array, ArrayLike, Int, Shaped
 
+from atom_jax.hooks import LOGITS, Edit, HookSet, RequestHooks, Site, Snapshot, Token
 from atom_jax.kernels.draw import Logits
-from atom_jax.models.taps import Operands, Rows, Taps, edited
-from atom_jax.probes import LOGITS, Edit, Probes, Site, Snapshot, Token, Wiring
+from atom_jax.models.hooks import Activations, LayerHooks, Operands, edited
 from atom_jax.sampling.draw import LastTokens
 from atom_jax.scheduler import Admission, Plan
 
@@ -29,16 +29,16 @@ class Sharing(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Probing:
-    """An argument of a step's program. Plain steps have none, and are other programs."""
+class HookInputs:
+    """A step's hooks, as an argument of its program. A step without any is another program."""
 
     slots: Int[ArrayLike, "edits tokens"]  # -1 where the token's request lacks the edit
     tables: tuple[Table, ...]
-    wiring: Wiring = dataclasses.field(metadata={"static": True})
+    hook_set: HookSet = dataclasses.field(metadata={"static": True})
     sharing: dict[int, Sharing] = dataclasses.field(default_factory=dict)  # by the edit's index
 
     def operands(self) -> list[Operands]:
-        """They lack the shared arrays, which a program that returns operands would copy."""
+        """Each edit's operands, but for the shared arrays, which a program's output would copy."""
         each = zip(jnp.asarray(self.slots), self.tables, strict=True)
         return [Operands(slots >= 0, tuple(arg[slots] for arg in table)) for slots, table in each]
 
@@ -48,45 +48,45 @@ class Probing:
             whole[index] = whole[index]._replace(group=sharing.group, shared=sharing.arrays)
         return whole
 
-    def taps(self, token: Token, operands: Sequence[Operands]) -> dict[int, Taps]:
-        edits, captures = self.wiring
+    def by_layer(self, token: Token, operands: Sequence[Operands]) -> dict[int, LayerHooks]:
+        edits, captures = self.hook_set
         operands = self.with_shared(operands)
 
-        def in_layer(layer: int) -> Taps:
+        def in_layer(layer: int) -> LayerHooks:
             own = [index for index, edit in enumerate(edits) if layer in edit.layers]
-            return Taps(
+            return LayerHooks(
                 token if own else None,
                 tuple(operands[index] for index in own),
                 tuple((edits[index].point, edits[index].function) for index in own),
                 tuple(point for point, at in captures if at == layer),
             )
 
-        return {layer: in_layer(layer) for layer in self.wiring.layers}
+        return {layer: in_layer(layer) for layer in self.hook_set.layers}
 
 
-class Processing(NamedTuple):
+class LogitsHooks(NamedTuple):
     """A step's logits processors. Their `slots` has an entry a row."""
 
-    probing: Probing
+    inputs: HookInputs
     last_read: Int[ArrayLike, "3 rows"]  # slot, position and id; for a decode's id, -1
 
     def __call__(self, logits: Logits, last_tokens: LastTokens) -> Logits:
         slots, positions, ids = jnp.asarray(self.last_read)
         token = Token(jnp.where(ids < 0, last_tokens[slots], ids), positions)
-        each = self.probing.with_shared(self.probing.operands())
+        each = self.inputs.with_shared(self.inputs.operands())
         with jax.named_scope("logits_processor"):
-            for edit, operands in zip(self.probing.wiring.edits, each, strict=True):
+            for edit, operands in zip(self.inputs.hook_set.edits, each, strict=True):
                 logits = edited(logits, edit.function, token, operands)
         return logits
 
 
 @dataclasses.dataclass
-class StepProbes:
-    """What a step is given, and what it has captured so far."""
+class StepHooks:
+    """The hooks that a step is given, and what they have captured so far."""
 
-    layers: dict[int, Probing] = dataclasses.field(default_factory=dict)  # by a stage's first
-    logits: Processing | None = None
-    captured: dict[Site, Rows] = dataclasses.field(default_factory=dict)
+    layers: dict[int, HookInputs] = dataclasses.field(default_factory=dict)  # by a stage's first
+    logits: LogitsHooks | None = None
+    captured: dict[Site, Activations] = dataclasses.field(default_factory=dict)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -94,18 +94,18 @@ def _enter(table: Table, slot: Int[Array, ""], args: Sequence[Array]) -> Table:
     return tuple(column.at[slot].set(arg) for column, arg in zip(table, args, strict=True))
 
 
-def _wirings(held: Iterable[Probes | None]) -> Iterable[Wiring]:
-    """A batch shares one, which would take long to hash for each request."""
-    return {id(probes.wiring): probes.wiring for probes in held if probes}.values()
+def _hook_sets(held: Iterable[RequestHooks | None]) -> Iterable[HookSet]:
+    """The distinct hook sets, by identity: a batch shares one, which is slow to hash."""
+    return {id(hooks.hook_set): hooks.hook_set for hooks in held if hooks}.values()
 
 
-class Prober:
-    """One replica's. It keeps each slot's arguments on the stages whose layers use them."""
+class HookStore:
+    """Keeps the arguments of each slot's hooks on the stages whose layers use them."""
 
     def __init__(self, num_slots: int, stages: Sequence[tuple[range, Sharding]]) -> None:
         self._stages = stages
-        self._held: list[Probes | None] = [None] * num_slots
-        self._is_probed = np.zeros(num_slots, bool)
+        self._held: list[RequestHooks | None] = [None] * num_slots
+        self._has_hooks = np.zeros(num_slots, bool)
         self._has: dict[Edit, np.ndarray] = {}  # by slot
         self.tables: dict[tuple[int, Edit], Table] = {}
         # Shared arrays on the devices, by stage and digest. Admissions drop those not in use.
@@ -113,15 +113,17 @@ class Prober:
         self._recently_read: dict[tuple[int, bytes], Array] = {}
 
     def admit(self, admitted: Sequence[Admission]) -> None:
-        changed = [a for a in admitted if a.request.probes or self._is_probed[a.slot]]
+        changed = [a for a in admitted if a.request.hooks or self._has_hooks[a.slot]]
         if not changed:
             return
         self._uploaded, self._recently_read = self._recently_read, {}
-        for slot, request, *_ in changed:
-            self._held[slot], self._is_probed[slot] = request.probes, bool(request.probes)
-        self._keep_only(Wiring.union(_wirings(self._held)).edits)
-        for slot, request, *_ in changed:
-            args = request.probes.args if request.probes else {}
+        for admission in changed:
+            slot, hooks = admission.slot, admission.request.hooks
+            self._held[slot], self._has_hooks[slot] = hooks, hooks is not None
+        self._keep_only(HookSet.union(_hook_sets(self._held)).edits)
+        for admission in changed:
+            slot, hooks = admission.slot, admission.request.hooks
+            args = hooks.args if hooks else {}
             for edit, has in self._has.items():
                 has[slot] = edit in args
             for (stage, edit), table in self.tables.items():
@@ -140,11 +142,11 @@ class Prober:
                         for shape, dtype in edit.own_types
                     )
 
-    def wiring(self, plan: Plan) -> Wiring | None:
-        """`None` for a plain step."""
-        if not self._is_probed[plan.slots].any():
+    def hook_set(self, plan: Plan) -> HookSet | None:
+        """The hooks of all of a plan's requests, or `None` if they have none."""
+        if not self._has_hooks[plan.slots].any():
             return None
-        return Wiring.union(_wirings(self._held[slot] for slot in plan.slots.tolist()))
+        return HookSet.union(_hook_sets(self._held[slot] for slot in plan.slots.tolist()))
 
     def _upload(self, stage: int, shared: Snapshot) -> Array:
         key = stage, shared.digest
@@ -160,8 +162,8 @@ class Prober:
         numbers: dict[tuple[bytes, ...], int] = {}
         groups: list[tuple[Array, ...]] = []
         for slot in np.unique(slots).tolist():
-            probes = self._held[slot]
-            if probes is None or (arguments := probes.args.get(edit)) is None:
+            hooks = self._held[slot]
+            if hooks is None or (arguments := hooks.args.get(edit)) is None:
                 continue
             group_of_slot[slot] = numbers.setdefault(arguments.shared_digests, len(groups))
             if len(numbers) > len(groups):
@@ -176,37 +178,37 @@ class Prober:
         group = np.pad(group_of_slot[slots], (0, size - len(slots)))
         return Sharing(group, (*groups, *groups[:1] * padding))
 
-    def _probing(self, stage: int, wiring: Wiring, slots: np.ndarray, size: int) -> Probing:
-        by_edit = np.full((len(wiring.edits), size), -1, np.int32)
-        for row, edit in zip(by_edit, wiring.edits, strict=True):
+    def _inputs(self, stage: int, hook_set: HookSet, slots: np.ndarray, size: int) -> HookInputs:
+        by_edit = np.full((len(hook_set.edits), size), -1, np.int32)
+        for row, edit in zip(by_edit, hook_set.edits, strict=True):
             row[: len(slots)] = np.where(self._has[edit][slots], slots, -1)
-        tables = tuple(self.tables[stage, edit] for edit in wiring.edits)
+        tables = tuple(self.tables[stage, edit] for edit in hook_set.edits)
         sharing = {
             index: self._sharing(stage, edit, slots, size)
-            for index, edit in enumerate(wiring.edits)
+            for index, edit in enumerate(hook_set.edits)
             if edit.shared_types
         }
-        return Probing(by_edit, tables, wiring, sharing)
+        return HookInputs(by_edit, tables, hook_set, sharing)
 
-    def for_step(self, wiring: Wiring, plan: Plan, tokens: int, rows: int) -> StepProbes:
-        return StepProbes(
-            self._for_layers(wiring, plan, tokens), self._for_logits(wiring, plan, rows)
+    def for_step(self, hook_set: HookSet, plan: Plan, tokens: int, rows: int) -> StepHooks:
+        return StepHooks(
+            self._for_layers(hook_set, plan, tokens), self._for_logits(hook_set, plan, rows)
         )
 
-    def _for_layers(self, wiring: Wiring, plan: Plan, tokens: int) -> dict[int, Probing]:
+    def _for_layers(self, hook_set: HookSet, plan: Plan, tokens: int) -> dict[int, HookInputs]:
         slots, found = plan.slots.repeat(plan.counts), {}
         for stage, (layers, _) in enumerate(self._stages):
-            edits = tuple(edit for edit in wiring.edits if set(edit.layers) & set(layers))
-            captures = tuple(site for site in wiring.captures if site[1] in layers)
+            edits = tuple(edit for edit in hook_set.edits if set(edit.layers) & set(layers))
+            captures = tuple(site for site in hook_set.captures if site[1] in layers)
             if edits or captures:
-                found[layers.start] = self._probing(stage, Wiring(edits, captures), slots, tokens)
+                found[layers.start] = self._inputs(stage, HookSet(edits, captures), slots, tokens)
         return found
 
-    def _for_logits(self, wiring: Wiring, plan: Plan, rows: int) -> Processing | None:
-        if not (edits := tuple(edit for edit in wiring.edits if edit.point == LOGITS)):
+    def _for_logits(self, hook_set: HookSet, plan: Plan, rows: int) -> LogitsHooks | None:
+        if not (edits := tuple(edit for edit in hook_set.edits if edit.point == LOGITS)):
             return None
         ids: list[Any] = [-1] * plan.num_decodes + [chunk.tokens[-1] for chunk in plan.chunks]
         last_read = np.zeros((3, rows), np.int32)
         last_read[:, : plan.num_rows] = plan.slots, plan.starts + plan.counts - 1, ids
-        probing = self._probing(len(self._stages) - 1, Wiring(edits), plan.slots, rows)
-        return Processing(probing, last_read)
+        inputs = self._inputs(len(self._stages) - 1, HookSet(edits), plan.slots, rows)
+        return LogitsHooks(inputs, last_read)

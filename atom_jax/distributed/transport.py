@@ -26,7 +26,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from atom_jax.engine.greetings import greetings
+from atom_jax.distributed.greetings import greetings
 from atom_jax.startup import is_forked
 
 logger = logging.getLogger("atom_jax")
@@ -114,7 +114,7 @@ def admit_hosts(
     raise TimeoutError(f"{len(peers) + 1} of {count} were there after {SILENCE_SECONDS:g} s")
 
 
-class Link:
+class Transport:
     """This process's connections. A thread for each reads it, and another keeps it alive."""
 
     def __init__(self, coordinator_address: str | None) -> None:

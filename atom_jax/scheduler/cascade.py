@@ -1,15 +1,19 @@
-"""Putting the decodes that begin with the same pages side by side, so attention reads them once."""
+"""Cascade attention's order: decodes that begin with the same pages go side by side, so that the
+kernel reads those pages once."""
 
 import bisect
+from collections.abc import Hashable
 
 import numpy as np
 from jaxtyping import Int
 
-from atom_jax.scheduler import Plan
 from atom_jax.scheduler.pages import common_length
+from atom_jax.scheduler.plan import Plan
+
+PageList = tuple[Hashable, ...]  # `Admission.pages`
 
 
-class Prefixes:
+class CascadeGroups:
     """The slots, sorted by the pages that they were admitted with.
 
     In sorted order, what two lists have in common is the least that any neighbours between them
@@ -17,12 +21,13 @@ class Prefixes:
     """
 
     def __init__(self, num_slots: int) -> None:
-        self._sorted: list[tuple[tuple[int, ...], int]] = [((), slot) for slot in range(num_slots)]
+        self._sorted: list[tuple[PageList, int]] = [((), slot) for slot in range(num_slots)]
         self._common = [0] * (num_slots + 1)  # pages, with the entry before
-        self._pages: list[tuple[int, ...]] = [()] * num_slots
+        self._pages: list[PageList] = [()] * num_slots
         self._arrays: tuple[np.ndarray, np.ndarray] | None = None
 
-    def enter(self, slot: int, pages: tuple[int, ...]) -> None:
+    def enter(self, slot: int, pages: PageList) -> None:
+        """Note the pages that a slot's new sequence was admitted with."""
         entries, common = self._sorted, self._common
         at = bisect.bisect_left(entries, (self._pages[slot], slot))
         del entries[at]
@@ -33,17 +38,21 @@ class Prefixes:
         entries.insert(at, (pages, slot))
         self._pages[slot], self._arrays = pages, None
 
-    def arrange(self, plan: Plan) -> tuple[Plan, Int[np.ndarray, " decodes"]]:
-        """The plan with its decodes sorted, and the pages that each shares with the one before."""
-        first, shared = self.sort(plan.slots[: plan.num_decodes])
-        if first is None:
-            return plan, shared
-        return plan.reordered(np.concatenate([first, np.arange(len(first), plan.num_rows)])), shared
+    def arrange(self, plan: Plan, page_size: int) -> Plan:
+        """The plan with its decodes sorted, and with their `shared_lens`."""
+        order, shared = self.sort(plan.slots[: plan.num_decodes])
+        if order is None:
+            return plan
+        rows = np.concatenate([order, np.arange(len(order), plan.num_rows)])
+        return plan.take_rows(rows)._replace(shared_lens=shared * page_size)
 
     def sort(
         self, slots: Int[np.ndarray, " decodes"]
     ) -> tuple[Int[np.ndarray, " decodes"] | None, Int[np.ndarray, " decodes"]]:
-        """Their order, or `None` if it does not matter, and the shared pages in that order."""
+        """The slots' order, and the pages that each then shares with the one before.
+
+        The order is `None` if no two sequences share a page.
+        """
         shared = np.zeros(len(slots), np.int32)
         if len(shared) < 2 or not any(self._common):
             return None, shared

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from atom_jax.requests import Request
 from atom_jax.scheduler import State
-from atom_jax.scheduler.pages import extend_hashes, salt_of
+from atom_jax.scheduler.pages import extend_hashes
+from atom_jax.scheduler.queue import salt_of
 
 _LIKELY_OUTPUT = 256  # `max_tokens` is often far above what is generated
 # A prefix that is computed twice also takes its pages twice, so it is worth this much imbalance.
@@ -14,8 +15,11 @@ _RECOMPUTING = 4
 
 
 class Router:
-    """Load is counted in tokens to compute. A prefix counts as cached from when a request that has
-    it is queued, since a batch is routed before any of it runs."""
+    """Balances the replicas' load, which is counted in tokens to compute.
+
+    A prefix counts as cached from when a request that has it is queued, since a batch is routed
+    before any of it runs.
+    """
 
     def __init__(self, replicas: int) -> None:
         self.load = [0] * replicas
@@ -23,11 +27,10 @@ class Router:
         self._routed: dict[int, tuple[int, int, tuple[bytes, ...]]] = {}
 
     def assign(self, request: Request, states: Sequence[State]) -> int:
-        if len(states) == 1:
-            return 0
+        """The replica that a new request goes to."""
         config, prompt = states[0].config, request.prompt
         shareable = prompt[:-1] if config.enable_prefix_caching else ()
-        salt = salt_of(states[0].epoch, request.cache_salt)
+        salt = salt_of(request, len(prompt), states[0].epoch, config.rope_switch)
         hashes = extend_hashes((), shareable, config.page_size, salt)
 
         def uncached(index: int) -> int:
@@ -43,9 +46,11 @@ class Router:
         self._routed[request.id] = best, work, hashes
         return best
 
-    def release(self, request_id: int) -> int:
-        """Forget a request, and say where it was."""
-        index, work, hashes = self._routed.pop(request_id, (0, 0, ()))
+    def release(self, request_id: int) -> int | None:
+        """Forget a request. Returns its replica, or `None` if it has been forgotten already."""
+        if request_id not in self._routed:
+            return None
+        index, work, hashes = self._routed.pop(request_id)
         self.load[index] -= work
         expected = self._expected[index]
         for page in hashes:

@@ -9,8 +9,8 @@ import socket
 import time
 from multiprocessing.connection import wait
 
-from atom_jax.engine.greetings import greetings
-from atom_jax.engine.link import HostLostError, listen, split_address
+from atom_jax.distributed.greetings import greetings
+from atom_jax.distributed.transport import HostLostError, listen, split_address
 
 JOIN_SECONDS = 300
 _REPLY_SECONDS = 5  # for a line that is due at once

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from atom_jax.kernels.draw import Logits
 from atom_jax.requests import Request
-from atom_jax.sampling.controls import Packed, unpack
+from atom_jax.sampling.metadata import SamplingMetadata
 
 # The low bits of a mark are flags; the rest counts the token's appearances in the output.
 _IS_STOP, _IN_PROMPT, _ONCE = 1, 2, 4
@@ -22,13 +22,11 @@ _ENTRIES = 8192
 _LARGEST = float(np.finfo(np.float32).max)
 
 
-class History(NamedTuple):
+class PenaltyState(NamedTuple):
+    """What each slot's sequence has seen, and what its request biases or bans."""
+
     marks: Int[Array, "slots vocab"]
     bias: Float[Array, "slots vocab"]  # minus infinity where a token is not allowed
-
-
-def history_types(num_slots: int, vocab_size: int) -> list[tuple[tuple[int, int], type]]:
-    return [((num_slots, vocab_size), np.int32), ((num_slots, vocab_size), np.float32)]
 
 
 def _marks(request: Request, tokens: Sequence[int]) -> dict[int, int]:
@@ -45,7 +43,10 @@ def _biases(request: Request) -> dict[int, float]:
 
 
 def blank_entries(num_slots: int) -> Int[np.ndarray, " packed"]:
-    """What to clear each slot to; where marks go, and their values; the same for biases."""
+    """An input of `enter` that changes nothing.
+
+    Its parts: what to clear each slot to; where marks go, and their values; the same for biases.
+    """
     nowhere = np.full(4 * _ENTRIES, np.iinfo(np.int32).max, np.int32)
     return np.concatenate([np.full(num_slots, _KEEP, np.int32), nowhere])
 
@@ -53,7 +54,7 @@ def blank_entries(num_slots: int) -> Int[np.ndarray, " packed"]:
 def pack_entries(
     newcomers: Sequence[tuple[int, Request, Sequence[int]]], num_slots: int, vocab_size: int
 ) -> Iterator[Int[np.ndarray, " packed"]]:
-    """For `enter`, in batches of one shape: each slot, its request and its tokens so far."""
+    """Inputs of `enter`, all of one shape, from each new slot, its request and its tokens."""
     marks = {s * vocab_size + t: m for s, r, ids in newcomers for t, m in _marks(r, ids).items()}
     biases = {s * vocab_size + t: b for s, r, _ in newcomers for t, b in _biases(r).items()}
     bias_bits = np.array(list(biases.values()), np.float32).view(np.int32)
@@ -69,41 +70,43 @@ def pack_entries(
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def enter(history: History, packed: Int[Array, " packed"]) -> History:
-    slots = len(history.marks)
-    clear, (mark_at, marks, bias_at, bias_bits) = (
-        packed[:slots, None],
-        packed[slots:].reshape(4, -1),
-    )
+def enter(state: PenaltyState, packed: Int[Array, " packed"]) -> PenaltyState:
+    """Set up the slots of newly admitted sequences."""
+    slots = len(state.marks)
+    clear = packed[:slots, None]
+    mark_at, marks, bias_at, bias_bits = packed[slots:].reshape(4, -1)
 
     def write(table: Array, cleared: Any, at: Array, values: Array) -> Array:
         flat = jnp.where(clear == _KEEP, table, cleared).ravel()
         return flat.at[at].set(values, mode="drop").reshape(table.shape)
 
     no_bias = jnp.where(clear == _BAN_ALL, -jnp.inf, 0)
-    return History(
-        write(history.marks, 0, mark_at, marks),
-        write(history.bias, no_bias, bias_at, bias_bits.view(jnp.float32)),
+    return PenaltyState(
+        write(state.marks, 0, mark_at, marks),
+        write(state.bias, no_bias, bias_at, bias_bits.view(jnp.float32)),
     )
 
 
-def count(history: History, last_tokens: Int[Array, " slots_plus_1"], packed: Packed) -> History:
+def count(
+    state: PenaltyState, last_tokens: Int[Array, " slots_plus_1"], metadata: SamplingMetadata
+) -> PenaltyState:
     """Note the tokens that these rows have just drawn."""
-    slots = unpack(packed).slot
-    marks = history.marks.at[slots, last_tokens[slots]].add(_ONCE, mode="drop")
-    return history._replace(marks=marks)
+    slots = metadata.slot
+    marks = state.marks.at[slots, last_tokens[slots]].add(_ONCE, mode="drop")
+    return state._replace(marks=marks)
 
 
-def adjust(logits: Logits, history: History, packed: Packed) -> Logits:
+def adjust(logits: Logits, state: PenaltyState, metadata: SamplingMetadata) -> Logits:
     """Allowed ids, bias and `min_tokens`; then repetition; then frequency and presence."""
-    rows = unpack(packed)
-    marks, x = history.marks[rows.slot], logits + history.bias[rows.slot]
-    too_early = (rows.position < rows.stops_from)[:, None] & (marks & _IS_STOP > 0)
+    marks, x = state.marks[metadata.slot], logits + state.bias[metadata.slot]
+    too_early = (metadata.position < metadata.stops_from)[:, None] & (marks & _IS_STOP > 0)
     banned = too_early | (x == -jnp.inf)
-    repetition = rows.repetition_penalty[:, None]
+    repetition = metadata.repetition_penalty[:, None]
     x = jnp.where(marks >= _IN_PROMPT, jnp.where(x > 0, x / repetition, x * repetition), x)
     counts = marks // _ONCE
-    x -= rows.frequency_penalty[:, None] * counts + rows.presence_penalty[:, None] * (counts > 0)
+    x -= metadata.frequency_penalty[:, None] * counts + metadata.presence_penalty[:, None] * (
+        counts > 0
+    )
     x = jnp.where(banned, -jnp.inf, jnp.clip(x, -_LARGEST, _LARGEST))
     # Logits that overflowed stay as they are, for the draw to report.
-    return jnp.where((rows.has_history[:, None] > 0) & (logits < jnp.inf), x, logits)
+    return jnp.where((metadata.adjusts_logits[:, None] > 0) & (logits < jnp.inf), x, logits)

@@ -13,22 +13,22 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike
 
-from atom_jax.engine.job import Job
-from atom_jax.engine.probe_tracing import TracedFunction, trace
-from atom_jax.models import ModelConfig
-from atom_jax.models.taps import value_at
-from atom_jax.probes import (
+from atom_jax.engine.hook_tracing import TracedFunction, trace
+from atom_jax.engine.request_state import RequestState
+from atom_jax.hooks import (
     LOGITS,
     Arguments,
     ArrayTypes,
     Edit,
-    Probes,
+    HookSet,
+    RequestHooks,
     Site,
     Snapshot,
     Token,
-    Wiring,
     snapshot,
 )
+from atom_jax.models.graph import ModelGraph
+from atom_jax.models.hooks import value_at
 from atom_jax.requests import SamplingParams
 
 MOST_FUNCTIONS = 16  # in one call; every token pays for each
@@ -97,12 +97,13 @@ def _check_batches(edit: Edit, value: jax.ShapeDtypeStruct) -> None:
     jax.eval_shape(jax.vmap(edit.function, axes), rows, Token(numbers, numbers), *own, *shared)
 
 
-def _layers(point: str, given: Any, config: ModelConfig, label: str) -> dict[int, int]:
-    """From the caller's numbers, which may count from the end."""
-    count, routed = len(config.layers), point in ("router", "experts")
-    having = [index for index, layer in enumerate(config.layers) if layer.sparse or not routed]
+def _layers(point: str, given: Any, graph: ModelGraph, label: str) -> dict[int, int]:
+    """The index of each layer that the caller names, who may count from the end."""
+    layers = graph.layers
+    count, having = len(layers), [i for i, layer in enumerate(layers) if point in layer.hook_points]
     if not having:
-        raise ValueError(f"{label}: this model has no experts, so it has no {point!r}.")
+        lacks = "experts" if point in ("router", "experts") else "module with that hook point"
+        raise ValueError(f"{label}: this model has no {lacks}, so it has no {point!r}.")
     numbers = having if given == "all" else given
     for number in numbers:
         if not -count <= number < count or number % count not in having:
@@ -111,26 +112,28 @@ def _layers(point: str, given: Any, config: ModelConfig, label: str) -> dict[int
     return {number: number % count for number in numbers}
 
 
-def probes_of(
-    options: SamplingParams, config: ModelConfig, dtype: Any, label: str
-) -> Probes | None:
+def hooks_of(
+    options: SamplingParams, graph: ModelGraph, dtype: Any, label: str
+) -> RequestHooks | None:
+    """A request's hooks, traced and checked, or `None` if it has none."""
+    config = graph.config
     if not (options.capture or options.interventions or options.logits_processors):
         return None
     captures: dict[Site, Site] = {}
     for point, given in (options.capture or {}).items():
-        layers = _layers(point, given, config, label).items()
+        layers = _layers(point, given, graph, label).items()
         captures |= {(point, name): (point, layer) for name, layer in layers}
     args: dict[Edit, Arguments] = {}
     reader = _call_reader.get() or _Reader()
     for listed in (options.interventions, options.logits_processors):
-        for order, probe in enumerate(listed or ()):
-            point, at = getattr(probe, "point", LOGITS), getattr(probe, "layers", None)
-            numbers = {*_layers(point, at, config, label).values()} if at else ()
+        for order, hook in enumerate(listed or ()):
+            point, at = getattr(hook, "point", LOGITS), getattr(hook, "layers", None)
+            numbers = {*_layers(point, at, graph, label).values()} if at else ()
             value = value_at(point, config, dtype)
             most_gathered = _MOST_GATHERED * max(value.size, config.hidden_size)
             try:
-                arrays = [reader.array(arg) for arg in probe.args]
-                function, arguments = reader.function(probe.function, value, arrays, most_gathered)
+                arrays = [reader.array(arg) for arg in hook.args]
+                function, arguments = reader.function(hook.function, value, arrays, most_gathered)
                 edit = Edit(
                     order=order,
                     digest=function.digest,
@@ -143,18 +146,18 @@ def probes_of(
                 _check_batches(edit, value)
             except Exception as error:
                 raise ValueError(
-                    f"{label}: {probe!r} must be a pure JAX function of (x, token, *args) that "
+                    f"{label}: {hook!r} must be a pure JAX function of (x, token, *args) that "
                     f"returns an array like x, {value.dtype}{list(value.shape)}. "
                     f"But: {error!s:.500}"
                 ) from error
             args[edit] = arguments
-    own = Wiring(tuple(args), tuple(captures.values()))
-    return Probes(args, captures, Wiring.union([own]))
+    own = HookSet(tuple(args), tuple(captures.values()))
+    return RequestHooks(args, captures, HookSet.union([own]))
 
 
-def cache_salt(probes: Probes | None) -> bytes:
-    """Equal only for requests whose keys and values are edited alike."""
-    steering = [item for item in probes.args.items() if item[0].layers] if probes else []
+def cache_salt(hooks: RequestHooks | None) -> bytes:
+    """The salt of a request's pages: equal only for requests whose keys and values are alike."""
+    steering = [item for item in hooks.args.items() if item[0].layers] if hooks else []
     digest = hashlib.blake2b(digest_size=16)
     for edit, arguments in steering:
         digest.update(repr(edit).encode())
@@ -163,14 +166,17 @@ def cache_salt(probes: Probes | None) -> bytes:
     return digest.digest() if steering else b""
 
 
-def wire_together(jobs: Sequence[Job]) -> None:
-    """Otherwise each set of requests that meets in a step would need a program of its own."""
-    probed = [(s, s.request.probes) for job in jobs for s in job.samples if s.request.probes]
-    wiring = Wiring.union(probes.wiring for _, probes in probed)
-    if (count := len({edit.digest for edit in wiring.edits})) > MOST_FUNCTIONS:
+def unite_hook_sets(requests: Sequence[RequestState]) -> None:
+    """Give a batch one hook set, or each mix of its requests in a step would need a program."""
+    sequences = (sequence for request in requests for sequence in request.sequences)
+    hooked = [(each, each.request.hooks) for each in sequences if each.request.hooks]
+    hook_set = HookSet.union(hooks.hook_set for _, hooks in hooked)
+    if (count := len({edit.digest for edit in hook_set.edits})) > MOST_FUNCTIONS:
         raise ValueError(
             f"These requests have {count} different functions, and a call takes {MOST_FUNCTIONS}. "
             "Numbers that a function closes over are part of it: pass them as its arguments."
         )
-    for sample, probes in probed:
-        sample.request = sample.request._replace(probes=dataclasses.replace(probes, wiring=wiring))
+    for sequence, hooks in hooked:
+        sequence.request = sequence.request._replace(
+            hooks=dataclasses.replace(hooks, hook_set=hook_set)
+        )

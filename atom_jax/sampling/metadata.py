@@ -1,4 +1,4 @@
-"""Each row's sampling options, packed into one array so that they never cause a compilation."""
+"""Sampling metadata: each row's options, in one array, so that they never cause a compilation."""
 
 import hashlib
 from typing import NamedTuple
@@ -7,37 +7,41 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped, UInt32
 
-from atom_jax.requests import Request
-
-Packed = Int[Array, "rows fields"]
+from atom_jax.requests import Request, SamplingParams
 
 GREEDY_BELOW = 1e-5  # colder than this, dividing by the temperature only magnifies rounding
 
 
-class Controls(NamedTuple):
+class SamplingMetadata(NamedTuple):
+    """The rows' sampling options, as the device sees them."""
+
     source: Int[Array, " rows"]  # where the row's last token lies among the step's
     slot: Int[Array, " rows"]  # one past the last in a row that samples nothing
-    position: Int[Array, " rows"]  # of the token being drawn
     key_high: UInt32[Array, " rows"]
     key_low: UInt32[Array, " rows"]
     temperature: Float[Array, " rows"]  # 0: greedy
     top_k: Int[Array, " rows"]  # 0: off
     top_p: Float[Array, " rows"]
     min_p: Float[Array, " rows"]
-    has_history: Int[Array, " rows"]
+    adjusts_logits: Int[Array, " rows"]  # see the function of that name
     has_grammar: Int[Array, " rows"]
     repetition_penalty: Float[Array, " rows"]
     frequency_penalty: Float[Array, " rows"]
     presence_penalty: Float[Array, " rows"]
     stops_from: Int[Array, " rows"]  # the first position at which a stop token may be drawn
     logprobs: Int[Array, " rows"]  # -1: not asked for
+    position: Int[Array, " rows"]  # of the token being drawn. The host does not send it
 
 
-_TYPES = {"key_high": "u4", "key_low": "u4"}
-_TYPES |= dict.fromkeys(("source", "slot", "position", "top_k", "stops_from", "logprobs"), "i4")
-_TYPES |= dict.fromkeys(("has_history", "has_grammar"), "i4")
-RECORD = np.dtype([(name, _TYPES.get(name, "f4")) for name in Controls._fields])
-Records = Shaped[np.ndarray, " rows"]  # of `RECORD`
+_KEYS = "key_high", "key_low"
+_INTEGERS = "source", "slot", "top_k", "adjusts_logits", "has_grammar", "stops_from", "logprobs"
+_SENT = [name for name in SamplingMetadata._fields if name != "position"]
+_ROW = np.dtype(
+    [(name, "u4" if name in _KEYS else "i4" if name in _INTEGERS else "f4") for name in _SENT]
+)
+
+HostMetadata = Shaped[np.ndarray, " rows"]  # a structured array with the fields that are sent
+PackedMetadata = Int[Array, "rows fields"]  # the same bits, as the device gets them
 
 
 def request_key(*address: object) -> tuple[int, int]:
@@ -46,8 +50,8 @@ def request_key(*address: object) -> tuple[int, int]:
     return int.from_bytes(digest[:4]), int.from_bytes(digest[4:])
 
 
-def needs_history(request: Request) -> bool:
-    options = request.sampling
+def adjusts_logits(options: SamplingParams) -> bool:
+    """Whether a request needs the second sampling program, which changes logits before the draw."""
     return bool(
         options.repetition_penalty != 1
         or options.frequency_penalty
@@ -55,19 +59,20 @@ def needs_history(request: Request) -> bool:
         or options.min_tokens
         or options.logit_bias
         or options.allowed_token_ids
-        or options.structured_outputs  # these two are applied by the same program
+        or options.structured_outputs
         or options.logits_processors
     )
 
 
-def blank_records(rows: int, num_slots: int) -> Records:
+def blank_metadata(rows: int, num_slots: int) -> HostMetadata:
     """Rows that ask for nothing and store nothing."""
-    records = np.zeros(rows, RECORD)
-    records["slot"], records["top_p"], records["logprobs"] = num_slots, 1, -1
-    return records
+    metadata = np.zeros(rows, _ROW)
+    metadata["slot"], metadata["top_p"], metadata["logprobs"] = num_slots, 1, -1
+    return metadata
 
 
-def record_of(request: Request, slot: int) -> tuple[float, ...]:
+def metadata_of(request: Request, slot: int) -> tuple[float, ...]:
+    """One row of `HostMetadata`."""
     options = request.sampling
     greedy = options.temperature < GREEDY_BELOW
     # A grammar's mask holds back the stop tokens itself, since it may leave nothing else.
@@ -75,14 +80,13 @@ def record_of(request: Request, slot: int) -> tuple[float, ...]:
     fields = {
         "source": 0,
         "slot": slot,
-        "position": len(request.prompt),
         "key_high": request.key[0],
         "key_low": request.key[1],
         "temperature": 0 if greedy else options.temperature,
         "top_k": 0 if greedy else min(max(options.top_k, 0), 2**24),
         "top_p": 1 if greedy else options.top_p,
         "min_p": 0 if greedy else options.min_p,
-        "has_history": needs_history(request),
+        "adjusts_logits": adjusts_logits(options),
         "has_grammar": options.structured_outputs is not None,
         "repetition_penalty": options.repetition_penalty,
         "frequency_penalty": options.frequency_penalty,
@@ -90,13 +94,17 @@ def record_of(request: Request, slot: int) -> tuple[float, ...]:
         "stops_from": len(request.prompt) + least,
         "logprobs": -1 if options.logprobs is None else options.logprobs,
     }
-    return tuple(fields[name] for name in Controls._fields)
+    return tuple(fields[name] for name in _SENT)
 
 
-def pack(records: Records) -> Int[np.ndarray, "*rows fields"]:
-    return records.view(np.int32).reshape(*records.shape, -1)
+def pack(metadata: HostMetadata) -> Int[np.ndarray, "rows fields"]:
+    return metadata.view(np.int32).reshape(len(metadata), -1)
 
 
-def unpack(packed: Packed) -> Controls:
-    columns = enumerate(Controls._fields)
-    return Controls(*(lax.bitcast_convert_type(packed[:, i], RECORD[name]) for i, name in columns))
+def unpack(packed: PackedMetadata, lengths: Int[Array, " slots_plus_1"]) -> SamplingMetadata:
+    """On the device, after the forward pass has brought each slot's `lengths` up to date."""
+    columns = {
+        name: lax.bitcast_convert_type(packed[:, index], _ROW[name])
+        for index, name in enumerate(_SENT)
+    }
+    return SamplingMetadata(**columns, position=lengths[columns["slot"]])

@@ -1,7 +1,6 @@
 """What passes between a pipeline's stages: hidden states forward, and drawn tokens back."""
 
 import collections
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -10,33 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int
 
 from atom_jax.models.placing import on_devices
-from atom_jax.runner.programs import Model, Pool
+from atom_jax.runner.state import Stage
 from atom_jax.sampling.draw import LastTokens
-from atom_jax.sharding import Layout
 
 _HOP = "atom_jax_hop"
-
-
-@dataclasses.dataclass
-class Stage:
-    """A range of layers on its own devices. Without a pipeline, the whole model is one."""
-
-    model: Model
-    layout: Layout
-    pool: Pool
-    last_tokens: LastTokens  # the last stage draws them, and the first reads them
-
-    @functools.cached_property
-    def whole(self) -> Sharding:
-        return self.layout.sharding()
-
-    @functools.cached_property
-    def by_token(self) -> Sharding:
-        return self.layout.sharding("tokens")
 
 
 @functools.cache
@@ -81,16 +61,21 @@ class Feedback:
         self._arrived = collections.deque([first.last_tokens], maxlen=2 * stages)
 
     def note(self, slots: Int[np.ndarray, " rows"], last_tokens: LastTokens) -> None:
+        """The last stage has drawn a batch's tokens, for these slots."""
         self._batches += 1
         self._drawn_in[slots] = self._batches
         self._unsent.append(last_tokens)
 
     def send_finished(self, but: int | None = None) -> None:
-        """Between hosts both stages wait for a copy, so it starts only when it should be due."""
+        """Send the tokens of all but the latest batches.
+
+        Between hosts both stages wait for a copy, so it starts only when it should be due.
+        """
         while len(self._unsent) > (self._in_transit if but is None else but):
             self._arrived.append(self._send(self._unsent.popleft()))
 
     def tokens_for(self, slots: Int[np.ndarray, " decodes"]) -> LastTokens:
+        """The oldest copy on the first stage that has the last tokens of all these slots."""
         age = self._batches - int(self._drawn_in[slots].max(initial=0))
         self.send_finished(but=age)
         return self._arrived[max(len(self._arrived) - 1 - (age - len(self._unsent)), 0)]

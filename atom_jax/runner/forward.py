@@ -1,0 +1,200 @@
+"""A step's forward pass on the device: unpack the plan, embed, and run a stage's layers."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from atom_jax.hooks import Site, Token
+from atom_jax.kernels.paged_attention import RaggedBatch
+from atom_jax.models import Context, transformer
+from atom_jax.models.batches import PagedBatch
+from atom_jax.models.graph import Weights
+from atom_jax.models.hooks import Activations, LayerHooks, Operands
+from atom_jax.models.layers import Hidden
+from atom_jax.runner import inputs
+from atom_jax.runner.hooks import HookInputs
+from atom_jax.runner.spec import Bucket
+from atom_jax.runner.state import DeviceState, Lengths, PageTable, StageModel
+from atom_jax.sampling.draw import LastTokens
+from atom_jax.sharding import Split
+
+Captured = dict[Site, Activations]
+
+
+class Prepared(NamedTuple):
+    """What all the layers of a step need, worked out once."""
+
+    context: Context
+    batches: tuple[PagedBatch, ...]  # by page group; each holds its updated page table
+    lengths: Lengths
+    x: Hidden | None  # the embedded tokens, on the first stage
+    tokens: Token | None  # these two are for hooks
+    operands: list[Operands] | None
+
+
+def forward(
+    weights: Weights,
+    state: DeviceState,
+    last_tokens: LastTokens,
+    x: Hidden | None,
+    packed: Int[Array, " packed"],
+    *,
+    model: StageModel,
+    bucket: Bucket,
+    paused: Bool[Array, " rows"] | None = None,
+    hooks: HookInputs | None = None,
+    call: Callable[..., Any] = operator.call,
+) -> tuple[DeviceState, Hidden, Captured]:
+    """Run a step's tokens through a stage's layers. `x` is what the stage before handed over.
+
+    A GPU traces this whole as one program. A CPU runs it as it stands, so that each part that goes
+    through `call` is a launch, and all layers share one small program.
+    """
+    tables_and_lengths = state.page_tables, state.lengths
+    prepared: Prepared = call(
+        _prepare,
+        {"embed": weights["embed"]},
+        tables_and_lengths,
+        last_tokens,
+        packed,
+        paused,
+        hooks,
+        model=model,
+        bucket=bucket,
+    )
+    x = prepared.x if x is None else x
+    hooks_of = {}
+    if hooks is not None and prepared.tokens is not None and prepared.operands is not None:
+        hooks_of = hooks.by_layer(prepared.tokens, prepared.operands)
+
+    kv_cache, captured = list(state.kv_cache), Captured()
+    for index in model.layers:
+        place = model.cache.places[index]
+        with jax.named_scope(f"layer_{index}"):
+            output: transformer.LayerOutput = call(
+                transformer.run_layer,
+                weights["layers"][index],
+                x,
+                None if place is None else kv_cache[place.array],
+                _context_of(index, prepared, model, bucket),
+                hooks_of.get(index, LayerHooks()),
+                layer=model.graph.layers[index],
+            )
+        x = output.x
+        if place is not None and output.cache is not None:
+            kv_cache[place.array] = output.cache
+        captured |= {(point, index): rows for point, rows in output.captured.items()}
+
+    assert x is not None
+    hidden = call(_keep, state.hidden, x, split=model.ops.split) if model.is_last else None
+    page_tables = tuple(batch.ragged.page_ids for batch in prepared.batches)
+    return DeviceState(kv_cache, page_tables, prepared.lengths, hidden), x, captured
+
+
+def _context_of(layer: int, prepared: Prepared, model: StageModel, bucket: Bucket) -> Context:
+    place, scales = model.cache.places[layer], model.graph.config.kv_scales
+    batch = prepared.batches[0 if place is None else place.group]
+    output_rows = None
+    if bucket.row_ends_only and layer == len(model.graph.layers) - 1:
+        output_rows = batch.ragged.query_starts + batch.ragged.query_lens - 1
+    kv_scales: Any = np.array(scales[layer], np.float32) if scales else None
+    return dataclasses.replace(
+        prepared.context, batch=batch, output_rows=output_rows, kv_scales=kv_scales
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("model", "bucket"), donate_argnames="updated")
+def _prepare(
+    weights: Weights,
+    updated: tuple[tuple[PageTable, ...], Lengths],
+    last_tokens: LastTokens,
+    packed: Int[Array, " packed"],
+    paused: Bool[Array, " rows"] | None,
+    hooks: HookInputs | None,
+    *,
+    model: StageModel,
+    bucket: Bucket,
+) -> Prepared:
+    """Fill in what only the device knows, and bring the page tables and lengths up to date.
+
+    A `paused` row has used up its part of a launch of several steps. Attention allows no gap among
+    the rows, so it repeats its last position, and stores nothing.
+    """
+    step, (page_tables, lengths) = inputs.unpack(packed, bucket), updated
+    num_slots = len(lengths) - 1
+
+    def by_token(of_decodes: Array) -> Array:
+        """Decodes come first, so a decode's token has the index of its row."""
+        return jnp.pad(of_decodes, (0, bucket.tokens - bucket.rows))
+
+    from_device = step.tokens == inputs.FROM_DEVICE
+    tokens = jnp.where(from_device, by_token(last_tokens[step.slots]), step.tokens)
+    starts = jnp.where(step.starts == inputs.FROM_DEVICE, lengths[step.slots], step.starts)
+    ends = starts + step.counts if paused is None else starts + step.counts - paused
+    lengths = lengths.at[jnp.where(step.counts > 0, step.slots, num_slots)].set(ends)
+
+    batches = []
+    for table in _write_pages(page_tables, step.page_writes):
+        ragged = RaggedBatch(
+            query_lens=step.counts,
+            context_lens=ends,
+            page_starts=step.slots * (len(table) // num_slots),
+            page_ids=table,
+            decode_only=bucket.decode_only,
+            shared_lens=step.shared_lens if model.cascade else None,
+            narrow=bucket.narrow,
+        )
+        positions, slot_mapping = ragged.locate(bucket.tokens, model.page_size)
+        if paused is not None:
+            slot_mapping = jnp.where(by_token(paused), -1, slot_mapping)
+        batches.append(PagedBatch(ragged, slot_mapping))
+
+    sequence_lengths = jnp.maximum(step.known, ends)[ragged.sequence_of(jnp.arange(bucket.tokens))]
+    context = Context(model.ops, positions, sequence_lengths).with_rotations(model.graph.ropes)
+    is_first = model.layers.start == 0
+    return Prepared(
+        context=context,
+        # The barrier keeps each layer from working these out of `packed` again.
+        batches=lax.optimization_barrier(tuple(batches)),
+        lengths=lengths,
+        x=transformer.embed(model.graph, weights, tokens, context) if is_first else None,
+        tokens=None if hooks is None else Token(tokens, positions),
+        operands=None if hooks is None else hooks.operands(),
+    )
+
+
+def _write_pages(
+    page_tables: tuple[PageTable, ...], writes: Int[Array, "2 writes"]
+) -> tuple[PageTable, ...]:
+    """Set entries, which are numbered through all the tables."""
+    (entries, pages), size = writes, len(page_tables[0])
+    return tuple(
+        table.at[entries - group * size].set(pages, mode="drop", wrap_negative_indices=False)
+        for group, table in enumerate(page_tables)
+    )
+
+
+write_page_tables = jax.jit(_write_pages, donate_argnames="page_tables")
+
+
+@functools.partial(jax.jit, static_argnames="split", donate_argnames="hidden")
+def _keep(
+    hidden: Float[Array, "max_tokens embed"], x: Hidden, *, split: Split
+) -> Float[Array, "max_tokens embed"]:
+    """Copy the last layer's output to where the head reads it, whole on every device."""
+    rows = split.rows(len(x))
+
+    def keep(hidden: Array, x: Array) -> Array:
+        if names := split.mesh_axes(rows):
+            x = lax.all_gather(x, names, tiled=True)
+        return lax.dynamic_update_slice(hidden, x, (0, 0))
+
+    return split.on_shards(keep, (split.spec(), split.spec(rows)))(hidden, x)

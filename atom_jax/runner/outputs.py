@@ -1,0 +1,96 @@
+"""A launched step's results, which stay on the device until the host asks for them."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Int, Shaped
+
+from atom_jax.hooks import Site
+from atom_jax.sampling.draw import Logprobs
+from atom_jax.scheduler import Plan
+
+
+class RowLogprobs(NamedTuple):
+    """One token's logprob and rank, and the likeliest tokens at its place."""
+
+    chosen: float
+    rank: int
+    top_ids: list[int]
+    top: list[float]
+
+
+class PromptLogprobs(NamedTuple):
+    """The logprobs of a request's prompt tokens from `position` on."""
+
+    request_id: int
+    position: int
+    rows: list[RowLogprobs]
+
+
+class StepOutput(NamedTuple):
+    """A step's results on the host."""
+
+    tokens: Int[np.ndarray, "rows steps"]
+    counts: Int[np.ndarray, " rows"]  # how many of each row's tokens are real
+    logprobs: list[RowLogprobs] | None  # one for each row, if any row asked
+    prompt_logprobs: list[PromptLogprobs]
+    captured: dict[Site, Shaped[np.ndarray, "tokens size"]]
+
+
+class PromptScores(NamedTuple):
+    """`PromptLogprobs` on the device, where they are padded to more than `length` rows."""
+
+    request_id: int
+    position: int
+    length: int
+    logprobs: Logprobs
+
+
+@dataclasses.dataclass
+class LaunchedStep:
+    """A step that the device may still be working on."""
+
+    plan: Plan
+    # For one step, every slot's last token. For several, `[steps + 1, rows]`: tokens, then counts.
+    tokens: Array
+    logprobs: Logprobs | None = None
+    top: int = 0  # the most alternatives that a row asked for
+    scores: Sequence[PromptScores] = ()
+    captured: dict[Site, Array] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        scores = [score.logprobs for score in self.scores]
+        for array in jax.tree.leaves([self.tokens, self.logprobs, scores, self.captured]):
+            if array.sharding.addressable_devices:  # not if they lie on other hosts
+                array.copy_to_host_async()
+
+    def wait(self) -> StepOutput:
+        """The results, once the device has them."""
+        plan, drawn = self.plan, np.asarray(self.tokens)
+        if plan.steps == 1:
+            tokens, counts = drawn[plan.slots, None], plan.reserved
+        else:
+            tokens, counts = drawn[:-1, : plan.num_rows].T, drawn[-1, : plan.num_rows]
+        return StepOutput(
+            tokens=tokens,
+            counts=counts,
+            logprobs=None
+            if self.logprobs is None
+            else _rows(self.logprobs, plan.num_rows, self.top),
+            prompt_logprobs=[
+                PromptLogprobs(
+                    score.request_id, score.position, _rows(score.logprobs, score.length)
+                )
+                for score in self.scores
+            ],
+            captured={site: np.asarray(rows) for site, rows in self.captured.items()},
+        )
+
+
+def _rows(logprobs: Logprobs, count: int, top: int | None = None) -> list[RowLogprobs]:
+    chosen, rank, ids, values = (np.asarray(column)[:count] for column in logprobs)
+    columns = (column.tolist() for column in (chosen, rank, ids[:, :top], values[:, :top]))
+    return list(map(RowLogprobs._make, zip(*columns, strict=True)))

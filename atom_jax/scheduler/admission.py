@@ -1,0 +1,130 @@
+"""Admitting the next waiting sequence: its turn, its cached prefix, its pages and its slot."""
+
+import bisect
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from atom_jax.scheduler import page_groups
+from atom_jax.scheduler.builder import StateBuilder
+from atom_jax.scheduler.page_groups import HeldPages
+from atom_jax.scheduler.pages import extend_hashes
+from atom_jax.scheduler.plan import Admission, NewPages
+from atom_jax.scheduler.policies import LOOKAHEAD
+from atom_jax.scheduler.queue import Sequence, salt_of
+from atom_jax.scheduler.state import Running
+
+
+def admit(builder: StateBuilder, budget: int) -> Admission | None:
+    """Give the next waiting sequence a slot, if there is one and its pages fit."""
+    config, lengths = builder.config, builder.lengths
+    num_running = int(np.count_nonzero(lengths.ticket))
+    if num_running == config.max_num_seqs or (sequence := _next_in_line(builder)) is None:
+        return None
+    request, known = sequence.request, len(sequence.tokens)
+
+    cached = _cached_pages(builder, sequence)
+    num_cached_tokens = cached[0].end * config.page_size
+    if not config.enable_chunked_prefill and known - num_cached_tokens > budget:
+        return None
+    # A spare page for each running sequence keeps the newcomer from being preempted at once.
+    spare = num_running * len(config.windows)
+    if _pages_needed(builder, known, cached) + spare > builder.pool.available:
+        return None
+
+    slot = int(np.argmin(lengths.ticket))
+    held = _take_pages(builder, slot, known, cached)
+    limit = len(request.prompt) + request.max_tokens
+    decode_until = limit - 1
+    if config.rope_switch is not None and known <= config.rope_switch:
+        decode_until = min(decode_until, config.rope_switch)
+    builder.last_ticket += 1
+    lengths.ticket[slot] = builder.last_ticket
+    lengths.request_id[slot] = request.id
+    lengths.given[slot] = known
+    lengths.scheduled[slot] = num_cached_tokens
+    lengths.capacity[slot] = min(group.end for group in held) * config.page_size
+    lengths.limit[slot] = limit
+    lengths.decode_until[slot] = decode_until
+    lengths.single_step[slot] = request.single_step
+    builder.running[slot] = Running(sequence, held)
+    builder.waiting = builder.waiting.remove(request.id)
+    unwindowed = held[: len(held) - config.num_windowed_groups]
+    return Admission(slot, request, sequence.tokens, _side_by_side(unwindowed), num_cached_tokens)
+
+
+def _next_in_line(builder: StateBuilder) -> Sequence | None:
+    if not builder.config.policy_reads_cache:
+        first = builder.waiting.first()
+        return first and _with_current_salt(builder, first)
+    policy: Any = builder.config.policy
+
+    def rank(sequence: Sequence) -> tuple[Any, int]:
+        return policy(
+            sequence.request, _likely_cached_tokens(builder, sequence)
+        ), sequence.request.id
+
+    front = [_with_current_salt(builder, sequence) for sequence in builder.waiting.front(LOOKAHEAD)]
+    return min(front, key=rank, default=None)
+
+
+def _with_current_salt(builder: StateBuilder, sequence: Sequence) -> Sequence:
+    """The sequence, hashed again if the weights or its RoPE have changed since it was queued."""
+    config = builder.config
+    if not config.enable_prefix_caching or not (builder.epoch or config.rope_switch):
+        return sequence
+    salt = salt_of(sequence.request, len(sequence.tokens), builder.epoch, config.rope_switch)
+    if salt != sequence.salt:
+        hashes = extend_hashes((), sequence.tokens, config.page_size, salt)
+        sequence = sequence._replace(hashes=hashes, salt=salt)
+        builder.waiting = builder.waiting.replace(sequence)
+    return sequence
+
+
+def _cached_pages(builder: StateBuilder, sequence: Sequence) -> tuple[HeldPages, ...]:
+    reusable = sequence.hashes[: sequence.reusable_pages(builder.config.page_size)]
+    return page_groups.find_cached(builder.pool, builder.config, reusable)
+
+
+def _likely_cached_tokens(builder: StateBuilder, sequence: Sequence) -> int:
+    """A quick count for ranking, which many waiting sequences get at each admission."""
+    size, indexed = builder.config.page_size, builder.pool.page_of
+    if builder.config.windows[0] is not None:
+        return _cached_pages(builder, sequence)[0].end * size
+    # Tails are evicted first, so halving nearly always finds the first page that is missing.
+    most = sequence.reusable_pages(size)
+    return size * bisect.bisect(sequence.hashes, False, hi=most, key=lambda key: key not in indexed)
+
+
+def _pages_needed(builder: StateBuilder, known: int, cached: tuple[HeldPages, ...]) -> int:
+    """The available pages that a sequence takes to get through its prefill."""
+    config, needed = builder.config, 0
+    for hits, window in zip(cached, config.windows, strict=True):
+        uncached = config.pages_for(known) - hits.end
+        needed += min(uncached, config.peak_group_pages(known, window) - len(hits.pages))
+        needed += builder.pool.evictable_among(hits.pages)
+    return needed
+
+
+def _take_pages(
+    builder: StateBuilder, slot: int, known: int, cached: tuple[HeldPages, ...]
+) -> tuple[HeldPages, ...]:
+    """Borrow the cached pages. Groups with no window also get pages for all the known tokens."""
+    config, held = builder.config, []
+    for hits, window in zip(cached, config.windows, strict=True):  # first, so that none is evicted
+        builder.pool, borrowed = page_groups.borrow(builder.pool, hits, window)
+        held.append(borrowed)
+    for group, window in enumerate(config.windows):
+        if window is None:
+            builder.pool, own = builder.pool.allocate(config.pages_for(known) - held[group].end)
+            held[group] = held[group]._replace(pages=held[group].pages + own)
+        builder.new_pages.append(NewPages(group, slot, held[group].first, held[group].pages))
+    return tuple(held)
+
+
+def _side_by_side(groups: tuple[HeldPages, ...]) -> tuple[Hashable, ...]:
+    """`Admission.pages`, from the groups that have no window."""
+    if len(groups) == 1:
+        return groups[0].pages
+    return tuple(zip(*(group.pages for group in groups), strict=True))
