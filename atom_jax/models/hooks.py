@@ -76,12 +76,19 @@ class Hooks:
     def __init__(self, hooks: LayerHooks) -> None:
         self.hooks = hooks
         self.captured: dict[str, Activations] = {}
+        self._reached: set[str] = set()
+
+    def missed(self) -> list[str]:
+        """The points that have hooks, but that the layer has not come to."""
+        return sorted({*self.hooks.captures, *dict(self.hooks.edits)} - self._reached)
 
     def wants(self, point: str) -> bool:
         """Whether anything happens at a point, so that its value must not be fused away."""
         return point in self.hooks.captures or point in dict(self.hooks.edits)
 
     def __call__(self, point: str, x: Activations) -> Activations:
+        if self.wants(point):
+            self._reached.add(point)
         for (at, function), operands in zip(self.hooks.edits, self.hooks.operands, strict=True):
             if at == point and self.hooks.token:
                 with jax.named_scope("intervention"):

@@ -52,6 +52,8 @@ def run_layer(
     _check_result(type(module).__name__, result, context.output_rows_of(x), cache)
     # A layer's float32 constants would otherwise widen the rest of the model.
     y = hooks("residual", result[0].astype(x.dtype))
+    if missed := hooks.missed():
+        raise ValueError(f"{type(module).__name__} never calls the module that has {missed[0]!r}.")
     if rows is not None and own_rows is None:
         y = y[rows]
     return LayerOutput(y, result[1], hooks.captured)
