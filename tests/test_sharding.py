@@ -8,6 +8,7 @@ import numpy as np
 import optax
 import pytest
 import tiny
+from atom_jax.checkpoints.pieces import read_shard
 from atom_jax.engine.routing import Router
 from jax.sharding import NamedSharding, PartitionSpec
 from safetensors.numpy import save_file
@@ -16,7 +17,6 @@ from tiny import slow
 import atom_jax
 from atom_jax import SamplingParams, StructuredOutputsParams, scheduler
 from atom_jax.checkpoints.files import ModelFiles
-from atom_jax.checkpoints.pieces import read_shard
 from atom_jax.checkpoints.tensors import StoredTensors
 from atom_jax.requests import Request
 from benchmarks import pipeline
