@@ -14,7 +14,7 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from atom_jax.engine import setup
+from atom_jax.engine import recovery, setup
 from atom_jax.engine.core import Engine
 from atom_jax.engine.input_processor import InputProcessor
 from atom_jax.engine.request_state import RequestState
@@ -179,6 +179,7 @@ class EngineThread:
         if stream.aborted:
             self._note(self.engine.abort(requests))
         else:
+            recovery.refresh(self.engine)
             self.engine.add(requests, reorderable=setup.reorders(self.engine.options))
 
     def _note(self, changed: list[RequestState]) -> None:

@@ -92,7 +92,7 @@ class LLMEngine:
 
     def _inputs(self) -> InputProcessor:
         engine = self._engine
-        recovery.make_ready(engine)  # a rebuilt pool may serve a shorter context
+        recovery.refresh(engine)  # a rebuilt pool may serve a shorter context
         return InputProcessor(
             params=self.params,
             spec=engine.executor.spec,

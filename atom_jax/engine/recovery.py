@@ -54,8 +54,6 @@ def is_ready(engine: Engine) -> bool:
 def make_ready(engine: Engine) -> None:
     """Rebuild the pool and the scheduler if need be, and queue the unfinished sequences again."""
     with engine.lock:
-        if not engine.busy:
-            engine.executor.reload_model()
         if is_ready(engine):
             return
         engine.interrupted = True
@@ -65,3 +63,11 @@ def make_ready(engine: Engine) -> None:
         for sequence in engine.outputs.roll_back():
             engine.scheduler.add(sequence.request, sequence.token_ids)
         engine.interrupted = False
+
+
+def refresh(engine: Engine) -> None:
+    """Make an engine ready for new requests. An idle one takes up any edit to its model's code."""
+    with engine.lock:
+        if not engine.busy:
+            engine.executor.reload_model()
+        make_ready(engine)

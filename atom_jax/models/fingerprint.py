@@ -19,6 +19,7 @@ from flax import nnx
 
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, np.generic)
+_EMPTY_CELL = types.CellType()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,15 +38,16 @@ def fingerprint(classes: Iterable[type]) -> Fingerprint:
     pending: list[object] = list(classes)
     while pending:
         value = pending.pop()
-        if isinstance(value, _SCALARS):
+        if id(value) in objects:
+            marks.append(id(value))
+        elif isinstance(value, _SCALARS):
             marks.append(repr(value))
         elif isinstance(value, np.ndarray):  # it can be changed in place
             marks.append((value.shape, value.dtype, zlib.crc32(value.tobytes())))
         else:
             marks.append(id(value))
-            if id(value) not in objects:
-                objects[id(value)] = value
-                pending.extend(_referents(value))
+            objects[id(value)] = value
+            pending.extend(_referents(value))
     return Fingerprint(tuple(marks), list(objects.values()))
 
 
@@ -70,16 +72,16 @@ def _is_editable(module_name: str | None) -> bool:
 
 def _referents(value: object) -> Iterable[object]:
     """The objects on which the behaviour of `value` depends."""
-    if isinstance(value, list | tuple | set | frozenset):
+    if isinstance(value, types.FunctionType):
+        return _function_referents(value)
+    if isinstance(value, (types.CodeType, types.ModuleType)):
+        return ()
+    if isinstance(value, type):
+        return _class_referents(value)
+    if isinstance(value, (list, tuple, set, frozenset)):
         return value
     if isinstance(value, dict):
         return [*value, *value.values()]
-    if isinstance(value, types.FunctionType):
-        return _function_referents(value)
-    if isinstance(value, type):
-        return _class_referents(value)
-    if isinstance(value, types.ModuleType):
-        return ()
     if isinstance(value, property):
         return [value.fget]
     if isinstance(value, types.MethodType):
@@ -114,13 +116,15 @@ def _function_referents(function: types.FunctionType) -> Iterator[object]:
     if not _is_editable(function.__module__):
         yield getattr(function, "__wrapped__", None)
         return
-    yield from (function.__defaults__, function.__kwdefaults__)
+    yield from function.__defaults__ or ()
+    yield from (function.__kwdefaults__ or {}).values()
     for cell in function.__closure__ or ():
-        if cell != types.CellType():  # an empty one has no contents
+        if cell != _EMPTY_CELL:
             yield cell.cell_contents
     global_names, attribute_names = _names_in(function.__code__, _is_ours(function.__module__))
-    for name in global_names:
-        yield (value := function.__globals__.get(name))
+    known = function.__globals__
+    for value in (known[name] for name in global_names if name in known):
+        yield value
         if isinstance(value, types.ModuleType) and _is_editable(value.__name__):
             yield from map(vars(value).get, attribute_names)
 

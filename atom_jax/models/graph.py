@@ -122,11 +122,28 @@ def graph_of(config: ModelConfig) -> ModelGraph:
     known = _built.get(config)
     if known is not None and fingerprint(known.classes) == known.code:
         return known.graph
-    graph = _build(config)
+    graph = _build_standard(config) or _build(config)
     classes = [architecture_of(config), Context, Rope]
     classes += [cls for module in graph.modules for cls in module.classes]
     _built[config] = _Built(graph, classes, fingerprint(classes))
     return graph
+
+
+def _build_standard(config: ModelConfig) -> ModelGraph | None:
+    """The unedited standard decoder's graph, or `None` for any other model.
+
+    Flax takes milliseconds to make a layer, and here equal `LayerConfig`s make equal layers. So
+    one of each is enough.
+    """
+    if config.architecture is not None or not is_built_in(Decoder):
+        return None
+    kinds = tuple(dict.fromkeys(config.layers))
+    short = _build(dataclasses.replace(config, layers=kinds, kv_scales=()))
+    if not all(module.is_built_in for module in short.modules):
+        return None
+    graph_of_kind = dict(zip(kinds, short.layers, strict=True))
+    layers = tuple(graph_of_kind[layer] for layer in config.layers)
+    return ModelGraph(config, short.embed, layers, short.head)
 
 
 def _build(config: ModelConfig) -> ModelGraph:

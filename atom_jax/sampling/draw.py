@@ -45,7 +45,7 @@ def draw(
 
     Only ids below `vocab_size` are drawn.
     """
-    rows = op.Rows(*(getattr(metadata, name) for name in op.Rows._fields))
+    rows = op.DrawParams(*(getattr(metadata, name) for name in op.DrawParams._fields))
     tokens = op.draw(
         logits, rows, num_tokens=vocab_size, backend=kernels.draw, device=kernels.device
     )

@@ -3,6 +3,4 @@
 from atom_jax.kernels.draw.op import DRAW, draw
 from atom_jax.kernels.draw.params import FAILED, DrawParams, Logits
 
-Rows = DrawParams
-
 __all__ = ["DRAW", "FAILED", "DrawParams", "Logits", "draw"]
