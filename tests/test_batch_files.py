@@ -219,6 +219,11 @@ def test_empty_cells_of_a_sheet_with_one_column_are_counted(tmp_path):
     assert (list(table.rows(["text"])), table.skipped) == ([{"text": "a"}, {"text": "b\tc"}], 2)
 
 
+def test_an_archive_with_no_workbook_in_it_is_named(tmp_path):
+    with pytest.raises(ValueError, match=r"a\.xlsx is damaged"):
+        workbook(tmp_path / "a.xlsx", [["text"]], {"sheet.main+xml": "other+xml"})
+
+
 def test_a_cell_with_no_value_fails_only_the_prompts_that_use_it(tmp_path):
     cells = ["=1+1", "#N/A", "=2+2", "=3+3", '=""']
     stored = {"2+2</f><v>": "2+2</f><v>0", "3+3</f><v>": "3+3</f><v>6", '"B6"': '"B6" t="str"'}

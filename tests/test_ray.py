@@ -16,19 +16,23 @@ from atom_jax.entrypoints.batch import on_ray
 EXAMPLE = Path(__file__).parents[1] / "examples" / "ray_data.py"
 SCRIPT = """
 import os, runpy, signal, sys
-import ray, ray.data
+import psutil, ray, ray.data
 from ray._private.state import actors
 from atom_jax.entrypoints.batch.journal import Journal
 from atom_jax.entrypoints.cli import main
 
 example, model, *command = sys.argv[1:]
-ray.init("local", num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1")
-assert {node["NodeManagerAddress"] for node in ray.nodes()} == {"127.0.0.1"}
 ray.data.DataContext.get_current().wait_for_min_actors_s = 300
 keep = Journal.keep
 
 def killing_a_worker(groups):
     yield next(groups)
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    sockets = [each for process in processes for each in process.net_connections()]
+    listening = {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
+    assert listening and listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}, listening
+    # Ray's API server is what asks the clouds' metadata services.
+    assert not any("dashboard.py" in " ".join(process.cmdline()) for process in processes[1:])
     pids = [a["Pid"] for a in actors().values() if "JobActor" in a["ActorClassName"]]
     os.kill(pids[0], signal.SIGKILL)
     print("killed one of", len(pids))
@@ -41,13 +45,11 @@ runpy.run_path(example, run_name="__main__")
 """
 
 
-def on_loopback(home):
-    """Ray asks cloud metadata services where it is, even with its statistics off, unless this file
-    tells it."""
+def environment(home):
+    """Should Ray's API server ever start, this file keeps it from asking a metadata service."""
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
-    settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
-    return inherited | settings | {"HOME": str(home)}
+    return inherited | {"HOME": str(home), "RAY_OVERRIDE_RESOURCES": '{"CPU": 2}'}
 
 
 @pytest.mark.slow
@@ -59,7 +61,7 @@ def test_two_workers_of_which_one_is_killed_give_one_engines_answers(folder, llm
     command = "batch", source, f"--model={folder}", f"--output={output}", *flags
     done = subprocess.run(
         [sys.executable, "-c", SCRIPT, EXAMPLE, folder, *command],
-        env=on_loopback(tmp_path),
+        env=environment(tmp_path),
         capture_output=True,
         text=True,
         timeout=600,

@@ -1,8 +1,6 @@
 """A job's rows through Ray Data. Only the driver's machine reads the input and keeps progress."""
 
-import contextlib
 import itertools
-import logging
 import math
 import os
 import pickle
@@ -10,9 +8,10 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from atom_jax.checks import check_counts, import_extra
+from atom_jax.checks import check_counts
 from atom_jax.config import parse_options
 from atom_jax.entrypoints.batch.actors import JobActor
+from atom_jax.entrypoints.batch.cluster import ray_cluster
 from atom_jax.entrypoints.batch.feeding import rows_in
 from atom_jax.entrypoints.batch.journal import Answer
 from atom_jax.entrypoints.batch.tables import Table
@@ -20,23 +19,6 @@ from atom_jax.entrypoints.batch.tasks import Task
 
 _GROUP_ROWS = 16  # a row is saved when its group is done, so groups are small
 _QUEUED_BYTES = 64 << 20
-
-
-@contextlib.contextmanager
-def _cluster(address: str | None) -> Iterator[Any]:
-    address = address or os.environ.get("RAY_ADDRESS") or "local"
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    ray = import_extra("ray", "ray")
-    import_extra("ray.data", "ray")
-    if ray.is_initialized():
-        yield ray
-        return
-    local = {"include_dashboard": False} if address == "local" else {}
-    ray.init(address, logging_level=logging.WARNING, **local)
-    try:
-        yield ray
-    finally:
-        ray.shutdown()
 
 
 def _pool(cluster: Mapping[str, float], devices: int, workers: int | None) -> tuple[int, str]:
@@ -77,7 +59,7 @@ def answer(
         while group := list(itertools.islice(rows, _GROUP_ROWS)):
             yield {"rows": [pickle.dumps(group)]}
 
-    with _cluster(address) as ray:
+    with ray_cluster(address) as ray:
         workers, kind = _pool(ray.cluster_resources(), devices, workers)
         start = ray.data.from_items([0])
         context = start.context

@@ -24,7 +24,16 @@ from atom_jax.entrypoints.batch.number_formats import shown
 _ESCAPE = re.compile("_x([0-9A-Fa-f]{4})_")  # how a workbook holds what XML cannot
 _CALCULATE_ON_LOAD = re.compile(rb'fullCalcOnLoad="(1|true)"')
 # What openpyxl lets through from a damaged file. XML's errors are syntax errors.
-_DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, SyntaxError, LookupError, TypeError, ValueError
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    OSError,
+    SyntaxError,
+    LookupError,
+    TypeError,
+    ValueError,
+)
 
 
 class Workbook(HeaderTable):
