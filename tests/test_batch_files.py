@@ -401,6 +401,13 @@ def test_a_late_cell_of_another_type_changes_no_id_in_parquet(tmp_path, last, ex
     assert found["id"].to_pylist()[-2:] == expected
 
 
+@pytest.mark.parametrize("cell", [[0.5, True], {"a": [0.5, True]}])
+def test_a_truth_value_among_numbers_becomes_no_number_in_parquet(tmp_path, cell):
+    (source := tmp_path / "a.jsonl").write_text(json.dumps({"text": cell}))
+    found = parquet.read_table(written(tmp_path, source, ".parquet", "x"))
+    assert found["text"].to_pylist() == [json.dumps(cell)]
+
+
 ANY_TEXT = st.text(st.sampled_from("a=\ud800\0\r_é"), max_size=3)
 ANY_JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | ANY_TEXT,

@@ -80,6 +80,15 @@ def _chunks(table: Table) -> Iterator[dict[str, list[Any]]]:
         yield {name: [cell_of(row, name) for row in chunk] for name in table.columns}
 
 
+def _is_same_kind(cell: Any, stored: Any) -> bool:
+    """Beside other cells, Arrow would make 1.0 of True, and bytes of text."""
+    if isinstance(cell, list) and isinstance(stored, list):
+        return all(map(_is_same_kind, cell, stored))
+    if isinstance(cell, dict) and isinstance(stored, dict):
+        return all(_is_same_kind(item, stored.get(key)) for key, item in cell.items())
+    return all(isinstance(cell, kind) == isinstance(stored, kind) for kind in (bool, str))
+
+
 def _column_types(table: Table) -> dict[str, "pyarrow.DataType"]:
     """The type of each column that has one. A first pass proposes it, and a second tries it."""
     pa, parquet = import_extra("pyarrow", "tables"), import_extra("pyarrow.parquet", "tables")
@@ -94,14 +103,12 @@ def _column_types(table: Table) -> dict[str, "pyarrow.DataType"]:
                 del types[name]
     for chunk in _chunks(table):
         for name in list(types):
-            # Arrow would make 1.0 of True, and bytes of text.
-            kinds = set(map(type, chunk[name])) - {type(None)}
             try:
-                pa.array(chunk[name], types[name])
+                stored = pa.array(chunk[name], types[name]).to_pylist()
             except misfits:
                 del types[name]
             else:
-                if len(kinds) > 1 and kinds != {int, float}:
+                if not _is_same_kind(chunk[name], stored):
                     del types[name]
     for name in list(types):
         try:  # Parquet has no empty struct, and its readers limit nesting

@@ -77,8 +77,8 @@ class HeaderTable(FileTable):
             raise ValueError(f"{self.path} is empty.")
         if not header.count_names(wanted):
             missing = f"has no column {listed(wanted)}" if wanted else "needs --column"
-            names = map(text_of, header.cells)
-            raise ValueError(f"{self.path} {missing}. Its header has {listed(names)}.")
+            found = map(text_of, header.cells)
+            raise ValueError(f"{self.path} {missing}. Its header has {listed(found)}.")
         names = _column_names(header)
         check_distinct(names, self.path)
         self._header_number, self._width = header.number, len(names)

@@ -137,7 +137,7 @@ class Journal:
         earlier_details = self.fact("details")
         now = {**job, **details}
         before = self.fact("job") or {}
-        before |= details if earlier_details is None else earlier_details
+        before |= dict(details) if earlier_details is None else earlier_details
         changed = [name for name in {**before, **now} if before.get(name) != now.get(name)]
         if restart:
             with self._explained(), self._db:
