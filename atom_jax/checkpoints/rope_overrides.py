@@ -74,7 +74,8 @@ def _merge(stored: Fields, changes: Fields) -> dict[str, Any]:
         fields |= _beside_scaling(parameters)
         fields["rope_scaling"] = fields.get("rope_scaling") or scaling or None
 
-    beside, new_scaling = _beside_scaling(changes), {}
+    beside = _beside_scaling(changes)
+    new_scaling: dict[str, Any] = {}
     for spelling in ("rope_parameters", "rope_scaling"):
         parameters = changes.get(spelling, {})
         if parameters is None:

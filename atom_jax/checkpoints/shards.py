@@ -19,7 +19,8 @@ def _overlaps(
     """Views of each piece and of `shard`, which begins at `start`, where the two overlap."""
 
     def window(array: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-        return array[(*map(slice, low, high), ...)]  # the ellipsis keeps a scalar a view
+        # With no axes, indexing would give a number and not a view.
+        return array[tuple(map(slice, low, high))] if array.ndim else array
 
     shard_corner = np.array(start, int)
     corner = np.zeros(shard.ndim, int)  # of the next piece

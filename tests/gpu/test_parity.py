@@ -5,6 +5,7 @@ some seconds on Python's standard library.
 """
 
 import argparse
+import copy
 import inspect
 import json
 import logging
@@ -16,9 +17,12 @@ import numpy as np
 import pytest
 
 import atom_jax
+from atom_jax.models import Decoder, DecoderLayer
+from atom_jax.models.layers import Attention
 
 pytestmark = pytest.mark.gpu
 
+DEVICE = "cuda"  # PyTorch's
 TEXT = "".join(inspect.getsource(module) for module in (argparse, inspect, logging, typing))
 WINDOW = {"use_sliding_window": True, "sliding_window": 48, "max_window_layers": 1}
 EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 128}
@@ -36,8 +40,62 @@ MODELS = {
     "stablelm-head256": ("bfloat16", "stablelm", 2, 1, {"hidden_size": 512}),
 }
 
+# These get one small engine each, whose prompts pass the windows and the original lengths.
+BRIEF = {"num_hidden_layers": 2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+SLIDING = {"sliding_window": 48, "layer_types": ["sliding_attention", "full_attention"]}
+CAPS = {"attn_logit_softcapping": 4.0, "final_logit_softcapping": 10.0}
+LINEAR = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 64}
+GROWING = {"rope_parameters": YARN | {"rope_theta": 1e5, "llama_4_scaling_beta": 0.3}}
+LONGROPE = {
+    "original_max_position_embeddings": 128,
+    "rope_scaling": {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": [1.5] * 48},
+}
+MULTIPLIERS = {"embedding_multiplier": 12.0, "residual_multiplier": 0.22}
+MULTIPLIERS |= {"attention_multiplier": 0.1, "logits_scaling": 0.5}
+FAMILIES = {
+    "gemma2-head256-caps": ("bfloat16", "gemma2", 4, 2, SLIDING | CAPS),
+    "gemma3-head256": ("bfloat16", "gemma3_text", 4, 1, SLIDING | LINEAR),
+    "olmo2-head128": ("bfloat16", "olmo2", 2, 2, {"hidden_size": 256}),
+    "olmo3-group5": ("bfloat16", "olmo3", 5, 1, SLIDING | {"rope_scaling": YARN}),
+    "gpt-neox-head80": ("float16", "gpt_neox", 4, 4, {"hidden_size": 320}),
+    "phi3-head96-longrope": ("bfloat16", "phi3", 4, 4, LONGROPE | {"hidden_size": 384}),
+    "smollm3": ("bfloat16", "smollm3", 4, 1, {"no_rope_layer_interval": 2}),
+    "granite": ("bfloat16", "granite", 4, 1, MULTIPLIERS),
+    "ministral3-head128": ("bfloat16", "ministral3", 4, 1, GROWING),
+    "sinks": ("bfloat16", "mistral", 8, 1, {"sliding_window": 128, "sinks": [1.0, 4.0] * 4}),
+}
 
-def train(folder: pathlib.Path, model_type, heads, kv_heads, fields):
+
+class SinkLayer(DecoderLayer):
+    def __init__(self, config, index, *, rngs):
+        super().__init__(config, index, rngs=rngs)
+        self.attention = Attention(config, index, rngs=rngs, sinks=True)
+
+
+class WithSinks(Decoder):
+    layer_class = SinkLayer
+
+
+def with_reference_attention(model):
+    """Only eager attention applies a soft cap. A config's own `sinks` get that of gpt-oss."""
+    import torch
+    import transformers
+    from transformers.masking_utils import eager_mask
+    from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward
+
+    if getattr(model.config, "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")
+    if sinks := getattr(model.config, "sinks", None):
+        transformers.AttentionInterface.register("sinks", eager_attention_forward)
+        transformers.AttentionMaskInterface.register("sinks", eager_mask)
+        model.set_attn_implementation("sinks")
+        for layer in model.model.layers:
+            layer.self_attn.sinks = torch.tensor(sinks, dtype=model.dtype, device=DEVICE)
+    return model.to(DEVICE)
+
+
+def train(folder: pathlib.Path, model_type, heads, kv_heads, fields, steps=300, length=768):
     import tokenizers
     import torch
     import transformers
@@ -46,18 +104,18 @@ def train(folder: pathlib.Path, model_type, heads, kv_heads, fields):
     bpe.train_from_iterator([TEXT], vocab_size=1024, show_progress=False)
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=bpe._tokenizer)
     tokenizer.save_pretrained(folder)
-    data = torch.tensor(bpe.encode(TEXT).ids, device="cuda")
+    data = torch.tensor(bpe.encode(TEXT).ids, device=DEVICE)
 
     torch.manual_seed(0)
     sizes = {"vocab_size": 1024, "hidden_size": 64 * heads, "intermediate_size": 768}
     sizes |= {"num_hidden_layers": 3, "max_position_embeddings": 2048}
     sizes |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
-    config = transformers.AutoConfig.for_model(model_type, **sizes | fields)
-    model = transformers.AutoModelForCausalLM.from_config(config).cuda()
+    config = transformers.AutoConfig.for_model(model_type, **sizes | copy.deepcopy(fields))
+    model = with_reference_attention(transformers.AutoModelForCausalLM.from_config(config))
     optimiser = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
-    for _ in range(300):
-        batch = data[torch.randint(len(data) - 768, (16, 1)) + torch.arange(768)]
-        with torch.autocast("cuda", torch.bfloat16):
+    for _ in range(steps):
+        batch = data[torch.randint(len(data) - length, (16, 1)) + torch.arange(length)]
+        with torch.autocast(DEVICE, torch.bfloat16):
             model(batch, labels=batch).loss.backward()
         optimiser.step()
         optimiser.zero_grad()
@@ -70,10 +128,10 @@ def transformers_logprobs(folder, dtype, sequences):
     import transformers
 
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype))
-    rows = []
+    model, rows = with_reference_attention(model), []
     with torch.no_grad():
-        for ids in (torch.tensor([sequence], device="cuda") for sequence in sequences):
-            logprobs = model.cuda()(ids).logits[0, :-1].float().log_softmax(-1)
+        for ids in (torch.tensor([sequence], device=DEVICE) for sequence in sequences):
+            logprobs = model(ids).logits[0, :-1].float().log_softmax(-1)
             rows.append(logprobs.gather(1, ids[0, 1:, None])[:, 0].cpu().numpy())
     return rows
 
@@ -136,6 +194,43 @@ def test_logprobs(name, tmp_path):
     assert in_bursts["token_ids"] == alone[0]["token_ids"]
     assert all(np.less_equal(ours, np.multiply(2, peer)).all() for ours, peer in found.values())
     assert cut_short > 10 * theirs[0]  # so the bound has teeth
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_family_on_the_fast_kernels(name, tmp_path):
+    dtype, model_type, heads, kv_heads, fields = FAMILIES[name]
+    train(tmp_path, model_type, heads, kv_heads, BRIEF | fields, steps=200, length=384)
+    params = atom_jax.load(tmp_path, dtype=dtype, use_tqdm=False)
+    if "sinks" in fields:
+        params = atom_jax.with_architecture(params, WithSinks)
+        for layer in params.weights["layers"]:
+            layer["attention"]["sinks"] = np.array([fields["sinks"]], params.dtype)
+
+    # No sequence passes LongRoPE's original length while it grows, so one pass can score it.
+    ids = params.tokenizer.encode(TEXT[:40_000])
+    prompts = [ids[:330], ids[1000:1020], ids[2000:2090], ids[3000:3200], ids[:250]]
+    sampling = {"max_tokens": 32, "seed": 0, "logprobs": 0, "ignore_eos": True}
+    scored = [atom_jax.SamplingParams(prompt_logprobs=0, **sampling)] * 4
+    sizes = {"max_num_batched_tokens": 128, "max_num_seqs": 4, "num_gpu_blocks_override": 128}
+    with atom_jax.LLM(params, level=0, **sizes) as llm:
+        backend = llm.attention_backend
+        outputs = llm.generate(prompts[:4], scored, use_tqdm=False)
+        outputs += llm.generate(prompts[4:], atom_jax.SamplingParams(**sampling), use_tqdm=False)
+
+    sequences = [output.prompt_token_ids + output["token_ids"] for output in outputs]
+    rows = [our_logprobs(output) for output in outputs]
+    exact = transformers_logprobs(tmp_path, "float32", sequences)
+    halved = transformers_logprobs(tmp_path, dtype, sequences)
+    # Over so few tokens, the largest error is a matter of luck.
+    ours = errors(rows, exact, quantile=0.99)
+    theirs = errors([b[-len(a) :] for a, b in zip(rows, halved, strict=True)], exact, quantile=0.99)
+    tails = transformers_logprobs(tmp_path, "float32", [ids[-32:] for ids in sequences])
+    cut_short = errors(tails, exact)[0]
+    found = {"ours": ours.tolist(), "theirs": theirs.tolist(), "cut short": float(cut_short)}
+    print(json.dumps({name: backend, **found}))
+    assert np.less_equal(ours, 2 * theirs).all()
+    assert cut_short > 4 * theirs[0]  # so the bound has teeth
+    assert backend == "mosaic+triton"
 
 
 @pytest.fixture(scope="module")

@@ -4,6 +4,7 @@ import dataclasses
 
 from flax import nnx
 
+from atom_jax.models.decoder import Decoder
 from atom_jax.models.families import gemma2, llama
 from atom_jax.models.families.base import Family, HFConfig
 from atom_jax.models.rope import Rope
@@ -47,8 +48,10 @@ class Gemma3Layer(gemma2.Gemma2Layer):
             self.attention.rope = config.sliding_rope
 
 
-class Gemma3(gemma2.Gemma2):
+class Gemma3(Decoder):
+    embed_class = gemma2.Gemma2Embedding
     layer_class = Gemma3Layer
+    head_class = gemma2.Gemma2Head
 
 
 FAMILY = Family(configure, lambda config: gemma2.NAMES)
