@@ -45,7 +45,9 @@ def test_family_matches_transformers(name, tmp_path):
 def test_greedy_tokens_under_preemption_on_a_mesh(name, tmp_path, plans):
     params = tiny.load(tiny.write_checkpoint(tmp_path, name), tensor_parallel_size=4)
     options = {"max_num_seqs": 2, "max_num_batched_tokens": 16, "enable_prefix_caching": False}
-    llm = tiny.engine(params, block_size=4, num_gpu_blocks_override=40, **options)
+    # Room for both prompts, and not for both completions. A windowed layer needs less.
+    pages = 24 if any(layer.window for layer in params.config.layers) else 38
+    llm = tiny.engine(params, block_size=4, num_gpu_blocks_override=pages, **options)
     outputs = tiny.run(llm, [tiny.prompt_of(name)[0][:70]] * 2, max_tokens=20)
     assert tiny.ids(outputs) == [tiny.expected()["greedy"][name]] * 2
     assert any(plan.preempted for plan in plans)
