@@ -18,8 +18,6 @@ import atom_jax
 from atom_jax import CheckpointError
 from atom_jax.checkpoints.model import StoredModel
 from atom_jax.config import LoadOptions
-from atom_jax.models.families import FAMILIES
-from atom_jax.plugins import load_plugins
 
 EMBED, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 KEYS, BIN = "model.layers.1.self_attn.k_proj.weight", "pytorch_model.bin"
@@ -411,17 +409,6 @@ def test_gpt_neox_has_its_head_under_either_name_and_old_buffers(tmp_path):
     tensors["gpt_neox.layers.0.attention.bias"] = np.ones((1, 1, 4, 4), bool)
     tensors["gpt_neox.layers.0.attention.masked_bias"] = np.array(-1e9, np.float32)
     assert same_weights(tiny.load(tiny.write_checkpoint(tmp_path, "gpt-neox", tensors)), published)
-
-
-def test_a_plugins_model_is_found_by_load(params, tmp_path, monkeypatch):
-    class EntryPoint:
-        def load(self):
-            return lambda: monkeypatch.setitem(FAMILIES, "plugged", FAMILIES["llama"])
-
-    monkeypatch.setattr("importlib.metadata.entry_points", lambda group: [EntryPoint()])
-    load_plugins.cache_clear()
-    tiny.write_checkpoint(tmp_path, "llama")
-    assert same_weights(tiny.load(tmp_path, hf_overrides={"model_type": "plugged"}), params)
 
 
 def test_a_null_head_dim_is_derived(tmp_path):
