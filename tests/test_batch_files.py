@@ -161,6 +161,8 @@ def test_a_file_that_cannot_be_read_for_sure_is_refused(tmp_path, name, content,
         ("mac_roman", "Café crème à Paris"),
         ("shift_jis", "こんにちは世界"),
         ("cp1252", "François a dit “très bien” à son hôtel préféré"),
+        ("cp1252", "I don\u2019t like it"),
+        ("cp1252", "A naïve résumé"),
         ("utf-8", "<meta charset='koi8-r'> é"),
         ("utf-16-le", "上 é"),
     ],
@@ -172,6 +174,12 @@ def test_text_is_read_in_its_encoding_however_late_that_shows(
     (path := tmp_path / "a.csv").write_bytes(content.encode(encoding))
     *_, last = open_table(path, ["text"], Reading()).rows(["text"])
     assert last["text"] == text
+
+
+def test_one_stray_byte_does_not_garble_a_utf8_file(tmp_path):
+    (path := tmp_path / "a.csv").write_bytes("text\nGrüße aus Köln\n".encode() + b"caf\xe9\n")
+    with pytest.raises(ValueError, match=r"Line 3 .* is not utf-8"):
+        open_table(path, ["text"], Reading())
 
 
 @pytest.mark.parametrize(("name", "delimiter"), [("a.tsv", "\t"), ("a.csv", ","), ("a.csv", ";")])

@@ -12,6 +12,7 @@ from tokenizers import normalizers
 
 import atom_jax
 from atom_jax.entrypoints.batch import identity
+from atom_jax.models import Decoder, DecoderLayer
 
 CHECKSUMS = {
     "bfloat16": 2798286824,
@@ -49,17 +50,18 @@ def test_every_edit_of_a_loaded_model_is_noticed(params):
     lowering = copy.deepcopy(params.tokenizer)
     lowering.backend_tokenizer.normalizer = normalizers.Lowercase()
 
-    class Edited(atom_jax.models.Decoder):
-        def scale(self):
-            return 2
+    def scaled_by(factor):
+        class Layer(DecoderLayer):
+            def __call__(self, x, cache, context):
+                return super().__call__(factor * x, cache, context)
 
-    edited_again = type("Edited", (atom_jax.models.Decoder,), {"scale": lambda self: 3})
-    edited_again.__qualname__ = Edited.__qualname__
+        return type("Scaled", (Decoder,), {"layer_class": Layer})
+
     configs = [
         replace(config, norm_eps=0.5),
         replace(config, rope=None),
-        replace(config, architecture=Edited),
-        replace(config, architecture=edited_again),
+        replace(config, architecture=scaled_by(2)),
+        replace(config, architecture=scaled_by(3)),
         replace(config, rope=replace(config.rope, magnitude=2.0)),
         replace(config, layers=(config.layers[0]._replace(window=4), *config.layers[1:])),
     ]

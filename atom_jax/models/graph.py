@@ -61,7 +61,7 @@ class ModuleGraph:
     @property
     def takes_output_rows(self) -> bool:
         """Whether the layer is known to work with `Context.output_rows`."""
-        return self.classes[0] is DecoderLayer and self.is_built_in
+        return self.classes[0].__call__ is DecoderLayer.__call__ and self.is_built_in
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

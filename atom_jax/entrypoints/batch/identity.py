@@ -2,12 +2,10 @@
 
 import dataclasses
 import hashlib
-import inspect
 import json
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
 import jax
@@ -20,7 +18,8 @@ from atom_jax.config import parse_options
 from atom_jax.engine import LLMEngine
 from atom_jax.entrypoints.batch.cells import plain
 from atom_jax.entrypoints.batch.tables import file_digest
-from atom_jax.models import Params
+from atom_jax.models import Params, forward
+from atom_jax.models.graph import graph_of
 from atom_jax.requests import StructuredOutputsParams
 
 _TOKENIZER_FILES = ["tokenizer*", "vocab.json", "merges.txt", "tekken.json", "chat_template.*"]
@@ -117,20 +116,22 @@ def _set_fields(record: Any) -> dict[str, Any] | None:
     }
 
 
-def _described_class(architecture: type) -> list[Any]:
-    """An architecture's name, and the code of the methods that its user wrote."""
-    packages = "atom_jax", "flax", "builtins", "abc", "typing"
-    own = [base for base in architecture.__mro__ if base.__module__.split(".")[0] not in packages]
-    methods = [each for base in own for each in vars(base).values() if inspect.isfunction(each)]
-    return [architecture.__qualname__, *(_described(method.__code__) for method in methods)]
+def _of_code(params: Params) -> str | None:
+    """What an architecture with a user's own code computes: its program, constants included."""
+    config = params.config.unpadded
+    graph = graph_of(config)
+    if all(module.is_built_in for module in graph.modules):
+        return None
+    shapes = jax.tree.map(lambda spec: jax.ShapeDtypeStruct(spec.shape, "f4"), graph.weight_specs)
+    # A new function, since `jit` would remember a trace from before an edit.
+    program = jax.jit(lambda weights: forward(Params(weights, config), np.zeros((1, 2), np.int32)))
+    return _digest(program.lower(shapes).as_text())
 
 
 def _described(value: Any) -> Any:
     """A config's value as JSON, which a field that a later release adds does not change."""
     if isinstance(value, type):
-        return _described_class(value)
-    if isinstance(value, CodeType):
-        return [value.co_code.hex(), value.co_names, _described(value.co_consts)]
+        return value.__qualname__
     if isinstance(value, frozenset):
         return sorted(map(repr, value))
     if (fields := _set_fields(value)) is not None:
@@ -157,6 +158,8 @@ def details_of(model: Any) -> dict[str, Any]:
     for part, record in (("config", params.config.unpadded), ("generation", params.generation)):
         for name, value in _described(record).items():
             details[f"{part}.{name}"] = _digest(value) if isinstance(value, dict | list) else value
+    if code := _of_code(params):
+        details["the model's code"] = code
     if params.tokenizer is not None:
         details["the model's tokenizer"] = _of_tokenizer(params.tokenizer)
     # `None` is left out of what is stored, where it would pass for a default.

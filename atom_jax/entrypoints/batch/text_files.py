@@ -23,6 +23,19 @@ _ENCODINGS = (
     *(f"cp{page}" for page in (874, 932, 949, *range(1250, 1259))),
     *("gb18030", "big5", "euc-jp", "koi8-r", "mac-roman", "iso8859-2"),
 )
+# A few accents or curly quotes fit several code pages about equally, and this is the usual one.
+_PRIORS = {"cp1252": 1.5}
+
+
+def _likeliest_encoding(sample: bytes) -> str | None:
+    as_utf8 = sample.decode("utf-8", "replace")
+    if 2 * as_utf8.count("\ufffd") < sum(not character.isascii() for character in as_utf8):
+        return "utf-8"  # chardet would garble it all for one stray byte, which `open` names
+    candidates = chardet.detect_all(
+        sample, ignore_threshold=True, include_encodings=_ENCODINGS, compat_names=False
+    )
+    best = max(candidates, key=lambda c: c["confidence"] * _PRIORS.get(c["encoding"] or "", 1))
+    return best["encoding"]
 
 
 class TextFile:
@@ -31,12 +44,7 @@ class TextFile:
     def __init__(self, path: Path, encoding: str | None = None) -> None:
         self.path = path.absolute()  # a Ray worker reads it from another folder
         if encoding is None:
-            encoding = chardet.detect(
-                self._sample(),
-                max_bytes=_SAMPLE_BYTES,
-                include_encodings=_ENCODINGS,
-                compat_names=False,
-            )["encoding"]
+            encoding = _likeliest_encoding(self._sample())
             if encoding is None:
                 raise ValueError(f"{path} does not look like text. If it is, pass its --encoding.")
             if not encoding.startswith(("utf", "ascii")):
