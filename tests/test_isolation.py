@@ -21,7 +21,7 @@ ENDLESS = Form(json={"type": "object", "properties": {f"f{i}": {} for i in range
 
 
 def compiled(llm, form):
-    return llm._inputs().jobs("go", SamplingParams(structured_outputs=form))[0].grammar
+    return llm._inputs().process_batch("go", SamplingParams(structured_outputs=form))[0].grammar
 
 
 def chain_of_references(length):
@@ -125,7 +125,7 @@ def test_a_mask_has_a_time_limit(llm, gate, monkeypatch):
 def test_a_parked_sample_survives_an_abort_or_a_new_pool(llm, gate, then):
     latest, run_until = add_three(llm)
     run_until("quick", "plain")
-    llm.abort_request("slow") if then == "abort" else llm._engine.drop_pool()
+    llm.abort_request("slow") if then == "abort" else llm._engine.executor.free()
     gate.set()
     run_until("slow")
     assert latest["slow"].finish_reason == {"abort": "abort", "rebuild": "stop"}[then]
@@ -208,7 +208,7 @@ def test_under_a_long_context_a_text_is_counted_only_as_far_as_needed(params, mo
 
 
 def test_a_large_request_is_queued_in_parts_and_answered_in_order(params, llm, monkeypatch):
-    monkeypatch.setattr(background, "_SAMPLES_A_PART", 2)
+    monkeypatch.setattr(background, "_SEQUENCES_A_PART", 2)
     texts, engine = tiny.random_prompts(3, 4, 5, 6, 7), AsyncLLMEngine(params, **tiny.SIZES)
     jobs = engine._thread.inputs.jobs(texts, SamplingParams(temperature=0, ignore_eos=True))
 

@@ -246,7 +246,7 @@ def test_random_keys_and_the_constants_of_inner_functions_tell_functions_apart(l
 
 @pytest.mark.parametrize("strategy", [{}, tiny.slow({"tensor_parallel_size": 2})], ids=str)
 def test_a_matrix_is_held_once_however_many_requests_bring_it(fused, monkeypatch, strategy):
-    traces, given, probing = [], [], HookStore._probing
+    traces, given, probing = [], [], HookStore._inputs
 
     def project(x, token, matrix, shift):
         traces.append(matrix)
@@ -256,7 +256,7 @@ def test_a_matrix_is_held_once_however_many_requests_bring_it(fused, monkeypatch
         given.append(probing(*args))
         return given[-1]
 
-    monkeypatch.setattr(HookStore, "_probing", watch)
+    monkeypatch.setattr(HookStore, "_inputs", watch)
     choices = [0, 1, 0, 2, 0]
     edits = [Intervention("residual", 0, project, MATRICES[c], n) for n, c in enumerate(choices)]
     plain, *found = residuals(fused(**strategy), None, *edits)

@@ -73,7 +73,7 @@ def test_the_public_surface():
     )
     rows = "column template chat system chat_template_kwargs json_schema sampling_params prefix"
     assert arguments(atom_jax.run_batch) == (
-        f"data model output {rows} delimiter encoding sheet escape_formulas overwrite restart ray "
+        f"data model output {rows} delimiter encoding sheet quotes escape_formulas overwrite restart ray "
         "ray_address ray_workers use_tqdm options"
     )
     assert arguments(atom_jax.BatchActor) == f"model {rows} index_column options"

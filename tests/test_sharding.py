@@ -9,7 +9,7 @@ import optax
 import pytest
 import tiny
 from atom_jax.checkpoints.pieces import read_shard
-from atom_jax.engine.routing import Router
+from atom_jax.distributed.routing import Router
 from jax.sharding import NamedSharding, PartitionSpec
 from safetensors.numpy import save_file
 from tiny import slow

@@ -85,7 +85,7 @@ def test_running_requests_go_on_with_the_new_weights(params, llm, keywords, reco
     for _ in range(6):
         llm.step()
     llm.update_params(new, **keywords)
-    (early,) = tiny.ids([llm._by_hand["a"].output()])
+    (early,) = tiny.ids([llm._added["a"].output()])
     while llm.has_unfinished_requests():
         last = llm.step()
     (tokens,) = tiny.ids(last)

@@ -99,3 +99,5 @@ class Scheduler:
 
     def restart(self, config: SchedulerConfig) -> None:
         self._apply(_restart, config)
+        if self._cascade is not None:
+            self._cascade = CascadeGroups(config.max_num_seqs)

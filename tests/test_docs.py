@@ -1,0 +1,36 @@
+"""The manual's links, and the examples on its page about new models."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from atom_jax.models.families import FAMILIES
+
+ROOT = Path(__file__).parents[1]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_somewhere():
+    broken = []
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            if not path.exists() or (anchor and anchor not in anchors(path)):
+                broken.append(f"{page.name}: {target}#{anchor}")
+    assert broken == []
+
+
+@pytest.mark.slow
+def test_the_examples_of_new_models_run(folder, tmp_path, monkeypatch):
+    page = (ROOT / "docs" / "new-models.md").read_text()
+    source = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(FAMILIES, "phi3", FAMILIES["phi3"])  # the page replaces it
+    exec(source.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(folder)), names := {})
+    assert FAMILIES["phi3"].configure is names["configure"]
