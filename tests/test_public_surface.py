@@ -73,8 +73,8 @@ def test_the_public_surface():
     )
     rows = "column template chat system chat_template_kwargs json_schema sampling_params prefix"
     assert arguments(atom_jax.run_batch) == (
-        f"data model output {rows} delimiter encoding sheet quotes escape_formulas overwrite restart ray "
-        "ray_address ray_workers use_tqdm options"
+        f"data model output {rows} delimiter encoding sheet quotes escape_formulas overwrite "
+        "restart ray ray_address ray_workers use_tqdm options"
     )
     assert arguments(atom_jax.BatchActor) == f"model {rows} index_column options"
     assert arguments(atom_jax.BatchSummary) == "rows failed truncated completion_tokens resumed"

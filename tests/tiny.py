@@ -18,7 +18,8 @@ import atom_jax
 from atom_jax.runner import inputs, programs
 from atom_jax.sampling.metadata import blank_metadata
 
-REFERENCE = Path(__file__).parent / "reference"
+TESTS = Path(__file__).parent
+ROOT, REFERENCE = TESTS.parent, TESTS / "reference"
 SMOLLM, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 PYTHIA = "EleutherAI/pythia-70m"
 

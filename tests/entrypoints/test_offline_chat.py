@@ -1,5 +1,4 @@
 import json
-from pathlib import Path
 
 import jsonschema
 import pytest
@@ -10,7 +9,7 @@ import atom_jax
 from atom_jax.research import fitting
 from atom_jax.runner import memory
 
-CONFIGS = Path(__file__).parents[1] / "benchmarks" / "configs"
+CONFIGS = tiny.ROOT / "benchmarks" / "configs"
 SCHEMA = {"type": "array", "items": {"enum": ["a", "b"]}, "maxItems": 2}
 
 

@@ -5,7 +5,6 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -18,7 +17,7 @@ import atom_jax
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
 
-ENV = os.environ | {"PYTHONPATH": str(Path(__file__).parent), "JAX_PLATFORMS": "cpu"}
+ENV = os.environ | {"PYTHONPATH": str(tiny.TESTS), "JAX_PLATFORMS": "cpu"}
 PROMPTS = tiny.random_prompts(3, 40, 11, shared=20)
 
 

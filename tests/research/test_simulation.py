@@ -5,7 +5,6 @@ import gzip
 import json
 import random
 import re
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -19,7 +18,7 @@ from atom_jax import SamplingParams, scheduler
 from atom_jax.research import CostModel, Step, TraceRequest, read_trace
 from benchmarks import simulation
 
-LLAMA = Path(__file__).parents[1] / "benchmarks" / "configs" / "llama-3.1-8b"
+LLAMA = tiny.ROOT / "benchmarks" / "configs" / "llama-3.1-8b"
 TIGHT = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "block_size": 4}
 TIGHT |= {"num_gpu_blocks_override": 20}
 PROMPTS = [

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import serving
@@ -13,7 +12,7 @@ import tiny
 import atom_jax
 from atom_jax.entrypoints.batch import on_ray
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "ray_data.py"
+EXAMPLE = tiny.ROOT / "examples" / "ray_data.py"
 SCRIPT = """
 import os, runpy, signal, sys
 import psutil, ray, ray.data

@@ -9,7 +9,6 @@ import optax
 import pytest
 import tiny
 from atom_jax.checkpoints.pieces import read_shard
-from atom_jax.distributed.routing import Router
 from jax.sharding import NamedSharding, PartitionSpec
 from safetensors.numpy import save_file
 from tiny import slow
@@ -18,6 +17,7 @@ import atom_jax
 from atom_jax import SamplingParams, StructuredOutputsParams, scheduler
 from atom_jax.checkpoints.files import ModelFiles
 from atom_jax.checkpoints.tensors import StoredTensors
+from atom_jax.distributed.routing import Router
 from atom_jax.requests import Request
 from benchmarks import pipeline
 
