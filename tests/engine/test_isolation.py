@@ -210,7 +210,9 @@ def test_under_a_long_context_a_text_is_counted_only_as_far_as_needed(params, mo
 def test_a_large_request_is_queued_in_parts_and_answered_in_order(params, llm, monkeypatch):
     monkeypatch.setattr(background, "_SEQUENCES_A_PART", 2)
     texts, engine = tiny.random_prompts(3, 4, 5, 6, 7), AsyncLLMEngine(params, **tiny.SIZES)
-    jobs = engine._thread.inputs.jobs(texts, SamplingParams(temperature=0, ignore_eos=True))
+    jobs = engine._thread.inputs.process_batch(
+        texts, SamplingParams(temperature=0, ignore_eos=True)
+    )
 
     async def main():
         results = engine._thread.results(background.Stream(final_only=True), jobs)

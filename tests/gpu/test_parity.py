@@ -186,12 +186,12 @@ def test_logprobs(name, tmp_path):
         found[setting] = errors(rows, exact, quantile).tolist(), theirs.tolist()
     tails = transformers_logprobs(tmp_path, "float32", [ids[-32:] for ids in sequences])
     cut_short = errors(tails, exact)[0]
-    # Without logprobs, a small model's steps are launched in bursts.
+    # Without logprobs, a small model gets several steps a launch.
     plain = {"max_tokens": 48, "seed": 0, "ignore_eos": True, "use_tqdm": False}
-    (in_bursts,) = atom_jax.generate(params, max(texts, key=len), **plain)
+    (multi_step,) = atom_jax.generate(params, max(texts, key=len), **plain)
 
     print(json.dumps({name: "ours, then transformers'", **found, "cut short": float(cut_short)}))
-    assert in_bursts["token_ids"] == alone[0]["token_ids"]
+    assert multi_step["token_ids"] == alone[0]["token_ids"]
     assert all(np.less_equal(ours, np.multiply(2, peer)).all() for ours, peer in found.values())
     assert cut_short > 10 * theirs[0]  # so the bound has teeth
 

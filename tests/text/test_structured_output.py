@@ -163,7 +163,7 @@ def test_a_bad_form_is_refused_before_any_work(llm, plans, fields, message):
 def test_a_grammar_is_compiled_once(llm):
     def grammar(schema):
         sampling = SamplingParams(structured_outputs=Form(json=schema))
-        return llm._inputs().jobs("go", sampling)[0].grammar
+        return llm._inputs().process_batch("go", sampling)[0].grammar
 
     assert grammar(PET) is grammar(json.dumps(PET))
     assert grammar(PET) is not grammar({"type": "null"})

@@ -29,12 +29,12 @@ class _Actor:
 
     async def _answer(self, task: Task, rows: Iterable[tuple[int, Row]]) -> list[Answer]:
         async def one(index: int, row: Row) -> Answer:
-            (jobs, finish), outputs = task.start(index, row), Outputs()
-            results = self._thread.results(Stream(final_only=True), jobs)
+            (requests, finish), outputs = task.start(index, row), Outputs()
+            results = self._thread.results(Stream(final_only=True), requests)
             async with contextlib.aclosing(results):
                 async for news in results:
                     outputs |= news
-            return finish([outputs[place] for place in range(len(jobs))])
+            return finish([outputs[place] for place in range(len(requests))])
 
         return await asyncio.gather(*(one(*row) for row in rows))
 

@@ -42,10 +42,10 @@ def answer(
             while more and sequences < 2 * full and time.perf_counter() < until:
                 if more := (row := next(rows, None)) is not None:
                     started = task.start(*row)
-                    ended += [] if started.jobs else [started]
-                    owners |= dict.fromkeys(started.jobs, started)
-                    sequences += sum(len(request.sequences) for request in started.jobs)
-                    new += started.jobs
+                    ended += [] if started.requests else [started]
+                    owners |= dict.fromkeys(started.requests, started)
+                    sequences += sum(len(request.sequences) for request in started.requests)
+                    new += started.requests
             with engine.lock:
                 if new:
                     engine.add(in_starting_order(engine, new))
@@ -55,14 +55,14 @@ def answer(
                 finished = [request for request in owners if request.finished]
             for request in finished:
                 started, sequences = owners.pop(request), sequences - len(request.sequences)
-                ended += [] if any(other in owners for other in started.jobs) else [started]
+                ended += [] if any(other in owners for other in started.requests) else [started]
             yield [_finish(started) for started in ended]
     finally:
         engine.abort(owners)
 
 
 def _finish(started: Started) -> Answer:
-    outputs = [request.output() for request in started.jobs]
-    for request in started.jobs:
+    outputs = [request.output() for request in started.requests]
+    for request in started.requests:
         request.sequences.clear()  # they refer back to it, which would leave both to the collector
     return started.finish(outputs)

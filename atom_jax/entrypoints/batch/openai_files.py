@@ -63,23 +63,23 @@ class Replying:
             body = {**self._fields, "seed": self._seed(index), **given, "model": self._name}
             kind, prepare = _ROUTES[url]
             request = self._preparer.parse(kind, body)
-            jobs, choices = prepare(self._preparer, request)
+            states, choices = prepare(self._preparer, request)
         except (ApiError, ValueError, TypeError, RecursionError) as error:
             answer = _refused(index, row, error)
             return Started([], lambda _: answer)
-        return Started(jobs, functools.partial(self._end, index, row, request, jobs, choices))
+        return Started(states, functools.partial(self._end, index, row, request, states, choices))
 
     def _end(
         self,
         index: int,
         row: Row,
         request: protocol.OpenAI,
-        jobs: Sequence[Any],
+        states: Sequence[Any],
         choices: Sequence[replies.Choice],
         outputs: Sequence[RequestOutput],
     ) -> Answer:
         try:
-            check_outputs(jobs, by_place := dict(enumerate(outputs)))
+            check_outputs(states, by_place := dict(enumerate(outputs)))
         except ApiError as error:
             return _refused(index, row, error)
         body = replies.whole(self._name, request, choices, by_place)

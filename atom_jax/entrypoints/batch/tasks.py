@@ -1,4 +1,4 @@
-"""What is done with a row: its jobs for the engine, and the cells that come of their results."""
+"""What is done with a row: its requests for the engine, and the cells made of their results."""
 
 import copy
 import dataclasses
@@ -26,7 +26,7 @@ NO_SEED = -1  # as in vLLM
 
 
 class Started(NamedTuple):
-    jobs: Sequence[RequestState]  # none for a row that is refused
+    requests: Sequence[RequestState]  # none for a row that is refused
     finish: Callable[[Sequence[RequestOutput]], Answer]
 
 
@@ -112,9 +112,9 @@ class Completing:
         if inputs.params.tokenizer is None and self._as_text:
             raise ValueError("With no tokenizer there is no text. Pass --no-detokenize.")
         example = dict.fromkeys(self.columns, "a" if inputs.params.tokenizer else [0])
-        self._job(0, example, "Every row")
+        self._request(0, example, "Every row")
 
-    def _job(self, index: int, row: Row, label: str) -> RequestState:
+    def _request(self, index: int, row: Row, label: str) -> RequestState:
         sampling = copy.copy(self._sampling)
         sampling.seed = self._seed(index)
         tokenizer = self._inputs.params.tokenizer
@@ -125,7 +125,9 @@ class Completing:
 
     def start(self, index: int, row: Row) -> Started:
         try:
-            return Started([self._job(index, row, "The row")], functools.partial(self._end, index))
+            return Started(
+                [self._request(index, row, "The row")], functools.partial(self._end, index)
+            )
         except (ValueError, TypeError, RecursionError) as refusal:
             cells = {
                 "finish_reason": ["error"] if self._several else "error",

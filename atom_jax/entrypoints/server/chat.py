@@ -43,10 +43,10 @@ class _Choice(Choice):
     request: protocol.Chat
 
     def __init__(
-        self, index: int, request: protocol.Chat, job: RequestState, markup: Markup
+        self, index: int, request: protocol.Chat, state: RequestState, markup: Markup
     ) -> None:
         super().__init__(index, request)
-        self.builder, self.decoder = MessageBuilder(markup), job.decoder
+        self.builder, self.decoder = MessageBuilder(markup), state.decoder
 
     def describe(self, output: RequestOutput, sample: CompletionOutput) -> Json:
         streamed, text = self.request.stream, sample.text[self.characters :]
@@ -146,15 +146,15 @@ def prepare(service: Preparer, request: protocol.Chat) -> tuple[list[RequestStat
     markup = _resumed(markup, service, request, prompt)
     strict = any(tool.function.strict for tool in request.tools)
     options = _with_markup(options, markup, service, strict)
-    job = service.job(request, prompt, options, "The chat", cap)
-    limits.fit_reply(request, [job], cap, service.settings)
-    return [job], [_Choice(index, request, job, markup) for index in range(request.n)]
+    state = service.process(request, prompt, options, "The chat", cap)
+    limits.fit_reply(request, [state], cap, service.settings)
+    return [state], [_Choice(index, request, state, markup) for index in range(request.n)]
 
 
 async def chat(service: Service, body: Json) -> AsyncGenerator[Any, None]:
     request = await aside(service.parse, protocol.Chat, body)
     with service.place(1, request.n):
-        jobs, choices = await aside(prepare, service, request)
-        async with contextlib.aclosing(reply(service, request, jobs, choices)) as parts:
+        states, choices = await aside(prepare, service, request)
+        async with contextlib.aclosing(reply(service, request, states, choices)) as parts:
             async for part in parts:
                 yield part

@@ -30,14 +30,14 @@ class _Echo(NamedTuple):
     offsets: Sequence[int] = ()
 
     @classmethod
-    def of(cls, job: RequestState, service: Preparer) -> "_Echo":
-        (given, ids), decoder = job.prompt, service.decoder
+    def of(cls, state: RequestState, service: Preparer) -> "_Echo":
+        (given, ids), decoder = state.prompt, service.decoder
         if decoder is None:
             return cls("", [0] * len(ids))
         # A text comes back as it was sent, so a BOS that was added to it takes up no room.
         bos = service.tokenizer.bos_token_id
         added = given and ids[0] == bos and not given.startswith(service.tokenizer.bos_token)
-        skips = job.options.skip_special_tokens and given is None
+        skips = state.options.skip_special_tokens and given is None
         text = Detokenizer(decoder, (), SamplingParams(skip_special_tokens=skips))
         offsets = [0, *_offsets(ids[1:], text)] if added else _offsets(ids, text)
         text.flush()
@@ -49,13 +49,13 @@ class _Choice(Choice):
     request: protocol.Completion
 
     def __init__(
-        self, index: int, request: protocol.Completion, job: RequestState, echo: _Echo
+        self, index: int, request: protocol.Completion, state: RequestState, echo: _Echo
     ) -> None:
         super().__init__(index, request)
-        self.echo, self.decoder = echo, job.decoder
+        self.echo, self.decoder = echo, state.decoder
         self.retraced = None  # the text again, token by token, for the offsets
-        if job.decoder and request.logprobs is not None:
-            self.retraced = Detokenizer(job.decoder, job.prompt.token_ids, job.options)
+        if state.decoder and request.logprobs is not None:
+            self.retraced = Detokenizer(state.decoder, state.prompt.token_ids, state.options)
 
     def describe(self, output: RequestOutput, sample: CompletionOutput) -> Json:
         echoes = self.request.echo and not self.begun
@@ -86,23 +86,23 @@ def prepare(
     if request.echo and request.logprobs is not None:
         fields["prompt_logprobs"] = max(request.logprobs, request.prompt_logprobs or 0)
     options = service.sampling(request, len(prompts), **fields)
-    jobs, choices = [], list[_Choice]()
+    states, choices = [], list[_Choice]()
     for index, given in enumerate(prompts):
         label = f"Prompt {index}"
         prompt = service.tokenise(given, label, request.add_special_tokens)
-        job = service.job(request, prompt, options, label, request.max_tokens)
-        echo = _Echo.of(job, service) if request.echo else _Echo()
-        choices += [_Choice(index * request.n + i, request, job, echo) for i in range(request.n)]
-        jobs.append(job)
-    limits.fit_reply(request, jobs, request.max_tokens, service.settings)
-    return jobs, choices
+        state = service.process(request, prompt, options, label, request.max_tokens)
+        echo = _Echo.of(state, service) if request.echo else _Echo()
+        choices += [_Choice(index * request.n + i, request, state, echo) for i in range(request.n)]
+        states.append(state)
+    limits.fit_reply(request, states, request.max_tokens, service.settings)
+    return states, choices
 
 
 async def complete(service: Service, body: Json) -> AsyncGenerator[Any, None]:
     request = await aside(service.parse, protocol.Completion, body)
     with service.place(len(_prompts(request)), request.n):
-        jobs, choices = await aside(prepare, service, request)
-        async with contextlib.aclosing(reply(service, request, jobs, choices)) as parts:
+        states, choices = await aside(prepare, service, request)
+        async with contextlib.aclosing(reply(service, request, states, choices)) as parts:
             async for part in parts:
                 yield part
 
@@ -112,15 +112,15 @@ async def generate(service: Service, body: Json) -> AsyncGenerator[Any, None]:
 
     def make_job() -> RequestState:
         prompt, options = service.tokenise(request.prompt, "The prompt"), service.sampling(request)
-        job = service.job(request, prompt, options, "The prompt", request.max_tokens)
-        limits.fit_reply(request, [job], request.max_tokens, service.settings)
-        return job
+        state = service.process(request, prompt, options, "The prompt", request.max_tokens)
+        limits.fit_reply(request, [state], request.max_tokens, service.settings)
+        return state
 
     with service.place(1, request.n):
-        job = await aside(make_job)
+        state = await aside(make_job)
         if request.stream:
             yield LINES
-        async with contextlib.aclosing(service.run([job], request.stream)) as results:
+        async with contextlib.aclosing(service.run([state], request.stream)) as results:
             async for news in results:
                 texts = {"text": [request.prompt + sample.text for sample in news[0].outputs]}
                 yield [texts] if request.stream else texts

@@ -110,43 +110,43 @@ def check_token_count(tokenizer: Any, text: str, max_model_len: int, label: str)
         ) from None
 
 
-def _bytes_a_token(request: protocol.Sampled, job: RequestState) -> int:
+def _bytes_a_token(request: protocol.Sampled, state: RequestState) -> int:
     """What a generated token adds to the reply, beside its text."""
     size = _ID_BYTES if isinstance(request, protocol.OpenAI) and request.return_token_ids else 0
-    if (top := job.options.logprobs) is None:
+    if (top := state.options.logprobs) is None:
         return size
     if isinstance(request, protocol.Chat):
         return size + _FULL_LOGPROB_BYTES * (top + 1)
     return size + _BRIEF_LOGPROB_BYTES * (top + 2)  # the token is in the top ones, and beside them
 
 
-def _prompt_bytes(request: protocol.Sampled, job: RequestState) -> int:
+def _prompt_bytes(request: protocol.Sampled, state: RequestState) -> int:
     """What the reply repeats of a prompt, or says about it."""
-    length = len(job.prompt.token_ids)
-    text = _ID_BYTES * length if job.prompt.text is None else len(json.dumps(job.prompt.text))
+    length = len(state.prompt.token_ids)
+    text = _ID_BYTES * length if state.prompt.text is None else len(json.dumps(state.prompt.text))
     if not isinstance(request, protocol.OpenAI):  # `/generate` always echoes
         return request.n * text
     size = _ID_BYTES * length if request.return_token_ids else 0
-    if (top := job.options.prompt_logprobs) is not None and request.prompt_logprobs is not None:
+    if (top := state.options.prompt_logprobs) is not None and request.prompt_logprobs is not None:
         size += _FULL_LOGPROB_BYTES * (top + 1) * length
     if not isinstance(request, protocol.Completion):
         return size  # a chat has them once, not in each choice
     if request.echo:
-        size += text + _bytes_a_token(request, job) * length
+        size += text + _bytes_a_token(request, state) * length
     return request.n * size
 
 
 def fit_reply(
-    request: protocol.Sampled, jobs: Sequence[RequestState], cap: int | None, settings: Settings
+    request: protocol.Sampled, states: Sequence[RequestState], cap: int | None, settings: Settings
 ) -> None:
     """Refuse a request whose reply could pass `--max-reply-bytes`.
 
     `cap` is the client's own `max_tokens`. Without one, the default is lowered to what fits, as it
     is to the context: a reply seldom comes near either.
     """
-    samples = [sample for job in jobs for sample in job.sequences]
-    fixed = sum(_prompt_bytes(request, job) for job in jobs)
-    a_step = _bytes_a_token(request, jobs[0]) * len(samples)
+    samples = [sample for state in states for sample in state.sequences]
+    fixed = sum(_prompt_bytes(request, state) for state in states)
+    a_step = _bytes_a_token(request, states[0]) * len(samples)
     longest = max(sample.request.max_tokens for sample in samples)
     needed = fixed + a_step * (min(longest, _LEAST_DEFAULT_CAP) if cap is None else longest)
     if needed > settings.max_reply_bytes:

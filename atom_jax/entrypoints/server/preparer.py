@@ -1,4 +1,4 @@
-"""From a request's body to checked jobs, for the server and for OpenAI batch files."""
+"""From a request's body to checked requests, for the server and for OpenAI batch files."""
 
 import dataclasses
 import inspect
@@ -21,11 +21,11 @@ B = TypeVar("B", bound=protocol.Body)
 _SAMPLING_FIELDS = {f.name for f in dataclasses.fields(SamplingParams)} - {"logprobs"}
 
 
-def check_outputs(jobs: Sequence[RequestState], outputs: Outputs) -> None:
+def check_outputs(states: Sequence[RequestState], outputs: Outputs) -> None:
     for place, output in outputs.items():
         for sample in output.outputs:
             if sample.finish_reason == "error":
-                status = 400 if jobs[place].grammar else 500
+                status = 400 if states[place].grammar else 500
                 raise ApiError(str(sample.stop_reason), status=status)
 
 
@@ -110,7 +110,7 @@ class Preparer:
         text = chat_text(self.tokenizer, request.messages, "The chat", **options)
         return self.tokenise(text, "The chat", request.add_special_tokens)
 
-    def job(
+    def process(
         self,
         request: protocol.Sampled,
         prompt: Prompt,

@@ -107,7 +107,7 @@ def whole(
 async def reply(
     service: Service,
     request: protocol.OpenAI,
-    jobs: Sequence[RequestState],
+    states: Sequence[RequestState],
     choices: Sequence[Choice],
 ) -> AsyncGenerator[Any, None]:
     if request.stream_options and not request.stream:
@@ -117,7 +117,7 @@ async def reply(
     if request.stream:
         yield EVENTS
         head |= {"usage": None} if options.include_usage else {}
-    async with contextlib.aclosing(service.run(jobs, request.stream)) as results:
+    async with contextlib.aclosing(service.run(states, request.stream)) as results:
         async for news in results:
             first = not latest.keys() >= news.keys()
             latest |= news

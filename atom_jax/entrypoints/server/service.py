@@ -1,4 +1,4 @@
-"""What every route needs of the engine: a place in the queue, and its jobs' results."""
+"""What every route needs of the engine: a place in the queue, and its results."""
 
 import contextlib
 import contextvars
@@ -79,10 +79,10 @@ class Service(Preparer):
             place.free(place.samples)
 
     async def run(
-        self, jobs: Sequence[RequestState], streamed: bool
+        self, states: Sequence[RequestState], streamed: bool
     ) -> AsyncGenerator[Outputs, None]:
-        results = self.thread.results(_FreeingStream(_own_place.get(), not streamed), jobs)
+        results = self.thread.results(_FreeingStream(_own_place.get(), not streamed), states)
         async with contextlib.aclosing(results):
             async for news in results:
-                check_outputs(jobs, news)
+                check_outputs(states, news)
                 yield news
