@@ -26,6 +26,7 @@ PATIENCE_SECONDS, PATIENCE_SECONDS_A_ROW = 0.1, 0.001  # how long a step waits f
 MAX_PARKED_SECONDS = 10.0
 _SLOW_MASK_SECONDS = 0.025  # of CPU time; an ordinary mask takes under a millisecond
 _PROBATION_MASKS = 32  # quick ones in a row, after which a slow grammar rejoins the batch
+_SLOW_NICENESS = 5
 _IDLE_SECONDS = 0.01
 
 
@@ -42,6 +43,7 @@ class _Lane:
         self._thread = ThreadPoolExecutor(1, "atom_jax-slow-masks")
         self._threads = _llguidance_threads(1)
         self._quick_masks_owed = 0
+        self._yields = False  # the CPU to other threads
         self.is_slow = False  # steps do not wait for it
 
     @property
@@ -62,8 +64,9 @@ class _Lane:
     def _judge(self, seconds: float) -> None:
         self.is_slow = seconds > _SLOW_MASK_SECONDS
         self._quick_masks_owed = _PROBATION_MASKS if self.is_slow else self._quick_masks_owed - 1
-        if self.is_slow and sys.platform == "linux":  # where a priority is one thread's
-            os.setpriority(os.PRIO_PROCESS, 0, min(os.getpriority(os.PRIO_PROCESS, 0) + 1, 19))
+        if self.is_slow and not self._yields and sys.platform == "linux":
+            os.nice(_SLOW_NICENESS)  # of this thread alone, on Linux
+            self._yields = True
 
 
 class _Pending(NamedTuple):

@@ -1,5 +1,6 @@
 """Tables of what single features cost: streaming, batch jobs, the research tools, the scheduler."""
 
+import re
 from pathlib import Path
 
 from benchmarks.report.markdown import blocks, paragraph, readings, table
@@ -44,6 +45,29 @@ def streaming(results: Path) -> str:
         f"a tokenizer of {report['tokenizer_words']:,} text tokens; {readings(count)}."
     )
     return blocks(paragraph(caption), table(["Output tokens/s", "First come", "Reordered"], rows))
+
+
+def isolation(results: Path) -> str:
+    report = read(results / "cpu-isolation.json")
+    cases = dict(report["cases"])
+    loads = [case["load_average"] for case in cases.values()]
+    quiet = cases.pop("Quiet")["longest_wait_s"]
+    rows = [
+        [
+            name,
+            re.sub(r"^(\d+): .*", r"\1", case["outcome"]),  # a status, without its message
+            f"{case['wait_growth_s']:+.2f}",
+            f"{case['memory_growth_mb']:+,}",
+        ]
+        for name, case in cases.items()
+    ]
+    caption = (
+        f"{report['model']} on {report['cpus']} CPU cores, which also run the clients; "
+        f"{readings(1)}, under a load average of {min(loads):.0f} to {max(loads):.0f} from other "
+        f"programs. In the quiet spell, the longest wait is {quiet:.2f} s."
+    )
+    header = ["Request", "Outcome", "Growth of the longest wait, s", "Growth of memory, MB"]
+    return blocks(paragraph(caption), table(header, rows))
 
 
 def _batch_runs(file: Path) -> dict[int, Report]:

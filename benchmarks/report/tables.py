@@ -13,6 +13,7 @@ TABLES: dict[str, Callable[[Path], str]] = {
     "mixture": bench.mixture,
     "cpu": bench.cpu,
     "streaming": features.streaming,
+    "isolation": features.isolation,
     "batch-speed": features.batch_speed,
     "batch-growth": features.batch_growth,
     "research-tools": features.research_tools,

@@ -13,7 +13,7 @@ from atom_jax.entrypoints.server.transport import ApiError, Json
 
 # Parsing holds the GIL and takes memory for each value, so values are counted as they arrive.
 # The first four are at the default `--max-body-bytes`, and grow in step with a larger one.
-MAX_VALUES = 1 << 22  # most of them token ids
+MAX_VALUES = 1 << 21  # most of them token ids
 MAX_COSTLY_VALUES = 1 << 19  # those that are not integers
 MAX_UPLOADING_BYTES = 128 << 20  # of all the bodies that are still arriving
 MAX_PARSED_BYTES = 512 << 20  # of all the large bodies that are being answered

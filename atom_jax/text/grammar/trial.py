@@ -76,7 +76,7 @@ class _TrialProcess:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(str(p) for p in sys.path if p)},
-            start_new_session=True,  # Ctrl-C is not meant for it
+            process_group=0,  # Ctrl-C is not meant for it
         )
         self.close = weakref.finalize(self, _end, self._process)
         self._send({"size": vocab_size, "special_tokens": special_tokens})

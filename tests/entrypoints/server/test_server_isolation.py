@@ -66,7 +66,7 @@ def test_a_reply_in_pieces_is_the_reply(value):
     assert json.loads(b"".join(exchange.encode_in_pieces(reply))) == reply
 
 
-@pytest.mark.parametrize(("item", "count"), [("[]", 600_000), ('""', 600_000), ("1", 4_200_000)])
+@pytest.mark.parametrize(("item", "count"), [("[]", 600_000), ('""', 600_000), ("1", 2_100_000)])
 def test_a_body_of_too_many_values_is_refused_unparsed(server, monkeypatch, item, count):
     monkeypatch.setattr(bodies, "_parse", lambda _: pytest.fail("It was parsed."))
     status, reply = server.call(TEXT, f'{{"prompt": [{f"{item}," * count}1]}}'.encode())
