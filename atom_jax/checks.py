@@ -16,7 +16,7 @@ def is_count(value: Any) -> bool:
 
 
 def check_counts(**values: Any) -> None:
-    """Each must be a positive integer, or `None`."""
+    """Refuse any of the named values that is neither a positive integer nor `None`."""
     for name, value in values.items():
         if value is not None and not is_count(value):
             raise ValueError(f"{name} must be a positive integer; got {value!r}")

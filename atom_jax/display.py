@@ -19,7 +19,7 @@ def _escaped(value: Any) -> str:
 def table(
     caption: str, header: Sequence[str], rows: Iterable[Sequence[Any]], more: int = 0
 ) -> Html:
-    """`more` counts the rows that were left out."""
+    """An HTML table of `rows`. `more` counts the rows that were left out."""
 
     def line(cells: Sequence[Any], tag: str = "td") -> str:
         inner = "".join(f'<{tag} style="{_CELL}">{_escaped(cell)}</{tag}>' for cell in cells)

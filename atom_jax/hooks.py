@@ -94,6 +94,15 @@ class Intervention(_Function):
 
     The function is pure JAX, and is compiled into the step. `args` may differ by request.
     What the function closes over is read at each call of `generate`.
+
+    Args:
+        point: Where in a layer the value lies, such as "residual". docs/probes.md lists them.
+        layers: One layer's index, or several.
+        function: It sees one token at a time, with `token.id` and `token.position`.
+
+    Example:
+        steer = Intervention("residual", 10, lambda x, token, vector: x + vector, direction)
+        atom_jax.generate(params, "I live in", SamplingParams(interventions=[steer]))
     """
 
     def __init__(
@@ -104,7 +113,15 @@ class Intervention(_Function):
 
 
 class LogitsProcessor(_Function):
-    """Draw from `function(logits, token, *args)`, which is pure JAX and runs on the device."""
+    """Draw from `function(logits, token, *args)`, which is pure JAX and runs on the device.
+
+    Args:
+        function: It is given one row's float32 logits, and the last token that the row read.
+
+    Example:
+        ban = LogitsProcessor(lambda logits, token, banned: logits.at[banned].set(-jnp.inf), 42)
+        atom_jax.generate(params, "I live in", SamplingParams(logits_processors=[ban]))
+    """
 
 
 def parse_list(name: str, given: Any, kind: type) -> list[Any]:
@@ -144,7 +161,7 @@ class Arguments(NamedTuple):
 
 
 class HookSet(NamedTuple):
-    """All that a program must know of its requests' hooks."""
+    """The static part of a step's hooks: all that its compiled program must know of them."""
 
     edits: tuple[Edit, ...] = ()
     captures: tuple[Site, ...] = ()

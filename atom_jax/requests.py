@@ -60,7 +60,12 @@ def _stop_strings(values: Any) -> list[str]:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
-    """The form that the output must take: exactly one of the first five fields."""
+    """The form that the output must take: exactly one of the first five fields.
+
+    Example:
+        verdict = StructuredOutputsParams(choice=["yes", "no"])
+        atom_jax.generate(params, "Is water wet?", SamplingParams(structured_outputs=verdict))
+    """
 
     json: Any = None  # a JSON schema as a dict, as text, or as a pydantic model
     regex: str | None = None
@@ -105,7 +110,23 @@ class GuidedDecodingRequest(StructuredOutputsParams):
 
 @dataclasses.dataclass(kw_only=True)
 class SamplingParams:
-    """How to continue a prompt. The fields are vLLM's; docs/sampling.md describes each."""
+    """How to continue a prompt. The fields are vLLM's; docs/sampling.md describes each.
+
+    Args:
+        n: Samples of each prompt.
+        temperature: 0 is greedy.
+        seed: Makes the samples repeatable.
+        max_tokens: `None` is the rest of the context, and 0 only scores the prompt.
+        stop: A string or a list of them. The first to complete ends the text.
+        logprobs: How many of the likeliest tokens to report beside each one drawn.
+        structured_outputs: A JSON schema, regex, choice or grammar that the text must follow.
+        capture: The activations to return, as in `{"residual": [0, 10]}`.
+        interventions: Edits to the activations, which run inside the step.
+
+    Example:
+        options = SamplingParams(temperature=0.7, max_tokens=64, stop=".", seed=0)
+        atom_jax.generate(params, "Rivers flow", options)
+    """
 
     n: int = 1
     temperature: float = 1.0

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from atom_jax.checkpoints import formats
-from atom_jax.checkpoints.formats.base import Packed, Settings
+from atom_jax.checkpoints.formats.base import PackedTensor, Settings
 from atom_jax.checkpoints.shards import read_shard, read_whole
 from atom_jax.checkpoints.tensors import HEAD_NAMES, StoredTensors
 from atom_jax.kernels.quantized import Form, Quantized
@@ -59,7 +59,7 @@ class Reader:
         self._layout = paths.layout_of(config.unpadded)
         self._quantizable = paths.quantizable(config.unpadded)
         self._sources: dict[Path, Source] = {}
-        self._packed: dict[str, Packed] = {}
+        self._packed: dict[str, PackedTensor] = {}
         self._orders: dict[Path, np.ndarray] = {}
         self.forms: dict[Path, Form] = {}
         widened = []
@@ -99,7 +99,7 @@ class Reader:
         scale_dtype = types.pop() if len(types) == 1 else "float32"
         return Form(kinds.pop(), math.lcm(*groups), scale_dtype, any(ordered))
 
-    def _share_an_order(self, path: Path, parts: list[Packed]) -> bool:
+    def _share_an_order(self, path: Path, parts: list[PackedTensor]) -> bool:
         """Whether the tensors agree on one order of the inputs, for each expert."""
         source, (shape, axes) = self._sources[path], self._layout[path]
         orders = np.stack([np.arange(shape[-1]) if p.order is None else p.order for p in parts])

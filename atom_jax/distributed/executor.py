@@ -28,7 +28,10 @@ _FIRST_HOSTS_OPTIONS = "seed", "reorder_offline", "scheduling_policy"
 
 
 class MultiHostExecutor(Executor):
-    """On the first host, every call is sent on. The others repeat the calls, in `follow`."""
+    """An executor whose model spans several hosts.
+
+    On the first host, every call is sent on. The others repeat the calls, in `follow`.
+    """
 
     spans_hosts = True
 

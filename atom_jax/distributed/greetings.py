@@ -20,7 +20,9 @@ class _Caller(NamedTuple):
 def greetings(
     listener: socket.socket, seconds: float
 ) -> Generator[tuple[socket.socket, bytes], None, None]:
-    """For `seconds`, each connection that has sent a line, with that line. It is then the reader's.
+    """Yield, for `seconds`, each connection that has sent a line, with that line.
+
+    The caller must close the connections that it is given.
 
     All are heard at once, so one that is silent or slow holds up no other. It is closed in time.
     """

@@ -74,7 +74,10 @@ class Channel:
 
     @contextlib.contextmanager
     def in_lockstep(self) -> Iterator[None]:
-        """After an error in here, the hosts no longer run the same programs."""
+        """Guard a block that all hosts must run alike.
+
+        After an error in here, the hosts no longer run the same programs.
+        """
         transport = self.transport
         transport.steps_under_way += self.leads
         try:
@@ -95,7 +98,7 @@ class Channel:
 
 
 def from_all(value: Any) -> list[Any]:
-    """Every host's value, by rank. All must call it."""
+    """Gather every host's value, by rank. All hosts must call this."""
     channel = Channel()
     if not channel.leads:
         channel.send(value)
@@ -106,5 +109,5 @@ def from_all(value: Any) -> list[Any]:
 
 
 def least_budget(own: Budget | None) -> Budget | None:
-    """Of all the hosts' budgets for the KV pool, the one with the least room. All must call it."""
+    """The smallest of the hosts' budgets for the KV pool. All hosts must call this."""
     return min(filter(None, from_all(own)), key=lambda budget: budget.pages, default=None)

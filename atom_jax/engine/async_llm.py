@@ -129,7 +129,10 @@ class AsyncLLMEngine:
     async def update_params(
         self, params: Params, *, copy: bool = False, recompute: bool = True
     ) -> None:
-        """As `LLM.update_params`. Steps go on while the weights are moved or copied."""
+        """Swap in new weights, as `LLM.update_params` does.
+
+        Steps go on while the weights are moved or copied.
+        """
         check_switches(copy=copy, recompute=recompute)
         executor = self._thread.engine.executor
         await self.check_health()

@@ -126,7 +126,10 @@ def _free(engine: Engine) -> None:
 
 
 def _shorten_to_fit(requests: list[RequestState], limit: int) -> None:
-    """`max_tokens=None` means the rest of the context, or of the pool if that is smaller."""
+    """Lower the length of open-ended requests to what `limit` leaves them.
+
+    `max_tokens=None` means the rest of the context, or of the pool if that is smaller.
+    """
     sequences = (sequence for request in requests for sequence in request.sequences)
     if long := [s for s in sequences if len(s.request.prompt) + s.request.max_tokens > limit]:
         logger.warning("The context is lowered to %d tokens, which the KV pool holds.", limit)

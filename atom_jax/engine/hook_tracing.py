@@ -44,7 +44,7 @@ def trace(
     args: Sequence[jax.ShapeDtypeStruct],
     order: Sequence[int],
 ) -> tuple[TracedFunction, list[ArrayLike]]:
-    """`function` as it is now, and the arrays that it closes over.
+    """Trace a hook's `function` as it is now. Also returns the arrays that it closes over.
 
     The result takes its `args` in `order`.
     """

@@ -118,7 +118,7 @@ class InputProcessor:
         name: str | None = None,
         priority: int = 0,
     ) -> RequestState:
-        """One request. Errors begin with `label`, and `name` becomes its `request_id`."""
+        """Check and tokenise one request. Errors begin with `label`; `name` is its `request_id`."""
         tokenizer, vocab_size = self.params.tokenizer, self.params.config.vocab_size
         prompt = parse_prompt(given, tokenizer, vocab_size, label, self.max_model_len)
         max_tokens = self._max_tokens(len(prompt.token_ids), options, label)

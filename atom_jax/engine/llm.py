@@ -314,8 +314,8 @@ class LLM(LLMEngine):
 
 
 def destroy_model_parallel() -> None:
-    """For vLLM's clean-up scripts. An engine holds no process groups, so there is nothing to do."""
+    """Do nothing: vLLM's clean-up scripts call this, but an engine holds no process groups."""
 
 
 def destroy_distributed_environment() -> None:
-    """For vLLM's clean-up scripts. An engine holds no process groups, so there is nothing to do."""
+    """Do nothing: vLLM's clean-up scripts call this, but an engine holds no process groups."""

@@ -117,7 +117,10 @@ class GrammarMasks:
     def _compute_together(
         self, sequences: Mapping[int, SequenceState], rows: int, patience: float
     ) -> Masks | None:
-        """`None` if the batch is late or fails. It cannot be interrupted, so it is left behind."""
+        """Compute the rows' masks in one batch, or return `None` if it is late or fails.
+
+        A late batch cannot be interrupted, so it is left behind.
+        """
         if self._batch_thread is None:
             self._batch_thread = ThreadPoolExecutor(1, "atom_jax-masks"), _llguidance_threads()
         thread, llguidance_threads = self._batch_thread

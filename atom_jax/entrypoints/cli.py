@@ -23,7 +23,7 @@ _USERS_ERRORS = ValueError, TypeError, OSError, ImportError, NotImplementedError
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    """In two passes, since argparse's subcommands take no prompt after a flag."""
+    """Parse the command line in two passes: argparse's subcommands take no prompt after a flag."""
     summary = "; ".join(f"{name}: {text}" for name, (text, _) in _COMMANDS.items())
     top = argparse.ArgumentParser(prog="atom-jax", description="LLM inference in JAX.")
     top.add_argument("--version", action="version", version=__version__)

@@ -105,6 +105,6 @@ def given(arguments: argparse.Namespace, table: Table) -> dict[str, Any]:
 
 
 def check_out(path: Path | None) -> None:
-    """Before a long run, whose result would otherwise be lost."""
+    """Refuse an output path that cannot be written, before a long run loses its result to it."""
     if path and not path.parent.is_dir():
         raise ValueError(f"--out is in {path.parent}, which is not a folder. Create it.")

@@ -47,7 +47,7 @@ class PagedBatch:
     def _attend_on_each_device(
         self, heads: Heads, pages: Pages, variant: AttentionVariant, ops: Ops
     ) -> tuple[Queries, Pages]:
-        """Heads are independent, so each device needs only its own."""
+        """Run attention under `shard_map`: a device needs only its own heads."""
         kernels, split = ops.kernels, ops.split
 
         def attend(

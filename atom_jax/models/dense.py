@@ -169,7 +169,8 @@ def check_in_vocabulary(
     if not is_readable(tokens):
         return
     ids, size = np.asarray(tokens), params.config.vocab_size
-    if len(wrong := np.argwhere(((ids < 0) | (ids >= size)) & read)):
+    outside = (ids < 0) | (ids >= size)
+    if len(wrong := np.argwhere(outside & np.asarray(read))):
         row, column = wrong[0]
         raise ValueError(
             f"tokens[{row}, {column}] is {ids[row, column]}, but ids run from 0 to {size - 1}. "
@@ -185,7 +186,7 @@ def _device_sets(tree: object) -> set[frozenset[jax.Device]]:
 
 
 def run_on_mesh(function: Callable[..., T], params: Params, *batch: ArrayLike) -> T:
-    """`function(params, *batch)`, wherever the caller has put the batch.
+    """Call `function(params, *batch)` on the weights' mesh, wherever the batch lies.
 
     `jax.make_mesh` makes explicit axes, under which every gather and matmul would have to name its
     result's sharding. They are made automatic for the call. Results are split as the batch is.

@@ -75,7 +75,7 @@ class ModelGraph:
 
     @property
     def modules(self) -> list[ModuleGraph]:
-        """Each distinct one of its parts."""
+        """The distinct modules among this graph's parts."""
         return list(dict.fromkeys([self.embed, *self.layers, self.head]))
 
     @property

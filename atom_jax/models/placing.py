@@ -36,7 +36,7 @@ def extents(config: ModelConfig) -> dict[str, tuple[int, str]]:
 
 
 def fitted(config: ModelConfig, layout: Layout) -> ModelConfig:
-    """With as many copies of each KV head, and as much padding, as the layout needs."""
+    """`config` with as many copies of each KV head, and as much padding, as the layout needs."""
     ways, stored = layout.split.ways, config.unpadded
     heads = math.lcm(stored.num_kv_heads, ways("kv_heads"), ways("cache_heads"))
     multiple = ways("vocab") * (_VOCAB_ALIGNMENT if config.vocab_size % ways("vocab") else 1)
@@ -69,7 +69,7 @@ def regroup(leaf: Any, wanted: Any) -> Any:
 
 
 def move(leaf: Any, wanted: Any, axes: Axes, *, old: ModelConfig, new: ModelConfig) -> Array:
-    """To the wanted shape and sharding. A leaf that has both is not copied."""
+    """Give a leaf the wanted shape and sharding. One that has both is not copied."""
     if leaf.shape != wanted.shape:
         leaf = regroup(refit(leaf, axes, old, new), wanted)
     if getattr(leaf, "committed", False) and leaf.sharding == wanted.sharding:

@@ -76,14 +76,22 @@ def _rounder(form: Form, wanted: Quantized) -> Any:
 
 
 def round_to(matrix: Float[Array, "*outputs inputs"], form: Form, wanted: Quantized) -> Quantized:
-    """On the matrix's devices. `wanted` may cut the form's groups, but the values are the same."""
+    """Quantise a matrix to `form`, on its own devices.
+
+    `wanted` may cut the form's groups, but the values are the same.
+    """
     return _rounder(form, wanted)(matrix)
 
 
 def quantize(params: Params, scheme: str, *, group_size: int | None = None) -> Params:
-    """A copy whose layers' matrices are "int8", "fp8", "int4", "nf4" or "fp4".
+    """A copy of `params` whose layers' matrices are quantised. See docs/quantization.md.
 
-    `group_size` inputs share a scale, or with -1 a whole row. See docs/quantization.md.
+    Args:
+        scheme: "int8", "fp8", "int4", "nf4" or "fp4".
+        group_size: How many inputs share a scale; -1 is a whole row.
+
+    Example:
+        small = atom_jax.quantize(params, "int4", group_size=32)
     """
     check_choice("scheme", scheme, BITS)
     params = placed(params, ParallelOptions())
@@ -123,7 +131,7 @@ def dequantize(params: Params) -> Params:
 
 
 def cast(params: Params, dtype: Any) -> Params:
-    """To another type for computing. Quantised matrices stay as they are."""
+    """Cast the weights to another type for computing. Quantised matrices stay as they are."""
     weights = paths.map_weights(
         lambda _, w: w if isinstance(w, Quantized) else w.astype(dtype), params.weights
     )

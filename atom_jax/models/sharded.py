@@ -26,7 +26,17 @@ def shard(
     pipeline_layers: Sequence[int] | None = None,
     enable_expert_parallel: bool | None = None,
 ) -> Params:
-    """Lay loaded weights out anew. The options are those of `load`; docs/sharding.md has them."""
+    """A copy of loaded weights in another layout. See docs/sharding.md.
+
+    Args:
+        mesh: A `jax.sharding.Mesh`. Given no mesh and no size, the weights keep theirs.
+        rules: A name from `atom_jax.RULES`, or a table from logical axes to mesh axes.
+        tensor_parallel_size: As in vLLM. The sizes make a mesh, in place of `mesh`.
+        pipeline_layers: How many layers each pipeline stage holds.
+
+    Example:
+        halves = atom_jax.shard(params, tensor_parallel_size=2)
+    """
     options = ParallelOptions(
         mesh=mesh,
         rules=rules,

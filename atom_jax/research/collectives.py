@@ -51,7 +51,7 @@ class Collective(NamedTuple):
 
 
 class Step(NamedTuple):
-    """All that the collectives of one stage of one replica depend on."""
+    """A step of one stage of one replica, reduced to what its collectives depend on."""
 
     config: ModelConfig  # with one layer
     dtype: str

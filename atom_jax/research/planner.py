@@ -99,7 +99,7 @@ def _job(model: Planned, card: Any, link: Any, *sizes: Any) -> Job:
 def candidate(
     model: Planned, parallel: ParallelOptions, options: EngineOptions, job: Job | None = None
 ) -> Candidate:
-    """With no `job`, its step is one decode."""
+    """Predict one layout's memory and speed. With no `job`, the step timed is one decode."""
     _, config, dtype, forms = model
     whole, context = ((job.batch, job.prompt_tokens), job.context) if job else ((1, 0), 0)
     layout = abstract_layout(parallel, len(config.layers), placing.extents(config))
@@ -207,9 +207,16 @@ def plan(
 ) -> ShardingPlan:
     """Memory, collectives and the predicted time of one step. No weight is read and no GPU needed.
 
-    `mesh` may be a dict of sizes. The step decodes `batch` sequences of `context` tokens
-    (1,024 if the model allows) and prefills `prompt_tokens`, in all replicas together.
-    docs/planner.md lists the options.
+    Args:
+        model: A Hub id, a folder or a `Params`.
+        mesh: A mesh, or a dict of its sizes.
+        batch: The sequences that the step decodes, in all replicas together.
+        context: The tokens that each holds: 1,024 if the model allows.
+        prompt_tokens: The tokens that the step prefills besides.
+        options: docs/planner.md lists them.
+
+    Example:
+        print(atom_jax.plan(model, {"pipeline": 2, "tensor": 4}, card="a100-80gb"))
     """
     refuse_unknown(options, (*OPTIONS, *_LAYOUT_OPTIONS), "planning option")
     planned = read(model, parse_options(options).loading)
@@ -234,7 +241,11 @@ def rank_plans(
     prompt_tokens: int = 0,
     **options: Any,
 ) -> Ranking:
-    """`plan` for every mesh of that many devices, under each of the built-in rules."""
+    """Rank `plan`'s results for every mesh of that many devices, under each built-in rule set.
+
+    Example:
+        best = atom_jax.rank_plans(model, devices=4, batch=0, prompt_tokens=8192)[0]
+    """
     refuse_unknown(options, OPTIONS, "ranking option")
     check_counts(devices=devices or 0)
     planned = read(model, parse_options(options).loading)

@@ -56,7 +56,7 @@ class Recording:
         self._first, self._journal, self._began = first, journal, time.perf_counter()
 
     def _calls(self) -> Iterator[tuple[float, Entry, State, Any]]:
-        """Each call, with the state after it and its plan or events."""
+        """Replay each scheduler call, yielding the state after it and its plan or events."""
         state = self._first
         for entry in self._journal[:]:
             result = entry.function(state, *entry.arguments)
@@ -99,7 +99,7 @@ class Recording:
         return tally.run(state.config.num_pages * state.config.page_size, {})
 
     def trace(self) -> list[TraceRequest]:
-        """For `simulate`: the requests that arrived, with the output lengths that they had."""
+        """The requests that arrived, with the output lengths that they had, for `simulate`."""
         added = (entry.arguments[0] for entry in self._journal if entry.function is scheduler.add)
         prompts = {request.id: request.prompt for request in added}
         lives = self.run().requests[["id", "arrival", "output_tokens", "priority"]].tolist()
@@ -111,7 +111,13 @@ class Recording:
 
 @contextlib.contextmanager
 def record(llm: LLMEngine | AsyncLLMEngine, replica: int = 0) -> Iterator[Recording]:
-    """Note every call of an engine's scheduler. Each data-parallel replica has its own."""
+    """Note every call of an engine's scheduler. Each data-parallel replica has its own.
+
+    Example:
+        with atom_jax.record(llm) as recording:
+            llm.generate(prompts)
+        trace = recording.trace()  # for `simulate`
+    """
     if not isinstance(llm, LLMEngine | AsyncLLMEngine):
         raise TypeError(f"record needs an LLM or an AsyncLLMEngine; got {type(llm).__name__}.")
     thread = llm._thread if isinstance(llm, AsyncLLMEngine) else None
@@ -138,7 +144,12 @@ def record(llm: LLMEngine | AsyncLLMEngine, replica: int = 0) -> Iterator[Record
 
 @contextlib.contextmanager
 def profile(folder: str | os.PathLike[str]) -> Iterator[None]:
-    """Write a trace of the block into `folder`, for XProf and for Perfetto."""
+    """Write a trace of the block into `folder`, for XProf and for Perfetto.
+
+    Example:
+        with atom_jax.profile("trace"):
+            atom_jax.generate(params, "Rivers flow")
+    """
     Path(folder).mkdir(parents=True, exist_ok=True)  # fails now, not after the work
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0  # tracing each Python call would leave the device waiting

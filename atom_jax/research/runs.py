@@ -45,7 +45,10 @@ class _Life:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Run:
-    """`requests` and `steps` are NumPy record arrays, which `pandas.DataFrame` takes."""
+    """What happened in a simulated or recorded run.
+
+    `requests` and `steps` are NumPy record arrays, which `pandas.DataFrame` takes.
+    """
 
     requests: np.recarray
     steps: np.recarray
@@ -54,7 +57,7 @@ class Run:
 
     @property
     def seconds(self) -> float:
-        """From the first arrival to the last thing that happened."""
+        """The run's length, from the first arrival to the last thing that happened."""
         lives = self.requests
         moments = np.concatenate(
             [lives.arrival, lives.first_token, lives.finished, self.steps.time]
@@ -77,7 +80,7 @@ class Run:
         return int(lives.cached_tokens.sum()) / max(int(lives.prompt_tokens.sum()), 1)
 
     def latencies(self, kind: str) -> Float[np.ndarray, " requests"]:
-        """In seconds: "queue", "ttft", "tpot" or "e2e". NaN for a request that has none."""
+        """Each request's "queue", "ttft", "tpot" or "e2e" time in seconds; NaN if it has none."""
         if kind not in _LATENCIES:
             raise ValueError(f"There is no latency {kind!r}. Choose from {', '.join(_LATENCIES)}.")
         lives = self.requests

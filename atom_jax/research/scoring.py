@@ -43,7 +43,12 @@ def pack(
     length: int | None = None,
     width: int | None = None,
 ) -> Packed:
-    """The arrays for `score_packed`. Fix `length` and `width`, and it is compiled only once."""
+    """Tokenise and pad prompts and completions into the arrays that `score_packed` takes.
+
+    Args:
+        length: The padded length of a prompt with its completion.
+        width: The padded length of a completion. With both fixed, scoring compiles only once.
+    """
     check_counts(length=length, width=width)
     prompts, completions = split_prompts(prompts), split_prompts(completions)
     if not prompts or len(prompts) != len(completions):
@@ -74,7 +79,7 @@ def pack(
 
 
 def _rounded(size: int, most: int) -> int:
-    """To one of a few sizes, since each is compiled."""
+    """Round `size` up to one of a few sizes, since each is compiled."""
     return next(step for step in ladder(16, most, halves_from=64) if step >= size)
 
 
@@ -87,10 +92,17 @@ def score(
     remat: bool = False,
     chunk_size: int = _CHUNK,
 ) -> Scores:
-    """The logprob of each token of each completion, after its prompt. Both are texts or token ids.
+    """The logprob of each token of each completion, after its prompt. It is differentiable.
 
-    With `remat`, a gradient recomputes each layer and keeps only its input. Logits exist for
-    `chunk_size` tokens at a time.
+    Args:
+        prompts: Texts or token ids.
+        completions: Texts or token ids, one for each prompt.
+        remat: A gradient recomputes each layer, and keeps only its input.
+        chunk_size: How many tokens' logits exist at a time.
+
+    Example:
+        logprobs, mask = atom_jax.score(params, ["Rivers flow"], [" to the sea."])
+        loss = -logprobs.sum() / mask.sum()
     """
     tokens, starts, mask = map(np.asarray, pack(params, prompts, completions))
     width = mask.shape[1]
@@ -108,7 +120,12 @@ def score_packed(
     remat: bool = False,
     chunk_size: int = _CHUNK,
 ) -> Scores:
-    """`score` on arrays, for use under `jax.jit`. `packed` is from `pack`, or any such triple."""
+    """`score` on arrays, for use under `jax.jit`. `packed` is from `pack`, or any such triple.
+
+    Example:
+        packed = atom_jax.pack(params, prompts, completions, length=256, width=64)
+        logprobs, mask = jax.jit(atom_jax.score_packed)(params, packed)
+    """
     dense.check_one_program(params)
     check_counts(chunk_size=chunk_size)
     if isinstance(temperature, numbers.Real) and not 0 < float(temperature) < math.inf:

@@ -46,7 +46,17 @@ def simulate(
     cost_model: CostModel | Callable[[Step], float],
     **options: Any,
 ) -> Run:
-    """Run a trace file, or a list of `TraceRequest`. docs/simulation.md lists the options."""
+    """Run the engine's scheduler over a trace of requests, with no model and no GPU.
+
+    Args:
+        trace: A trace file, or a list of `TraceRequest`.
+        policy: A scheduling policy, or the name of a built-in one.
+        cost_model: Gives each step's seconds.
+        options: docs/simulation.md lists them.
+
+    Example:
+        print(atom_jax.simulate("trace.jsonl", "fcfs", CostModel(model, "h100")))
+    """
     refuse_unknown(options, OPTIONS, "simulation option")
     running = parse_options(options).running
     running = dataclasses.replace(running, reorder_offline=bool(options.get("reorder_offline")))
@@ -94,7 +104,10 @@ class _Prompts:
 
 
 class _Simulation:
-    """As an engine without `async_scheduling`: a step is committed before the next is planned."""
+    """The real scheduler, run against a cost model's clock.
+
+    As an engine without `async_scheduling`: a step is committed before the next is planned.
+    """
 
     def __init__(self, policy: scheduler.Policy, cost: Any, options: EngineOptions) -> None:
         if options.reorder_offline and policy is not scheduler.first_come:
@@ -212,7 +225,7 @@ class _Simulation:
         return int(pages) * self.state.config.page_size
 
     def _step(self) -> bool:
-        """Returns whether no waiting request can enter before another arrives or ends."""
+        """Run a step, and say whether the queue is stuck until a request arrives or ends."""
         self._index_only_what_may_be_found()
         state, plan = scheduler.schedule(self.state)
         self.tally.plan(state, plan, self.now)

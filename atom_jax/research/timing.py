@@ -43,14 +43,14 @@ def _rates(spec: RunnerSpec, card: Card, fit: Calibration) -> tuple[float, float
 
 
 def _attention_work(spec: RunnerSpec, cache: PagedKV) -> tuple[float, float]:
-    """In a layer: the bytes of one token's keys and values, and one query's operations on them."""
+    """The bytes of one token's keys and values in a layer, and one query's operations on them."""
     split = spec.layout.split
     operations = 4 * spec.config.num_heads * cache.head_dim / split.ways("cache_heads")
     return cache.bytes_a_token(spec.cache_dtype, split), operations
 
 
 def attention_rates(spec: RunnerSpec, cache: PagedKV, card: Card) -> tuple[float, float]:
-    """In a layer: the seconds to read one token's keys and values, and for a query to use them."""
+    """The seconds to read one token's keys and values in a layer, and for a query to use them."""
     size, operations = _attention_work(spec, cache)
     bandwidth, arithmetic = _rates(spec, card, Calibration())
     return size / bandwidth, operations / arithmetic
@@ -76,7 +76,10 @@ def compute_seconds(
         return sum(time**fit.overlap for time in times) ** (1 / fit.overlap)
 
     def matmul(axis: str, width: int, rows: float) -> float:
-        """Between the hidden size and `width`. An op before or after it moves its ends again."""
+        """The time of a matmul between the hidden size and `width`.
+
+        An op before or after it moves its ends again.
+        """
         weights = config.hidden_size * (width := width // split.ways(axis))
         ends = rows * (config.hidden_size + width) * size / bandwidth
         return (
@@ -125,7 +128,7 @@ def compute_seconds(
 
 
 def collective_seconds(collective: Collective, link: Interconnect) -> float:
-    """All its `times`. None is taken to overlap with computing."""
+    """The time of all a collective's repeats. None is taken to overlap with computing."""
     share = (collective.devices - 1) / collective.devices * _PASSES.get(collective.kind, 1)
     sent = collective.bytes * (
         1 if collective.kind in ("collective-permute", "hand-over") else share

@@ -42,7 +42,7 @@ class TraceRequest(NamedTuple):
 
 
 def checked(given: Any) -> TraceRequest:
-    """From a `TraceRequest`, or a tuple or a dict of its fields."""
+    """Make a checked `TraceRequest` from one, or from a tuple or a dict of its fields."""
     request = TraceRequest(**given) if isinstance(given, Mapping) else TraceRequest(*given)
     arrival, prompt, output_tokens, priority, blocks = request
     if not isinstance(arrival, numbers.Real) or not math.isfinite(arrival):

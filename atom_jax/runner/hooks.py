@@ -38,7 +38,7 @@ class HookInputs:
     sharing: dict[int, Sharing] = dataclasses.field(default_factory=dict)  # by the edit's index
 
     def operands(self) -> list[Operands]:
-        """Each edit's operands, but for the shared arrays, which a program's output would copy."""
+        """Each edit's operands, less the shared arrays, which a program's output would copy."""
         each = zip(jnp.asarray(self.slots), self.tables, strict=True)
         return [Operands(slots >= 0, tuple(arg[slots] for arg in table)) for slots, table in each]
 

@@ -19,7 +19,7 @@ FROM_DEVICE = -1  # in place of a decode's token and position, which only the de
 NOWHERE = np.iinfo(np.int32).max  # in place of a page table's entry
 _LARGE_WRITE = 8192  # entries that one launch of `write_page_tables` takes
 
-Packed = Int[np.ndarray, " packed"]
+PackedStep = Int[np.ndarray, " packed"]
 PageWrites = Int[np.ndarray, "2 writes"]  # entries of the page tables laid end to end, and pages
 A = TypeVar("A", np.ndarray, Array)
 
@@ -57,15 +57,18 @@ def unpack(packed: A, bucket: Bucket) -> StepInputs[A]:
     return StepInputs(slots, starts, counts, known, shared_lens, reserved, page_writes, tokens)
 
 
-def blank_step(bucket: Bucket, groups: int) -> Packed:
+def blank_step(bucket: Bucket, groups: int) -> PackedStep:
     """A step of nothing but padding."""
     packed = np.zeros(packed_size(bucket, groups), np.int32)
     unpack(packed, bucket).page_writes[0] = NOWHERE
     return packed
 
 
-def pack_step(plan: Plan, page_writes: PageWrites, bucket: Bucket, groups: int) -> Packed:
-    """`page_writes` must fit: there is room for one a row in each of the `groups`."""
+def pack_step(plan: Plan, page_writes: PageWrites, bucket: Bucket, groups: int) -> PackedStep:
+    """Pack a plan into the one array that a step sends to the device.
+
+    `page_writes` must fit: there is room for one a row in each of the `groups`.
+    """
     packed = blank_step(bucket, groups)
     step, rows, decodes = unpack(packed, bucket), plan.num_rows, plan.num_decodes
     step.slots[:rows] = plan.slots
@@ -83,7 +86,7 @@ def pack_step(plan: Plan, page_writes: PageWrites, bucket: Bucket, groups: int) 
     return packed
 
 
-def decode_slots(packed: Packed, bucket: Bucket) -> Int[np.ndarray, " decodes"]:
+def decode_slots(packed: PackedStep, bucket: Bucket) -> Int[np.ndarray, " decodes"]:
     step = unpack(packed, bucket)
     return step.slots[step.starts == FROM_DEVICE]
 
@@ -100,13 +103,16 @@ def row_metadata(plan: Plan, by_slot: HostMetadata, rows: int) -> HostMetadata:
     return metadata
 
 
-def with_metadata(packed: Packed, metadata: HostMetadata) -> Packed:
+def with_metadata(packed: PackedStep, metadata: HostMetadata) -> PackedStep:
     """The input of a program that samples too."""
     return np.concatenate([packed, sampling.pack(metadata).ravel()])
 
 
 def page_writes_of(new_pages: Sequence[NewPages], num_slots: int, width: int) -> PageWrites:
-    """`width` is the number of entries that a slot has in each group's table."""
+    """Turn a plan's new pages into writes to the device's page tables.
+
+    `width` is the number of entries that a slot has in each group's table.
+    """
     entries, pages = list[int](), list[int]()
     for run in new_pages:
         first = (run.group * num_slots + run.slot) * width + run.first

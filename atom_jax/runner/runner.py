@@ -17,7 +17,7 @@ from atom_jax.models.graph import Weights
 from atom_jax.models.layers import Hidden
 from atom_jax.runner import forward, inputs, programs
 from atom_jax.runner.hooks import HookStore, StepHooks
-from atom_jax.runner.inputs import Packed
+from atom_jax.runner.inputs import PackedStep
 from atom_jax.runner.outputs import LaunchedStep, PromptScores
 from atom_jax.runner.pipeline import Feedback, hand_over
 from atom_jax.runner.spec import SCORED_ROWS, Bucket, RunnerSpec
@@ -139,7 +139,7 @@ class Runner:
         for entries in penalties.pack_entries(penalised, slots, vocab_size):
             self.write_penalty_state(entries)
 
-    def _pack(self, plan: Plan, bucket: Bucket) -> Packed:
+    def _pack(self, plan: Plan, bucket: Bucket) -> PackedStep:
         groups = len(self.spec.cache.windows)
         writes = inputs.page_writes_of(plan.new_pages, self.spec.max_num_seqs, self._table_width)
         room = bucket.rows * groups
@@ -154,7 +154,7 @@ class Runner:
             )
             stage.state = stage.state._replace(page_tables=tables)
 
-    def write_penalty_state(self, entries: Packed) -> None:
+    def write_penalty_state(self, entries: PackedStep) -> None:
         self._penalty_state = self._call(penalties.enter, self._penalties(), entries)
 
     def _penalties(self) -> penalties.PenaltyState:
@@ -172,7 +172,7 @@ class Runner:
         self,
         weights: StageWeights,
         bucket: Bucket,
-        packed: Packed,
+        packed: PackedStep,
         metadata: HostMetadata,
         hooks: StepHooks,
     ) -> Array:
@@ -207,7 +207,12 @@ class Runner:
         return logits
 
     def _run_fused_step(
-        self, weights: Weights, bucket: Bucket, x: Hidden | None, packed: Packed, hooks: StepHooks
+        self,
+        weights: Weights,
+        bucket: Bucket,
+        x: Hidden | None,
+        packed: PackedStep,
+        hooks: StepHooks,
     ) -> Logits:
         last, rows = self._last, bucket.rows
         if rows not in self._logits:
@@ -228,7 +233,7 @@ class Runner:
         hooks.captured |= captured
         return self._logits[rows]
 
-    def _run_several_steps(self, weights: Weights, bucket: Bucket, packed: Packed) -> Array:
+    def _run_several_steps(self, weights: Weights, bucket: Bucket, packed: PackedStep) -> Array:
         (stage,) = self.stages
         stage.state, stage.last_tokens, tokens = self._call(
             self._fused.multi_step,
@@ -247,7 +252,7 @@ class Runner:
         weights: Weights,
         bucket: Bucket,
         x: Hidden | None,
-        packed: Packed,
+        packed: PackedStep,
         hooks: StepHooks,
     ) -> Hidden:
         call = functools.partial(self._call, on=stage)
@@ -269,7 +274,7 @@ class Runner:
         return y
 
     def _run_earlier_stages(
-        self, weights: StageWeights, bucket: Bucket, packed: Packed, hooks: StepHooks
+        self, weights: StageWeights, bucket: Bucket, packed: PackedStep, hooks: StepHooks
     ) -> Hidden | None:
         """In a pipeline, the hidden states that the last stage starts from."""
         if self._feedback is None:

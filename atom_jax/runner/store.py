@@ -30,7 +30,7 @@ _ADDRESS = re.compile(r"0x[0-9a-f]+")
 
 
 def folder() -> Path | None:
-    """`None` if JAX's cache is off, or not on a local disk."""
+    """The folder of stored programs: `None` if JAX's cache is off, or not on a local disk."""
     cache = jax.config.values["jax_compilation_cache_dir"]
     if not cache or "://" in cache or not jax.config.values["jax_enable_compilation_cache"]:
         return None
@@ -38,7 +38,7 @@ def folder() -> Path | None:
 
 
 def file_name(spec: RunnerSpec, num_pages: int, traced: str) -> str:
-    """It changes with whatever the programs depend on."""
+    """The name of an engine's stored programs, which changes with whatever they depend on."""
     versions = [importlib.metadata.version(name) for name in ("jax", "jaxlib", "flax")]
     card = spec.device.device_kind, spec.device.client.platform_version
     flags = os.environ.get("XLA_FLAGS"), sorted(jax.config.values.items())

@@ -102,7 +102,10 @@ def pack(metadata: HostMetadata) -> Int[np.ndarray, "rows fields"]:
 
 
 def unpack(packed: PackedMetadata, lengths: Int[Array, " slots_plus_1"]) -> SamplingMetadata:
-    """On the device, after the forward pass has brought each slot's `lengths` up to date."""
+    """Unpack the rows' sampling options.
+
+    On the device, after the forward pass has brought each slot's `lengths` up to date.
+    """
     columns = {
         name: lax.bitcast_convert_type(packed[:, index], _ROW[name])
         for index, name in enumerate(_SENT)

@@ -91,7 +91,8 @@ def _make_room(builder: StateBuilder) -> tuple[Slots, tuple[int, ...]]:
 
     Returns the slots that decode, and the ids of the preempted requests.
     """
-    preempted, decodes = [], _decoding_slots(builder)
+    preempted: list[int] = []
+    decodes = _decoding_slots(builder)
     while _pages_to_reserve(builder, decodes, 1) > builder.pool.available:
         taken = np.flatnonzero(builder.lengths.ticket).tolist()
         if len(taken) == 1:  # alone it fits, once a commit has moved its windows on

@@ -70,7 +70,7 @@ class Layout:
 
     @property
     def options(self) -> ParallelOptions:
-        """Those that make this layout again, if it has a mesh."""
+        """The options that make this layout again, if it has a mesh."""
         rules = {"cache_heads": None, **dict(self.rules)}
         return ParallelOptions(mesh=self.mesh, rules=rules, pipeline_layers=self.stage_layers)
 

@@ -71,7 +71,7 @@ def _stage_layers(given: Sequence[int] | None, layers: int, stages: int) -> tupl
 
 
 def abstract_layout(options: ParallelOptions, layers: int, extents: Extents) -> Layout:
-    """All that does not depend on the devices at hand."""
+    """The layout that `options` give, as far as it does not depend on the devices at hand."""
     shape = _shape(options)
     # `jax.make_mesh` makes explicit axes, under which a row-parallel matmul raises.
     mesh = AbstractMesh(tuple(shape.values()), tuple(shape), (AxisType.Auto,) * len(shape))

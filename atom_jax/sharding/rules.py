@@ -85,7 +85,7 @@ def resolve(rules: str | Rules | None, shape: Mapping[str, int], experts: bool =
 
 
 def name_of(table: Table, shape: Mapping[str, int]) -> str:
-    """That of the built-in rules which give this table, or "own"."""
+    """The name of the built-in rules that give this table, or "own"."""
     for name, enabled in itertools.product(RULES, (False, True)):
         with contextlib.suppress(ValueError):
             if resolve(with_expert_parallel(name, enabled), shape, enabled) == table:

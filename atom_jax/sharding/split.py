@@ -14,7 +14,10 @@ from atom_jax.sharding.rules import Axes, Table
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """It names no device, so replicas share their traces. Without a mesh it changes nothing."""
+    """How one stage's arrays are split over its mesh, by their logical axes.
+
+    It names no device, so replicas share their traces. Without a mesh it changes nothing.
+    """
 
     mesh: AbstractMesh | None = None
     rules: Table = ()
@@ -27,14 +30,17 @@ class Split:
         return math.prod(sizes[name] for name in self.mesh_axes(axis))
 
     def assign(self, axes: Axes) -> list[tuple[str, ...]]:
-        """Each axis's mesh axes. Where two of an array's axes want one, the first gets it."""
+        """The mesh axes of each logical axis. Where two of them want one, the first gets it."""
         found: list[tuple[str, ...]] = []
         for axis in axes:
             found.append(tuple(n for n in self.mesh_axes(axis) if not any(n in f for f in found)))
         return found
 
     def spec(self, *axes: str | None) -> PartitionSpec:
-        """Without its trailing `None`s, as JAX writes it: any other would be traced again."""
+        """The `PartitionSpec` of an array with these logical axes.
+
+        It has no trailing `None`s, as JAX writes it: any other form would be traced again.
+        """
         parts = [names or None for names in self.assign(axes)]
         while parts and parts[-1] is None:
             parts.pop()

@@ -61,7 +61,7 @@ class CallReader:
         cursor.label(Kind.GAP)
 
     def _named_call(self) -> Parsing[bool]:
-        """`name[ARGS]{...}`, as Mistral's newer models write a call."""
+        """Parse `name[ARGS]{...}`, as Mistral's newer models write a call."""
         cursor = self._cursor
         yield from cursor.skip(BLANKS)
         name = yield from cursor.skip(_NAME)

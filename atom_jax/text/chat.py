@@ -61,7 +61,10 @@ def _spelled(messages: Iterable[Message], spelling: _Spelling) -> list[Message]:
 
 
 def _with_calls_in_content(message: Message) -> Message:
-    """For a template that knows no calls: the plain JSON in which such a model is made to call."""
+    """Write a message's tool calls into its content, for a template that knows no calls.
+
+    They take the form of the plain JSON in which such a model is made to call.
+    """
     if "tool_calls" not in message:
         return message
     functions = [function_of(_spelled_call(call, as_text=False)) for call in message["tool_calls"]]
@@ -122,7 +125,10 @@ def _apply_template(tokenizer: Any, messages: list[Message], options: dict[str, 
 
 
 def chat_text(tokenizer: Any, conversation: Any, label: str, **template_options: Any) -> str:
-    """`template_options` go to transformers' `apply_chat_template`, and on to the template."""
+    """Render a conversation with its chat template.
+
+    `template_options` go to transformers' `apply_chat_template`, and on to the template.
+    """
     if tokenizer is None or not (template_options.get("chat_template") or tokenizer.chat_template):
         raise ValueError(
             "This model has no chat template. Use generate, load an instruction-tuned model, "

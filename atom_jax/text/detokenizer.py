@@ -69,7 +69,10 @@ class Decoder:
 
 
 class Detokenizer:
-    """`text` only grows, until a stop string cuts it; `settled_text` is never taken back."""
+    """The incremental detokenizer of one sequence, with its stop strings.
+
+    `text` only grows, until a stop string cuts it; `settled_text` is never taken back.
+    """
 
     def __init__(
         self,
@@ -109,7 +112,7 @@ class Detokenizer:
         return self._cut_at_first(self._extend(piece, may_stop))
 
     def flush(self, *, may_stop: bool = True, cut_short: bool = True) -> str | None:
-        """At the end, add what was held, less an unfinished character.
+        """Add the text that was held back when the sequence ends, less an unfinished character.
 
         `cut_short` says that the model had more to write.
         """

@@ -57,7 +57,7 @@ class _Lark:
         return f"<[{self.ids[text]}]>" if text in self.ids else json.dumps(text)
 
     def up_to(self, text: str) -> str:
-        """Any text, and then the tag."""
+        """A rule for any text, and then the tag."""
         if text in self.ids:
             return f"{_ANYTHING} {self.tag(text)}"
         name, pattern = f"text{len(self.rules)}", re.escape(text).replace("/", r"\/")

@@ -5,7 +5,7 @@ from typing import Any
 
 from atom_jax.checkpoints.files import ModelFiles, read_json
 from atom_jax.checkpoints.formats import awq, base, bitsandbytes, compressed, fields, fp8, gptq
-from atom_jax.checkpoints.formats.base import Packed, Settings
+from atom_jax.checkpoints.formats.base import PackedTensor, Settings
 from atom_jax.checkpoints.tensors import StoredTensors
 from atom_jax.kernels.quantized import BITS
 from atom_jax.models.paths import Shape
@@ -86,7 +86,7 @@ def scheme_for(
 
 def find_packed(
     settings: Settings, stored: StoredTensors, name: str, shape: Shape
-) -> Packed | None:
+) -> PackedTensor | None:
     """The stored matrix of that name, if it is quantised.
 
     The tensors themselves tell: configs' lists of exceptions vary too much.

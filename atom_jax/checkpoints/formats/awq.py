@@ -5,7 +5,7 @@ import numpy as np
 from jaxtyping import Array, UInt8, UInt32
 
 from atom_jax.checkpoints.formats import base
-from atom_jax.checkpoints.formats.base import Method, Packed, Settings
+from atom_jax.checkpoints.formats.base import Method, PackedTensor, Settings
 from atom_jax.checkpoints.tensors import StoredTensors
 from atom_jax.kernels.quantized import Form, pack, unpack
 from atom_jax.models.paths import Shape
@@ -31,7 +31,9 @@ def _repack(codes: Array, zeros: Array) -> tuple[Array, Array]:
     return pack(_by_output(codes), 4), _by_output(zeros)
 
 
-def _find(settings: Settings, stored: StoredTensors, name: str, shape: Shape) -> Packed | None:
+def _find(
+    settings: Settings, stored: StoredTensors, name: str, shape: Shape
+) -> PackedTensor | None:
     codes, zeros, scales = (
         name.removesuffix("weight") + p for p in ("qweight", "qzeros", "scales")
     )
@@ -45,7 +47,7 @@ def _find(settings: Settings, stored: StoredTensors, name: str, shape: Shape) ->
         words, points = _repack(base.read_words(stored, codes), base.read_words(stored, zeros))
         return words, stored.view(scales).T, points
 
-    return Packed(Form("int4", groups, stored.entries[scales].dtype), read)
+    return PackedTensor(Form("int4", groups, stored.entries[scales].dtype), read)
 
 
 AWQ = Method(_scheme, _find)

@@ -18,7 +18,7 @@ Order = Int[np.ndarray, " inputs"]
 WORDS = ("int32",)
 
 
-class Packed(NamedTuple):
+class PackedTensor(NamedTuple):
     """A quantised tensor whose parts have been checked. It is always `[outputs, inputs]`."""
 
     form: Form
@@ -30,7 +30,7 @@ class Method(NamedTuple):
     # Refuses what cannot be read, and tells what most matrices will be.
     scheme: Callable[[Settings], Scheme]
     # From a weight's name and shape. `None` if it is not quantised.
-    find: Callable[[Settings, StoredTensors, str, Shape], Packed | None]
+    find: Callable[[Settings, StoredTensors, str, Shape], PackedTensor | None]
 
 
 def require(settings: Settings, field: str, default: Any, *known: Any) -> Any:

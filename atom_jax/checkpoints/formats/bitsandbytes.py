@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from atom_jax.checkpoints.formats import base
-from atom_jax.checkpoints.formats.base import Method, Packed, Settings
+from atom_jax.checkpoints.formats.base import Method, PackedTensor, Settings
 from atom_jax.checkpoints.tensors import FLOATS, StoredTensors
 from atom_jax.checks import is_count
 from atom_jax.kernels.quantized import LEVELS, Form
@@ -32,7 +32,9 @@ def _read_state(stored: StoredTensors, name: str, shape: Shape) -> tuple[int, in
     return *sizes, offset
 
 
-def _find(settings: Settings, stored: StoredTensors, name: str, shape: Shape) -> Packed | None:
+def _find(
+    settings: Settings, stored: StoredTensors, name: str, shape: Shape
+) -> PackedTensor | None:
     states = {kind: f"{name}.quant_state.bitsandbytes__{kind}" for kind in LEVELS}
     if not (kind := next((k for k, state in states.items() if state in stored.entries), None)):
         return None
@@ -55,7 +57,7 @@ def _find(settings: Settings, stored: StoredTensors, name: str, shape: Shape) ->
         scales = scales.repeat(block // group)[: size // group].reshape(*shape[:-1], -1)
         return (pairs << 4 | pairs >> 4).view(np.uint32), scales, None
 
-    return Packed(Form(kind, shape[-1] // group, "float32"), read)
+    return PackedTensor(Form(kind, shape[-1] // group, "float32"), read)
 
 
 BITSANDBYTES = Method(_scheme, _find)

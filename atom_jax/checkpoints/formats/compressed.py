@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from atom_jax.checkpoints.formats import base, fields, fp8
-from atom_jax.checkpoints.formats.base import Method, Packed, Settings
+from atom_jax.checkpoints.formats.base import Method, PackedTensor, Settings
 from atom_jax.checkpoints.tensors import StoredTensors
 from atom_jax.kernels.quantized import Form, unpack
 from atom_jax.models.paths import Shape
@@ -47,7 +47,7 @@ def _scheme(settings: Settings) -> Scheme:
     return schemes[0]
 
 
-def _find_bytes(stored: StoredTensors, name: str, shape: Shape, blocks: list[Any]) -> Packed:
+def _find_bytes(stored: StoredTensors, name: str, shape: Shape, blocks: list[Any]) -> PackedTensor:
     codes, zeros = stored.check(name, shape, ("int8",)), f"{name}_zero_point"
     groups, read_scales = fp8.find_scales(stored, f"{name}_scale", shape, blocks)
     if shape[-1] % 4:
@@ -59,10 +59,12 @@ def _find_bytes(stored: StoredTensors, name: str, shape: Shape, blocks: list[Any
         words, scales = codes.view().view(np.uint32) ^ np.uint32(0x80808080), read_scales()
         return words, scales, np.full(scales.shape, 128, np.uint8)
 
-    return Packed(Form("int8", groups, "float32"), read)
+    return PackedTensor(Form("int8", groups, "float32"), read)
 
 
-def _find(settings: Settings, stored: StoredTensors, name: str, shape: Shape) -> Packed | None:
+def _find(
+    settings: Settings, stored: StoredTensors, name: str, shape: Shape
+) -> PackedTensor | None:
     codes, scales, zeros = f"{name}_packed", f"{name}_scale", f"{name}_zero_point"
     if codes not in stored.entries:
         blocks = list(filter(None, (w.get("block_structure") for w in _weights(settings))))
@@ -87,7 +89,7 @@ def _find(settings: Settings, stored: StoredTensors, name: str, shape: Shape) ->
         return words, stored.view(scales), points.astype(np.uint8)
 
     form = Form(f"int{bits}", groups, stored.entries[scales].dtype, order is not None)
-    return Packed(form, read, order)
+    return PackedTensor(form, read, order)
 
 
 COMPRESSED_TENSORS = Method(_scheme, _find)

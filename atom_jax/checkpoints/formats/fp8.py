@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from atom_jax.checkpoints.formats import base
-from atom_jax.checkpoints.formats.base import Method, Packed, Settings
+from atom_jax.checkpoints.formats.base import Method, PackedTensor, Settings
 from atom_jax.checkpoints.tensors import FLOATS, StoredTensors
 from atom_jax.checks import is_count
 from atom_jax.kernels.quantized import FP8, Form
@@ -52,7 +52,7 @@ def find_scales(
 
 def find_fp8(
     stored: StoredTensors, name: str, shape: Shape, blocks: list[Any], divides: bool = False
-) -> Packed | None:
+) -> PackedTensor | None:
     """An FP8 matrix, whose values are its codes times its scales, unless it `divides` by them."""
     if name not in stored.entries or stored.entries[name].dtype != FP8.name:
         return None
@@ -65,7 +65,7 @@ def find_fp8(
         scales = read_scales()
         return codes.view(), 1 / scales if divides else scales, None
 
-    return Packed(Form("fp8", groups, "float32"), read)
+    return PackedTensor(Form("fp8", groups, "float32"), read)
 
 
 def _divides(settings: Settings) -> bool:
@@ -85,7 +85,9 @@ def _scheme(settings: Settings) -> Scheme:
     return Scheme("fp8", block[1] if block else None)
 
 
-def _find(settings: Settings, stored: StoredTensors, name: str, shape: Shape) -> Packed | None:
+def _find(
+    settings: Settings, stored: StoredTensors, name: str, shape: Shape
+) -> PackedTensor | None:
     block = settings.get("weight_block_size")
     return find_fp8(stored, name, shape, [block] if block else [], _divides(settings))
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from atom_jax.checkpoints.formats import base
-from atom_jax.checkpoints.formats.base import Method, Packed, Settings
+from atom_jax.checkpoints.formats.base import Method, PackedTensor, Settings
 from atom_jax.checkpoints.tensors import StoredTensors
 from atom_jax.kernels.quantized import Form, unpack
 from atom_jax.models.paths import Shape
@@ -27,7 +27,9 @@ def _scheme(settings: Settings) -> Scheme:
     return Scheme(f"int{base.require(settings, 'bits', 4, 4, 8):.0f}", base.group_size(settings))
 
 
-def _find(settings: Settings, stored: StoredTensors, name: str, shape: Shape) -> Packed | None:
+def _find(
+    settings: Settings, stored: StoredTensors, name: str, shape: Shape
+) -> PackedTensor | None:
     parts = "qweight", "qzeros", "scales", "g_idx"
     codes, zeros, scales, group_of = (name.removesuffix("weight") + part for part in parts)
     if codes not in stored.entries:
@@ -48,7 +50,7 @@ def _find(settings: Settings, stored: StoredTensors, name: str, shape: Shape) ->
         return words, stored.view(scales).T, np.asarray(unpack(points, bits)).T[: shape[0]]
 
     form = Form(f"int{bits}", groups, stored.entries[scales].dtype, order is not None)
-    return Packed(form, read, order)
+    return PackedTensor(form, read, order)
 
 
 GPTQ = Method(_scheme, _find)

@@ -40,7 +40,10 @@ class _Actor:
 
 
 class JobActor(_Actor):
-    """For `--ray`. Rows travel pickled in groups, so that Ray changes none of their cells."""
+    """The Ray actor of a `--ray` job.
+
+    Rows travel pickled in groups, so that Ray changes none of their cells.
+    """
 
     def __init__(self, model: Any, options: Mapping[str, Any], task: Task) -> None:
         super().__init__(model, options)
@@ -53,7 +56,7 @@ class JobActor(_Actor):
 
 
 class BatchActor(_Actor):
-    """For `Dataset.map_batches`. It adds the columns that `run_batch` adds, by the same options.
+    """A callable for `Dataset.map_batches` that adds `run_batch`'s columns, by its options.
 
     Ray does not number rows, so a `seed` needs `index_column`, which holds their numbers.
     """
@@ -82,7 +85,7 @@ class BatchActor(_Actor):
         super().__init__(model, options)
 
     async def __call__(self, batch: Any) -> Any:
-        """`batch` is a dict of arrays, a DataFrame or an Arrow table, and so is the result."""
+        """Answer a batch: a dict of arrays, a DataFrame or an Arrow table, as the result is."""
         table = in_memory(batch)
         if (task := self._tasks.get(columns := tuple(table.columns))) is None:
             task = Completing(self._prompting, self._fields, columns, self._prefix)

@@ -69,7 +69,10 @@ def _as_arrow(table: Table) -> tuple["pyarrow.Schema", Iterator["pyarrow.RecordB
 
 
 def _chunks(table: Table) -> Iterator[dict[str, list[Any]]]:
-    """Some rows at a time, by column. NaN is how pandas writes a missing cell of any type."""
+    """Yield the table some rows at a time, by column.
+
+    NaN is how pandas writes a missing cell of any type.
+    """
 
     def cell_of(row: Row, name: str) -> Any:
         cell = row.get(name)

@@ -53,7 +53,7 @@ def header_below_title(title: Line, head: Sequence[Line], wanted: Collection[str
 
 
 def _column_names(header: Line) -> list[str]:
-    """Up to the last name. One column may have none, as pandas leaves its index."""
+    """The header's names, up to the last. One column may have none, as pandas leaves its index."""
     names = list(map(text_of, header.cells))
     while not names[-1].strip():
         names.pop()

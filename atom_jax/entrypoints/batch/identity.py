@@ -59,7 +59,10 @@ def _of_files(name: Any, revision: str | None, only_tokenizer: bool = False) -> 
 
 @jax.jit
 def checksum(array: Shaped[Array, "..."]) -> UInt32[Array, ""]:
-    """Of the bits and their places. Sums of integers come out alike on every device."""
+    """A checksum of the array's bits and their places.
+
+    It sums integers, which come out alike on every device.
+    """
     bits = array.ravel().view(f"uint{8 * min(array.dtype.itemsize, 4)}").astype(np.uint32)
     mixed = bits ^ (jax.lax.iota(np.uint32, bits.size) * np.uint32(0x9E3779B9))
     # MurmurHash3's finaliser is one-to-one, so a change to any one element changes the sum.
@@ -167,7 +170,7 @@ def details_of(model: Any) -> dict[str, Any]:
 
 
 def stored(facts: Mapping[str, Any]) -> dict[str, Any]:
-    """As JSON. `None` is left out, so an option that is added later changes nothing."""
+    """The facts as JSON. `None` is left out, so an option that is added later changes nothing."""
 
     def value_of(name: str, value: Any) -> Any:
         if name in ("interventions", "logits_processors"):

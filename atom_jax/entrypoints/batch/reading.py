@@ -30,7 +30,7 @@ class Reading(NamedTuple):
 
 
 def open_table(path: Path, wanted: Collection[str], reading: Reading) -> Table:
-    """`wanted` are names that may be in the header, by which it is found."""
+    """Open a file as a table. Its header is found by `wanted`, the names that it may hold."""
     if not path.is_file():
         raise FileNotFoundError(f"{path} is not a file. A job reads its input more than once.")
     if path.suffix.lower() == ".parquet":

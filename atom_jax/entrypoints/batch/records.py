@@ -18,7 +18,10 @@ _SPACE = re.compile(r"\s*")
 
 
 class _Records(FileTable):
-    """All of it is read once at the start, so that a fault is found before any work."""
+    """A table of records.
+
+    All of it is read once at the start, so that a fault is found before any work.
+    """
 
     def __init__(self, file: TextFile) -> None:
         super().__init__(file.path)
@@ -50,7 +53,7 @@ class Lines(_Records):
 
 
 class Json(_Records):
-    """One list, or a value on each line, whatever the file's name says."""
+    """A JSON file of records: one list, or a value on each line, whatever its name says."""
 
     def __init__(self, file: TextFile) -> None:
         named_json = file.path.name.lower().removesuffix(".gz").endswith(".json")
@@ -99,7 +102,10 @@ class _Stream:
                 return self._text[self._at : self._at + 1]
 
     def value(self) -> Any:
-        """No token spans lines, so a result is final once a line's end or much else follows it."""
+        """Parse the next JSON value.
+
+        No token spans lines, so a result is final once a line's end or much else follows it.
+        """
         self.peek()
         while True:
             try:

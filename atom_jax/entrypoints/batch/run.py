@@ -56,10 +56,21 @@ def run_batch(
     use_tqdm: bool = True,
     **options: Any,
 ) -> Any:
-    """Answer each row of a file, a DataFrame or an Arrow table. With `output`, it can be resumed.
+    """Answer each row of a file, a DataFrame or an Arrow table. See docs/batch.md.
 
-    `model` is a Hub id, a folder, a `Params` or an `LLM`. `options` are sampling fields and engine
-    options. A table comes back with the new columns; for a file, a `BatchSummary` does.
+    A table comes back with the new columns; for a file, a `BatchSummary` does.
+
+    Args:
+        model: A Hub id, a folder, a `Params` or an `LLM`.
+        output: The file to write. With one, a job that was stopped resumes.
+        column: The column that holds the prompts.
+        template: Builds each prompt from several columns instead, as in "Translate: {text}".
+        chat: Send each prompt as a user's message.
+        json_schema: The form that every answer must take.
+        options: Sampling fields and engine options.
+
+    Example:
+        answered = atom_jax.run_batch(table, model, column="question", chat=True, max_tokens=20)
     """
     check_switches(escape_formulas=escape_formulas, overwrite=overwrite, restart=restart, ray=ray)
     if quotes is not None:

@@ -29,13 +29,13 @@ class Table(abc.ABC):
 
     @abc.abstractmethod
     def rows(self, columns: Sequence[str]) -> Iterator[Row]:
-        """With at least those of `columns` that they have."""
+        """Yield the rows, each with at least those of `columns` that it has."""
 
     def batches(self, columns: Sequence[str]) -> Iterator[Any]:
         raise NotImplementedError
 
     def digest(self, columns: Sequence[str]) -> str:
-        """Of at least these columns."""
+        """A hash of the table's contents, which covers at least these columns."""
         found = hashlib.sha256()
         for row in self.rows(columns):
             found.update(json.dumps(plain(row)).encode())

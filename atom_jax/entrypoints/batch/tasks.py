@@ -33,7 +33,7 @@ class Started(NamedTuple):
 class Task(Protocol):
     @property
     def columns(self) -> Sequence[str]:
-        """Those that it reads."""
+        """The columns that the task reads."""
 
     @property
     def added(self) -> Added: ...
@@ -64,7 +64,10 @@ def split_options(
 
 
 def row_seeds(seed: int | None) -> Callable[[int], int]:
-    """Without a seed, a resumed job must not repeat the draws of its first rows."""
+    """A function from a row's index to its seed.
+
+    Without a seed, a resumed job must not repeat the draws of its first rows.
+    """
     job_seed = secrets.randbits(63) if seed is None or seed == NO_SEED else int(seed)
     return functools.partial(int.__add__, job_seed << 32)
 

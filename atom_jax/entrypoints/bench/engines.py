@@ -32,7 +32,7 @@ class Contender(Protocol):
     def empty_cache(self) -> None: ...
 
     def run(self, workload: Workload) -> list[int]:
-        """Returns how many tokens each sample was given."""
+        """Run the workload, and return how many tokens each sample was given."""
 
 
 class _OfflineLLM:
@@ -81,7 +81,7 @@ class Vllm(_OfflineLLM):
 
 
 class Transformers:
-    """`generate` on left-padded batches, each of which runs to its longest output."""
+    """transformers' `generate` on left-padded batches, each run to its longest output."""
 
     def __init__(self, model: str, options: dict[str, Any]) -> None:
         import torch
@@ -103,7 +103,7 @@ class Transformers:
         self.facts = {"device": self.device, "batch_size": _TRANSFORMERS_BATCH}
 
     def empty_cache(self) -> None:
-        """It keeps nothing between calls."""
+        """Do nothing: transformers keeps no cache between calls."""
 
     def run(self, workload: Workload) -> list[int]:
         import torch

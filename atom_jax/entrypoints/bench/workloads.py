@@ -28,7 +28,7 @@ class Workload(NamedTuple):
 
 
 def make_workload(name: str, vocab_size: int, scale: float = 1.0) -> Workload:
-    """`scale` shrinks the number of prompts and every length."""
+    """Build the named workload. `scale` shrinks the number of prompts and every length."""
     rng = random.Random(0)
 
     def size(full: int) -> int:

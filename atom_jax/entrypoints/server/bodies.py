@@ -166,7 +166,10 @@ class BodyReader:
                 )
 
     async def _parse_large(self, upload: _Upload) -> Json:
-        """One at a time, each followed by as long a pause, in which the streams catch up."""
+        """Parse large bodies one at a time.
+
+        Each is followed by as long a pause, in which the streams catch up.
+        """
         await self._parsing.acquire()
         began = time.perf_counter()
         try:

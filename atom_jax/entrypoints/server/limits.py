@@ -28,7 +28,7 @@ _SCHEMA_FIELDS = ("response_format", "structured_outputs", "tools", "guided_")
 
 
 def check_lengths(body: Json) -> None:
-    """Before validation, which takes time for every item."""
+    """Refuse a body's over-long lists before validation, which takes time for every item."""
     for name, value in body.items():
         if name != "prompt" and isinstance(value, list | dict) and len(value) > MAX_ITEMS:
             raise ApiError(f"{name:.100} has over {MAX_ITEMS} items. Shorten it.", name[:100])
@@ -98,7 +98,10 @@ def check_text_length(text: str, max_model_len: int, label: str) -> None:
 
 
 def check_token_count(tokenizer: Any, text: str, max_model_len: int, label: str) -> None:
-    """Under a long context, a text that passes `check_text_length` may still take gigabytes."""
+    """Refuse a text with too many tokens, without tokenising all of it at once.
+
+    Under a long context, a text that passes `check_text_length` may still take gigabytes.
+    """
     most = max(max_model_len, MAX_TOKENISED)
     try:
         check_may_fit(tokenizer, text, most, label)

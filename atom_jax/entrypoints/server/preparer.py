@@ -66,7 +66,7 @@ class Preparer:
     def sampling(
         self, request: protocol.Sampled, prompts: int = 1, **fields: Any
     ) -> SamplingParams:
-        """`fields` come first, then the request's, then the checkpoint's."""
+        """The request's `SamplingParams`: `fields` first, then its own, then the checkpoint's."""
         given = {k: v for k, v in request if k in _SAMPLING_FIELDS and v is not None}
         given["structured_outputs"] = request.output_form()
         options = SamplingParams(**self.defaults | given | fields)
@@ -118,7 +118,7 @@ class Preparer:
         label: str,
         cap: int | None,
     ) -> RequestState:
-        """`cap` is the client's own `max_tokens`, which must fit."""
+        """Make a prompt's engine request. `cap`, the client's own `max_tokens`, must fit."""
         keep = request.truncate_prompt_tokens if isinstance(request, protocol.OpenAI) else None
         if keep is not None and len(prompt.token_ids) > keep:
             prompt = Prompt(None, prompt.token_ids[-keep:])

@@ -101,7 +101,10 @@ _indexing = threading.Lock()  # or each request of a burst would index the vocab
 def compile_grammar(
     wanted: StructuredOutputsParams, tokenizer: Any, vocab_size: int, eos: tuple[int, ...]
 ) -> Grammar:
-    """Other threads run meanwhile, except for a second or two at a tokenizer's first use."""
+    """Compile a request's constraint into a grammar over the tokenizer's vocabulary.
+
+    Other threads run meanwhile, except for a second or two at a tokenizer's first use.
+    """
     if tokenizer is None or not eos:
         raise ValueError("Structured output needs a tokenizer, with an end-of-sequence token.")
     source = source_of(wanted)

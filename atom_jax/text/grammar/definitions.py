@@ -19,7 +19,7 @@ def parse_schema(text: str) -> Any:
 
 
 def json_definition(schema: Any, whitespace: str | None = WHITESPACE) -> Definition:
-    """`schema` is a dict, its text, or a pydantic model."""
+    """The grammar of a JSON schema, given as a dict, its text, or a pydantic model."""
     if hasattr(schema, "model_json_schema"):
         from atom_jax.text.grammar.pydantic_schemas import schema_of  # pydantic is optional
 

@@ -27,7 +27,7 @@ class _Generator(GenerateJsonSchema):
 
 
 def _allowing_repeats(described: JsonSchemaValue) -> JsonSchemaValue:
-    """No grammar can forbid a repeated item, but a set drops it."""
+    """A set's schema without `uniqueItems`: no grammar can forbid a repeat, but a set drops it."""
     if described.get("minItems", 0) > 1:
         raise ValueError(
             "A set with a min_length above 1 cannot be enforced, since its items may repeat. "
