@@ -77,7 +77,10 @@ def test_the_public_surface():
         "restart ray ray_address ray_workers use_tqdm options"
     )
     assert arguments(atom_jax.BatchActor) == f"model {rows} index_column options"
-    assert arguments(atom_jax.BatchSummary) == "rows failed truncated completion_tokens resumed"
+    assert (
+        arguments(atom_jax.BatchSummary)
+        == "rows failed truncated completion_tokens resumed skipped escaped"
+    )
     assert arguments(atom_jax.OfflineChat.infer) == "self messages max_completion_tokens"
     assert (
         arguments(atom_jax.OfflineChat.batch_infer) == "self conversations max_tokens json_template"

@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer and chat templates, read with transformers."""
 
 import codecs
+import functools
 import json
 import tempfile
 from pathlib import Path
@@ -68,7 +69,13 @@ def _fetch(files: ModelFiles) -> dict[str, Path]:
 
 
 def _load(files: ModelFiles, found: dict[str, Path], trust_remote_code: bool) -> Any:
-    load = import_transformers().AutoTokenizer.from_pretrained
+    transformers = import_transformers()
+    load = transformers.AutoTokenizer.from_pretrained
+    config = read_json(found["config.json"]) if "config.json" in found else {}
+    if config.get("model_type") not in transformers.CONFIG_MAPPING and "auto_map" not in config:
+        # A user's own architecture: transformers would warn that it cannot read its config.
+        blank = transformers.PreTrainedConfig(tokenizer_class=config.get("tokenizer_class"))
+        load = functools.partial(load, config=blank)
     if not any(map(_has_byte_order_mark, found.values())):
         return load(
             files.name,

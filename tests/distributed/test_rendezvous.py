@@ -111,8 +111,8 @@ def test_only_hosts_with_the_key_are_linked_and_unpickled(monkeypatch, tmp_path)
     assert not (tmp_path / "unpickled").exists()
 
 
-def test_the_link_gives_up_on_hosts_that_never_come_or_answer(monkeypatch):
-    monkeypatch.setattr(link, "SILENCE_SECONDS", 0.1)
+def test_the_transport_gives_up_on_hosts_that_never_come_or_answer(monkeypatch):
+    monkeypatch.setattr(transport, "SILENCE_SECONDS", 0.1)
     with transport.listen("127.0.0.1", 0) as listener:
         with strangers(listener.getsockname()), pytest.raises(TimeoutError, match="1 of 2"):
             transport.admit_hosts(listener, 2, b"ticket", b"key")

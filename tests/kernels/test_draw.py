@@ -15,7 +15,7 @@ from scipy.special import softmax
 from atom_jax import SamplingParams
 from atom_jax.kernels.draw import FAILED, DrawParams, triton, xla
 from atom_jax.requests import Request
-from atom_jax.sampling import controls
+from atom_jax.sampling import metadata
 from atom_jax.sampling.draw import logprobs
 
 VOCAB = 61
@@ -44,11 +44,12 @@ def numpy_distribution(logits, options):
 
 
 def rows_of(each):
-    records = controls.blank_records(len(each), len(each))
+    records = metadata.blank_metadata(len(each), len(each))
     for row, options in enumerate(each):
-        request = Request(row, (0,), 1, sampling=options, key=controls.request_key(row))
-        records[row] = controls.record_of(request, row)
-    return DrawParams(*(records[name] for name in DrawParams._fields))
+        request = Request(row, (0,), 1, sampling=options, key=metadata.request_key(row))
+        records[row] = metadata.metadata_of(request, row)
+    sent = {name: records[name] for name in DrawParams._fields if name != "position"}
+    return DrawParams(**sent, position=np.ones(len(each), np.int32))
 
 
 def sample(backend, logits, rows, num_tokens=VOCAB):

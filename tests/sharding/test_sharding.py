@@ -8,7 +8,6 @@ import numpy as np
 import optax
 import pytest
 import tiny
-from atom_jax.checkpoints.pieces import read_shard
 from jax.sharding import NamedSharding, PartitionSpec
 from safetensors.numpy import save_file
 from tiny import slow
@@ -16,6 +15,7 @@ from tiny import slow
 import atom_jax
 from atom_jax import SamplingParams, StructuredOutputsParams, scheduler
 from atom_jax.checkpoints.files import ModelFiles
+from atom_jax.checkpoints.shards import read_shard
 from atom_jax.checkpoints.tensors import StoredTensors
 from atom_jax.distributed.routing import Router
 from atom_jax.requests import Request
@@ -152,7 +152,7 @@ def test_bytes_on_a_device_fall_as_one_over_n(folder, strategy):
 
 def test_a_device_reads_only_its_slice_of_the_file(tmp_path):
     save_file({"w": np.ones((8192, 1024), np.float32)}, tmp_path / "model.safetensors")
-    view = StoredTensors(ModelFiles(tmp_path), "").view("w")
+    view = StoredTensors(ModelFiles(tmp_path), lambda name: name).view("w")
     sharding = NamedSharding(jax.make_mesh((4,), ("tensor",)), PartitionSpec("tensor"))
     wanted = jax.ShapeDtypeStruct(view.shape, "bfloat16", sharding=sharding)
     part = read_shard([view], wanted, np.s_[2048:4096, :])
