@@ -63,8 +63,8 @@ def isolation(results: Path) -> str:
     ]
     caption = (
         f"{report['model']} on {report['cpus']} CPU cores, which also run the clients; "
-        f"{readings(1)}, under a load average of {min(loads):.0f} to {max(loads):.0f} from other "
-        f"programs. In the quiet spell, the longest wait is {quiet:.2f} s."
+        f"{readings(1)}, under a load average of {min(loads):.0f} to {max(loads):.0f}. "
+        f"In the quiet spell, the longest wait is {quiet:.2f} s."
     )
     header = ["Request", "Outcome", "Growth of the longest wait, s", "Growth of memory, MB"]
     return blocks(paragraph(caption), table(header, rows))
