@@ -5,7 +5,7 @@ import logging
 import numbers
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from atom_jax.checks import (
     check_choice,
@@ -15,6 +15,11 @@ from atom_jax.checks import (
     is_integer,
     refuse_unknown,
 )
+
+if TYPE_CHECKING:  # importing transformers takes seconds
+    from transformers import PreTrainedTokenizerBase
+
+Tokenizer: TypeAlias = "PreTrainedTokenizerBase"
 
 logger = logging.getLogger("atom_jax")
 

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import ArrayLike
 
 from atom_jax.engine.hook_tracing import TracedFunction, trace
@@ -113,7 +114,7 @@ def _layers(point: str, given: Any, graph: ModelGraph, label: str) -> dict[int, 
 
 
 def hooks_of(
-    options: SamplingParams, graph: ModelGraph, dtype: Any, label: str
+    options: SamplingParams, graph: ModelGraph, dtype: DTypeLike, label: str
 ) -> RequestHooks | None:
     """A request's hooks, traced and checked, or `None` if it has none."""
     config = graph.config

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Int, Shaped
 
 from atom_jax.hooks import LOGITS, Token
@@ -23,7 +24,7 @@ class Operands(NamedTuple):
     shared: tuple[tuple[Array, ...], ...] = ((),)  # the arrays that each group of tokens shares
 
 
-def value_at(point: str, config: ModelConfig, dtype: Any) -> jax.ShapeDtypeStruct:
+def value_at(point: str, config: ModelConfig, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
     """The shape and type of one token's value at a hook point."""
     types = {LOGITS: (config.vocab_size, jnp.float32)}
     if experts := config.experts:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from atom_jax.kernels.quantized import Form, codes_a_word
@@ -104,7 +105,7 @@ def _fitted_form(form: Form, path: Path, inputs: int, ways: int) -> Form:
 def shapes(
     config: ModelConfig,
     layout: Layout,
-    dtype: Any,
+    dtype: DTypeLike,
     forms: Forms,
     stage: int | None = None,
     replica: int = 0,

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from atom_jax.checks import check_choice, is_count
@@ -27,13 +28,13 @@ class Scheme(NamedTuple):
     kind: str
     group_size: int | None = None
 
-    def form(self, inputs: int, dtype: Any) -> Form:
+    def form(self, inputs: int, dtype: DTypeLike) -> Form:
         size = self.group_size or _USUAL_GROUP.get(self.kind, WHOLE_ROW)
         groups = 1 if size == WHOLE_ROW else inputs // math.gcd(inputs, size)
         narrow = groups > 1 and self.kind != "fp8"  # FP8's would be too small for float16
         return Form(self.kind, groups, str(dtype) if narrow else "float32")
 
-    def forms(self, config: ModelConfig, dtype: Any) -> Forms:
+    def forms(self, config: ModelConfig, dtype: DTypeLike) -> Forms:
         """The forms of the layers' matrices. The embedding and the head stay plain."""
         return {
             path: self.form(shape[-1], dtype)
@@ -130,7 +131,7 @@ def dequantize(params: Params) -> Params:
     return placed(dataclasses.replace(params, weights=weights), ParallelOptions())
 
 
-def cast(params: Params, dtype: Any) -> Params:
+def cast(params: Params, dtype: DTypeLike) -> Params:
     """Cast the weights to another type for computing. Quantised matrices stay as they are."""
     weights = paths.map_weights(
         lambda _, w: w if isinstance(w, Quantized) else w.astype(dtype), params.weights

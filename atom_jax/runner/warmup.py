@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 from jax.stages import Traced
+from jax.typing import DTypeLike
 
 from atom_jax.progress import progress_bar
 from atom_jax.runner import inputs, store
@@ -68,7 +69,7 @@ class Tracer(Runner):
         super().__init__(spec, num_pages, replica)
 
     @staticmethod
-    def _zeros(shape: tuple[int, ...], dtype: Any, sharding: Any) -> Any:
+    def _zeros(shape: tuple[int, ...], dtype: DTypeLike, sharding: Any) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
 
     @staticmethod

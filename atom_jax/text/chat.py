@@ -11,6 +11,7 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from atom_jax.config import Tokenizer
 from atom_jax.text.messages import Message, function_of, normalise, with_function, without_arrays
 from atom_jax.text.prompts import RenderedChat, check_text
 
@@ -112,7 +113,7 @@ def _render_with_calls(render: Render, messages: list[Message]) -> str:
     return render(_spelled(map(_with_calls_in_content, messages), _USUAL))
 
 
-def _apply_template(tokenizer: Any, messages: list[Message], options: dict[str, Any]) -> str:
+def _apply_template(tokenizer: Tokenizer, messages: list[Message], options: dict[str, Any]) -> str:
     from transformers.utils.chat_template_utils import render_jinja_template
 
     if all(message["content"] is not None for message in messages):
@@ -124,7 +125,7 @@ def _apply_template(tokenizer: Any, messages: list[Message], options: dict[str, 
     return text
 
 
-def chat_text(tokenizer: Any, conversation: Any, label: str, **template_options: Any) -> str:
+def chat_text(tokenizer: Tokenizer, conversation: Any, label: str, **template_options: Any) -> str:
     """Render a conversation with its chat template.
 
     `template_options` go to transformers' `apply_chat_template`, and on to the template.
@@ -151,7 +152,7 @@ def chat_text(tokenizer: Any, conversation: Any, label: str, **template_options:
 
 
 def render_chat(
-    tokenizer: Any, conversation: Any, label: str, **template_options: Any
+    tokenizer: Tokenizer, conversation: Any, label: str, **template_options: Any
 ) -> RenderedChat:
     """A prompt for the engine, which tokenises it once it knows that it may fit."""
     return RenderedChat(chat_text(tokenizer, conversation, label, **template_options))

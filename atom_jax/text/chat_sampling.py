@@ -1,8 +1,8 @@
 """Sampling parameters that tell the detokenizer how a chat reply is marked up."""
 
 import dataclasses
-from typing import Any
 
+from atom_jax.config import Tokenizer
 from atom_jax.requests import SamplingParams
 from atom_jax.text.markup import END_THINK, Markup, phase_after, tool_format_of
 from atom_jax.text.prompts import RenderedChat
@@ -19,7 +19,7 @@ class ChatSamplingParams(SamplingParams):
 
 def stop_in_answer(
     options: SamplingParams,
-    tokenizer: Any,
+    tokenizer: Tokenizer,
     prompt: RenderedChat,
     *,
     chat_template: str | None = None,
@@ -41,7 +41,7 @@ def stop_in_answer(
     return ChatSamplingParams(**vars(options), markup=markup)
 
 
-def _is_shown(tag: str, tokenizer: Any, options: SamplingParams) -> bool:
+def _is_shown(tag: str, tokenizer: Tokenizer, options: SamplingParams) -> bool:
     """A tag that is a special token may be left out of the text, where no parser could see it."""
     ids = tokenizer.encode(tag, add_special_tokens=False)
     return tag in tokenizer.decode(ids, skip_special_tokens=options.skip_special_tokens)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from atom_jax.checks import is_integer
+from atom_jax.config import Tokenizer
 
 CHARACTERS_A_TOKEN = 32  # a text with more for each token of the context is refused unread
 _SLICE_CHARACTERS = 1 << 17  # tokenising takes about 200 bytes of memory for each
@@ -64,7 +65,7 @@ def check_characters(text: str, max_model_len: int, label: str) -> None:
         )
 
 
-def check_may_fit(tokenizer: Any, text: str, max_model_len: int, label: str) -> None:
+def check_may_fit(tokenizer: Tokenizer, text: str, max_model_len: int, label: str) -> None:
     """Refuse a huge text in bounded time and memory: it is counted in slices, as far as needed."""
     check_characters(text, max_model_len, label)
     if len(text) <= 2 * _SLICE_CHARACTERS:
@@ -80,7 +81,7 @@ def check_may_fit(tokenizer: Any, text: str, max_model_len: int, label: str) -> 
             )
 
 
-def encode(tokenizer: Any, text: str, *, add_special_tokens: bool = True) -> tuple[int, ...]:
+def encode(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool = True) -> tuple[int, ...]:
     """A text that begins with BOS, as a rendered chat does, is not given a second."""
     add = add_special_tokens and not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
     try:
@@ -98,7 +99,11 @@ def _all_below(ids: list[int], limit: int) -> bool:
 
 
 def parse_prompt(
-    prompt: Any, tokenizer: Any, vocab_size: int, label: str, max_model_len: int | None = None
+    prompt: Any,
+    tokenizer: "Tokenizer | None",
+    vocab_size: int,
+    label: str,
+    max_model_len: int | None = None,
 ) -> Prompt:
     """Errors begin with `label`, which says which of the caller's prompts this is.
 
@@ -135,7 +140,7 @@ def parse_prompt(
 def parse_completion(
     given: Any,
     prompt: Prompt,
-    tokenizer: Any,
+    tokenizer: "Tokenizer | None",
     vocab_size: int,
     label: str,
     max_model_len: int | None = None,

@@ -14,7 +14,7 @@ from jaxtyping import Array, Shaped, UInt32
 
 from atom_jax.checkpoints.files import ModelFiles
 from atom_jax.checkpoints.manifest import find_manifest
-from atom_jax.config import parse_options
+from atom_jax.config import Tokenizer, parse_options
 from atom_jax.engine import LLMEngine
 from atom_jax.entrypoints.batch.cells import plain
 from atom_jax.entrypoints.batch.tables import file_digest
@@ -144,7 +144,7 @@ def _described(value: Any) -> Any:
     return getattr(value, "__qualname__", None) or plain(value)  # a function's repr has an address
 
 
-def _of_tokenizer(tokenizer: Any) -> str:
+def _of_tokenizer(tokenizer: Tokenizer) -> str:
     """What decides a text's tokens, besides the vocabulary."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     parts = json.loads(backend.to_str()) if backend else {}

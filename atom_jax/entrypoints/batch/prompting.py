@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from atom_jax.checks import check_switches
+from atom_jax.config import Tokenizer
 from atom_jax.entrypoints.batch.cells import (
     Row,
     Unreadable,
@@ -99,7 +100,7 @@ class Prompter:
         else:
             self._template.check_fields()
 
-    def __call__(self, row: Row, tokenizer: Any, max_model_len: int, label: str) -> Any:
+    def __call__(self, row: Row, tokenizer: Tokenizer, max_model_len: int, label: str) -> Any:
         """The row's text, token ids or rendered chat. Errors begin with `label`."""
         options = self._options
         cells = {column: _read_cell(row, column, label) for column in self.columns}

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from atom_jax.config import Tokenizer
 from atom_jax.engine.request_state import RequestState
 from atom_jax.entrypoints.server import protocol
 from atom_jax.entrypoints.server.settings import Settings
@@ -97,7 +98,7 @@ def check_text_length(text: str, max_model_len: int, label: str) -> None:
         raise ApiError(str(refusal), code="context_length_exceeded") from None
 
 
-def check_token_count(tokenizer: Any, text: str, max_model_len: int, label: str) -> None:
+def check_token_count(tokenizer: Tokenizer, text: str, max_model_len: int, label: str) -> None:
     """Refuse a text with too many tokens, without tokenising all of it at once.
 
     Under a long context, a text that passes `check_text_length` may still take gigabytes.

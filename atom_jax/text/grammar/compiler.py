@@ -6,6 +6,7 @@ import threading
 import weakref
 from typing import TYPE_CHECKING, Any
 
+from atom_jax.config import Tokenizer
 from atom_jax.requests import StructuredOutputsParams
 from atom_jax.text.grammar import trial_process
 from atom_jax.text.grammar.definitions import source_of, takes_every_escape
@@ -32,7 +33,7 @@ class Grammar:
 
 
 class _Compiler:
-    def __init__(self, tokenizer: Any, vocab_size: int, eos: tuple[int, ...]) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos: tuple[int, ...]) -> None:
         from llguidance import hf
 
         size = max(vocab_size, len(tokenizer))
@@ -99,7 +100,7 @@ _indexing = threading.Lock()  # or each request of a burst would index the vocab
 
 
 def compile_grammar(
-    wanted: StructuredOutputsParams, tokenizer: Any, vocab_size: int, eos: tuple[int, ...]
+    wanted: StructuredOutputsParams, tokenizer: Tokenizer, vocab_size: int, eos: tuple[int, ...]
 ) -> Grammar:
     """Compile a request's constraint into a grammar over the tokenizer's vocabulary.
 
