@@ -15,6 +15,13 @@ from atom_jax.models.ops import Ops
 from atom_jax.models.rope import Rope
 
 
+@dataclasses.dataclass(eq=False)
+class AttentionLog:
+    """The window of each call of `Context.attend`, noted while one layer is traced."""
+
+    windows: list[int | None] = dataclasses.field(default_factory=list)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Context:
@@ -42,6 +49,7 @@ class Context:
     rotations: tuple[Rotation, ...] = ()
     kv_scales: Float[Array, " 2"] | None = None  # this layer's, for an FP8 cache
     output_rows: Int[Array, " rows"] | None = None  # see `output_rows_of`
+    log: AttentionLog | None = dataclasses.field(default=None, metadata={"static": True})
 
     def with_rotations(self, ropes: tuple[Rope, ...]) -> "Context":
         """This context with the rotation of each of `ropes` worked out."""
@@ -58,8 +66,9 @@ class Context:
         self, heads: Heads, cache: Cache, variant: AttentionVariant
     ) -> tuple[Queries, Cache]:
         """Store the keys and values, and attend each query to its sequence up to itself."""
-        if self.batch is None:
+        if self.batch is None or self.log is None:
             raise ValueError("Only a layer can attend: the embedding and the head have no batch.")
+        self.log.windows.append(variant.window)
         return self.batch.attend(heads, cache, variant, self.ops, self.kv_scales)
 
     def output_rows_of(self, x: Shaped[Array, "tokens ..."]) -> Shaped[Array, "rows ..."]:

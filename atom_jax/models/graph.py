@@ -165,6 +165,11 @@ def _check_model(model: Any, config: ModelConfig) -> None:
     name, parts = type(model).__name__, {"embed", "layers", "head"}
     if missing := sorted(parts - vars(model).keys()):
         raise TypeError(f"{name} has no {missing[0]}. A model has embed, layers and head.")
+    if callable(model):
+        raise TypeError(
+            f"{name}.__call__ would never be called: the engine runs embed, each layer and head. "
+            "Move its maths into them, and call atom_jax.forward for the logits."
+        )
     for attribute, value in vars(model).items():
         if attribute not in parts and isinstance(value, nnx.Module | nnx.Variable):
             raise TypeError(

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from atom_jax.cache import Cache
-from atom_jax.models.context import Context
+from atom_jax.cache import Cache, CacheSpec
+from atom_jax.models.context import AttentionLog, Context
 from atom_jax.models.graph import ModelGraph, ModuleGraph, Weights
 from atom_jax.models.hooks import Activations, Hooks, LayerHooks
 from atom_jax.models.layers import Hidden
@@ -47,13 +47,15 @@ def run_layer(
     """Call one layer with its hooks. With `context.output_rows`, only those rows come back."""
     module, hooks, rows = layer.bind(weights), Hooks(layer_hooks), context.output_rows
     own_rows = rows if layer.takes_output_rows else None
-    context = dataclasses.replace(context, hooks=hooks, output_rows=own_rows)
+    name, log = type(module).__name__, AttentionLog()
+    context = dataclasses.replace(context, hooks=hooks, output_rows=own_rows, log=log)
     result = module(x, cache, context)
-    _check_result(type(module).__name__, result, context.output_rows_of(x), cache)
+    _check_result(name, result, context.output_rows_of(x), cache)
+    _check_attention(name, log, layer.cache_spec)
     # A layer's float32 constants would otherwise widen the rest of the model.
     y = hooks("residual", result[0].astype(x.dtype))
     if missed := hooks.missed():
-        raise ValueError(f"{type(module).__name__} never calls the module that has {missed[0]!r}.")
+        raise ValueError(f"{name} never calls the module that has {missed[0]!r}.")
     if rows is not None and own_rows is None:
         y = y[rows]
     return LayerOutput(y, result[1], hooks.captured)
@@ -69,6 +71,23 @@ def _check_result(name: str, result: object, x: Hidden, cache: Cache) -> None:
             f"{name} has a cache_spec, but did not return an updated cache. Return the one that "
             "its attention gives back or, if it does not attend, set cache_spec to None."
         )
+
+
+def _check_attention(name: str, log: AttentionLog, spec: CacheSpec) -> None:
+    """Refuse a layer that would read other keys and values than its cache keeps."""
+    if len(log.windows) > 1:
+        raise TypeError(
+            f"{name} attends {len(log.windows)} times, but a layer's cache holds one set of keys "
+            "and values. Give each call a layer of its own."
+        )
+    for window in log.windows:
+        if spec is None:
+            raise TypeError(f"{name} attends, but its cache_spec is None. Use its attention's.")
+        if spec.window is not None and (window is None or window > spec.window):
+            raise TypeError(
+                f"{name} attends with window={window}, but its cache_spec keeps only "
+                f"{spec.window} tokens. Set the attention's window, which both follow."
+            )
 
 
 def head(graph: ModelGraph, weights: Weights, x: Hidden, ops: Ops) -> Float[Array, "tokens vocab"]:

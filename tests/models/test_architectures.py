@@ -161,3 +161,19 @@ def test_a_module_that_breaks_the_contract_is_told_how(params):
         tiny.run(tiny.engine(with_layer(params, __call__=drops_the_cache)), [[1, 2]])
     with pytest.raises(TypeError, match="NNX module class"):
         atom_jax.with_architecture(params, params.module())
+    with pytest.raises(TypeError, match=r"Whole\.__call__ would never be called"):
+        atom_jax.with_architecture(params, type("Whole", (Decoder,), {"__call__": lambda x: x}))
+
+
+def test_a_layer_that_would_read_what_its_cache_does_not_keep_is_refused(params):
+    def twice(self, x, cache, context):
+        return self.attention(*self.attention(x, cache, context), context)
+
+    short = dataclasses.replace(params.module().layers[0].cache_spec, window=4)
+    for members, cause in [
+        ({"__call__": twice}, "attends 2 times"),
+        ({"cache_spec": None}, "its cache_spec is None"),
+        ({"cache_spec": short}, "window=None, but its cache_spec keeps only 4"),
+    ]:
+        with pytest.raises(TypeError, match=cause):
+            atom_jax.forward(with_layer(params, **members), TOKENS)
