@@ -483,6 +483,7 @@ def test_modelscope_is_warned_of(monkeypatch, caplog):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_loading_holds_about_one_tensor_beyond_the_weights(tmp_path):
     sizes = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12}
     old = {48: 768, 80: 3072, 16: 256, tiny.VOCAB: tiny.VOCAB}

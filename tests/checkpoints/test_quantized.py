@@ -53,7 +53,7 @@ def test_a_format_equals_its_own_tools_dequantisation(name, tmp_path, caplog):
 @pytest.mark.parametrize(
     ("name", "strategy"),
     [
-        ("gptq-v1-4bit-ordered", {"tensor_parallel_size": 4, "pipeline_parallel_size": 2}),
+        slow("gptq-v1-4bit-ordered", {"tensor_parallel_size": 4, "pipeline_parallel_size": 2}),
         ("gptq-v2-8bit-ordered-experts", {"tensor_parallel_size": 2}),
         slow(
             "gptq-v2-8bit-ordered-experts",

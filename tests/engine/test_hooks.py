@@ -72,8 +72,8 @@ def test_the_logit_lens_gives_transformers_logits_and_the_parts_add_up(params, l
     "strategy",
     [
         {},
-        {"tensor_parallel_size": 4, "rules": "sequence-parallel"},
-        {"pipeline_parallel_size": 3},
+        tiny.slow({"tensor_parallel_size": 4, "rules": "sequence-parallel"}),
+        tiny.slow({"pipeline_parallel_size": 3}),
         tiny.slow({"data_parallel_size": 2, "tensor_parallel_size": 2, "async_scheduling": False}),
     ],
     ids=str,
@@ -288,7 +288,7 @@ def test_a_large_step_gives_the_last_layers_rows_of_every_token(params, fused):
     assert_rows_belong_to(params, prompts[-1], outputs[-1].outputs[0])
 
 
-@pytest.mark.parametrize("strategy", [{}, {"pipeline_parallel_size": 2}], ids=str)
+@pytest.mark.parametrize("strategy", [{}, tiny.slow({"pipeline_parallel_size": 2})], ids=str)
 def test_a_logits_processor_decides_the_draw_and_leaves_logprobs_raw(params, strategy):
     def count_up(logits, token, stride):
         return jnp.where(jnp.arange(len(logits)) == (token.id + stride) % 200, 0, -jnp.inf)

@@ -71,6 +71,7 @@ def test_an_interrupt_anywhere_in_a_step_leaves_the_next_call_correct(llm):
         assert essence(llm.generate(PROMPTS, BUSY, use_tqdm=False)) == expected
 
 
+@pytest.mark.slow
 def test_requests_added_by_hand_survive_an_interrupt(llm):
     expected = essence(llm.generate(PROMPTS, BUSY, use_tqdm=False))
 

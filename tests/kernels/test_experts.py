@@ -47,7 +47,7 @@ OWN_AXIS = {**atom_jax.RULES["sequence-parallel"], "experts": "expert"}
     ("name", "strategy"),
     [
         ("mixtral", TENSOR),
-        ("qwen3-moe-some-dense", TENSOR | EXPERT | {"pipeline_parallel_size": 2}),
+        slow("qwen3-moe-some-dense", TENSOR | EXPERT | {"pipeline_parallel_size": 2}),
         slow("mixtral", TENSOR | EXPERT | {"rules": "weight-gathered"}),
         slow("qwen3-moe", {"mesh": {"expert": 3, "tensor": 2}, "rules": OWN_AXIS}),
         slow("falcon-one-kv-head", TENSOR | {"rules": "sequence-parallel"}),

@@ -32,6 +32,7 @@ def test_generate(model):
         np.testing.assert_allclose(logprobs, case["logprobs"], atol=tolerance)
 
 
+@pytest.mark.slow
 def test_tiny_chunks_preemption_and_a_warm_cache(model, plans):
     params, cases = model
     llm = tiny.engine(params, max_num_batched_tokens=7, block_size=4, num_gpu_blocks_override=22)

@@ -245,6 +245,7 @@ def test_a_bad_file_is_refused_with_its_line(tmp_path, contents, message):
         read_trace(tmp_path / "trace")
 
 
+@pytest.mark.slow
 def test_a_replay_gives_every_state_that_the_engine_had(params, fused):
     llm = fused(**TIGHT, num_scheduler_steps=3)
     live, schedule, seen = llm._engine.scheduler, llm._engine.scheduler.schedule, []

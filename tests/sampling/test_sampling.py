@@ -112,6 +112,7 @@ def test_prompt_logprobs_when_cached_chunked_or_sliced(params, llm):
         np.testing.assert_allclose(found, logprobs[range(299), prompt[1:]], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_prompt_logprobs_of_a_long_prompt_over_a_large_vocabulary_come_in_slices(
     folder, monkeypatch
 ):

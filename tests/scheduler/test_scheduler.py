@@ -262,6 +262,7 @@ def test_an_old_state_can_be_replayed():
         kept.lengths.scheduled[0] = 0
 
 
+@pytest.mark.slow
 def test_processes_agree_on_every_plan():
     script = """
 from test_scheduler import Driver

@@ -39,7 +39,7 @@ def alone(awkward):
     [
         {"tensor_parallel_size": 4},
         {"tensor_parallel_size": 4, "rules": "sequence-parallel"},
-        {"tensor_parallel_size": 4, "rules": "weight-gathered"},
+        slow({"tensor_parallel_size": 4, "rules": "weight-gathered"}),
         {"pipeline_parallel_size": 2, "pipeline_layers": [1, 2]},
         slow({"pipeline_parallel_size": 3, "async_scheduling": False}),
         slow({"data_parallel_size": 2}),
