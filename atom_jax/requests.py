@@ -146,6 +146,7 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    prompt_logprob_start: int | None = None
     logit_bias: Mapping[int, float] | None = None
     allowed_token_ids: Sequence[int] | None = None
     detokenize: bool = True
@@ -176,9 +177,13 @@ class SamplingParams:
             self.seed = _integer("seed", self.seed)
         if self.seed == -1:  # vLLM's way to say that there is none
             self.seed = None
-        for name in ("max_tokens", "logprobs", "prompt_logprobs"):
+        for name in ("max_tokens", "logprobs", "prompt_logprobs", "prompt_logprob_start"):
             if getattr(self, name) is not None:
                 setattr(self, name, _integer(name, getattr(self, name), low=0))
+        if self.prompt_logprob_start is not None and self.prompt_logprobs is None:
+            raise ValueError(
+                "prompt_logprob_start needs prompt_logprobs; 0 gives only each token's"
+            )
         for name in (
             "ignore_eos",
             "include_stop_str_in_output",
@@ -236,8 +241,9 @@ class Request(NamedTuple):
     prompt: tuple[int, ...]
     max_tokens: int
     stop_token_ids: frozenset[int] = frozenset()  # end-of-sequence ids included
-    scores_prompt: bool = False  # needs logits at every prompt position, so skips the cache
-    captures_prompt: bool = False  # likewise for activations
+    scores_prompt: bool = False  # needs the prompt's logits, which the prefix cache lacks
+    scores_from: int = 0  # the first position whose logits it needs
+    captures_prompt: bool = False  # needs the activations of the whole prompt
     single_step: bool = False  # its sampling options rule out several steps in one launch
     reorderable: bool = False  # only its batch's end matters, so its prefill may be throttled
     priority: int = 0  # for the policy

@@ -92,7 +92,8 @@ def test_the_public_surface():
     assert arguments(SamplingParams) == (
         "n temperature top_p top_k min_p seed presence_penalty frequency_penalty "
         "repetition_penalty max_tokens min_tokens stop stop_strings stop_token_ids ignore_eos "
-        "include_stop_str_in_output logprobs prompt_logprobs logit_bias allowed_token_ids "
+        "include_stop_str_in_output logprobs prompt_logprobs prompt_logprob_start "
+        "logit_bias allowed_token_ids "
         "detokenize skip_special_tokens structured_outputs guided_decoding capture "
         "interventions logits_processors"
     )

@@ -126,6 +126,12 @@ class InputProcessor:
         if not options.ignore_eos or options.structured_outputs:  # a grammar may allow no more
             stop_ids = stop_ids.union(self._eos)
         self._check_options(options, stop_ids, label)
+        scores_from = options.prompt_logprob_start or 0
+        if scores_from >= len(prompt.token_ids):
+            raise ValueError(
+                f"{label} has {len(prompt.token_ids)} tokens, so prompt_logprob_start="
+                f"{scores_from} lies past its end. Pass the position before the first to score."
+            )
         decoder = self.decoder if options.detokenize else None
         grammar = self._grammar(options, label)
         self._check_priority(priority, label)
@@ -148,6 +154,7 @@ class InputProcessor:
                 max_tokens=max_tokens,
                 stop_token_ids=stop_ids,
                 scores_prompt=options.prompt_logprobs is not None and index == 0,
+                scores_from=scores_from,
                 captures_prompt=bool(options.capture) and index == 0,
                 single_step=single_step,
                 priority=int(priority),

@@ -53,7 +53,9 @@ class RequestState:
         self.sequences = [SequenceState(self, request) for request in requests]
         for sequence in self.sequences if self.options.capture else ():
             sequence.activations = CapturedRows(sequence.request, self.sequences[0].activations)
-        self.prompt_logprobs: list[dict[int, Logprob] | None] = [None]
+        # A position's logits score the token after it.
+        unscored = requests[0].scores_from + 1
+        self.prompt_logprobs: list[dict[int, Logprob] | None] = [None] * unscored
         self.num_cached_tokens: int | None = None
         self.arrival_time, self._started = time.time(), time.perf_counter()
         self._first_token_at: float | None = None

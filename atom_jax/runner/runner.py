@@ -329,7 +329,8 @@ class Runner:
     def _score_prompts(self, weights: StageWeights, plan: Plan) -> Iterator[PromptScores]:
         first = plan.num_decodes
         for chunk in plan.chunks:
-            for offset in range(0, len(chunk.targets), SCORED_ROWS):
+            unwanted = max(chunk.request.scores_from - chunk.start, 0)
+            for offset in range(unwanted, len(chunk.targets), SCORED_ROWS):
                 targets = chunk.targets[offset : offset + SCORED_ROWS]
                 top = chunk.request.sampling.prompt_logprobs or 0
                 scores = self.score(weights, first + offset, targets, top)

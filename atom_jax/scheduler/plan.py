@@ -30,7 +30,7 @@ class Chunk(NamedTuple):
     request: Request
     start: int
     tokens: tuple[int, ...]
-    targets: tuple[int, ...]  # the prompt token after each of `tokens`, if it is to be scored
+    targets: tuple[int, ...]  # the prompt token after each of `tokens`, if any is to be scored
     known: int  # how many tokens its sequence has
 
     @property

@@ -35,9 +35,10 @@ class Sequence(NamedTuple):
     def reusable_pages(self, page_size: int) -> int:
         """How many pages may come from the cache. The last token's logits are always needed."""
         request, length = self.request, len(self.tokens)
-        if (request.scores_prompt or request.captures_prompt) and length == len(request.prompt):
+        if request.captures_prompt and length == len(request.prompt):
             return 0
-        return min((length - 1) // page_size, len(self.hashes))
+        first_needed = min(request.scores_from, length - 1) if self.awaits_scores else length - 1
+        return min(first_needed // page_size, len(self.hashes))
 
 
 class _Heap(NamedTuple):

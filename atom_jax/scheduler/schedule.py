@@ -165,7 +165,8 @@ def _next_chunk(builder: StateBuilder, slot: int, budget: int) -> Chunk | None:
         builder.grow(slot, end)
     lengths.scheduled[slot] = end
     _publish(builder, slot, start // config.page_size, end // config.page_size)
-    targets = tokens[start + 1 : end + 1] if sequence.awaits_scores else ()
+    is_scored = sequence.awaits_scores and end > sequence.request.scores_from
+    targets = tokens[start + 1 : end + 1] if is_scored else ()
     return Chunk(slot, sequence.request, start, tokens[start:end], targets, len(tokens))
 
 

@@ -112,6 +112,27 @@ def test_prompt_logprobs_when_cached_chunked_or_sliced(params, llm):
         np.testing.assert_allclose(found, logprobs[range(299), prompt[1:]], atol=1e-4)
 
 
+@pytest.mark.parametrize("start", [0, 15, 16, 70, 98, 99])
+def test_prompt_logprobs_from_a_position_on_use_the_cache_before_it(params, llm, start):
+    (prompt,) = tiny.random_prompts(100)
+    logprobs = np.asarray(jax.nn.log_softmax(atom_jax.forward(params, np.array([prompt]))[0]))
+    for cached in (0, start // 16 * 16):
+        (output,) = tiny.run(llm, [prompt], prompt_logprobs=0, prompt_logprob_start=start)
+        assert output.num_cached_tokens == cached
+        assert output.prompt_logprobs[: start + 1] == [None] * (start + 1)
+        scored = prompt[start + 1 :]
+        entries = zip(output.prompt_logprobs[start + 1 :], scored, strict=True)
+        found = [entry[token].logprob for entry, token in entries]
+        np.testing.assert_allclose(found, logprobs[np.arange(start, 99), scored], atol=1e-4)
+
+
+def test_a_prompt_logprob_start_that_cannot_apply_is_refused(llm):
+    with pytest.raises(ValueError, match="needs prompt_logprobs"):
+        SamplingParams(prompt_logprob_start=1)
+    with pytest.raises(ValueError, match="3 tokens, so prompt_logprob_start=3 lies past its end"):
+        tiny.run(llm, [[5, 6, 7]], prompt_logprobs=0, prompt_logprob_start=3)
+
+
 @pytest.mark.slow
 def test_prompt_logprobs_of_a_long_prompt_over_a_large_vocabulary_come_in_slices(
     folder, monkeypatch

@@ -222,6 +222,7 @@ def test_any_traffic_gives_each_request_its_own_tokens_and_leaks_no_page(scenari
             prompt = rng.choice(texts)[: rng.randint(1, 16)]
             stops = frozenset(rng.sample(range(7), rng.choice([0, 0, 1])))
             fields = {"stop_token_ids": stops, "scores_prompt": rng.random() < 0.2}
+            fields |= {"scores_from": rng.choice([0, rng.randrange(len(prompt))])}
             fields |= {"priority": rng.randrange(3), "cache_salt": rng.choice([b"", b"", b"x"])}
             fields |= {"single_step": rng.random() < 0.1, "reorderable": rng.random() < 0.9}
             requests.append(driver.add(prompt, rng.randint(0, 16), **fields))
@@ -245,7 +246,9 @@ def test_any_traffic_gives_each_request_its_own_tokens_and_leaks_no_page(scenari
         assert (tokens, driver.reasons[request.id]) == (expected, "stop" if stopped else "length")
         own = [chunk for chunk in chunks if chunk.request.id == request.id]
         scored = {at: token for c in own for at, token in enumerate(c.targets, c.start + 1)}
-        assert scored == (dict(enumerate(request.prompt[1:], 1)) if request.scores_prompt else {})
+        whole = dict(enumerate(request.prompt[1:], 1)) if request.scores_prompt else {}
+        wanted = {at: token for at, token in whole.items() if at > request.scores_from}
+        assert wanted.items() <= scored.items() <= whole.items()
     for state, snapshot in history:
         assert state == pickle.loads(snapshot)
 

@@ -44,6 +44,7 @@ _SAMPLING: flags.Table = flags.SAMPLING | {
     "allowed_token_ids": (flags.integers, "draw only these ids"),
     "logprobs": (int, "add a column of logprobs, with this many alternatives"),
     "prompt_logprobs": (int, "the same for the prompt"),
+    "prompt_logprob_start": (int, "score only the prompt's tokens after this position"),
     "skip_special_tokens": (bool, "leave special tokens out of the text (on)"),
     "detokenize": (bool, "output text, not token ids (on)"),
     "structured_outputs": (json.loads, 'another form of answer, such as {"choice": ["a", "b"]}'),

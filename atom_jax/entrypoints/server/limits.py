@@ -132,7 +132,8 @@ def _prompt_bytes(request: protocol.Sampled, state: RequestState) -> int:
         return request.n * text
     size = _ID_BYTES * length if request.return_token_ids else 0
     if (top := state.options.prompt_logprobs) is not None and request.prompt_logprobs is not None:
-        size += _FULL_LOGPROB_BYTES * (top + 1) * length
+        unscored = state.options.prompt_logprob_start or 0
+        size += _FULL_LOGPROB_BYTES * (top + 1) * (length - unscored) + len("null,") * unscored
     if not isinstance(request, protocol.Completion):
         return size  # a chat has them once, not in each choice
     if request.echo:

@@ -34,7 +34,7 @@ def for_completions(
     offsets: list[int],
     decoder: Decoder | None,
 ) -> Json:
-    """An entry of `None` is a prompt's first token, which has no probability."""
+    """An entry of `None` is a prompt's token that was not scored, as the first never is."""
     names, values, tops = [], list[float | None](), list[dict[str, float] | None]()
     for token, entry in zip(tokens, entries, strict=True):
         text = decoder.text_of([token]) if decoder and not entry else None

@@ -131,6 +131,7 @@ class Generate(Sampled):
 class OpenAI(Sampled):
     stream_options: StreamOptions | None = None
     prompt_logprobs: int | None = None
+    prompt_logprob_start: int | None = None
     return_token_ids: bool = False
     truncate_prompt_tokens: int | None = Field(None, ge=1)
 

@@ -186,6 +186,12 @@ def test_vllms_extra_fields(server):
     (choice,) = server.call(TEXT, body)[1]["choices"]
     assert (choice["prompt_token_ids"], choice["token_ids"]) == ([7, 8], [9, 9])
     assert [entry and list(entry) for entry in choice["prompt_logprobs"]] == [None, ["8"]]
+    body = {"prompt": [5, 6, 7, 8], "echo": True, "logprobs": 0, "max_tokens": 0}
+    whole, tail = (
+        server.call(TEXT, body | start)[1]["choices"][0]["logprobs"]["token_logprobs"]
+        for start in ({}, {"prompt_logprob_start": 1})
+    )
+    assert tail == [None, None, *map(pytest.approx, whole[2:])]
 
 
 def test_minus_infinity_is_strict_json():
