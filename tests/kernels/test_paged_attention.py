@@ -134,9 +134,24 @@ def test_xla_on_the_card(dtype):
     dataclasses.replace(CASES["mixed-shared"], dtype=dtype).check(paged_attention, backend="xla")
 
 
+# The prefill kernel takes long to interpret, so it gets each feature once. A card gets every case.
+INTERPRETED_PREFILLS = [
+    "short-prefills",
+    "mixed-poisoned",
+    "mixed-page128",
+    "no-spare-row",
+    "window-within-a-page",
+    "head80-alibi",
+    "sinks-shared",
+    "soft-cap-head256-window",
+    "soft-cap-fp8-head96",
+]
+
+
 @pytest.mark.mosaic
 @pytest.mark.parametrize(
-    ("name", "prefill_above"), [*((name, 512) for name in CASES), *((name, 0) for name in PREFILLS)]
+    ("name", "prefill_above"),
+    [*((name, 512) for name in CASES), *((name, 0) for name in INTERPRETED_PREFILLS)],
 )
 def test_mosaic_in_the_interpreter(name, prefill_above, monkeypatch, interpreted_mosaic):
     from atom_jax.kernels.paged_attention import mosaic, mosaic_prefill, mosaic_stream

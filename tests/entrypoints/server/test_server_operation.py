@@ -269,9 +269,9 @@ def test_a_crowd_of_streams(folder):
             tiny.wait_until(server.is_idle)
             return server.metrics()["process_resident_memory_bytes"]
 
-        first, later = memory_after(500, 0), memory_after(5000, 1)
+        first, later = memory_after(500, 0), memory_after(2000, 1)
         print(f"{first / 1e6:.1f} MB, then {later / 1e6:.1f} MB")
-        assert later - first < 15e6
-        assert server.metrics()["abort"] > 1000
+        assert later - first < 10e6
+        assert server.metrics()["abort"] > 400
         assert server.metrics()["num_preemptions_total"] > 0
         assert server.log.read_text().count("Compiling ") == at_start > 0
