@@ -20,7 +20,8 @@ def admit(builder: StateBuilder, budget: int) -> Admission | None:
     """Give the next waiting sequence a slot, if there is one and its pages fit."""
     config, lengths = builder.config, builder.lengths
     num_running = int(np.count_nonzero(lengths.ticket))
-    if num_running == config.max_num_seqs or (sequence := _next_in_line(builder)) is None:
+    most = min(config.max_num_seqs, config.max_num_batched_tokens)  # all may decode in one step
+    if num_running == most or (sequence := _next_in_line(builder)) is None:
         return None
     request, known = sequence.request, len(sequence.tokens)
 

@@ -132,7 +132,7 @@ def _plan_prefill(
     """Spend the step's other tokens on prompts.
 
     A sequence is admitted only once the one before it has all its tokens scheduled. So at most one
-    is part-way through its prefill, and never more are running than a step has tokens.
+    is part-way through its prefill.
     """
     lengths, chunks, admitted = builder.lengths, [], []
     unfinished = np.flatnonzero(lengths.scheduled < lengths.given).tolist()
