@@ -14,7 +14,7 @@ from atom_jax.entrypoints.batch import on_ray
 
 EXAMPLE = tiny.ROOT / "examples" / "ray_data.py"
 SCRIPT = """
-import os, runpy, signal, sys
+import contextlib, os, runpy, signal, sys
 import psutil, ray, ray.data
 from ray._private.state import actors
 from atom_jax.entrypoints.batch.journal import Journal
@@ -26,12 +26,15 @@ keep = Journal.keep
 
 def killing_a_worker(groups):
     yield next(groups)
-    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    sockets = [each for process in processes for each in process.net_connections()]
+    sockets, commands = psutil.Process().net_connections(), []
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):  # Ray's idle workers come and go
+            commands.append(" ".join(child.cmdline()))
+            sockets += child.net_connections()
     listening = {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
     assert listening and listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}, listening
     # Ray's API server is what asks the clouds' metadata services.
-    assert not any("dashboard.py" in " ".join(process.cmdline()) for process in processes[1:])
+    assert commands and not any("dashboard.py" in each for each in commands)
     pids = [a["Pid"] for a in actors().values() if "JobActor" in a["ActorClassName"]]
     os.kill(pids[0], signal.SIGKILL)
     print("killed one of", len(pids))
