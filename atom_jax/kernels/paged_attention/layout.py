@@ -48,6 +48,8 @@ class RaggedBatch:
     shared_lens: Int[Array, " seqs"] | None = None
     # A hint that `is_narrow` holds, so that a kernel may take few queries at a time.
     narrow: bool = dataclasses.field(default=False, metadata={"static": True})
+    # A hint that every sequence has only a few queries, as when drafts are verified.
+    short_queries: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def query_starts(self) -> Int[Array, " seqs"]:

@@ -26,10 +26,11 @@ def attend(
 ) -> Queries:
     """Paged attention on Hopper. `fields` are those of an `AttentionVariant`.
 
-    The stream kernel takes a small step whole. Of a large step it takes only the decodes.
+    The stream kernel takes a step whole if it is small or its queries are short. Of any other
+    step it takes only the decodes.
     """
     variant = AttentionVariant(**fields)
-    if batch.decode_only or len(queries) <= tiles.prefill_above:
+    if batch.decode_only or batch.short_queries or len(queries) <= tiles.prefill_above:
         return stream(queries, pages, batch, variant, tiles)
     out = prefill(queries, pages, batch, variant, tiles)
     decoding, rows = batch.query_lens == 1, batch.query_starts
