@@ -32,7 +32,7 @@ class OutputProcessor:
             self._keep_activations(plan, output, events)
         for scored in output.prompt_logprobs:
             if sequence := self.sequences.get(scored.request_id):
-                sequence.parent.score_prompt(scored.position, scored.rows)
+                sequence.parent.score_prompt(scored.position, scored.logprobs)
 
         now, stopped = time.perf_counter(), []
         for row, request_id, tokens in zip(

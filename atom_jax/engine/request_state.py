@@ -1,13 +1,16 @@
 """What has come of a request so far: the tokens, text and logprobs of each of its sequences."""
 
+import itertools
 import logging
 import time
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterator, Sequence
 
 from atom_jax.engine.activations import CapturedRows
 from atom_jax.outputs import CompletionOutput, FinishReason, Logprob, RequestMetrics, RequestOutput
 from atom_jax.requests import Request
 from atom_jax.runner import RowLogprobs
+from atom_jax.sampling.draw import Logprobs
 from atom_jax.text.detokenizer import Decoder, Detokenizer
 from atom_jax.text.grammar import Grammar
 from atom_jax.text.grammar.checking import Allowance, TextChecker
@@ -20,6 +23,9 @@ NOT_FINITE = (
     "The model's logits were not finite. In float16 that is overflow: use dtype='bfloat16' or "
     "'float32'. Otherwise look for NaN or infinity in the weights, or from your own functions."
 )
+
+# Each token's text, for logprobs. Decoding it takes longer than all else that is done for it.
+_TOKEN_NAMES = weakref.WeakKeyDictionary[Decoder, dict[int, str]]()
 
 
 def _failure_of(error: BaseException) -> str:
@@ -49,7 +55,7 @@ class RequestState:
         self.grammar = grammar
         self.check_allowance = Allowance()  # for checking stop strings against the grammar
         self._prompt_token_ids: list[int] | None = None  # one list for all its snapshots
-        self._token_names: dict[int, str] = {}  # for logprobs, which name a few tokens many times
+        self._token_names = {} if decoder is None else _TOKEN_NAMES.setdefault(decoder, {})
         self.sequences = [SequenceState(self, request) for request in requests]
         for sequence in self.sequences if self.options.capture else ():
             sequence.activations = CapturedRows(sequence.request, self.sequences[0].activations)
@@ -88,13 +94,29 @@ class RequestState:
             self._token_names[token] = self.decoder.text_of([token])
         return self._token_names.get(token)
 
-    def score_prompt(self, position: int, rows: list[RowLogprobs]) -> None:
+    def prompt_entries(self, position: int, found: Logprobs) -> list[dict[int, Logprob]]:
+        """`logprob_entry` for many positions. Going by column takes half the time."""
+        tokens = self.prompt.token_ids[position : position + len(found.chosen)]
+        own = map(Logprob, found.chosen.tolist(), found.rank.tolist(), self._names_of(tokens))
+        entries = [{token: logprob} for token, logprob in zip(tokens, own, strict=True)]
+        for column in range(self.options.prompt_logprobs or 0):
+            ids, values = found.top_ids[:, column].tolist(), found.top[:, column].tolist()
+            others = map(Logprob, values, itertools.repeat(column + 1), self._names_of(ids))
+            for entry, other, logprob in zip(entries, ids, others, strict=True):
+                entry[other] = logprob
+        return entries
+
+    def _names_of(self, tokens: Sequence[int]) -> Iterator[str | None]:
+        if self.decoder is not None:
+            for token in set(tokens).difference(self._token_names):
+                self._token_names[token] = self.decoder.text_of([token])
+        return map(self._token_names.get, tokens)
+
+    def score_prompt(self, position: int, found: Logprobs) -> None:
         """Keep prompt logprobs. A preempted prompt is scored again, so some may be replaced."""
-        ids, top = self.prompt.token_ids, self.options.prompt_logprobs or 0
         try:
-            self.prompt_logprobs[position : position + len(rows)] = [
-                self.logprob_entry(ids[at], row, top) for at, row in enumerate(rows, position)
-            ]
+            entries = self.prompt_entries(position, found)
+            self.prompt_logprobs[position : position + len(entries)] = entries
         except BaseException as error:
             cause = _failure_of(error)
             for sequence in self.sequences:

@@ -12,7 +12,7 @@ from atom_jax.kernels.backends import UNADDRESSABLE
 from atom_jax.kernels.quantized import FP8, Quantized, codes_a_word
 from atom_jax.models import paths, placing
 from atom_jax.models.graph import Weights
-from atom_jax.runner.spec import SCORED_ROWS, RunnerSpec
+from atom_jax.runner.spec import RunnerSpec
 
 GIB = 1 << 30
 CPU_POOL_BYTES = 2 * GIB
@@ -101,7 +101,8 @@ def workspace_bytes(spec: RunnerSpec, weights: Weights) -> int:
         return total
     # The penalties' two tables, and the sampling stages' logits. Drawing in XLA makes more of them.
     copies = (4 if spec.backends["draw"] == "triton" else 8) + (split.ways("vocab") > 1)
-    logit_rows = 2 * spec.max_num_seqs + copies * max(spec.max_num_seqs, SCORED_ROWS)
+    # Prompts are scored between those stages' launches, so the two share their room.
+    logit_rows = 2 * spec.max_num_seqs + max(copies * spec.max_num_seqs, 2 * spec.scored_rows)
     return total + logit_rows * config.vocab_size * 4
 
 

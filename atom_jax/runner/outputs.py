@@ -1,7 +1,6 @@
 """A launched step's results, which stay on the device until the host asks for them."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -9,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Int, Shaped
 
 from atom_jax.hooks import Site
+from atom_jax.runner.scoring import PromptLogprobs, PromptScores
 from atom_jax.sampling.draw import Logprobs
 from atom_jax.scheduler import Plan
 
@@ -22,14 +22,6 @@ class RowLogprobs(NamedTuple):
     top: list[float]
 
 
-class PromptLogprobs(NamedTuple):
-    """The logprobs of a request's prompt tokens from `position` on."""
-
-    request_id: int
-    position: int
-    rows: list[RowLogprobs]
-
-
 class StepOutput(NamedTuple):
     """A step's results on the host."""
 
@@ -38,15 +30,6 @@ class StepOutput(NamedTuple):
     logprobs: list[RowLogprobs] | None  # one for each row, if any row asked
     prompt_logprobs: list[PromptLogprobs]
     captured: dict[Site, Shaped[np.ndarray, "tokens size"]]
-
-
-class PromptScores(NamedTuple):
-    """`PromptLogprobs` on the device, where they are padded to more than `length` rows."""
-
-    request_id: int
-    position: int
-    length: int
-    logprobs: Logprobs
 
 
 @dataclasses.dataclass
@@ -58,11 +41,11 @@ class LaunchedStep:
     tokens: Array
     logprobs: Logprobs | None = None
     top: int = 0  # the most alternatives that a row asked for
-    scores: Sequence[PromptScores] = ()
+    scores: PromptScores | None = None
     captured: dict[Site, Array] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        scores = [score.logprobs for score in self.scores]
+        scores = self.scores and self.scores.slices
         for array in jax.tree.leaves([self.tokens, self.logprobs, scores, self.captured]):
             if array.sharding.addressable_devices:  # not if they lie on other hosts
                 array.copy_to_host_async()
@@ -80,17 +63,12 @@ class LaunchedStep:
             logprobs=None
             if self.logprobs is None
             else _rows(self.logprobs, plan.num_rows, self.top),
-            prompt_logprobs=[
-                PromptLogprobs(
-                    score.request_id, score.position, _rows(score.logprobs, score.length)
-                )
-                for score in self.scores
-            ],
+            prompt_logprobs=self.scores.on_host() if self.scores else [],
             captured={site: np.asarray(rows) for site, rows in self.captured.items()},
         )
 
 
-def _rows(logprobs: Logprobs, count: int, top: int | None = None) -> list[RowLogprobs]:
+def _rows(logprobs: Logprobs, count: int, top: int) -> list[RowLogprobs]:
     chosen, rank, ids, values = (np.asarray(column)[:count] for column in logprobs)
     columns = (column.tolist() for column in (chosen, rank, ids[:, :top], values[:, :top]))
     return list(map(RowLogprobs._make, zip(*columns, strict=True)))

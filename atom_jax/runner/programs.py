@@ -168,11 +168,3 @@ def adjust_and_sample(
     logits = penalties.adjust(draw.constrain(logits, masks, metadata), seen, metadata)
     last_tokens = _draw(logits, last_tokens, metadata, model)
     return penalties.count(seen, last_tokens, metadata), last_tokens
-
-
-@functools.partial(jax.jit, static_argnames="model", compiler_options=compiler_options())
-def head(
-    weights: Weights, hidden: AllHidden, index: Int[Array, " rows"], *, model: StageModel
-) -> Logits:
-    """The logits after the step's tokens at `index`, for prompt logprobs."""
-    return transformer.head(model.graph, weights, hidden[index], model.ops)

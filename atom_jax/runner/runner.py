@@ -2,25 +2,26 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence, Sized
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Int
 
 from atom_jax.kernels.draw import Logits
 from atom_jax.models.graph import Weights
 from atom_jax.models.layers import Hidden
-from atom_jax.runner import forward, inputs, programs
+from atom_jax.runner import forward, inputs, programs, scoring
 from atom_jax.runner.hooks import HookStore, StepHooks
 from atom_jax.runner.inputs import PackedStep
-from atom_jax.runner.outputs import LaunchedStep, PromptScores
+from atom_jax.runner.outputs import LaunchedStep
 from atom_jax.runner.pipeline import Feedback, hand_over
-from atom_jax.runner.spec import SCORED_ROWS, Bucket, RunnerSpec
+from atom_jax.runner.scoring import PromptScores
+from atom_jax.runner.spec import Bucket, RunnerSpec
 from atom_jax.runner.state import Stage, allocate_stage, page_table_width
 from atom_jax.sampling import draw, penalties
 from atom_jax.sampling import metadata as sampling
@@ -43,7 +44,7 @@ class PendingStep:
     metadata: HostMetadata
     hooks: StepHooks
     result: Array  # the logits; or, for several steps, `LaunchedStep.tokens`
-    scores: Sequence[PromptScores] = ()
+    scores: PromptScores | None = None
 
     @property
     def grammar_rows(self) -> list[int]:
@@ -103,7 +104,7 @@ class Runner:
         if bucket.row_ends_only:
             metadata["source"] = np.arange(rows)
         result = self.run_model(weights, bucket, self._pack(plan, bucket), metadata, hooks)
-        return PendingStep(plan, metadata, hooks, result, list(self._score_prompts(weights, plan)))
+        return PendingStep(plan, metadata, hooks, result, self._score_prompts(weights, plan))
 
     def sample(self, step: PendingStep, masks: Masks | None) -> LaunchedStep:
         """Launch what is left of a step: any penalties and grammars, the draw, and logprobs."""
@@ -313,7 +314,9 @@ class Runner:
             self._feedback.note(metadata["slot"], last.last_tokens)
         if (top := int(metadata["logprobs"].max())) < 0:
             return None
-        return self._logprobs(logits, last.last_tokens, metadata["slot"].copy(), top)
+        width = self.spec.max_logprobs if top else 0
+        slots = metadata["slot"].copy()
+        return self._call(draw.logprobs, logits, last.last_tokens, slots, top=width)
 
     def _upload(self, masks: Masks | None, rows: int) -> Array:
         """The masks on the device. Without any, any array of their shape will do."""
@@ -326,39 +329,29 @@ class Runner:
             self._masks[rows] = self._zeros(shape, np.int32, whole)
         return self._masks[rows]
 
-    def _score_prompts(self, weights: StageWeights, plan: Plan) -> Iterator[PromptScores]:
-        first = plan.num_decodes
-        for chunk in plan.chunks:
-            unwanted = max(chunk.request.scores_from - chunk.start, 0)
-            for offset in range(unwanted, len(chunk.targets), SCORED_ROWS):
-                targets = chunk.targets[offset : offset + SCORED_ROWS]
-                top = chunk.request.sampling.prompt_logprobs or 0
-                scores = self.score(weights, first + offset, targets, top)
-                jax.block_until_ready(scores)  # each slice in flight holds its logits
-                yield PromptScores(chunk.request.id, chunk.start + offset + 1, len(targets), scores)
-            first += len(chunk.tokens)
+    # Prompt logprobs
+
+    def _score_prompts(self, weights: StageWeights, plan: Plan) -> PromptScores | None:
+        if not (runs := scoring.scored_runs(plan)):
+            return None
+        wide = any(run.top > 1 for run in runs)
+        slices = scoring.in_slices(runs, self.spec.scored_rows)
+        return PromptScores(runs, [self.score(weights, *each, wide) for each in slices])
 
     def score(
-        self, weights: StageWeights, first: int, targets: tuple[int, ...], top: int
+        self, weights: StageWeights, sources: ArrayLike, targets: Sized, wide: bool
     ) -> Logprobs:
-        """Logprobs of up to `SCORED_ROWS` targets, after the step's tokens from `first` on."""
-        index, padded = np.arange(SCORED_ROWS, dtype=np.int32), np.zeros(SCORED_ROWS, np.int32)
-        padded[: len(targets)] = targets
-        last = self._last
-        logits = self._call(
-            programs.head,
+        """Launch one slice. Unless it is `wide`, the only alternative is the likeliest token."""
+        packed = np.zeros((2, self.spec.scored_rows), np.int32)
+        packed[0, : len(targets)], packed[1, : len(targets)] = sources, targets
+        return self._call(
+            scoring.score,
             _head_weights(weights),
-            last.state.hidden,
-            index + first,
-            model=last.model,
+            self._last.state.hidden,
+            packed,
+            model=self._last.model,
+            top=self.spec.max_logprobs if wide else 1,
         )
-        return self._logprobs(logits, padded, index, top)
-
-    def _logprobs(
-        self, logits: Logits, tokens: Array | np.ndarray, index: np.ndarray, top: int
-    ) -> Logprobs:
-        width = self.spec.max_logprobs if top else 0
-        return self._call(draw.logprobs, logits, tokens, index, top=width)
 
     # The warm-up overrides these three, to compile every program without running it.
 

@@ -19,7 +19,6 @@ from atom_jax.plugins import load_plugins
 from atom_jax.scheduler import Plan, SchedulerConfig, StepSizes
 from atom_jax.sharding import Layout
 
-SCORED_ROWS = 128  # prompt logprobs are computed this many positions at a time
 MEMORY_BOUND_TOKENS = 256  # up to about here, a GPU's step takes as long as reading the weights
 EFFICIENT_TOKENS = 2048  # a GPU gains little from larger steps
 _FEW_TOKENS = 16
@@ -88,6 +87,14 @@ class RunnerSpec:
     @property
     def fp8_cache(self) -> bool:
         return self.cache_dtype != self.dtype
+
+    @property
+    def scored_rows(self) -> int:
+        """Prompt logprobs are computed this many at a time.
+
+        On a GPU that is enough for the head's arithmetic to outlast the reading of its weights.
+        """
+        return min(2 * MEMORY_BOUND_TOKENS if self.fused else 128, self.token_counts[-1])
 
     @functools.cached_property
     def cache(self) -> CacheLayout:

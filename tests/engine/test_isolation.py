@@ -157,7 +157,7 @@ def is_marked(subject):
         (Detokenizer, "push", {}),
         (Detokenizer, "flush", {}),
         (RequestState, "logprob_entry", {"logprobs": 1}),
-        (RequestState, "logprob_entry", {"prompt_logprobs": 1, "max_tokens": 0, "min_tokens": 0}),
+        (RequestState, "prompt_entries", {"prompt_logprobs": 1, "max_tokens": 0, "min_tokens": 0}),
         (Matcher, "settle", {"structured_outputs": QUICK}),
     ],
 )

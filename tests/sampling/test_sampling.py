@@ -133,24 +133,6 @@ def test_a_prompt_logprob_start_that_cannot_apply_is_refused(llm):
         tiny.run(llm, [[5, 6, 7]], prompt_logprobs=0, prompt_logprob_start=3)
 
 
-@pytest.mark.slow
-def test_prompt_logprobs_of_a_long_prompt_over_a_large_vocabulary_come_in_slices(
-    folder, monkeypatch
-):
-    from atom_jax.runner import programs
-
-    rows, head = [], programs.head
-    monkeypatch.setattr(
-        programs, "head", lambda *a, **k: (rows.append(len(a[2])), head(*a, **k))[1]
-    )
-    sizes = {"vocab_size": 150_000, "max_position_embeddings": 1100, "num_hidden_layers": 1}
-    params = tiny.load(folder, load_format="dummy", hf_overrides=sizes)
-    llm = tiny.engine(params, max_num_batched_tokens=1024, num_gpu_blocks_override=70)
-    (output,) = tiny.run(llm, tiny.random_prompts(1100), max_tokens=0, prompt_logprobs=0)
-    assert len(output.prompt_logprobs) == 1100
-    assert max(rows) == 128
-
-
 def test_float16_at_any_temperature(folder):
     llm = tiny.engine(atom_jax.load(folder, dtype="float16"))
     each = [SamplingParams(temperature=t, logprobs=0, ignore_eos=True) for t in (0, 3e-5, 1)]
