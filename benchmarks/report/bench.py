@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from atom_jax.entrypoints.bench.summary import describe_speculation
+from atom_jax.entrypoints.bench.workloads import batch_size_of
 from benchmarks.report.markdown import blocks, paragraph, readings, table
 from benchmarks.report.results import Report, read
 
@@ -31,14 +33,17 @@ _PACKAGES = {"jax": "JAX", "vllm": "vLLM", "transformers": "transformers", "torc
 _SLOW_WORKLOADS = "latency", "long-prompts", "small-batch", "small-single"  # shown with a decimal
 
 
-def _read(file: Path) -> Report:
+def read_run(file: Path, *, may_speculate: bool = False) -> Report:
+    """A run's results. One with speculation is refused, unless its table is going to say so."""
     report = read(file)
+    if (speculation := describe_speculation(report.get("options", {}))) and not may_speculate:
+        raise ValueError(f"{file} was measured with {speculation}. Measure again without it.")
     if report["scale"] != 1:
         raise ValueError(f"{file} holds shrunken workloads. Measure again without --scale.")
     return report
 
 
-def _rate(report: Report, workload: str, engine: str = "atom_jax") -> float:
+def rate_of(report: Report, workload: str, engine: str = "atom_jax") -> float:
     return float(report["engines"][engine]["workloads"][workload]["tokens_per_s"])
 
 
@@ -47,10 +52,10 @@ def _rate_format(workload: str) -> str:
 
 
 def _speedup(report: Report, workload: str, peer: str) -> float:
-    return _rate(report, workload) / _rate(report, workload, peer)
+    return rate_of(report, workload) / rate_of(report, workload, peer)
 
 
-def _method(report: Report) -> str:
+def method(report: Report) -> str:
     ours = report["engines"]["atom_jax"]
     device = "" if ours["device"] == "cpu" else f"{ours['device']} with "
     versions = [
@@ -63,16 +68,16 @@ def _method(report: Report) -> str:
     return f"{hardware}; {ours['dtype']}; {', '.join(versions)}; {readings(report['repeats'])}."
 
 
-def _caption(reports: dict[str, Report]) -> str:
+def caption(reports: dict[str, Report]) -> str:
     """How the labelled reports were measured: once if all alike, and otherwise for each."""
-    methods = {label: _method(report) for label, report in reports.items()}
+    methods = {label: method(report) for label, report in reports.items()}
     distinct = set(methods.values())
     if len(distinct) == 1:
         return paragraph(distinct.pop())
     return "\n".join(f"- {label}: {method}" for label, method in methods.items())
 
 
-def _beside(ours: float | None, peers: float | None, form: str) -> list[str]:
+def beside(ours: float | None, peers: float | None, form: str) -> list[str]:
     """Three cells: our figure, the peer's, and their ratio. Empty unless both were measured."""
     if ours is None or peers is None:
         return ["", "", ""]
@@ -80,7 +85,7 @@ def _beside(ours: float | None, peers: float | None, form: str) -> list[str]:
 
 
 def beside_vllm(results: Path) -> str:
-    reports = {label: _read(results / f"h100-{name}.json") for name, label in MODELS.items()}
+    reports = {label: read_run(results / f"h100-{name}.json") for name, label in MODELS.items()}
     header = [""]
     for label in reports:
         header += [label, "in vLLM", "Ratio"]
@@ -88,22 +93,24 @@ def beside_vllm(results: Path) -> str:
     rows = []
     workloads = dict.fromkeys(name for report in reports.values() for name in report["workloads"])
     for workload in workloads:
+        if workload == "scoring" or batch_size_of(workload):  # they have tables of their own
+            continue
         row = [f"`{workload}`, tokens/s"]
         for report in reports.values():
-            ours, vllm = _rate(report, workload), _rate(report, workload, "vllm")
-            row += _beside(ours, vllm, _rate_format(workload))
+            ours, vllm = rate_of(report, workload), rate_of(report, workload, "vllm")
+            row += beside(ours, vllm, _rate_format(workload))
         rows.append(row)
     for fact, (label, form) in _FACTS.items():
         row = [label]
         for report in reports.values():
             engines = report["engines"]
-            row += _beside(engines["atom_jax"].get(fact), engines["vllm"].get(fact), form)
+            row += beside(engines["atom_jax"].get(fact), engines["vllm"].get(fact), form)
         rows.append(row)
-    return blocks(_caption(reports), table(header, rows))
+    return blocks(caption(reports), table(header, rows))
 
 
 def _read_quantised(results: Path, scheme: str) -> Report:
-    return _read(results / "h100-quantised" / f"{scheme}.json")
+    return read_run(results / "h100-quantised" / f"{scheme}.json")
 
 
 def quantised(results: Path) -> str:
@@ -114,32 +121,32 @@ def quantised(results: Path) -> str:
     for scheme, report in reports.items():
         row = [_SCHEMES[scheme]]
         for workload in ("latency", "offline"):
-            rate = _rate(report, workload)
+            rate = rate_of(report, workload)
             row.append(
-                f"{rate:{_rate_format(workload)}} (**{rate / _rate(baseline, workload):.2f}**)"
+                f"{rate:{_rate_format(workload)}} (**{rate / rate_of(baseline, workload):.2f}**)"
             )
         row.append(f"{report['engines']['atom_jax']['startup_s']:.0f}")
         size = weights.get(scheme)
         row.append(f"{size['allocated']:.2f} ({size['packed']:.2f})" if size else "")
         rows.append(row)
     header = ["Options", "`latency`, tokens/s", "`offline`, tokens/s", "Start-up, s", "Weights, GB"]
-    return blocks(_caption({"bfloat16": baseline, **reports}), table(header, rows))
+    return blocks(caption({"bfloat16": baseline, **reports}), table(header, rows))
 
 
 def mixture(results: Path) -> str:
-    report = _read(results / "h100-qwen3-30b-a3b.json")
+    report = read_run(results / "h100-qwen3-30b-a3b.json")
     ours = report["engines"]["atom_jax"]
     rows = [
-        [f"`{workload}`, tokens/s", format(_rate(report, workload), _rate_format(workload))]
+        [f"`{workload}`, tokens/s", format(rate_of(report, workload), _rate_format(workload))]
         for workload in report["workloads"]
     ]
     rows.append(["Cold start-up, s", f"{ours['startup_s']:.0f}"])
     rows.append(["Tokens in the KV cache", f"{ours['kv_cache_tokens']:,}"])
-    return blocks(paragraph(_method(report)), table(["", "Qwen3-30B-A3B"], rows))
+    return blocks(paragraph(method(report)), table(["", "Qwen3-30B-A3B"], rows))
 
 
 def cpu(results: Path) -> str:
-    report = _read(results / "cpu-smollm2.json")
+    report = read_run(results / "cpu-smollm2.json")
     engines = [report["engines"]["atom_jax"], report["engines"]["transformers"]]
     rows = []
     for workload in report["workloads"]:
@@ -151,12 +158,12 @@ def cpu(results: Path) -> str:
     rows.append(["The readings of `small-batch`, s", *ranges, ""])
     rows.append(["Start-up, s", *(f"{engine['startup_s']:.0f}" for engine in engines), ""])
     header = ["", "atom_jax", "transformers", "Ratio"]
-    return blocks(paragraph(_method(report)), table(header, rows))
+    return blocks(paragraph(method(report)), table(header, rows))
 
 
 def headline(results: Path) -> str:
     """The README's table: throughput over vLLM's."""
-    reports = {MODELS[name]: _read(results / f"h100-{name}.json") for name in _HEADLINE_MODELS}
+    reports = {MODELS[name]: read_run(results / f"h100-{name}.json") for name in _HEADLINE_MODELS}
     rows = [
         [label, *(f"{_speedup(report, workload, 'vllm'):.2f}x" for report in reports.values())]
         for workload, label in _HEADLINE_WORKLOADS.items()
@@ -166,12 +173,14 @@ def headline(results: Path) -> str:
 
 def highlights(results: Path) -> str:
     """The README's other figures: start-up, quantised models and the CPU."""
-    llama = _read(results / "h100-llama-3.1-8b.json")["engines"]
+    llama = read_run(results / "h100-llama-3.1-8b.json")["engines"]
     startup = llama["atom_jax"]["startup_s"] / llama["vllm"]["startup_s"]
     baseline = _read_quantised(results, "bfloat16")
-    int4 = _rate(_read_quantised(results, "int4"), "latency") / _rate(baseline, "latency")
-    fp8 = _rate(_read_quantised(results, "fp8-and-cache"), "offline") / _rate(baseline, "offline")
-    on_cpu = _speedup(_read(results / "cpu-smollm2.json"), "small-batch", "transformers")
+    int4 = rate_of(_read_quantised(results, "int4"), "latency") / rate_of(baseline, "latency")
+    fp8 = rate_of(_read_quantised(results, "fp8-and-cache"), "offline") / rate_of(
+        baseline, "offline"
+    )
+    on_cpu = _speedup(read_run(results / "cpu-smollm2.json"), "small-batch", "transformers")
     return paragraph(
         f"Llama starts in {startup:.0%} of vLLM's time. int4 weights make it {int4:.1f} times as "
         f"fast for one request, and FP8 weights with an FP8 cache make the batch {fp8:.1f} times "

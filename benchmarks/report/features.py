@@ -19,6 +19,15 @@ _SCHEDULER_SETTINGS = {
 }
 
 
+def _machine(report: Report) -> str:
+    return f"{report['device']} with {report['cpus']} CPU cores; JAX {report['versions']['jax']}"
+
+
+def _caption_with_tokenizer(report: Report, num_readings: int) -> str:
+    tokenizer = f"a tokenizer of {report['tokenizer_words']:,} text tokens"
+    return paragraph(f"{_machine(report)}; {tokenizer}; {readings(num_readings)}.")
+
+
 def streaming(results: Path) -> str:
     report = read(results / "h100-streaming.json")
     runs = report["runs"]
@@ -40,11 +49,28 @@ def streaming(results: Path) -> str:
         ],
     ]
     count = len(runs["streamed, first come"]["seconds"])
-    caption = (
-        f"{report['device']} with {report['cpus']} CPU cores; JAX {report['versions']['jax']}; "
-        f"a tokenizer of {report['tokenizer_words']:,} text tokens; {readings(count)}."
-    )
-    return blocks(paragraph(caption), table(["Output tokens/s", "First come", "Reordered"], rows))
+    header = ["Output tokens/s", "First come", "Reordered"]
+    return blocks(_caption_with_tokenizer(report, count), table(header, rows))
+
+
+def serving(results: Path) -> str:
+    report = read(results / "h100-serving.json")
+    rows = []
+    for streams, run in report["runs"].items():
+        generate, http = run["generate"]["tokens_per_s"], run["http"]["tokens_per_s"]
+        rows.append([streams, f"{generate:,.0f}", f"{http:,.0f}", f"**{http / generate:.0%}**"])
+    header = ["Streams", "`LLM.generate`, tokens/s", "Over HTTP", "Share"]
+    return blocks(_caption_with_tokenizer(report, report["repeats"]), table(header, rows))
+
+
+def notebook(results: Path) -> str:
+    report = read(results / "h100-notebook.json")
+    processes = report["processes"]
+    first, *_ = processes.values()
+    rows = [[call, *(f"{waits[call]:.1f}" for waits in processes.values())] for call in first]
+    rows.append(["In all", *(f"**{sum(waits.values()):.1f}**" for waits in processes.values())])
+    header = ["Seconds", *(label.capitalize() for label in processes)]
+    return blocks(paragraph(f"{_machine(report)}; {readings(1)}."), table(header, rows))
 
 
 def isolation(results: Path) -> str:

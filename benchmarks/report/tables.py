@@ -3,16 +3,21 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.report import accuracy, bench, features, kernels, predictions
+from benchmarks.report import accuracy, bench, features, kernels, limits, predictions, speculation
 
 TABLES: dict[str, Callable[[Path], str]] = {
     "headline": bench.headline,
     "highlights": bench.highlights,
     "beside-vllm": bench.beside_vllm,
+    "sweep": limits.sweep,
+    "scoring": limits.scoring,
+    "speculation": speculation.speculation,
     "quantised": bench.quantised,
     "mixture": bench.mixture,
     "cpu": bench.cpu,
     "streaming": features.streaming,
+    "serving": features.serving,
+    "notebook": features.notebook,
     "isolation": features.isolation,
     "batch-speed": features.batch_speed,
     "batch-growth": features.batch_growth,

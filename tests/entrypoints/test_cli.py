@@ -63,12 +63,13 @@ def test_the_standard_workloads():
 @pytest.mark.slow
 def test_bench(folder, capfd, peers):
     flags = [*SIZES, "--level", "0", "--scale", "0.02", "--repeats", "2"]
-    flags += ["--peer", *peers] if peers else []
+    names = (*STANDARD, "batch-100") if peers else (*STANDARD, "batch-100", "scoring")
+    flags += ["--workload", *names, *(["--peer", *peers] if peers else [])]
     assert main(["bench", "--model", str(folder / "config.json"), *flags]) == 0
     report = json.loads(capfd.readouterr().out)
     assert list(report["engines"]) == ["atom_jax", *peers]
     for engine in report["engines"].values():
-        assert tuple(engine["workloads"]) == STANDARD
+        assert tuple(engine["workloads"]) == names
         for result in engine["workloads"].values():
             rate = result["tokens"][result["counts"]] / (sum(result["seconds"]) / 2)
             assert result["tokens_per_s"] == pytest.approx(rate, rel=0.1)

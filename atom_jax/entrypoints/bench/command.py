@@ -15,19 +15,28 @@ from atom_jax.checkpoints.model import StoredModel
 from atom_jax.config import parse_options
 from atom_jax.entrypoints import flags
 from atom_jax.entrypoints.bench.engines import CONTENDERS
-from atom_jax.entrypoints.bench.workloads import GENERAL, SMALL, STANDARD, make_workload
+from atom_jax.entrypoints.bench.limit import CEILINGS, limit_tokens_per_s
+from atom_jax.entrypoints.bench.summary import is_acceptance_forced, printed_table
+from atom_jax.entrypoints.bench.workloads import (
+    NAMED,
+    STANDARD,
+    batch_size_of,
+    expand_names,
+    make_workload,
+)
 
 _PEERS = [name for name in CONTENDERS if name != "atom_jax"]
 _FLAGS = {name: flag for name, flag in flags.ENGINE.items() if "tokenizer" not in name}
-_WORKLOADS = STANDARD + GENERAL + SMALL
-_LEAST_CONTEXT = 4096
+_LEAST_CONTEXT, _LEAST_NUM_SEQS = 4096, 256
+_WITH_A_LIMIT = "latency", "prefill", "scoring"  # and the sweep
+_CHANGE_THE_LIMIT = {"quantization", "kv_cache_dtype", "speculative_config", *flags.PARALLEL}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", required=True, help="a Hub id, a folder, or a config.json for random weights")
-    add("--workload", nargs="+", choices=_WORKLOADS, default=STANDARD, metavar="NAME",
-        help=f"any of {', '.join(_WORKLOADS)}; the first five by default")  # fmt: skip
+    add("--workload", nargs="+", default=STANDARD, metavar="NAME",
+        help=f"any of {', '.join(NAMED)}, sweep, batch-N; the first five by default")  # fmt: skip
     add("--peer", nargs="+", choices=_PEERS, default=[], help="engines to measure beside ours")
     add("--repeats", type=int, default=3, help="timed runs, of which the median counts (3)")
     add("--scale", type=float, default=1.0, help="shrink counts and lengths, for a quick look")
@@ -37,44 +46,48 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_run)
 
 
-def _task(arguments: argparse.Namespace) -> dict[str, Any]:
-    """What every engine is asked to do. Whatever can be refused is refused here."""
+def _task(arguments: argparse.Namespace) -> tuple[dict[str, Any], StoredModel]:
+    """What every engine is asked to do, and the model. Whatever can be refused is refused here."""
     if arguments.repeats < 1 or not 0 < arguments.scale <= 1:
         raise ValueError("--repeats must be at least 1, and --scale above 0 and at most 1.")
     flags.check_out(arguments.out)
+    names = expand_names(arguments.workload)
     for peer in arguments.peer:
         if missing := [p for p in CONTENDERS[peer][1] if importlib.util.find_spec(p) is None]:
             raise ValueError(f"--peer {peer} needs the package {missing[0]}. Install it.")
     model, options = arguments.model, flags.given(arguments, _FLAGS)
     if "transformers" in arguments.peer and {"quantization", "kv_cache_dtype"} & set(options):
         raise ValueError("transformers would run unquantised. Leave out that peer, or the option.")
+    if "transformers" in arguments.peer and "speculative_config" in options:
+        raise ValueError("transformers would not speculate. Leave out that peer, or the option.")
     if Path(model).name == "config.json":
         model = str(Path(model).parent)
         options.setdefault("load_format", "dummy")
-    loading = parse_options(options).loading
-    config = StoredModel.open(model, loading).config
-    workloads = {
-        n: make_workload(n, config.vocab_size, arguments.scale) for n in arguments.workload
-    }
+    stored = StoredModel.open(model, parse_options(options).loading)
+    config = stored.config
+    workloads = {name: make_workload(name, config.vocab_size, arguments.scale) for name in names}
     lengths = {name: workload.longest for name, workload in workloads.items()}
     context = max(1 << (max(lengths.values()) - 1).bit_length(), _LEAST_CONTEXT)
     limit = options.setdefault("max_model_len", min(config.context_length, context))
-    options.setdefault("max_num_seqs", 256)
+    largest_batch = max(batch_size_of(name) or 0 for name in names)
+    options.setdefault("max_num_seqs", max(largest_batch, _LEAST_NUM_SEQS))
     for name, longest in lengths.items():
         if longest > limit:
             raise ValueError(
                 f"The {name} workload reaches {longest} tokens, above max_model_len ({limit}). "
                 "Choose others with --workload, or shrink it with --scale."
             )
-    return {
+    task = {
         "model": model,
         "options": options,
+        "acceptance_forced": is_acceptance_forced(options),
         "model_type": config.model_type,
         "vocab_size": config.vocab_size,
-        "workloads": list(arguments.workload),
+        "workloads": names,
         "repeats": arguments.repeats,
         "scale": arguments.scale,
     }
+    return task, stored
 
 
 def _measure(name: str, task: dict[str, Any]) -> dict[str, Any] | None:
@@ -86,19 +99,22 @@ def _measure(name: str, task: dict[str, Any]) -> dict[str, Any] | None:
         return json.loads(report.read_text()) if report.exists() else None
 
 
-def _table(engines: dict[str, Any]) -> str:
-    lines = [f"{'tokens/s':<14}" + "".join(f"{name:>24}" for name in engines)]
-    for title, ours in engines["atom_jax"]["workloads"].items():
-        line = f"{title:<14}{ours['tokens_per_s']:>24,.1f}"
-        for peer in list(engines.values())[1:]:
-            rate = peer["workloads"][title]["tokens_per_s"]
-            line += f"{rate:,.1f} (ours {ours['tokens_per_s'] / rate:.2f}x)".rjust(24)
-        lines.append(line)
-    return "\n".join(lines)
+def _add_limits(ours: dict[str, Any], task: dict[str, Any], stored: StoredModel) -> None:
+    """Put the card's limit beside each of our results for which it is known."""
+    card = CEILINGS.get(ours["device"])
+    is_dense_16_bit = not (stored.config.experts or stored.settings or ours["dtype"] == "float32")
+    if card is None or not is_dense_16_bit or _CHANGE_THE_LIMIT & task["options"].keys():
+        return
+    for title, result in ours["workloads"].items():
+        if title in _WITH_A_LIMIT or batch_size_of(title):
+            workload = make_workload(title, task["vocab_size"], task["scale"])
+            limit = limit_tokens_per_s(stored.config, workload, card)
+            result["limit_tokens_per_s"] = round(limit, 1)
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    task, names = _task(arguments), ["atom_jax", *dict.fromkeys(arguments.peer)]
+    task, stored = _task(arguments)
+    names = ["atom_jax", *dict.fromkeys(arguments.peer)]
     engines: dict[str, Any] = {}
     report = {
         "date": str(datetime.date.today()),
@@ -113,12 +129,14 @@ def _run(arguments: argparse.Namespace) -> int:
                 return 1
             continue
         engines[name] = result
+        if name == "atom_jax":
+            _add_limits(result, task, stored)
         if arguments.restart and (again := _measure(name, task | {"workloads": []})):
             result["warm_startup_s"] = again["startup_s"]
         task["options"]["dtype"] = engines["atom_jax"]["dtype"]  # "auto" differs between engines
         if arguments.out:  # after each engine, so that a peer that hangs loses nothing
             arguments.out.write_text(json.dumps(report, indent=2) + "\n")
-    print(_table(engines), file=sys.stderr)
+    print(printed_table(report), file=sys.stderr)
     if not arguments.out:
         print(json.dumps(report, indent=2))
     return int(len(engines) < len(names))

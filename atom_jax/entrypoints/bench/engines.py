@@ -22,8 +22,10 @@ _SHARED_OPTIONS = (
     "pipeline_parallel_size",
     "data_parallel_size",
     "enable_expert_parallel",
+    "speculative_config",
 )
 _TRANSFORMERS_BATCH = 32
+_BEYOND_TRANSFORMERS = {"n", "logprobs", "prompt_logprobs", "frequency_penalty"}
 
 
 class Contender(Protocol):
@@ -33,6 +35,10 @@ class Contender(Protocol):
 
     def run(self, workload: Workload) -> list[int]:
         """Run the workload, and return how many tokens each sample was given."""
+
+
+def _is_scored(output: Any) -> bool:
+    return len(output.prompt_logprobs or ()) == len(output.prompt_token_ids)
 
 
 class _OfflineLLM:
@@ -51,6 +57,8 @@ class _OfflineLLM:
         fields = {"ignore_eos": True, "detokenize": False, **workload.sampling}
         each = [self.sampling_params(max_tokens=n, **fields) for n in workload.output_lens]
         outputs = self.llm.generate(prompts, each, use_tqdm=False)
+        if "prompt_logprobs" in fields and not all(map(_is_scored, outputs)):
+            raise RuntimeError("The engine did not score every token of the prompts.")
         return [len(sample.token_ids) for output in outputs for sample in output.outputs]
 
 
@@ -75,7 +83,10 @@ class Vllm(_OfflineLLM):
         import vllm
 
         shared = {name: options[name] for name in _SHARED_OPTIONS if name in options}
-        super().__init__(vllm, model, shared | {"async_scheduling": True})
+        # With some drafters vLLM refuses to be told this. Left alone, it does so wherever it can.
+        if "speculative_config" not in shared:
+            shared["async_scheduling"] = True
+        super().__init__(vllm, model, shared)
         cache = self.llm.llm_engine.vllm_config.cache_config
         self.facts = {"kv_cache_tokens": cache.num_gpu_blocks * cache.block_size}
 
@@ -111,7 +122,7 @@ class Transformers:
         sampling: dict[str, Any] = {"do_sample": False}
         if workload.sampling["temperature"]:
             sampling = {"do_sample": True, "top_k": 0, **workload.sampling}
-        if missing := sorted(sampling.keys() & {"n", "logprobs", "frequency_penalty"}):
+        if missing := sorted(workload.sampling.keys() & _BEYOND_TRANSFORMERS):
             raise ValueError(f"This workload needs {missing[0]}. Run it without this peer.")
         produced = []
         for start in range(0, len(workload.prompts), _TRANSFORMERS_BATCH):

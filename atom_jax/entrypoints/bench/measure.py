@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from atom_jax.entrypoints.bench.engines import CONTENDERS, Contender
+from atom_jax.entrypoints.bench.summary import describe_speculation
 from atom_jax.entrypoints.bench.workloads import Workload, make_workload
 
 
@@ -49,12 +50,14 @@ def measure(name: str, task: dict[str, Any]) -> dict[str, Any]:
     imported = time.perf_counter()
     engine = contender(task["model"], task["options"])
     seconds = {"late_imports_s": imported - began, "startup_s": time.perf_counter() - imported}
+    speculation = describe_speculation(task["options"])
+    label = f"{name} ({speculation})" if speculation else name
     results = {}
     for title in task["workloads"]:
         workload = make_workload(title, task["vocab_size"], task["scale"])
         results[title] = time_workload(engine, workload, task["repeats"])
         rate = results[title]["tokens_per_s"]
-        print(f"{name} {title}: {rate:,.1f} {workload.counts} tokens/s", file=sys.stderr)
+        print(f"{label} {title}: {rate:,.1f} {workload.counts} tokens/s", file=sys.stderr)
     rounded = {key: round(value, 1) for key, value in seconds.items()}
     return {"versions": versions, **engine.facts, **rounded, "workloads": results}
 

@@ -1,11 +1,16 @@
 """The workloads: random token ids from a fixed seed, so every engine gets the same ones."""
 
 import random
+import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 STANDARD = ("offline", "offline-top-p", "latency", "prefill", "few-shot")
-GENERAL = ("rollouts", "chat", "long-prompts")
+GENERAL = ("rollouts", "chat", "long-prompts", "scoring")
 SMALL = ("small-batch", "small-single")  # sized for a CPU
+NAMED = STANDARD + GENERAL + SMALL
+# Sizes between the powers of two show what padding to a bucket costs.
+SWEEP = tuple(f"batch-{size}" for size in (2, 4, 8, 16, 24, 48, 64, 96, 128, 160, 256))
 
 
 class Workload(NamedTuple):
@@ -27,6 +32,24 @@ class Workload(NamedTuple):
         return self._replace(output_lens=[max(1, length // 32) for length in self.output_lens])
 
 
+def batch_size_of(name: str) -> int | None:
+    """24 for the workload `batch-24`, and `None` for one that is no part of a sweep."""
+    match = re.fullmatch("batch-([1-9][0-9]*)", name)
+    return int(match[1]) if match else None
+
+
+def expand_names(given: Iterable[str]) -> list[str]:
+    """The workloads that a user asked for, with `sweep` spelt out."""
+    names = [name for each in given for name in (SWEEP if each == "sweep" else [each])]
+    for name in names:
+        if name not in NAMED and not batch_size_of(name):
+            raise ValueError(
+                f"There is no workload {name!r}. Choose from {', '.join(NAMED)}, sweep, "
+                "or batch-N for N requests."
+            )
+    return list(dict.fromkeys(names))
+
+
 def make_workload(name: str, vocab_size: int, scale: float = 1.0) -> Workload:
     """Build the named workload. `scale` shrinks the number of prompts and every length."""
     rng = random.Random(0)
@@ -43,6 +66,12 @@ def make_workload(name: str, vocab_size: int, scale: float = 1.0) -> Workload:
 
     greedy = {"temperature": 0.0}
     sampling: dict[str, Any]
+    if batch_size := batch_size_of(name):
+        prompts = [tokens(500) for _ in range(size(batch_size))]
+        return Workload(prompts, [size(256)] * len(prompts), greedy)
+    if name == "scoring":
+        prompts = [tokens(1000) for _ in range(size(48))]
+        return Workload(prompts, [1] * len(prompts), greedy | {"prompt_logprobs": 1}, "prompt")
     if name == "latency":
         return Workload([tokens(128)], [size(512)], greedy)
     if name == "prefill":
