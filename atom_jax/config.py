@@ -15,6 +15,12 @@ from atom_jax.checks import (
     is_integer,
     refuse_unknown,
 )
+from atom_jax.speculative_config import (
+    ATOM_OPTIONS,
+    SpeculativeConfig,
+    from_atom_options,
+    parse_speculative_config,
+)
 
 if TYPE_CHECKING:  # importing transformers takes seconds
     from transformers import PreTrainedTokenizerBase
@@ -149,6 +155,7 @@ class EngineOptions:
     disable_cascade_attn: bool = False
     enable_command_buffers: bool = True
     num_scheduler_steps: int | None = None
+    speculative_config: SpeculativeConfig | None = None
     reorder_offline: bool = True
     scheduling_policy: str | Callable[..., Any] = "fcfs"
     enforce_eager: bool = False
@@ -156,6 +163,8 @@ class EngineOptions:
     seed: int = 0
 
     def __post_init__(self) -> None:
+        speculation = parse_speculative_config(self.speculative_config)
+        object.__setattr__(self, "speculative_config", speculation)
         share = self.gpu_memory_utilization
         if not isinstance(share, numbers.Real) or not 0 < float(share) <= 1:
             raise ValueError(f"gpu_memory_utilization must be above 0 and at most 1; got {share!r}")
@@ -209,6 +218,7 @@ _GROUPS = {
 OPTION_NAMES = (
     *(name for names in _GROUPS.values() for name in names),
     *_MOOT_UNDER_XLA,
+    *ATOM_OPTIONS,
     "kv_cache_block_size",
 )
 
@@ -221,6 +231,8 @@ def parse_options(given: Mapping[str, Any]) -> Options:
     if (size := options.get("kv_cache_block_size")) is not None:  # noqa: SIM102
         if options.setdefault("block_size", size) != size:
             raise ValueError("block_size and kv_cache_block_size are one option: pass one.")
+    if speculation := from_atom_options(options):
+        options["speculative_config"] = speculation
     if moot := [name for name in _MOOT_UNDER_XLA if name in options]:
         logger.warning("No effect under XLA: %s.", ", ".join(moot))
     return Options._make(

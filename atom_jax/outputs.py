@@ -1,12 +1,15 @@
 """What a caller gets back."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from atom_jax import display
 
 FinishReason = Literal["stop", "length", "abort", "error"]
+# How often a sequence had this many drafts in a step, of which that many were accepted.
+DraftOutcomes = Counter[tuple[int, int]]
 
 _SHOWN = 20  # completions in a notebook
 
@@ -21,6 +24,35 @@ class Logprob:
 
 
 @dataclasses.dataclass(frozen=True)
+class SpeculationMetrics:
+    """How speculative decoding fared, under vLLM's names."""
+
+    num_drafts: int  # the times that a sequence had draft tokens verified
+    num_draft_tokens: int
+    num_accepted_tokens: int
+    num_accepted_tokens_per_pos: tuple[int, ...]
+
+    @classmethod
+    def of(cls, outcomes: DraftOutcomes) -> "SpeculationMetrics":
+        by_position = [0] * max((drafts for drafts, _ in outcomes), default=0)
+        for (_, accepted), times in outcomes.items():
+            for position in range(accepted):
+                by_position[position] += times
+        draft_tokens = sum(drafts * times for (drafts, _), times in outcomes.items())
+        return cls(outcomes.total(), draft_tokens, sum(by_position), tuple(by_position))
+
+    @property
+    def acceptance_rate(self) -> float:
+        """The share of the draft tokens that were accepted."""
+        return self.num_accepted_tokens / max(self.num_draft_tokens, 1)
+
+    @property
+    def acceptance_length(self) -> float:
+        """The mean tokens that a step with drafts gave: the accepted ones, and one more."""
+        return 1 + self.num_accepted_tokens / max(self.num_drafts, 1)
+
+
+@dataclasses.dataclass(frozen=True)
 class RequestMetrics:
     """Timings of one request, in seconds. Those not known yet are `None`."""
 
@@ -28,6 +60,7 @@ class RequestMetrics:
     time_to_first_token: float | None
     time_per_token: float | None  # mean gap between the later tokens
     latency: float | None  # from arrival to the end
+    speculation: SpeculationMetrics | None = None  # if any of its steps had drafts
 
 
 @dataclasses.dataclass

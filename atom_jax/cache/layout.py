@@ -35,17 +35,25 @@ class CacheLayout:
     windows: tuple[int | None, ...]  # by group, those with none first
     places: tuple[Place | None, ...]  # by layer; `None` for one that keeps nothing
     arrays: tuple[tuple[PagedKV, ...], ...]  # by stage
+    drafter_arrays: tuple[PagedKV, ...] = ()  # of speculative decoding; the first group's pages
 
     def bytes_a_token(self, stage: int, dtype: jnp.dtype, split: Split) -> int:
         """What a token takes on each of a stage's devices, while it is in every window."""
-        in_one_group = sum(array.bytes_a_token(dtype, split) for array in self.arrays[stage])
+        arrays = self.arrays[stage] + self.drafter_arrays
+        in_one_group = sum(array.bytes_a_token(dtype, split) for array in arrays)
         return len(self.windows) * in_one_group
 
 
 def cache_layout(
-    specs: Sequence[CacheSpec], stages: Sequence[range], context_length: int
+    specs: Sequence[CacheSpec],
+    stages: Sequence[range],
+    context_length: int,
+    drafter: Sequence[PagedKV] = (),
 ) -> CacheLayout:
-    """The layout in which a long sequence takes the least memory."""
+    """The layout in which a long sequence takes the least memory.
+
+    A drafter's layers need a group that frees no page.
+    """
     windows = {
         layer: spec.window if spec.window and spec.window < context_length else None
         for layer, spec in enumerate(specs)
@@ -60,11 +68,16 @@ def cache_layout(
     length = min(context_length, _WINDOWS_LONG * max(filter(None, counts), default=1))
 
     def size_of_a_sequence(layout: CacheLayout) -> int:
-        arrays = (array for stage in layout.arrays for array in stage)
+        arrays = (array for stage in (*layout.arrays, drafter) for array in stage)
         tokens = sum(min(length, window or length) for window in layout.windows)
         return tokens * sum(array.num_kv_heads * array.head_dim for array in arrays)
 
-    return min(candidates, key=size_of_a_sequence)
+    usable = (
+        dataclasses.replace(layout, drafter_arrays=tuple(drafter))
+        for layout in candidates
+        if not drafter or layout.windows[0] is None
+    )
+    return min(usable, key=size_of_a_sequence)
 
 
 def _deal(

@@ -35,7 +35,13 @@ class MultiHostExecutor(Executor):
 
     spans_hosts = True
 
-    def __init__(self, spec: RunnerSpec, options: EngineOptions, weights: Weights) -> None:
+    def __init__(
+        self,
+        spec: RunnerSpec,
+        options: EngineOptions,
+        weights: Weights,
+        drafter_weights: Any = None,
+    ) -> None:
         _check_hosts_agree(spec, options, weights)
         self._channel = hosts.Channel()
         self.follows = not self._channel.leads
@@ -43,7 +49,7 @@ class MultiHostExecutor(Executor):
         # Steps whose results lie on another host than the first, numbered alike on both.
         self._remote: dict[int, LaunchedStep] = {}
         self._steps = 0
-        super().__init__(spec, options, weights)
+        super().__init__(spec, options, weights, drafter_weights)
 
     def forward(self, plan: Plan) -> PendingStep:
         self._channel.send(("forward", _portable(plan)))

@@ -131,7 +131,9 @@ class Engine:
         masks, parked = self.masks.compute(by_row, len(step.metadata))
         for sequence in parked:  # the scheduler then drops the token that this step draws for it
             self.scheduler.finish(sequence.request.id, "abort")
-        return masks
+        if step.drafted is None:
+            return masks
+        return self.masks.with_drafts(masks, by_row, step.drafts(), step.drafted.bucket.tokens)
 
     def _resume_parked(self) -> None:
         """Queue again the sequences whose late masks have come, and end those that are overdue."""

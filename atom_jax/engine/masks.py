@@ -8,16 +8,28 @@ tokens once the mask is there.
 
 import collections
 import concurrent.futures
+import functools
+import itertools
 import os
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from atom_jax.engine.request_state import SequenceState
 from atom_jax.text.grammar import Grammar
-from atom_jax.text.grammar.matcher import Mask, Masks, Matcher, blank_masks, catch_up, fill_masks
+from atom_jax.text.grammar.matcher import (
+    Mask,
+    Masks,
+    Matcher,
+    blank_masks,
+    catch_up,
+    fill_draft_masks,
+    fill_masks,
+)
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor
@@ -117,20 +129,50 @@ class GrammarMasks:
     def _compute_together(
         self, sequences: Mapping[int, SequenceState], rows: int, patience: float
     ) -> Masks | None:
-        """Compute the rows' masks in one batch, or return `None` if it is late or fails.
+        """Compute the rows' masks in one batch, or return `None` if it is late or fails."""
+        matchers = {row: sequence.matcher() for row, sequence in sequences.items()}
+        masks = blank_masks(next(iter(matchers.values())).grammar, rows)
+        in_time = self._run_batch(functools.partial(fill_masks, matchers, masks), patience)
+        return masks if in_time else None
 
-        A late batch cannot be interrupted, so it is left behind.
-        """
+    def _run_batch(self, work: Callable[["LLExecutor"], None], patience: float) -> bool:
+        """Whether the work ended well and in time. It cannot be interrupted, only left behind."""
         if self._batch_thread is None:
             self._batch_thread = ThreadPoolExecutor(1, "atom_jax-masks"), _llguidance_threads()
         thread, llguidance_threads = self._batch_thread
-        matchers = {row: sequence.matcher() for row, sequence in sequences.items()}
-        masks = blank_masks(next(iter(matchers.values())).grammar, rows)
-        batch = thread.submit(fill_masks, matchers, masks, llguidance_threads)
+        batch = thread.submit(work, llguidance_threads)
         if concurrent.futures.wait([batch], patience).done and batch.exception() is None:
-            return masks
+            return True
         self._batch_thread = None
-        return None
+        return False
+
+    def with_drafts(
+        self,
+        masks: Masks,
+        sequences: Mapping[int, SequenceState],
+        drafts: list[list[int]],
+        num_tokens: int,
+    ) -> Masks:
+        """From each row's mask, one for each token of a step with drafts.
+
+        The mask after a draft is empty if the grammar forbids that draft, or is too slow to ask.
+        """
+        firsts = list(itertools.accumulate((len(each) + 1 for each in drafts), initial=0))
+        by_token = np.zeros((num_tokens, masks.shape[1]), masks.dtype)
+        by_token[[firsts[row] for row in sequences]] = masks[list(sequences)]
+        quick = {
+            firsts[row]: (sequence.matcher(), drafts[row])
+            for row, sequence in sequences.items()
+            if sequence.parent.grammar not in self._lanes
+        }
+        ahead = by_token.copy()  # a late batch would go on writing to it
+        patience = PATIENCE_SECONDS + PATIENCE_SECONDS_A_ROW * num_tokens
+        if self._run_batch(functools.partial(fill_draft_masks, quick, ahead), patience):
+            return ahead
+        for row, sequence in sequences.items():
+            if firsts[row] in quick:
+                sequence.drop_matcher()  # the late batch may still be copying it
+        return by_token
 
     def _start_apart(self, sequences: Sequence[SequenceState]) -> None:
         by_grammar = collections.defaultdict[Grammar, list[SequenceState]](list)

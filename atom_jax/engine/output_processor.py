@@ -2,11 +2,12 @@
 
 import time
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
 from atom_jax.engine.request_state import RequestState, SequenceState
-from atom_jax.outputs import FinishReason
+from atom_jax.outputs import DraftOutcomes, FinishReason
 from atom_jax.runner import RowLogprobs, StepOutput
 from atom_jax.scheduler import Events, Plan
 
@@ -17,6 +18,7 @@ class OutputProcessor:
     def __init__(self) -> None:
         self.sequences: dict[int, SequenceState] = {}  # by the scheduler's request id
         self.totals: Counter[str] = Counter()  # tokens: prompt, cached, generated; and preempted
+        self.drafts: DraftOutcomes = Counter()
         self._changed: dict[RequestState, None] = {}  # a set that keeps its order
 
     def take_changed(self) -> list[RequestState]:
@@ -30,6 +32,8 @@ class OutputProcessor:
         self._note_admissions(plan)
         if output.captured:
             self._keep_activations(plan, output, events)
+        if plan.drafts:
+            self._note_drafts(plan, output, events)
         for scored in output.prompt_logprobs:
             if sequence := self.sequences.get(scored.request_id):
                 sequence.parent.score_prompt(scored.position, scored.logprobs)
@@ -41,9 +45,7 @@ class OutputProcessor:
             sequence, reason = self.sequences[request_id], events.finished.get(request_id)
             self._changed[sequence.parent] = None
             sequence.parent.note_token(now)
-            self._append(
-                sequence, tokens, output.logprobs[row] if output.logprobs else None, reason
-            )
+            self._append(sequence, tokens, output.logprobs[row] if output.logprobs else (), reason)
             if sequence.finish_reason:
                 del self.sequences[request_id]
                 if reason is None:
@@ -57,13 +59,15 @@ class OutputProcessor:
         self,
         sequence: SequenceState,
         tokens: list[int],
-        logprobs: RowLogprobs | None,
+        logprobs: Sequence[RowLogprobs],
         reason: FinishReason | None,
     ) -> None:
         """The scheduler's `reason` belongs to the last token, unless it is an error after that."""
         for count, token in enumerate(tokens, 1):
             ends = count == len(tokens) and reason != "error"
-            sequence.advance(token, logprobs, reason if ends else None)
+            sequence.advance(
+                token, logprobs[count - 1] if logprobs else None, reason if ends else None
+            )
             self.totals["generated"] += 1
             if sequence.finish_reason:
                 return
@@ -94,6 +98,13 @@ class OutputProcessor:
                 sequence.parent.num_cached_tokens = admission.num_cached_tokens
                 self.totals["prompt"] += len(admission.request.prompt)
                 self.totals["cached"] += admission.num_cached_tokens
+
+    def _note_drafts(self, plan: Plan, output: StepOutput, events: Events) -> None:
+        drafts, accepted = (plan.counts - 1).tolist(), (output.counts - 1).tolist()
+        for row, request_id in zip(events.rows, events.request_ids, strict=True):
+            if drafts[row]:
+                self.sequences[request_id].parent.drafts[drafts[row], accepted[row]] += 1
+                self.drafts[drafts[row], accepted[row]] += 1
 
     def _keep_activations(self, plan: Plan, output: StepOutput, events: Events) -> None:
         offsets = plan.counts.cumsum() - plan.counts

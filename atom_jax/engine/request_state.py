@@ -4,10 +4,19 @@ import itertools
 import logging
 import time
 import weakref
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from atom_jax.engine.activations import CapturedRows
-from atom_jax.outputs import CompletionOutput, FinishReason, Logprob, RequestMetrics, RequestOutput
+from atom_jax.outputs import (
+    CompletionOutput,
+    DraftOutcomes,
+    FinishReason,
+    Logprob,
+    RequestMetrics,
+    RequestOutput,
+    SpeculationMetrics,
+)
 from atom_jax.requests import Request
 from atom_jax.runner import RowLogprobs
 from atom_jax.sampling.draw import Logprobs
@@ -63,6 +72,7 @@ class RequestState:
         unscored = requests[0].scores_from + 1
         self.prompt_logprobs: list[dict[int, Logprob] | None] = [None] * unscored
         self.num_cached_tokens: int | None = None
+        self.drafts: DraftOutcomes = Counter()
         self.arrival_time, self._started = time.time(), time.perf_counter()
         self._first_token_at: float | None = None
         self._last_update_at = self._started
@@ -131,6 +141,7 @@ class RequestState:
             time_to_first_token=None if first is None else first - self._started,
             time_per_token=(last - first) / gaps if first is not None and gaps > 0 else None,
             latency=last - self._started if finished else None,
+            speculation=SpeculationMetrics.of(self.drafts) if self.drafts else None,
         )
         self._prompt_token_ids = self._prompt_token_ids or list(self.prompt.token_ids)
         scored = self.options.prompt_logprobs is not None

@@ -10,11 +10,13 @@ from atom_jax.checkpoints import open_model
 from atom_jax.config import EngineOptions, LoadOptions, parse_options
 from atom_jax.engine import recovery
 from atom_jax.engine.core import Engine
+from atom_jax.engine.drafters import load_drafter
 from atom_jax.models import Params
 from atom_jax.models.graph import Weights
 from atom_jax.models.quantizing import cast
 from atom_jax.models.sharded import placed
 from atom_jax.runner import Executor, RunnerSpec, runner_spec
+from atom_jax.runner.speculation.proposer import Drafter
 from atom_jax.startup import before_using_jax
 
 Model = str | os.PathLike[str] | Params  # a Hub id, a folder, or loaded weights
@@ -26,11 +28,17 @@ def reorders(options: EngineOptions) -> bool:
 
 
 def make_engine(
-    spec: RunnerSpec, options: EngineOptions, weights: Weights, *, streaming: bool = False
+    spec: RunnerSpec,
+    options: EngineOptions,
+    weights: Weights,
+    drafter: Drafter | None = None,
+    *,
+    streaming: bool = False,
 ) -> Engine:
     """An engine with no pool yet. A `streaming` one gets its requests singly, not in batches."""
     on_one_host = len(spec.layout.hosts) == 1
-    executor = (Executor if on_one_host else distributed.MultiHostExecutor)(spec, options, weights)
+    executor_class = Executor if on_one_host else distributed.MultiHostExecutor
+    executor = executor_class(spec, options, weights, drafter.weights if drafter else None)
     policy = scheduler.policy_of(options.scheduling_policy)
     if streaming and reorders(options):  # a batch is sorted before it is added
         policy = scheduler.longest_first
@@ -71,7 +79,9 @@ def start_engine(
             "pipeline_parallel_size or data_parallel_size to the hosts' devices."
         )
 
-    engine = make_engine(runner_spec(params, running), running, params.weights, streaming=streaming)
+    drafter = load_drafter(running.speculative_config, params, loading)
+    spec = runner_spec(params, running, None, drafter)
+    engine = make_engine(spec, running, params.weights, drafter, streaming=streaming)
     with engine.lock:
         if running.compiles_at_startup:
             engine.executor.warm_up(load_weights, make_room=recovery.reclaim_idle_pools)

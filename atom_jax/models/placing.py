@@ -150,6 +150,14 @@ def stage_weights(
     return [jax.tree.map(view, wanted, weights, is_leaf=lambda w: w is None) for wanted in each]
 
 
+def replica_part(arrays: Any, layout: Layout, replica: int) -> Any:
+    """One replica's shards of any arrays that lie on a layout with one stage."""
+    if layout.replicas == 1:
+        return arrays
+    mesh = layout.part((0,), replica).mesh
+    return jax.tree.map(lambda a: on_devices(a, a.shape, a.sharding.update(mesh=mesh)), arrays)
+
+
 def on_devices(array: Array, shape: tuple[int, ...], sharding: Any) -> Array:
     """The shards that lie on the sharding's devices, as an array of their own."""
     shards = [s.data for s in array.addressable_shards if s.device in sharding.device_set]

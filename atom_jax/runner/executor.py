@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import threading
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 
@@ -37,8 +37,15 @@ class Executor:
     spans_hosts = False
     follows = False  # whether another host takes the requests
 
-    def __init__(self, spec: RunnerSpec, options: EngineOptions, weights: Weights) -> None:
+    def __init__(
+        self,
+        spec: RunnerSpec,
+        options: EngineOptions,
+        weights: Weights,
+        drafter_weights: Any = None,
+    ) -> None:
         enable_compile_cache()
+        self.drafter_weights = drafter_weights  # they take effect when `weights` is next set
         self.spec, self.options, self.weights = spec, options, weights
         self.lock = threading.RLock()
         self.runners: list[Runner] = []  # one a replica; none while there is no pool
@@ -58,6 +65,10 @@ class Executor:
             placing.stage_weights(weights, config, layout, replica)
             for replica in range(layout.replicas)
         ]
+        for replica, stages in enumerate(self._replica_weights):
+            if self.drafter_weights is not None:
+                drafter = placing.replica_part(self.drafter_weights, layout, replica)
+                stages[-1] = stages[-1] | {"drafter": drafter}
 
     # A step
 

@@ -22,6 +22,7 @@ from atom_jax.models.layers import Hidden
 from atom_jax.runner import inputs
 from atom_jax.runner.hooks import HookInputs
 from atom_jax.runner.spec import Bucket
+from atom_jax.runner.speculation import proposer
 from atom_jax.runner.state import DeviceState, Lengths, PageTable, StageModel
 from atom_jax.sampling.draw import LastTokens
 from atom_jax.sharding import Split
@@ -36,7 +37,8 @@ class Prepared(NamedTuple):
     batches: tuple[PagedBatch, ...]  # by page group; each holds its updated page table
     lengths: Lengths
     x: Hidden | None  # the embedded tokens, on the first stage
-    tokens: Token | None  # these two are for hooks
+    slots: Int[Array, " rows"]  # these two are for a proposer and for hooks
+    tokens: Token
     operands: list[Operands] | None
 
 
@@ -72,10 +74,10 @@ def forward(
     )
     x = prepared.x if x is None else x
     hooks_of = {}
-    if hooks is not None and prepared.tokens is not None and prepared.operands is not None:
+    if hooks is not None and prepared.operands is not None:
         hooks_of = hooks.by_layer(prepared.tokens, prepared.operands)
 
-    kv_cache, captured = list(state.kv_cache), Captured()
+    kv_cache, captured, features = list(state.kv_cache), Captured(), {}
     for index in model.layers:
         place = model.cache.places[index]
         with jax.named_scope(f"layer_{index}"):
@@ -89,6 +91,8 @@ def forward(
                 layer=model.graph.layers[index],
             )
         x = output.x
+        if model.proposer is not None and index in model.proposer.feature_layers:
+            features[index] = x
         if place is not None and output.cache is not None:
             kv_cache[place.array] = output.cache
         captured |= {(point, index): rows for point, rows in output.captured.items()}
@@ -96,7 +100,31 @@ def forward(
     assert x is not None
     hidden = call(_keep, state.hidden, x, split=model.ops.split) if model.is_last else None
     page_tables = tuple(batch.ragged.page_ids for batch in prepared.batches)
-    return DeviceState(kv_cache, page_tables, prepared.lengths, hidden), x, captured
+    followed = _show_proposer(call, weights, state.proposer, prepared, features, model)
+    return DeviceState(kv_cache, page_tables, prepared.lengths, hidden, followed), x, captured
+
+
+def _show_proposer(
+    call: Callable[..., Any],
+    weights: Weights,
+    state: proposer.ProposerState | None,
+    prepared: Prepared,
+    features: dict[int, Hidden],
+    model: StageModel,
+) -> proposer.ProposerState | None:
+    """Let the proposer of speculative decoding, if there is one, follow the pass."""
+    if model.proposer is None:
+        return None
+    seen = proposer.TargetPass(
+        target=model.target,
+        batch=prepared.batches[0],
+        slots=prepared.slots,
+        tokens=prepared.tokens.id,
+        positions=prepared.tokens.position,
+        features=tuple(features[layer] for layer in model.proposer.feature_layers),
+    )
+    held = model.proposer.weights_to_observe(weights)
+    return call(proposer.observe, held, state, seen, proposer=model.proposer)
 
 
 def _context_of(layer: int, prepared: Prepared, model: StageModel, bucket: Bucket) -> Context:
@@ -142,7 +170,7 @@ def _prepare(
     lengths = lengths.at[jnp.where(step.counts > 0, step.slots, num_slots)].set(ends)
 
     batches = []
-    for table in _write_pages(page_tables, step.page_writes):
+    for table in write_pages(page_tables, step.page_writes):
         ragged = RaggedBatch(
             query_lens=step.counts,
             context_lens=ends,
@@ -151,6 +179,7 @@ def _prepare(
             decode_only=bucket.decode_only,
             shared_lens=step.shared_lens if model.cascade else None,
             narrow=bucket.narrow,
+            short_queries=bucket.drafts > 0,
         )
         positions, slot_mapping = ragged.locate(bucket.tokens, model.page_size)
         if paused is not None:
@@ -166,12 +195,13 @@ def _prepare(
         batches=lax.optimization_barrier(tuple(batches)),
         lengths=lengths,
         x=transformer.embed(model.graph, weights, tokens, context) if is_first else None,
-        tokens=None if hooks is None else Token(tokens, positions),
+        slots=step.slots,
+        tokens=Token(tokens, positions),
         operands=None if hooks is None else hooks.operands(),
     )
 
 
-def _write_pages(
+def write_pages(
     page_tables: tuple[PageTable, ...], writes: Int[Array, "2 writes"]
 ) -> tuple[PageTable, ...]:
     """Set entries, which are numbered through all the tables."""
@@ -182,7 +212,7 @@ def _write_pages(
     )
 
 
-write_page_tables = jax.jit(_write_pages, donate_argnames="page_tables")
+write_page_tables = jax.jit(write_pages, donate_argnames="page_tables")
 
 
 @functools.partial(jax.jit, static_argnames="split", donate_argnames="hidden")

@@ -13,6 +13,7 @@ from atom_jax.kernels.quantized import FP8, Quantized, codes_a_word
 from atom_jax.models import paths, placing
 from atom_jax.models.graph import Weights
 from atom_jax.runner.spec import RunnerSpec
+from atom_jax.runner.state import proposer_shapes
 
 GIB = 1 << 30
 CPU_POOL_BYTES = 2 * GIB
@@ -103,7 +104,20 @@ def workspace_bytes(spec: RunnerSpec, weights: Weights) -> int:
     copies = (4 if spec.backends["draw"] == "triton" else 8) + (split.ways("vocab") > 1)
     # Prompts are scored between those stages' launches, so the two share their room.
     logit_rows = 2 * spec.max_num_seqs + max(copies * spec.max_num_seqs, 2 * spec.scored_rows)
-    return total + logit_rows * config.vocab_size * 4
+    logit_rows += (copies - 1) * spec.most_verified
+    return total + logit_rows * config.vocab_size * 4 + _speculation_bytes(spec)
+
+
+def _speculation_bytes(spec: RunnerSpec) -> int:
+    """A proposer's state, as much again for its work on that, and the features that it reads."""
+    if spec.proposer is None:
+        return 0
+    arrays = jax.tree.leaves(proposer_shapes(spec, spec.config.context_length))
+    features = 2 * len(spec.proposer.feature_layers) * spec.config.hidden_size
+    return (
+        2 * sum(array.size * array.dtype.itemsize for array in arrays)
+        + spec.max_num_batched_tokens * features * spec.dtype.itemsize
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,11 +175,12 @@ def budget_of(
     spec: RunnerSpec, stage: int, weights: Weights, memory: DeviceMemory, utilization: float
 ) -> Budget:
     """The budget of a device with this memory, which holds a stage's `weights` already."""
+    drafter_bytes = spec.speculation.drafter_bytes if spec.speculation else 0
     return Budget(
         memory=memory,
         page_bytes=page_bytes(spec, stage),
         workspace_bytes=workspace_bytes(spec, weights),
-        weight_bytes=placing.device_bytes(weights),
+        weight_bytes=placing.device_bytes(weights) + drafter_bytes,
         utilization=utilization,
     )
 
@@ -186,7 +201,12 @@ def pool_pages(spec: RunnerSpec, room: int) -> int:
     """
     spare_bits = max(room.bit_length() - 7, 0)
     pages = room >> spare_bits << spare_bits
-    in_an_array = page_bytes(spec, 0) // max(len(spec.cache.arrays[0]), 1)
-    if spec.cache_dtype == FP8 and pages * in_an_array in UNADDRESSABLE:
-        return (UNADDRESSABLE.start - 1) // in_an_array
+    if spec.cache_dtype == FP8:
+        tokens = spec.page_size * len(spec.cache.windows)
+        arrays = {*spec.cache.arrays[0], *spec.cache.drafter_arrays}
+        for size in sorted(
+            tokens * array.bytes_a_token(FP8, spec.layout.split) for array in arrays
+        ):
+            if pages * size in UNADDRESSABLE:
+                pages = (UNADDRESSABLE.start - 1) // size
     return pages

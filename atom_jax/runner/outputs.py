@@ -1,6 +1,7 @@
 """A launched step's results, which stay on the device until the host asks for them."""
 
 import dataclasses
+import itertools
 from typing import NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from atom_jax.hooks import Site
 from atom_jax.runner.scoring import PromptLogprobs, PromptScores
 from atom_jax.sampling.draw import Logprobs
 from atom_jax.scheduler import Plan
+from atom_jax.scheduler.plan import Column
 
 
 class RowLogprobs(NamedTuple):
@@ -25,9 +27,9 @@ class RowLogprobs(NamedTuple):
 class StepOutput(NamedTuple):
     """A step's results on the host."""
 
-    tokens: Int[np.ndarray, "rows steps"]
+    tokens: Int[np.ndarray, "rows width"]
     counts: Int[np.ndarray, " rows"]  # how many of each row's tokens are real
-    logprobs: list[RowLogprobs] | None  # one for each row, if any row asked
+    logprobs: list[list[RowLogprobs]] | None  # like `tokens`, if any row asked
     prompt_logprobs: list[PromptLogprobs]
     captured: dict[Site, Shaped[np.ndarray, "tokens size"]]
 
@@ -37,7 +39,7 @@ class LaunchedStep:
     """A step that the device may still be working on."""
 
     plan: Plan
-    # For one step, every slot's last token. For several, `[steps + 1, rows]`: tokens, then counts.
+    # For one step, every slot's last token. Otherwise `[width + 1, rows]`: tokens, then counts.
     tokens: Array
     logprobs: Logprobs | None = None
     top: int = 0  # the most alternatives that a row asked for
@@ -53,7 +55,7 @@ class LaunchedStep:
     def wait(self) -> StepOutput:
         """The results, once the device has them."""
         plan, drawn = self.plan, np.asarray(self.tokens)
-        if plan.steps == 1:
+        if plan.width == 1:
             tokens, counts = drawn[plan.slots, None], plan.reserved
         else:
             tokens, counts = drawn[:-1, : plan.num_rows].T, drawn[-1, : plan.num_rows]
@@ -62,13 +64,22 @@ class LaunchedStep:
             counts=counts,
             logprobs=None
             if self.logprobs is None
-            else _rows(self.logprobs, plan.num_rows, self.top),
+            else _by_row(self.logprobs, plan, counts, self.top),
             prompt_logprobs=self.scores.on_host() if self.scores else [],
             captured={site: np.asarray(rows) for site, rows in self.captured.items()},
         )
 
 
-def _rows(logprobs: Logprobs, count: int, top: int) -> list[RowLogprobs]:
-    chosen, rank, ids, values = (np.asarray(column)[:count] for column in logprobs)
+def _by_row(logprobs: Logprobs, plan: Plan, counts: Column, top: int) -> list[list[RowLogprobs]]:
+    """A step has logprobs for each row or, with drafts, for each of its input tokens."""
+    if not plan.drafts:
+        return [[row] for row in _entries(logprobs, np.arange(plan.num_rows), top)]
+    firsts, offsets = plan.counts.cumsum() - plan.counts, np.arange(plan.width)
+    kept = iter(_entries(logprobs, (firsts[:, None] + offsets)[offsets < counts[:, None]], top))
+    return [list(itertools.islice(kept, count)) for count in counts.tolist()]
+
+
+def _entries(logprobs: Logprobs, index: Column, top: int) -> list[RowLogprobs]:
+    chosen, rank, ids, values = (np.asarray(column)[index] for column in logprobs)
     columns = (column.tolist() for column in (chosen, rank, ids[:, :top], values[:, :top]))
     return list(map(RowLogprobs._make, zip(*columns, strict=True)))

@@ -46,7 +46,7 @@ def _step(
     hooks: HookInputs | None = None,
 ) -> tuple[DeviceState, Logits, LastTokens, Captured]:
     """The forward pass and the draw. `logits` is donated only to lend the new ones its address."""
-    packed, packed_metadata = _split(packed, model, bucket)
+    packed, packed_metadata = split_packed(packed, model, bucket)
     state, _, captured = forward(
         weights, state, last_tokens, x, packed, model=model, bucket=bucket, hooks=hooks
     )
@@ -65,7 +65,7 @@ def _multi_step(
     bucket: Bucket,
 ) -> tuple[DeviceState, LastTokens, Int[Array, "steps_plus_1 rows"]]:
     """Several decode steps. Also returns each step's tokens, and after them each row's count."""
-    packed, packed_metadata = _split(packed, model, bucket)
+    packed, packed_metadata = split_packed(packed, model, bucket)
     rows, nowhere = inputs.unpack(packed, bucket), len(last_tokens) - 1
 
     def step(
@@ -87,7 +87,7 @@ def _multi_step(
     return state, last_tokens, jnp.concatenate([tokens, counts[None]])
 
 
-def _split(
+def split_packed(
     packed: Int[Array, " packed"], model: StageModel, bucket: Bucket
 ) -> tuple[Int[Array, " step"], PackedMetadata]:
     """The inverse of `inputs.with_metadata`."""

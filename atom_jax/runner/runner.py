@@ -22,6 +22,8 @@ from atom_jax.runner.outputs import LaunchedStep
 from atom_jax.runner.pipeline import Feedback, hand_over
 from atom_jax.runner.scoring import PromptScores
 from atom_jax.runner.spec import Bucket, RunnerSpec
+from atom_jax.runner.speculation.proposer import NO_DRAFT
+from atom_jax.runner.speculation.speculator import DraftedStep, Speculator
 from atom_jax.runner.state import Stage, allocate_stage, page_table_width
 from atom_jax.sampling import draw, penalties
 from atom_jax.sampling import metadata as sampling
@@ -45,6 +47,16 @@ class PendingStep:
     hooks: StepHooks
     result: Array  # the logits; or, for several steps, `LaunchedStep.tokens`
     scores: PromptScores | None = None
+    drafted: DraftedStep | None = None
+
+    def drafts(self) -> list[list[int]]:
+        """Each row's drafts, once the device has them. Those on other hosts are `NO_DRAFT`."""
+        assert self.drafted is not None
+        drafts = self.drafted.verified.drafts
+        shards = drafts.addressable_shards
+        known = np.asarray(shards[0].data) if shards else np.full(drafts.shape, NO_DRAFT)
+        rows = zip(known.tolist(), self.plan.counts.tolist(), strict=False)
+        return [row[: count - 1] for row, count in rows]
 
     @property
     def grammar_rows(self) -> list[int]:
@@ -83,6 +95,9 @@ class Runner:
         self._logits: dict[int, Logits] = {}  # the latest of each height
         self._masks: dict[int, Array] = {}  # likewise
         self._penalty_state: penalties.PenaltyState | None = None
+        self.speculator = None
+        if spec.speculation is not None:
+            self.speculator = Speculator(spec, num_pages, first, self._call, self._zeros)
         self._feedback = None
         if first is not self._last:
             send = functools.partial(self._hand_over, target=first.whole)
@@ -94,9 +109,14 @@ class Runner:
     def forward(self, weights: StageWeights, plan: Plan) -> PendingStep:
         """Launch the model on a plan. Unless some row adjusts its logits, that draws the tokens."""
         self._admit(plan.admitted)
+        if self.speculator is not None:
+            self.speculator.follow(weights[-1], plan)
         bucket, hooks = self.spec.bucket_of(plan), StepHooks()
         rows = self.spec.sampled_rows(bucket, plan.num_rows)
         metadata = inputs.row_metadata(plan, self._metadata, rows)
+        if plan.drafts:
+            drafted = self.run_drafts(weights, bucket, self._pack(plan, bucket), metadata)
+            return PendingStep(plan, metadata, hooks, drafted.verified.result, drafted=drafted)
         if (hook_set := self._hooks.hook_set(plan)) is not None:
             hooks = self._hooks.for_step(hook_set, plan, bucket.tokens, rows)
             if len(self.spec.graph.layers) - 1 in hook_set.layers:  # they need every token's row
@@ -108,6 +128,9 @@ class Runner:
 
     def sample(self, step: PendingStep, masks: Masks | None) -> LaunchedStep:
         """Launch what is left of a step: any penalties and grammars, the draw, and logprobs."""
+        if step.drafted is not None:
+            result, logprobs = self.run_verifier(step.drafted, step.metadata, masks)
+            return LaunchedStep(step.plan, result, logprobs, int(step.metadata["logprobs"].max()))
         if step.plan.steps > 1:
             return LaunchedStep(step.plan, step.result)
         logprobs = self.run_sampler(step.result, step.metadata, masks, step.hooks)
@@ -119,7 +142,8 @@ class Runner:
         """Return the memory now, even if a traceback still refers to the arrays."""
         states = [stage.state for stage in self.stages]
         others = self._penalty_state, self._logits, self._masks, list(self._hooks.tables.values())
-        for array in jax.tree.leaves([states, others]):
+        verified = self.speculator.logits if self.speculator else None
+        for array in jax.tree.leaves([states, others, verified]):
             array.delete()
 
     # A step's inputs
@@ -178,10 +202,7 @@ class Runner:
         hooks: StepHooks,
     ) -> Array:
         """Launch every layer, the head and the plain draw. Returns `PendingStep.result`."""
-        if bucket not in self.buckets_met:
-            self.buckets_met.add(bucket)
-            if self.on_new_bucket is not None:
-                self.on_new_bucket()
+        self._meet(bucket)
         if bucket.steps > 1:
             return self._run_several_steps(
                 weights[-1], bucket, inputs.with_metadata(packed, metadata)
@@ -206,6 +227,12 @@ class Runner:
             model=last.model,
         )
         return logits
+
+    def _meet(self, bucket: Bucket) -> None:
+        if bucket not in self.buckets_met:
+            self.buckets_met.add(bucket)
+            if self.on_new_bucket is not None:
+                self.on_new_bucket()
 
     def _run_fused_step(
         self,
@@ -328,6 +355,31 @@ class Runner:
         elif rows not in self._masks:
             self._masks[rows] = self._zeros(shape, np.int32, whole)
         return self._masks[rows]
+
+    # Steps with drafts
+
+    def run_drafts(
+        self, weights: StageWeights, bucket: Bucket, packed: PackedStep, metadata: HostMetadata
+    ) -> DraftedStep:
+        """`run_model`, for a step with drafts."""
+        assert self.speculator is not None
+        self._meet(bucket)
+        return self.speculator.run(weights[-1], bucket, inputs.with_metadata(packed, metadata))
+
+    def run_verifier(
+        self, drafted: DraftedStep, metadata: HostMetadata, masks: Masks | None
+    ) -> tuple[Array, Logprobs | None]:
+        """`run_sampler`, for a step with drafts. `masks` has a row for each of its tokens."""
+        assert self.speculator is not None
+        if metadata["adjusts_logits"].any():
+            uploaded = self._upload(masks, drafted.bucket.tokens)
+            drafted, self._penalty_state = self.speculator.adjust(
+                drafted, uploaded, self._penalties()
+            )
+        if (top := int(metadata["logprobs"].max())) < 0:
+            return drafted.verified.result, None
+        width = self.spec.max_logprobs if top else 0
+        return drafted.verified.result, self.speculator.logprobs(drafted, width)
 
     # Prompt logprobs
 

@@ -16,7 +16,9 @@ from atom_jax.kernels.quantized import FP8
 from atom_jax.models import ModelConfig, Params, placing
 from atom_jax.models.graph import ModelGraph, graph_of
 from atom_jax.plugins import load_plugins
-from atom_jax.scheduler import Plan, SchedulerConfig, StepSizes
+from atom_jax.runner.speculation.costs import Speculation
+from atom_jax.runner.speculation.proposer import Drafter, Proposer
+from atom_jax.scheduler import DraftingConfig, DraftShape, Plan, SchedulerConfig, StepSizes
 from atom_jax.sharding import Layout
 
 MEMORY_BOUND_TOKENS = 256  # up to about here, a GPU's step takes as long as reading the weights
@@ -37,6 +39,7 @@ class Bucket(NamedTuple):
     row_ends_only: bool = False  # the pass keeps one hidden state a row, so it scores no prompt
     narrow: bool = False  # attention's hint
     steps: int = 1
+    drafts: int = 0  # if any, every row is a decode, and every token is sampled from
 
 
 def ladder(lowest: int, highest: int, halves_from: int) -> tuple[int, ...]:
@@ -71,6 +74,7 @@ class RunnerSpec:
     max_multi_step_rows: int | None  # the largest batch that gets them; `None` for any
     # A GPU runs all layers as one program. A CPU launches cheaply, and compiles one layer faster.
     fused: bool
+    speculation: Speculation | None = None
 
     def __post_init__(self) -> None:
         _ = self.backends  # raises now if one that was asked for cannot run
@@ -99,7 +103,8 @@ class RunnerSpec:
     @functools.cached_property
     def cache(self) -> CacheLayout:
         specs = [layer.cache_spec for layer in self.graph.layers]
-        return cache_layout(specs, self.layout.stages, self.config.context_length)
+        drafter = self.proposer.cache_specs if self.proposer else ()
+        return cache_layout(specs, self.layout.stages, self.config.context_length, drafter)
 
     def scheduler_config(
         self, num_pages: int, *, prefix_caching: bool = True, policy: scheduler.Policy | None = None
@@ -119,6 +124,7 @@ class RunnerSpec:
             max_multi_step_rows=self.max_multi_step_rows,
             step_sizes=step_sizes if self.fused and self.chunked else None,
             rope_switch=self.graph.rope_switch,
+            drafting=self._drafting,
         )
 
     def num_pages_for(self, tokens: int) -> int:
@@ -185,7 +191,7 @@ class RunnerSpec:
 
     def sampled_rows(self, bucket: Bucket, num_rows: int) -> int:
         """The height of the logits of a step with that many rows."""
-        in_one_program = self.fused or bucket.steps > 1
+        in_one_program = self.fused or bucket.steps > 1 or bucket.drafts
         return bucket.rows if in_one_program else _round_up(num_rows, self.row_counts)
 
     def bucket_for(self, num_tokens: int, decode_only: bool) -> Bucket:
@@ -193,6 +199,7 @@ class RunnerSpec:
         decode_only &= not self.fused and self._token_ways == 1
         tokens = _round_up(num_tokens, self.row_counts if decode_only else self.token_counts)
         row_ends_only = self.fused and self.chunked and tokens > self._divisible(EFFICIENT_TOKENS)
+        row_ends_only &= not (self.proposer and self.proposer.reads_last_layer_of(self.graph))
         narrow = self.fused and self.fp8_cache and tokens <= _FEW_TOKENS
         narrow &= self.config.group <= NARROW_ROWS
         return Bucket(tokens, min(tokens, self.max_num_seqs), decode_only, row_ends_only, narrow)
@@ -200,6 +207,14 @@ class RunnerSpec:
     def bucket_of(self, plan: Plan) -> Bucket:
         """The bucket that a plan runs in."""
         tokens = plan.num_tokens
+        if plan.drafts:
+            return next(
+                bucket
+                for bucket in self.draft_buckets
+                if bucket.drafts == plan.drafts
+                and bucket.tokens >= tokens
+                and bucket.rows >= plan.num_rows
+            )
         bucket = self.bucket_for(tokens, decode_only=tokens == plan.num_rows)
         if self._has_narrow_twin(bucket):
             shared = 0 if plan.shared_lens is None else int(plan.shared_lens.sum())
@@ -226,8 +241,56 @@ class RunnerSpec:
         """
         return self.fused and _FEW_TOKENS < bucket.tokens <= (512 if self.fp8_cache else 256)
 
+    # Speculative decoding
 
-def runner_spec(params: Params, options: EngineOptions, device: Any = None) -> RunnerSpec:
+    @property
+    def proposer(self) -> Proposer | None:
+        return self.speculation.proposer if self.speculation else None
+
+    @functools.cached_property
+    def draft_buckets(self) -> list[Bucket]:
+        """The buckets of steps with drafts, the smallest first."""
+        return [
+            Bucket(shape.tokens, shape.rows, decode_only=False, drafts=shape.drafts)
+            for shape in self._draft_shapes
+        ]
+
+    @property
+    def most_verified(self) -> int:
+        """The most tokens in a step with drafts."""
+        return max((shape.tokens for shape in self._draft_shapes), default=0)
+
+    @functools.cached_property
+    def _draft_shapes(self) -> tuple[DraftShape, ...]:
+        if self.speculation is None:
+            return ()
+        one_row = self.speculation.max_drafts + 1
+        most = min(self.max_num_seqs * one_row, self.max_num_batched_tokens, EFFICIENT_TOKENS)
+        sizes = min(one_row, most), *ladder(max(one_row + 1, 16), most, halves_from=128)
+        counts = sorted(set(map(self._divisible, sizes)))
+        return self.speculation.shapes(counts, self.max_num_seqs, self._token_ways, self._on_gpu)
+
+    @functools.cached_property
+    def _drafting(self) -> DraftingConfig | None:
+        if self.speculation is None:
+            return None
+        dtype, split = self.cache_dtype, self.layout.split
+        drafter = sum(array.bytes_a_token(dtype, split) for array in self.cache.drafter_arrays)
+        layers = filter(None, (layer.cache_spec for layer in self.graph.layers))
+        target = sum(layer.bytes_a_token(dtype, split) for layer in layers if not layer.window)
+        plain = tuple(self.bucket_for(rows, decode_only=True).tokens for rows in self.row_counts)
+        return self.speculation.drafting_config(
+            self._draft_shapes, plain, (target, drafter), self._on_gpu
+        )
+
+    @property
+    def _on_gpu(self) -> bool:
+        return bool(self.device.platform != "cpu")
+
+
+def runner_spec(
+    params: Params, options: EngineOptions, device: Any = None, drafter: Drafter | None = None
+) -> RunnerSpec:
     """Fit the options to a model. Its weights may be shapes, and `device` one that is planned."""
     load_plugins()  # they may register the backends that the options name
     config, layout = params.config, params.layout
@@ -241,6 +304,10 @@ def runner_spec(params: Params, options: EngineOptions, device: Any = None) -> R
         raise ValueError("A pipeline runs one step a launch. Leave out num_scheduler_steps.")
     small = placing.device_bytes(params.weights) < _HOST_BOUND_BYTES
     default_steps = _HOST_BOUND_STEPS if on_gpu and small and not pipelined else 1
+
+    speculation = None
+    if drafter is not None and options.speculative_config is not None:
+        speculation = Speculation.of(options.speculative_config, drafter, params)
 
     backends = {"attention": options.attention_backend, **options.kernel_backends}
     return RunnerSpec(
@@ -261,6 +328,7 @@ def runner_spec(params: Params, options: EngineOptions, device: Any = None) -> R
         # Each bucket that gets several steps is one more program to compile at start-up.
         max_multi_step_rows=None if options.num_scheduler_steps else _FEW_TOKENS,
         fused=on_gpu,
+        speculation=speculation,
     )
 
 

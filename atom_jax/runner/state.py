@@ -3,18 +3,20 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax.sharding import Sharding
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from atom_jax.cache import CacheLayout
+from atom_jax.cache import CacheLayout, PagedKV
 from atom_jax.kernels.paged_attention.layout import Pages, pages_dtype
 from atom_jax.models.graph import ModelGraph
 from atom_jax.models.ops import Ops
 from atom_jax.runner.spec import RunnerSpec
+from atom_jax.runner.speculation.proposer import Proposer, ProposerState, Target
 from atom_jax.sampling.draw import LastTokens
 from atom_jax.sharding import Layout
 
@@ -33,6 +35,13 @@ class StageModel(NamedTuple):
     ops: Ops
     cascade: bool
     sampled_vocab_size: int
+    proposer: Proposer | None = None
+    forced_length: float | None = None  # `Speculation.forced_length`
+
+    @property
+    def target(self) -> Target:
+        """The model as a proposer sees it."""
+        return Target(self.graph, self.ops, self.page_size, self.sampled_vocab_size)
 
     @property
     def is_last(self) -> bool:
@@ -50,6 +59,7 @@ class DeviceState(NamedTuple):
     page_tables: tuple[PageTable, ...]  # by page group; a step uploads only the new entries
     lengths: Lengths  # tokens that each slot has read, which the host learns a step late
     hidden: Float[Array, "max_tokens embed"] | None  # the model's last layer's output
+    proposer: ProposerState | None = None
 
 
 @dataclasses.dataclass
@@ -76,6 +86,14 @@ def page_table_width(spec: RunnerSpec, num_pages: int) -> int:
     return -(-spec.longest_sequence(num_pages) // spec.page_size)
 
 
+def proposer_shapes(spec: RunnerSpec, max_length: int) -> Any:
+    """The shapes of `ProposerState.by_slot`, for sequences of up to that length."""
+    if (speculation := spec.speculation) is None:
+        return None
+    slots, drafts = spec.max_num_seqs, speculation.max_drafts
+    return speculation.proposer.state_shapes(slots, max_length, drafts, spec.dtype)
+
+
 def allocate_stage(
     spec: RunnerSpec, num_pages: int, replica: int, index: int, zeros: Zeros
 ) -> Stage:
@@ -89,22 +107,30 @@ def allocate_stage(
         ops=Ops(spec.kernels, layout.split),
         cascade=spec.cascade,
         sampled_vocab_size=spec.sampled_vocab_size,
+        proposer=spec.proposer,
+        forced_length=spec.speculation.forced_length if spec.speculation else None,
     )
     whole, pool_pages = layout.sharding(), num_pages * len(cache.windows)
     stored = pages_dtype(spec.cache_dtype, spec.device.platform)
     entries = slots * page_table_width(spec, num_pages)
     hidden = spec.token_counts[-1], spec.config.hidden_size
+
+    def pages(array: PagedKV) -> Pages:
+        shape = array.shape(pool_pages, spec.page_size)
+        return zeros(shape, stored, layout.sharding(*array.logical_axes))
+
+    proposer = None
+    if spec.speculation is not None:
+        by_slot = proposer_shapes(spec, page_table_width(spec, num_pages) * spec.page_size)
+        proposer = ProposerState(
+            kv_cache=list(map(pages, cache.drafter_arrays)),
+            by_slot=jax.tree.map(lambda array: zeros(array.shape, array.dtype, whole), by_slot),
+        )
     state = DeviceState(
-        kv_cache=[
-            zeros(
-                array.shape(pool_pages, spec.page_size),
-                stored,
-                layout.sharding(*array.logical_axes),
-            )
-            for array in cache.arrays[index]
-        ],
+        kv_cache=list(map(pages, cache.arrays[index])),
         page_tables=tuple(zeros((entries,), np.int32, whole) for _ in cache.windows),
         lengths=zeros((slots + 1,), np.int32, whole),
         hidden=zeros(hidden, spec.dtype, whole) if model.is_last else None,
+        proposer=proposer,
     )
     return Stage(model, layout, state, last_tokens=zeros((slots + 1,), np.int32, whole))

@@ -35,6 +35,9 @@ def dummy_step(
     metadata = blank_metadata(spec.sampled_rows(bucket, rows), spec.max_num_seqs)
     metadata["adjusts_logits"], metadata["logprobs"] = adjusts_logits, logprobs
     packed = inputs.blank_step(bucket, len(spec.cache.windows))
+    if bucket.drafts:
+        runner.run_verifier(runner.run_drafts(weights, bucket, packed, metadata), metadata, None)
+        return
     logits = runner.run_model(weights, bucket, packed, metadata, StepHooks())
     if bucket.steps == 1:
         runner.run_sampler(logits, metadata, None, StepHooks())
@@ -51,6 +54,11 @@ def dummy_run(runner: Runner, weights: StageWeights) -> None:
             dummy_step(runner, weights, bucket, rows, adjusts_logits=True, logprobs=top)
     for top in (0, 1):
         runner.score(weights, 0, (), top)
+    for bucket in reversed(spec.draft_buckets):
+        for top in (0, 1):
+            dummy_step(runner, weights, bucket, adjusts_logits=True, logprobs=top)
+    if runner.speculator is not None:
+        runner.speculator.dummy_follow(weights[-1])
     runner.write_page_tables(inputs.blank_large_write())
     runner.write_penalty_state(blank_entries(spec.max_num_seqs))
 
@@ -82,7 +90,8 @@ class Tracer(Runner):
         key = program_key(program, stage, arrays, static)
         self._take(key if self.spec.fused else traced.jaxpr, traced)
         # Hidden states are split too, but they are handed over before they are used.
-        split = {pages.shape: pages.sharding for pages in stage.state.kv_cache}
+        drafters = stage.state.proposer.kv_cache if stage.state.proposer else []
+        split = {pages.shape: pages.sharding for pages in stage.state.kv_cache + drafters}
         return jax.tree.map(
             lambda out: self._zeros(out.shape, out.dtype, split.get(out.shape, stage.whole)),
             traced.out_info,
@@ -94,12 +103,15 @@ def _sample_of_code(spec: RunnerSpec, num_pages: int, weights: StageWeights) -> 
     seen = [str(jax.tree.structure(weights))]  # NF4 and FP4 differ only in a constant
     tracer = Tracer(spec, num_pages, 0, lambda _, traced: seen.append(str(traced.jaxpr)))
     dummy_step(tracer, weights, spec.bucket_for(1, decode_only=True))
+    for bucket in spec.draft_buckets[:1]:
+        dummy_step(tracer, weights, bucket)
     return "".join(seen)
 
 
 def _can_be_stored(spec: RunnerSpec) -> bool:
     """A user's own code may depend on what the store's key does not see."""
     built_in = spec.kernels.built_in and all(module.is_built_in for module in spec.graph.modules)
+    built_in &= spec.proposer is None or spec.proposer.is_built_in
     return spec.fused and spec.layout.mesh is None and built_in
 
 

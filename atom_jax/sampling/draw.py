@@ -34,6 +34,14 @@ def constrain(
 
 
 @functools.partial(jax.jit, static_argnames=("vocab_size", "kernels"))  # so it is traced once
+def draw_tokens(
+    logits: Logits, metadata: SamplingMetadata, vocab_size: int, kernels: Kernels
+) -> Int[Array, " rows"]:
+    """Each row's token, of the ids below `vocab_size`; -1 if the model's logits were not finite."""
+    rows = op.DrawParams(*(getattr(metadata, name) for name in op.DrawParams._fields))
+    return op.draw(logits, rows, num_tokens=vocab_size, backend=kernels.draw, device=kernels.device)
+
+
 def draw(
     logits: Logits,
     last_tokens: LastTokens,
@@ -41,20 +49,15 @@ def draw(
     vocab_size: int,
     kernels: Kernels,
 ) -> LastTokens:
-    """Put each row's token in its slot, or -1 if the model's logits were not finite.
-
-    Only ids below `vocab_size` are drawn.
-    """
-    rows = op.DrawParams(*(getattr(metadata, name) for name in op.DrawParams._fields))
-    tokens = op.draw(
-        logits, rows, num_tokens=vocab_size, backend=kernels.draw, device=kernels.device
-    )
-    return last_tokens.at[metadata.slot].set(tokens)
+    """Draw each row's token, and put it in its slot."""
+    return last_tokens.at[metadata.slot].set(draw_tokens(logits, metadata, vocab_size, kernels))
 
 
 def _likeliest(logits: Logits, count: int) -> tuple[Float[Array, "rows top"], Array]:
     """`lax.top_k`, which on a GPU would sort the row, within the runs that have the best logits."""
     rows, vocab = logits.shape
+    if count == 1:
+        return logits.max(-1, keepdims=True), logits.argmax(-1, keepdims=True)
     if not 0 < count * _RUN < vocab:
         return lax.top_k(logits, count)
     padded = jnp.pad(logits, ((0, 0), (0, -vocab % _RUN)), constant_values=-jnp.inf)
@@ -80,5 +83,6 @@ def logprobs(
     """The logprob and rank of `tokens[index]` in each row, and the `top` likeliest tokens."""
     chosen = jnp.take_along_axis(logits, tokens[index][:, None], axis=1, mode="clip")
     best, ids = _likeliest(logits, top)
-    total = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+    peak = best[:, :1] if top else logits.max(-1, keepdims=True)
+    total = peak + jnp.log(jnp.exp(logits - peak).sum(-1, keepdims=True))
     return Logprobs((chosen - total)[:, 0], (logits > chosen).sum(-1) + 1, ids, best - total)

@@ -96,9 +96,30 @@ def count(
     return state._replace(marks=marks)
 
 
-def adjust(logits: Logits, state: PenaltyState, metadata: SamplingMetadata) -> Logits:
-    """Allowed ids, bias and `min_tokens`; then repetition; then frequency and presence."""
+def count_several(
+    state: PenaltyState,
+    slots: Int[Array, " rows"],
+    tokens: Int[Array, "rows width"],
+    counts: Int[Array, " rows"],
+) -> PenaltyState:
+    """Note the first `counts` tokens of each row."""
+    amounts = _ONCE * (jnp.arange(tokens.shape[1]) < counts[:, None])
+    return state._replace(marks=state.marks.at[slots[:, None], tokens].add(amounts, mode="drop"))
+
+
+def adjust(
+    logits: Logits,
+    state: PenaltyState,
+    metadata: SamplingMetadata,
+    drafts: Int[Array, "rows drafts"] | None = None,
+) -> Logits:
+    """Allowed ids, bias and `min_tokens`; then repetition; then frequency and presence.
+
+    A row's `drafts` count as part of its output, which `state` has not been told of.
+    """
     marks, x = state.marks[metadata.slot], logits + state.bias[metadata.slot]
+    for column in () if drafts is None else drafts.T:
+        marks += _ONCE * (jnp.arange(marks.shape[1]) == column[:, None])
     too_early = (metadata.position < metadata.stops_from)[:, None] & (marks & _IS_STOP > 0)
     banned = too_early | (x == -jnp.inf)
     repetition = metadata.repetition_penalty[:, None]

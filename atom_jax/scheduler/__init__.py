@@ -6,6 +6,7 @@ returns a new state and leaves the old one valid.
 
 from atom_jax.scheduler.commit import FAILED, Events, commit
 from atom_jax.scheduler.config import SchedulerConfig, StepSizes
+from atom_jax.scheduler.drafting import DraftingConfig, DraftShape
 from atom_jax.scheduler.driver import Scheduler, SchedulerInterface
 from atom_jax.scheduler.fast_forward import fast_forward, uneventful_steps
 from atom_jax.scheduler.lifecycle import add, finish, new_epoch, new_state, reset_prefix_cache
@@ -20,6 +21,8 @@ __all__ = [
     "POLICIES",
     "Admission",
     "Chunk",
+    "DraftShape",
+    "DraftingConfig",
     "Events",
     "NewPages",
     "Plan",

@@ -49,6 +49,7 @@ def admit(builder: StateBuilder, budget: int) -> Admission | None:
     lengths.limit[slot] = limit
     lengths.decode_until[slot] = decode_until
     lengths.single_step[slot] = request.single_step
+    lengths.has_hooks[slot] = request.hooks is not None
     builder.running[slot] = Running(sequence, held)
     builder.waiting = builder.waiting.remove(request.id)
     unwindowed = held[: len(held) - config.num_windowed_groups]

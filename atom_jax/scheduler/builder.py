@@ -28,6 +28,7 @@ class StateBuilder:
         self.last_ticket = state.last_ticket
         self.epoch = state.epoch
         self.demand = state.demand
+        self.acceptance = state.acceptance
         self.new_pages: list[NewPages] = []  # what the device's page tables must be told
 
     def build(self) -> State:
@@ -43,6 +44,7 @@ class StateBuilder:
             last_ticket=self.last_ticket,
             epoch=self.epoch,
             demand=self.demand,
+            acceptance=self.acceptance,
         )
 
     def at(self, slot: int) -> Running:

@@ -33,21 +33,24 @@ def commit(
     A row is dropped if it was in prefill, or if its request has since ended or been preempted.
 
     Args:
-        tokens: `[rows]`, or `[rows, steps]` for a launch of several steps.
+        tokens: `[rows]`, or `[rows, plan.width]` for several steps or for drafts.
         counts: How many of each row's tokens are real. By default, as many as were reserved.
     """
     builder = StateBuilder(state)
     lengths, slots = builder.lengths, plan.slots
-    drawn = np.asarray(tokens).reshape(plan.num_rows, plan.steps)
+    drawn = np.asarray(tokens).reshape(plan.num_rows, plan.width)
     current = lengths.ticket[slots] == plan.tickets
     live = current & (plan.starts + plan.counts >= lengths.given[slots])
     counts = plan.reserved if counts is None else np.minimum(counts, plan.reserved)
     counts = np.where(live, counts, 0)
+    if plan.drafts and (drafting := builder.config.drafting):
+        drafts, kept = plan.counts[live] - 1, counts[live] - 1
+        builder.acceptance = builder.acceptance.after(drafts, kept, drafting.max_drafts)
 
     reasons = _cut_at_stops(builder, plan, drawn, counts)
     for row in np.flatnonzero(live & (plan.reserved == 0) & (drawn[:, 0] == FAILED)).tolist():
         reasons[row] = "error"  # a prompt that was only scored, and whose logits are not finite
-    for step in range(plan.steps):
+    for step in range(plan.width):
         builder.append(slots[counts > step], drawn[counts > step, step])
     unused = np.where(live, plan.reserved - counts, 0)[: plan.num_decodes]
     lengths.scheduled[slots[: plan.num_decodes]] -= unused
@@ -60,7 +63,7 @@ def commit(
 
     rows = np.flatnonzero(counts)
     accepted = drawn[rows].tolist()
-    if plan.steps > 1:
+    if plan.width > 1:
         accepted = [row[:count] for row, count in zip(accepted, counts[rows].tolist(), strict=True)]
     request_ids = plan.request_ids[rows].tolist()
     return builder.build(), Events(rows.tolist(), request_ids, accepted, finished, current)
@@ -71,7 +74,7 @@ def _cut_at_stops(
 ) -> dict[int, FinishReason]:
     """Lower `counts` to end at a stop token, or before a failure. Returns those rows' reasons."""
     reasons: dict[int, FinishReason] = {}
-    rows, steps = np.nonzero(np.arange(plan.steps) < counts[:, None])
+    rows, steps = np.nonzero(np.arange(plan.width) < counts[:, None])
     slots, tokens = plan.slots[rows].tolist(), drawn[rows, steps].tolist()
     for index, (slot, token) in enumerate(zip(slots, tokens, strict=True)):
         if token == FAILED or token in builder.at(slot).sequence.request.stop_token_ids:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 from typing import NamedTuple
 
+from atom_jax.scheduler.drafting import DraftingConfig
 from atom_jax.scheduler.policies import Policy, first_come, reads_cache
 
 
@@ -29,6 +30,7 @@ class SchedulerConfig:
         max_multi_step_rows: The largest batch for which that is done; `None` for any.
         step_sizes: If given, steps are cut to fit the buckets, and prefill may be throttled.
         rope_switch: LongRoPE's length. A sequence that grows past it is computed again.
+        drafting: If given, a step of decodes alone may verify drafts.
     """
 
     num_pages: int
@@ -43,6 +45,12 @@ class SchedulerConfig:
     max_multi_step_rows: int | None = None
     step_sizes: StepSizes | None = None
     rope_switch: int | None = None
+    drafting: DraftingConfig | None = None
+
+    @property
+    def most_reserved(self) -> int:
+        """The most tokens that one launch may give a sequence."""
+        return max(self.num_scheduler_steps, self.drafting.max_drafts + 1 if self.drafting else 1)
 
     @functools.cached_property
     def policy_reads_cache(self) -> bool:
@@ -66,7 +74,7 @@ class SchedulerConfig:
         if window is None or not self.enable_chunked_prefill:
             return self.pages_for(tokens)
         # The window, the page that its end lies in, and the tokens that are not committed yet.
-        span = self.pages_for(window - 1) + 1 + self.pages_for(self.num_scheduler_steps)
+        span = self.pages_for(window - 1) + 1 + self.pages_for(self.most_reserved)
         return min(self.pages_for(tokens), span)
 
     def peak_pages(self, tokens: int) -> int:

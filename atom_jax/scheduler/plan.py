@@ -59,13 +59,14 @@ class Plan(NamedTuple):
     request_ids: Column
     tickets: Column  # of the slots, to tell whether each still holds the same sequence at `commit`
     starts: Column  # the position of the row's first input token
-    counts: Column  # input tokens
+    counts: Column  # input tokens; for a decode, its last token and its drafts
     reserved: Column  # the most tokens that the row may return
     chunks: tuple[Chunk, ...] = ()
     admitted: tuple[Admission, ...] = ()
     new_pages: tuple[NewPages, ...] = ()
     preempted: tuple[int, ...] = ()  # request ids
     steps: int = 1  # decode steps in this launch
+    drafts: int = 0  # that the proposer makes for each row, which may verify fewer
     # For each decode, the leading tokens that it holds in the same pages as the row before.
     shared_lens: Int[np.ndarray, " decodes"] | None = None
     replica: int = 0
@@ -77,6 +78,11 @@ class Plan(NamedTuple):
     @property
     def num_decodes(self) -> int:
         return len(self.slots) - len(self.chunks)
+
+    @property
+    def width(self) -> int:
+        """The most tokens that any row may return."""
+        return self.steps + self.drafts
 
     @property
     def num_tokens(self) -> int:

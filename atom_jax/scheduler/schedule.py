@@ -3,13 +3,15 @@
 import numpy as np
 from jaxtyping import Int
 
-from atom_jax.scheduler import page_groups, step_size
+from atom_jax.scheduler import drafting, page_groups, step_size
 from atom_jax.scheduler.admission import admit
 from atom_jax.scheduler.builder import StateBuilder
 from atom_jax.scheduler.plan import Admission, Chunk, Plan
-from atom_jax.scheduler.state import State
+from atom_jax.scheduler.state import Lengths, State
 
 Slots = Int[np.ndarray, " decodes"]
+
+_NO_PREFILL = 1  # as `max_tokens`, which never holds decodes back
 
 
 def schedule(state: State, max_tokens: int | None = None) -> tuple[State, Plan]:
@@ -17,14 +19,35 @@ def schedule(state: State, max_tokens: int | None = None) -> tuple[State, Plan]:
 
     `max_tokens` holds this step's prefill to fewer tokens than the config allows, or to none.
     """
-    max_tokens = max_tokens or step_size.throttled_size(state)
-    after, plan = _plan_step(state, max_tokens)
+    choice = _choose_drafts(state)
+    max_tokens = max_tokens or _throttled_size(state, choice)
+    after, plan = _plan_step(state, max_tokens, choice)
     if max_tokens is None and (smaller := step_size.fitted_size(plan, state.config)):
-        return _plan_step(state, smaller)  # the state is a value, so it can simply plan again
+        return _plan_step(state, smaller, choice)  # the state is a value, so it can plan again
     return after, plan
 
 
-def _plan_step(state: State, max_tokens: int | None) -> tuple[State, Plan]:
+def _choose_drafts(state: State) -> drafting.Choice | None:
+    if (config := state.config.drafting) is None:
+        return None
+    lengths = state.lengths
+    decodes = _decoding_slots(lengths)
+    if lengths.has_hooks[decodes].any():
+        return None
+    return drafting.choose(config, state.acceptance, lengths.scheduled[decodes])
+
+
+def _throttled_size(state: State, choice: drafting.Choice | None) -> int | None:
+    """A step with prefill has no drafts, so prompts are not spread out while drafts pay."""
+    if choice is not None and not choice.is_probe:
+        return None
+    size = step_size.throttled_size(state)
+    return _NO_PREFILL if size and choice else size
+
+
+def _plan_step(
+    state: State, max_tokens: int | None, choice: drafting.Choice | None
+) -> tuple[State, Plan]:
     builder = StateBuilder(state)
     config, lengths = builder.config, builder.lengths
 
@@ -35,14 +58,20 @@ def _plan_step(state: State, max_tokens: int | None) -> tuple[State, Plan]:
 
     limit = min(max_tokens or config.max_num_batched_tokens, config.max_num_batched_tokens)
     chunks, admitted = _plan_prefill(builder, limit - len(decodes), may_admit=not preempted)
-    steps = 1 if chunks or preempted else _reserve_more_steps(builder, decodes)
+    only_decodes = not (chunks or preempted)
+    drafts = _reserve_drafts(builder, decodes, choice) if only_decodes and choice else 0
+    steps = _reserve_more_steps(builder, decodes) if only_decodes and not drafts else 1
+    if config.drafting and not drafts:
+        builder.acceptance = drafting.save_for_probe(
+            config.drafting, builder.acceptance, decode_starts, steps
+        )
 
     rows = np.empty((4, len(decodes) + len(chunks)), np.int64)
     slots, starts, counts, reserved = rows
     slots[: len(decodes)] = decodes
     starts[: len(decodes)] = decode_starts
-    counts[: len(decodes)] = 1
     reserved[: len(decodes)] = lengths.scheduled[decodes] - decode_starts
+    counts[: len(decodes)] = reserved if drafts else 1
     for row, chunk in enumerate(chunks, len(decodes)):
         draws = chunk.samples and chunk.request.max_tokens > 0  # with 0 it is only scored
         rows[:, row] = chunk.slot, chunk.start, len(chunk.tokens), draws
@@ -58,12 +87,12 @@ def _plan_step(state: State, max_tokens: int | None) -> tuple[State, Plan]:
         new_pages=tuple(builder.new_pages),
         preempted=preempted,
         steps=steps,
+        drafts=drafts,
     )
     return builder.build(), plan
 
 
-def _decoding_slots(builder: StateBuilder) -> Slots:
-    lengths = builder.lengths
+def _decoding_slots(lengths: Lengths) -> Slots:
     prefilled = lengths.scheduled >= lengths.given
     return np.flatnonzero(prefilled & (lengths.scheduled < lengths.decode_until))
 
@@ -71,7 +100,7 @@ def _decoding_slots(builder: StateBuilder) -> Slots:
 def _free_behind_windows(builder: StateBuilder) -> None:
     """Look at the sequences that are in prefill, have just left it, or will soon need a page."""
     if builder.config.num_windowed_groups:
-        lengths, steps = builder.lengths, builder.config.num_scheduler_steps
+        lengths, steps = builder.lengths, builder.config.most_reserved
         moved = (lengths.scheduled <= lengths.given) | (
             lengths.scheduled + steps > lengths.capacity
         )
@@ -92,14 +121,14 @@ def _make_room(builder: StateBuilder) -> tuple[Slots, tuple[int, ...]]:
     Returns the slots that decode, and the ids of the preempted requests.
     """
     preempted: list[int] = []
-    decodes = _decoding_slots(builder)
+    decodes = _decoding_slots(builder.lengths)
     while _pages_to_reserve(builder, decodes, 1) > builder.pool.available:
         taken = np.flatnonzero(builder.lengths.ticket).tolist()
         if len(taken) == 1:  # alone it fits, once a commit has moved its windows on
             return decodes[:0], tuple(preempted)
         worst = max(taken, key=lambda slot: builder.at(slot).sequence.rank)
         preempted.append(builder.preempt(worst))
-        decodes = _decoding_slots(builder)
+        decodes = _decoding_slots(builder.lengths)
     return decodes, tuple(preempted)
 
 
@@ -109,6 +138,17 @@ def _reserve(builder: StateBuilder, slots: Slots, tokens: Slots) -> None:
     lengths.scheduled[slots] += tokens
     for slot in slots[lengths.scheduled[slots] > lengths.capacity[slots]].tolist():
         builder.grow(slot, int(lengths.scheduled[slot]))
+
+
+def _reserve_drafts(builder: StateBuilder, decodes: Slots, choice: drafting.Choice) -> int:
+    """Give the decodes room for drafts, if there are pages for them. Returns `Plan.drafts`."""
+    lengths = builder.lengths
+    drafts = drafting.share_out(choice, lengths.decode_until[decodes] - lengths.scheduled[decodes])
+    if not drafts.any() or _pages_to_reserve(builder, decodes, drafts) > builder.pool.available:
+        return 0
+    _reserve(builder, decodes, drafts)
+    builder.acceptance = builder.acceptance._replace(probe_seconds=0.0)
+    return choice.shape.drafts
 
 
 def _reserve_more_steps(builder: StateBuilder, decodes: Slots) -> int:

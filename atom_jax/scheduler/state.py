@@ -11,6 +11,7 @@ from rpds import List
 
 from atom_jax import display
 from atom_jax.scheduler.config import SchedulerConfig
+from atom_jax.scheduler.drafting import Acceptance
 from atom_jax.scheduler.page_groups import HeldPages
 from atom_jax.scheduler.pages import PagePool
 from atom_jax.scheduler.queue import Sequence, WaitingQueue
@@ -45,6 +46,7 @@ class Lengths(NamedTuple):
     limit: BySlot  # the prompt's length plus `max_tokens`
     decode_until: BySlot  # usually `limit - 1`: the very last token is drawn, but never read
     single_step: BySlot  # `Request.single_step`
+    has_hooks: BySlot  # which must see no draft
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -61,6 +63,7 @@ class State:
     last_ticket: int = 0
     epoch: int = 0  # pages are found only in the epoch in which their sequence was admitted
     demand: int = 0  # the sum of `step_size.demand_of` over the unfinished requests
+    acceptance: Acceptance = Acceptance()  # noqa: RUF009
 
     @property
     def lengths(self) -> Lengths:

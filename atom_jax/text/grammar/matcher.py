@@ -1,5 +1,6 @@
 """A sample's place in its grammar, and the tokens that may come next."""
 
+import copy
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -38,6 +39,17 @@ class Matcher:
     def error(self) -> str:
         """Why it allows nothing, if it has passed one of llguidance's limits."""
         return self.state.get_error()
+
+    def fork(self) -> "Matcher":
+        """A matcher at the same place, which can be given tokens that the sample may never have."""
+        other = copy.copy(self)
+        other.state, other.tokens = self.state.deep_copy(), list(self.tokens)
+        return other
+
+    def may_go_on_with(self, token: int, mask: Mask) -> bool:
+        """Whether `mask`, the one for this place, allows a token that does not end the sample."""
+        is_allowed = 0 <= token < 32 * len(mask) and mask[token // 32] >> token % 32 & 1
+        return bool(is_allowed) and token not in self._stops.tokens
 
     def take_next(self) -> int | None:
         """Count the next token as consumed. Returns it, unless `state` has had it respelled."""
@@ -103,3 +115,20 @@ def fill_masks(by_row: dict[int, Matcher], masks: Masks, threads: "LLExecutor") 
         escapes.allow_whole(masks, [row for row, its in in_json.items() if its is escapes])
     for row, matcher in by_row.items():
         matcher.settle(masks[row])
+
+
+def fill_draft_masks(
+    by_row: dict[int, tuple[Matcher, list[int]]], masks: Masks, threads: "LLExecutor"
+) -> None:
+    """Write the masks after each matcher's drafts into the rows after its own, while they fit."""
+    is_first = True
+    while by_row:
+        advanced = {}
+        for row, (matcher, drafts) in by_row.items():
+            if drafts and matcher.may_go_on_with(drafts[0], masks[row]):
+                fork = matcher.fork() if is_first else matcher
+                fork.tokens.append(drafts[0])
+                advanced[row + 1] = fork, drafts[1:]
+        if advanced:
+            fill_masks({row: fork for row, (fork, _) in advanced.items()}, masks, threads)
+        by_row, is_first = advanced, False

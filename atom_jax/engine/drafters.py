@@ -1,0 +1,112 @@
+"""From `speculative_config` to a proposer, with its weights on the target's devices."""
+
+import dataclasses
+import logging
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+
+from atom_jax.checkpoints import open_model
+from atom_jax.config import LoadOptions, ParallelOptions
+from atom_jax.models import Params
+from atom_jax.models.graph import graph_of
+from atom_jax.models.quantizing import cast
+from atom_jax.models.sharded import placed
+from atom_jax.runner.speculation.draft_model import DraftModel
+from atom_jax.runner.speculation.history import NGram, UserFunction
+from atom_jax.runner.speculation.proposer import Drafter
+from atom_jax.speculative_config import NO_LENGTH, SpeculativeConfig
+
+logger = logging.getLogger("atom_jax")
+
+
+def load_drafter(
+    config: SpeculativeConfig | None, target: Params, loading: LoadOptions | None = None
+) -> Drafter | None:
+    """The drafter that `config` names. The target's weights may still be shapes.
+
+    `loading` holds the options that the target was loaded with: a dummy target has a dummy drafter.
+    """
+    if config is None:
+        return None
+    assert target.layout is not None
+    if len(target.layout.stages) > 1:
+        raise ValueError(
+            "A pipeline cannot speculate. Leave out speculative_config, or use "
+            "tensor_parallel_size in place of pipeline_parallel_size."
+        )
+    if config.synthetic_acceptance_length is not None:
+        logger.warning(
+            "Acceptance is forced (rejection_sample_method='synthetic'): the output is not the "
+            "model's. Use this engine for timing only."
+        )
+    if config.method == "ngram":
+        drafts = _num_drafts(config)
+        return Drafter(NGram(*config.lookup_range, drafts), {}, drafts)
+    if config.method == "custom":
+        return _own_function(config.proposer, target, _num_drafts(config))
+    loading = loading or LoadOptions()
+    options = LoadOptions(
+        dtype=str(target.dtype),
+        load_format="dummy" if loading.load_format == "dummy" else "auto",
+        quantization=config.quantization,
+        revision=config.revision,
+        skip_tokenizer_init=target.tokenizer is None,
+        trust_remote_code=loading.trust_remote_code,
+    )
+    return _draft_model(config.model, target, options, _num_drafts(config))
+
+
+def _num_drafts(config: SpeculativeConfig, default: int | None = None) -> int:
+    if (drafts := config.num_speculative_tokens or default) is None:
+        raise ValueError(NO_LENGTH)
+    return int(drafts)
+
+
+def _own_function(given: Any, target: Params, drafts: int) -> Drafter:
+    """The arrays in a `Partial` become arguments of the step, as weights are."""
+    assert target.layout is not None
+    function = jax.tree.map(jnp.asarray, given if isinstance(given, Partial) else Partial(given))
+    function = jax.device_put(function, target.layout.sharding())
+    return Drafter(UserFunction.of(function, drafts), function, drafts)
+
+
+def _draft_model(model: Any, target: Params, options: LoadOptions, drafts: int) -> Drafter:
+    layout = target.layout
+    assert layout is not None
+    parallel = ParallelOptions()
+    if layout.mesh is not None:
+        parallel = dataclasses.replace(layout.options, pipeline_layers=None)
+    with jax.default_device(layout.local_devices[0]):
+        if isinstance(model, Params):
+            if options.revision or options.quantization:
+                raise ValueError(
+                    "The draft model is loaded already, so revision and quantization do not "
+                    "apply. Pass them to atom_jax.load."
+                )
+            _check_vocabulary(model, target)
+            if layout.mesh is None:
+                model = jax.device_put(model, layout.place)
+            draft = cast(placed(model, parallel), options.dtype)
+        else:
+            draft, load_weights = open_model(model, options, parallel, use_tqdm=True)
+            _check_vocabulary(draft, target)
+            draft = dataclasses.replace(draft, weights=load_weights())
+    return Drafter(DraftModel(graph_of(draft.config)), draft.weights, drafts)
+
+
+def _check_vocabulary(draft: Params, target: Params) -> None:
+    """Refuse a draft model whose ids mean other tokens: it would only slow the target down."""
+    if draft.tokenizer is None or target.tokenizer is None:
+        return
+    ours, theirs = target.tokenizer.get_vocab(), draft.tokenizer.get_vocab()
+    # Related models often differ in a few special tokens.
+    differing = [token for token, id_ in ours.items() if theirs.get(token) != id_]
+    if len(differing) > len(ours) // 20:
+        raise ValueError(
+            f"The draft model has another tokenizer: {len(differing):,} of the target's "
+            f"{len(ours):,} tokens differ, such as {min(differing)!r}. Choose a smaller model of "
+            "the same family, or method='ngram'."
+        )

@@ -1,0 +1,146 @@
+"""Speculative decoding changes no token, whatever the drafts are and whatever is asked for."""
+
+import dataclasses
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import tiny
+from jax.tree_util import Partial
+
+import atom_jax
+from atom_jax import SamplingParams
+
+DRAFTS = 3
+ALWAYS = {"num_speculative_tokens": DRAFTS, "enable_adaptive_verification": False}
+PROMPTS = tiny.random_prompts(5, 40, 9, 3, 14, shared=18)
+
+
+def look_up(table, tokens, length):
+    """Drafts from the row of `table` that begins as `tokens` do."""
+    known = jnp.arange(table.shape[1]) < length
+    matches = ((table == tokens[: table.shape[1]]) & known).sum(1)
+    return table[matches.argmax()].at[length + jnp.arange(DRAFTS)].get(mode="fill", fill_value=-1)
+
+
+def oracle(outputs, wrong=0.2):
+    """A proposer that knows these outputs, but for a share of their tokens."""
+    table, rng = np.full((16, 128), -2), np.random.RandomState(0)
+    samples = [(out.prompt_token_ids, each.token_ids) for out in outputs for each in out.outputs]
+    for row, (prompt, generated) in zip(table, samples, strict=False):
+        errors = rng.choice([-1, 7, 10**6], len(generated))
+        guessed = np.where(rng.rand(len(generated)) < wrong, errors, generated)
+        row[: len(prompt) + len(generated)] = [*prompt, *guessed]
+    return {"proposer": Partial(look_up, table), **ALWAYS}
+
+
+@pytest.fixture(scope="module")
+def near(params):
+    """A draft model that often agrees with `params`, and often does not."""
+    rng = np.random.RandomState(0)
+    return jax.tree.map(lambda w: w * (1 + 0.05 * rng.randn(*w.shape).astype("f4")), params)
+
+
+def generate(llm, each, prompts=PROMPTS):
+    return llm.generate(prompts, each, use_tqdm=False)
+
+
+def assert_same(outputs, expected):
+    for output, reference in zip(outputs, expected, strict=True):
+        for ours, theirs in zip(output.outputs, reference.outputs, strict=True):
+            assert (ours.token_ids, ours.text) == (theirs.token_ids, theirs.text)
+            assert (ours.finish_reason, ours.stop_reason) == (
+                theirs.finish_reason,
+                theirs.stop_reason,
+            )
+            for mine, other in zip(ours.logprobs or [], theirs.logprobs or [], strict=True):
+                values = {token: entry.logprob for token, entry in other.items()}
+                assert {t: e.logprob for t, e in mine.items()} == pytest.approx(values, abs=1e-4)
+
+
+def rates(outputs):
+    return [output.metrics.speculation.acceptance_rate for output in outputs]
+
+
+def sampled(**fields):
+    return SamplingParams(**{"max_tokens": 24, "ignore_eos": True, "seed": 1} | fields)
+
+
+VARIED = [
+    sampled(temperature=0, logprobs=2),
+    sampled(temperature=0.9, top_p=0.9, n=2),
+    sampled(temperature=0, frequency_penalty=1.5, repetition_penalty=1.3, logprobs=0),
+    sampled(temperature=0.7, presence_penalty=2, allowed_token_ids=list(range(60, 72))),
+    sampled(allowed_token_ids=[2, 70, 71], ignore_eos=False, min_tokens=9),
+]
+
+
+def test_any_options_give_the_same_output_with_drafts(params, llm):
+    expected = generate(llm, VARIED)
+    with tiny.engine(params, speculative_config=oracle(expected)) as speculating:
+        outputs = generate(speculating, VARIED)
+        assert tiny.is_idle(speculating._engine)
+    assert_same(outputs, expected)
+    assert all(0.2 < rate < 1 for rate in rates(outputs))
+
+
+def test_a_stop_among_the_drafts_ends_the_output_there(params, llm):
+    (whole,) = generate(llm, sampled(allowed_token_ids=tiny.byte_ids("abcdefgh")), PROMPTS[:1])
+    sample, options = whole.outputs[0], sampled(allowed_token_ids=tiny.byte_ids("abcdefgh"))
+    each = [dataclasses.replace(options, stop=[sample.text[at : at + 3]]) for at in range(3, 8)]
+    each += [
+        dataclasses.replace(options, stop_token_ids=[token]) for token in sample.token_ids[2:6]
+    ]
+    each += [dataclasses.replace(options, max_tokens=count) for count in range(1, 8)]
+    prompts = PROMPTS[:1] * len(each)
+    with tiny.engine(params, speculative_config=oracle([whole], wrong=0)) as speculating:
+        assert_same(generate(speculating, each, prompts), generate(llm, each, prompts))
+
+
+def test_a_grammar_holds_for_every_draft(params, llm):
+    pattern = "([a-d]{3}[0-4]!){4}"
+    grammar = atom_jax.StructuredOutputsParams(regex=pattern)
+    each = [sampled(structured_outputs=grammar, ignore_eos=False, seed=seed) for seed in range(4)]
+    expected = generate(llm, [*each, sampled()])
+    with tiny.engine(params, speculative_config=oracle(expected)) as speculating:
+        outputs = generate(speculating, [*each, sampled()])
+    assert_same(outputs, expected)
+    assert all(re.fullmatch(pattern, output.text) for output in outputs[:4])
+    assert min(rates(outputs)) > 0.2
+
+
+def test_a_draft_model_through_preemption_and_a_shared_prefix(params, near, llm, plans):
+    each = sampled(max_tokens=40, temperature=0.8)
+    config = {"model": near, **ALWAYS}
+    with tiny.engine(params, speculative_config=config, num_gpu_blocks_override=10) as speculating:
+        outputs = generate(speculating, each)
+    assert any(plan.preempted for plan in plans)
+    assert_same(outputs, generate(llm, each))
+    assert all(0.1 < rate < 1 for rate in rates(outputs))
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_model_accepts_all_of_its_own_drafts(params, temperature):
+    """Only if its keys are right after prefix hits, steps without drafts and reused pages."""
+    config = {"model": params, **ALWAYS}
+    with tiny.engine(params, speculative_config=config, num_gpu_blocks_override=10) as speculating:
+        for prompts in (PROMPTS, tiny.random_prompts(20, 7, 33, seed=1), PROMPTS):
+            each = [sampled(temperature=temperature, max_tokens=9 + 6 * i) for i in range(5)]
+            assert set(rates(generate(speculating, each[: len(prompts)], prompts))) == {1}
+
+
+@pytest.mark.slow
+def test_a_gpus_step_is_one_launch(params, near, llm, fused):
+    speculating = fused(speculative_config={"model": near, **ALWAYS})
+    assert_same(generate(speculating, VARIED), generate(llm, VARIED))
+
+
+@pytest.mark.slow
+def test_tensor_and_data_parallel(params, near, llm):
+    sizes = {"tensor_parallel_size": 2, "data_parallel_size": 2}
+    with tiny.engine(params, speculative_config={"model": near, **ALWAYS}, **sizes) as speculating:
+        outputs = generate(speculating, VARIED)
+    assert_same(outputs, generate(llm, VARIED))
+    assert np.mean(rates(outputs)) > 0.1
