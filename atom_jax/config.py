@@ -154,11 +154,12 @@ class EngineOptions:
     kernel_backends: Mapping[str, str] = dataclasses.field(default_factory=dict)
     disable_cascade_attn: bool = False
     enable_command_buffers: bool = True
+    prefetch_weights: bool | None = None
     num_scheduler_steps: int | None = None
     speculative_config: SpeculativeConfig | None = None
     reorder_offline: bool = True
     scheduling_policy: str | Callable[..., Any] = "fcfs"
-    enforce_eager: bool = False
+    enforce_eager: bool | None = None
     level: int = 3
     seed: int = 0
 
@@ -187,6 +188,8 @@ class EngineOptions:
             "reorder_offline",
         ):
             check_switches(**{name: getattr(self, name)})
+        if self.prefetch_weights is not None:
+            check_switches(prefetch_weights=self.prefetch_weights)
         check_choice("kv_cache_dtype", self.kv_cache_dtype, _KV_CACHE_DTYPES)
         if not isinstance(self.kernel_backends, Mapping):
             raise TypeError("kernel_backends must be a dict, such as {'linear': 'xla'}")
@@ -199,9 +202,9 @@ class EngineOptions:
         if not is_integer(self.seed):
             raise TypeError(f"seed must be an integer; got {self.seed!r}")
 
-    @property
-    def compiles_at_startup(self) -> bool:
-        return not self.enforce_eager and self.level > 0
+    def compiles_at_startup(self, by_default: bool) -> bool:
+        wanted = by_default if self.enforce_eager is None else not self.enforce_eager
+        return wanted and self.level > 0
 
 
 class Options(NamedTuple):

@@ -244,7 +244,7 @@ class Request(NamedTuple):
     scores_prompt: bool = False  # needs the prompt's logits, which the prefix cache lacks
     scores_from: int = 0  # the first position whose logits it needs
     captures_prompt: bool = False  # needs the activations of the whole prompt
-    single_step: bool = False  # its sampling options rule out several steps in one launch
+    single_step: bool = False  # the host must see each token before the next is drawn
     reorderable: bool = False  # only its batch's end matters, so its prefill may be throttled
     priority: int = 0  # for the policy
     cache_salt: bytes = b""  # pages are shared only where this is equal

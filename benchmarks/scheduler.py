@@ -12,7 +12,7 @@ import numpy as np
 from atom_jax import scheduler
 from atom_jax.requests import Request
 from atom_jax.runner import inputs
-from atom_jax.runner.spec import Bucket
+from atom_jax.runner.buckets import Bucket
 from atom_jax.sampling.metadata import blank_metadata
 from atom_jax.scheduler.cascade import CascadeGroups
 

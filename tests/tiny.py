@@ -149,7 +149,7 @@ def scores(output):
 def compiled_step(llm, tokens=16):
     """The HLO of a fused engine's step."""
     (runner,) = llm._engine.executor.runners
-    (stage,), bucket = runner.stages, runner.spec.bucket_for(tokens, False)
+    (stage,), bucket = runner.stages, runner.spec.buckets.for_tokens(tokens)
     packed = inputs.with_metadata(inputs.blank_step(bucket, 1), blank_metadata(bucket.rows, 4))
     arrays = llm.params.weights, stage.state, None, stage.last_tokens, None, packed
     lowered = programs.fused(True).step.lower(*arrays, model=stage.model, bucket=bucket)

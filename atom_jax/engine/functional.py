@@ -1,19 +1,22 @@
 """`generate(params, prompts)`: the engine as a function of its weights, for notebooks."""
 
+import contextlib
 import dataclasses
-import heapq
 import inspect
 import itertools
 import logging
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
+
+import jax
 
 from atom_jax.checks import refuse_unknown
 from atom_jax.config import EngineOptions, ParallelOptions
 from atom_jax.distributed import hosts
 from atom_jax.engine import recovery, setup
 from atom_jax.engine.core import Engine
+from atom_jax.engine.drafters import load_drafter
 from atom_jax.engine.input_processor import InputProcessor, sampling_for_each
 from atom_jax.engine.llm import Sampling
 from atom_jax.engine.offline import run_to_completion
@@ -22,15 +25,18 @@ from atom_jax.models import Params
 from atom_jax.models.sharded import placed
 from atom_jax.outputs import RequestOutput
 from atom_jax.requests import Request, SamplingParams
-from atom_jax.runner import RunnerSpec, memory, runner_spec, sizing
+from atom_jax.runner import Executor, RunnerSpec, memory, runner_spec, sizing
+from atom_jax.runner.background import BackgroundCompiler, shapes_of
+from atom_jax.speculative_config import parse_speculative_config
 from atom_jax.startup import before_using_jax, is_forked, quick_garbage_collection
 from atom_jax.text.prompts import split_prompts
 
 logger = logging.getLogger("atom_jax")
 
-_SMALLEST_POOL = 256  # pages; small jobs share one size, and so their compilations
+_MOST_COMPILERS = 8  # whose programs are kept
 
 _engines: dict[tuple[Any, ...], Engine] = {}
+_compilers: dict[tuple[Any, ...], BackgroundCompiler] = {}  # the latest last
 _request_numbers = itertools.count()  # across calls, so that unseeded calls differ
 _lock = threading.Lock()
 
@@ -44,6 +50,7 @@ def generate(
     use_tqdm: bool = True,
     attention_backend: str = "auto",
     kernel_backends: Mapping[str, str] | None = None,
+    speculative_config: Mapping[str, Any] | None = None,
     tensor_parallel_size: int | None = None,
     pipeline_parallel_size: int | None = None,
     data_parallel_size: int | None = None,
@@ -51,14 +58,16 @@ def generate(
 ) -> list[RequestOutput]:
     """Complete one prompt or many, on the devices where the weights lie.
 
-    The KV pool is sized to the job and kept for later calls until `release()`. New weights of the
-    same shapes compile nothing.
+    On a GPU the KV pool takes up to half of the free memory, for the length of the call. A larger
+    job, or new weights of the same shapes, need nothing compiled again.
 
     Args:
         params: From `atom_jax.load`.
         prompts: A string, a list of token ids, or a sequence of either.
         sampling_params: One `SamplingParams` for all prompts, or one for each.
         attention_backend, kernel_backends: See docs/kernels.md.
+        speculative_config: See docs/speculation.md. A drafter that it names is loaded at each
+            call, so pass a loaded one.
         tensor_parallel_size, pipeline_parallel_size, data_parallel_size: Copy the weights to a
             mesh of that shape, for this call.
         **sampling_fields: Fields of `SamplingParams`, which override `sampling_params`.
@@ -83,9 +92,11 @@ def generate(
     options = EngineOptions(
         attention_backend=attention_backend,
         kernel_backends=kernel_backends or {},
+        speculative_config=parse_speculative_config(speculative_config),
         max_logprobs=max(widest, EngineOptions.max_logprobs),
     )
-    spec = runner_spec(params, options)
+    drafter = load_drafter(options.speculative_config, params)
+    spec = runner_spec(params, options, None, drafter)
     inputs = InputProcessor(
         params=params,
         spec=spec,
@@ -99,22 +110,52 @@ def generate(
         engine = _engine_for(spec, options, params, requests)
         executor = engine.executor
         try:
-            # Nothing can tell whether these are the weights that filled the cache.
+            executor.drafter_weights = drafter and drafter.weights
             executor.weights = params.weights
-            engine.reset_prefix_cache()
+            engine.reset_prefix_cache()  # nothing can tell whether these weights filled it
             _shorten_to_fit(requests, executor.max_model_len)
-            return executor.together(
-                lambda: run_to_completion(engine, requests, engine.step, use_tqdm)
-            )
+            with _compiling_in_background(executor):
+                return executor.together(
+                    lambda: run_to_completion(engine, requests, engine.step, use_tqdm)
+                )
         finally:
+            executor.drafter_weights = None
             executor.weights = {}
+            if spec.device.platform != "cpu":  # where it is quickly made, and training needs room
+                _free(engine)
+
+
+@contextlib.contextmanager
+def _compiling_in_background(executor: Executor) -> Iterator[None]:
+    """Let a job's executor take its programs from a compiler that outlives the call."""
+    spec = executor.spec
+    if not spec.fused or spec.layout.mesh is not None:
+        yield
+        return
+    shapes = shapes_of(executor.replica_weights[0])
+    leaves, structure = jax.tree.flatten(shapes)
+    key = spec, executor.num_pages, structure, *leaves
+    compiler = _compilers.pop(key, None)
+    for other in _compilers.values():
+        other.stop()
+    if len(_compilers) == _MOST_COMPILERS:
+        del _compilers[next(iter(_compilers))]
+    _compilers[key] = compiler = compiler or BackgroundCompiler(spec, executor.num_pages, shapes)
+    executor.compile_missing = compiler.program
+    with compiler.job():
+        yield
 
 
 def release() -> None:
-    """Free the KV pools that `generate` keeps between calls. Compiled programs stay."""
+    """Free the KV pools that `generate` keeps on a CPU, and end its compiling in the background.
+
+    Compiled programs stay.
+    """
     if is_forked():  # the pools are the parent's, and so may the lock be
         return
     with _lock:
+        for compiler in _compilers.values():
+            compiler.stop()
         while _engines:
             _, engine = _engines.popitem()
             _free(engine)
@@ -146,8 +187,7 @@ def _engine_for(
     key = spec.config, spec.dtype, spec.layout
     kept = _engines.get(key)
     current = 0 if kept is None else kept.executor.num_pages
-    has_pool = kept is not None and bool(kept.executor.runners)
-    pages = _pool_size(spec, options, params, requests, current, has_pool)
+    pages = _pool_size(spec, options, params, requests, current)
     if kept is not None:
         # One that is busy between calls was interrupted again while it cleaned up.
         if kept.executor.spec == spec and pages == current and not kept.busy:
@@ -166,30 +206,20 @@ def _budget(spec: RunnerSpec, options: EngineOptions, params: Params) -> memory.
 
 
 def _pool_size(
-    spec: RunnerSpec,
-    options: EngineOptions,
-    params: Params,
-    requests: list[Request],
-    current: int,
-    allocated: bool,
+    spec: RunnerSpec, options: EngineOptions, params: Params, requests: list[Request], current: int
 ) -> int:
-    """The pool's pages: a power of two that holds a full batch of the longest requests.
+    """The pool's pages: a power of two within half the free memory, whatever the job.
 
-    It stays within half the free memory, unless a request with a stated length needs more.
+    The number is part of every program's shape. So it stays `current`, unless that no longer fits,
+    or one request with a stated length needs more.
     """
 
-    def pages_for(request: Request, open_ended: int) -> int:
-        output = open_ended if request.sampling.max_tokens is None else request.max_tokens
+    def pages_for(request: Request) -> int:
+        output = 1 if request.sampling.max_tokens is None else request.max_tokens
         return spec.num_pages_for(len(request.prompt) + output)
 
-    needs = [pages_for(request, request.max_tokens) for request in requests]
-    longest = max(pages_for(request, open_ended=1) for request in requests)
-    batch = max(sum(heapq.nlargest(spec.max_num_seqs, needs)), _SMALLEST_POOL, current)
-    wanted = 1 << (batch - 1).bit_length()
-    if allocated and batch == current:
-        return current
-    room = _budget(spec, options, params)
-    if room is not None and room.pages // 2 < wanted:
+    longest, room = max(map(pages_for, requests)), _budget(spec, options, params)
+    if room is not None and room.pages < max(current or 2 * memory.full_batch_pages(spec), longest):
         recovery.reclaim_idle_pools()
         room = _budget(spec, options, params)
     if room is not None and room.pages < longest:
@@ -197,7 +227,9 @@ def _pool_size(
             f"A request may reach {longest * spec.page_size} tokens, but the device has room for "
             f"{room.pages * spec.page_size}. Lower max_tokens, or free other arrays."
         )
+    if longest <= current and (room is None or current <= room.pages):
+        return current
     modest = memory.cpu_pages(spec) if room is None else room.pages // 2
-    pages = min(wanted, 1 << max(modest.bit_length() - 1, 0))
-    pages = max(pages, current, 1 << (longest - 1).bit_length())
+    modest = min(modest, memory.full_batch_pages(spec))
+    pages = max(1 << max(modest.bit_length() - 1, 0), 1 << (longest - 1).bit_length())
     return pages if room is None else min(pages, room.pages)

@@ -18,7 +18,7 @@ from atom_jax.requests import (
     StructuredOutputsParams,
 )
 from atom_jax.runner import RunnerSpec
-from atom_jax.sampling.metadata import adjusts_logits, request_key
+from atom_jax.sampling.metadata import request_key
 from atom_jax.text.detokenizer import Decoder
 from atom_jax.text.grammar import Grammar, compile_grammar
 from atom_jax.text.prompts import parse_prompt, split_prompts
@@ -142,8 +142,7 @@ class InputProcessor:
                 "Run the model on one."
             )
         salt = cache_salt(hooks)
-        # The program of several steps has only the plain draw.
-        single_step = bool(hooks or adjusts_logits(options) or options.logprobs is not None)
+        single_step = bool(hooks or options.structured_outputs)
 
         number = next(self.request_numbers)
         address = (int(self.options.seed), number) if options.seed is None else (options.seed,)

@@ -66,7 +66,9 @@ class OutputProcessor:
         for count, token in enumerate(tokens, 1):
             ends = count == len(tokens) and reason != "error"
             sequence.advance(
-                token, logprobs[count - 1] if logprobs else None, reason if ends else None
+                token,
+                logprobs[count - 1] if count <= len(logprobs) else None,
+                reason if ends else None,
             )
             self.totals["generated"] += 1
             if sequence.finish_reason:

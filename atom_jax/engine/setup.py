@@ -83,7 +83,8 @@ def start_engine(
     spec = runner_spec(params, running, None, drafter)
     engine = make_engine(spec, running, params.weights, drafter, streaming=streaming)
     with engine.lock:
-        if running.compiles_at_startup:
+        # On a CPU it takes minutes. That is worth it only where streams would stall later.
+        if running.compiles_at_startup(by_default=spec.fused or streaming):
             engine.executor.warm_up(load_weights, make_room=recovery.reclaim_idle_pools)
             engine.reset_prefix_cache()  # which gives the scheduler the pool's final size
         elif load_weights is not None:

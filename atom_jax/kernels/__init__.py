@@ -66,6 +66,7 @@ class Kernels:
     experts: str | Backend = "auto"
     rope_cache: str | Backend = "auto"
     draw: str | Backend = "auto"
+    prefetch: bool = False  # that of `linear`
 
     @classmethod
     def named(cls, device: jax.Device, names: Mapping[str, str]) -> "Kernels":

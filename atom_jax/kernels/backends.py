@@ -94,6 +94,12 @@ def multiprocessors() -> int:
     return getattr(jax.local_devices()[0], "core_count", 132)
 
 
+def dtype_obstacle(dtype: DTypeLike) -> str | None:
+    """What keeps a kernel for 16-bit numbers from taking this dtype."""
+    is_16_bit = dtype in (jnp.bfloat16, jnp.float16)
+    return None if is_16_bit else f"it needs bfloat16 or float16, not {jnp.dtype(dtype)}"
+
+
 def mosaic_obstacle(device: jax.Device) -> str | None:
     """What keeps any Mosaic kernel from running."""
     if getattr(device, "compute_capability", None) != "9.0":
@@ -112,8 +118,8 @@ def triton_obstacle(
         return f"it needs an NVIDIA GPU from Ampere on, and the device is {device.device_kind}"
     if importlib.util.find_spec("jax.experimental.pallas.triton") is None:
         return f"it needs Pallas's Triton backend, which JAX {jax.__version__} does not have"
-    if dtype not in (jnp.bfloat16, jnp.float16):
-        return f"it needs bfloat16 or float16, not {jnp.dtype(dtype)}"
+    if obstacle := dtype_obstacle(dtype):
+        return obstacle
     if fp8_bytes and float(capability) < 8.9:
         return f"for FP8 it needs a GPU from Ada on, and the device is {device.device_kind}"
     if fp8_bytes in UNADDRESSABLE:

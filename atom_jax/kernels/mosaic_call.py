@@ -1,7 +1,7 @@
 """How every Mosaic GPU kernel is launched, and the layouts that they share."""
 
-import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,9 +17,21 @@ WGMMA = plgpu.Layout.WGMMA
 Ref = Any  # a kernel's view of memory, or a pytree of them
 Scalar = Int[Array, ""]
 
-# No sum crosses warps, so the shared memory kept for that can go to tiles.
-_SETTINGS = plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0)
-kernel = functools.partial(plgpu.kernel, compiler_params=_SETTINGS)
+
+def kernel(body: Callable[..., None], *, reduction_bytes: int = 0, **options: Any) -> Any:
+    """A function that launches `body`. Only sums across warps need `reduction_bytes`."""
+    settings = plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=reduction_bytes)
+    return plgpu.kernel(body, compiler_params=settings, **options)
+
+
+def let_next_kernel_start() -> None:
+    """Programmatic dependent launch: the next kernel may run up to its `wait_for_inputs`."""
+    plgpu.griddepcontrol_launch_dependents()
+
+
+def wait_for_inputs() -> None:
+    """Wait for all earlier kernels. Before this, a kernel reads only what none of them writes."""
+    plgpu.griddepcontrol_wait()
 
 
 def shared_tile(shape: tuple[int, ...], dtype: DTypeLike) -> pl.MemoryRef:

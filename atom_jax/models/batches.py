@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from atom_jax.cache import Cache
 from atom_jax.kernels.paged_attention import AttentionVariant, RaggedBatch, paged_attention
+from atom_jax.kernels.paged_attention.fused_decode import can_fuse, fused_decode
 from atom_jax.kernels.paged_attention.layout import Pages, Queries, holds_fp8
 from atom_jax.kernels.rope_cache import Heads, rope_cache
 from atom_jax.models.ops import Ops
@@ -53,6 +54,11 @@ class PagedBatch:
         def attend(
             batch: PagedBatch, heads: Heads, pages: Pages, variant: AttentionVariant
         ) -> tuple[Queries, Pages]:
+            if kernels.rope_cache == "auto" and can_fuse(
+                heads, pages, batch.ragged, variant, kernels.attention, kernels.device
+            ):
+                with jax.named_scope("paged_attention"):
+                    return fused_decode(heads, pages, batch.slot_mapping, batch.ragged, variant)
             queries, pages = rope_cache(
                 heads, pages, batch.slot_mapping, backend=kernels.rope_cache, device=kernels.device
             )

@@ -77,7 +77,8 @@ class Ops:
         whole_op = functools.partial(run, activation=activation, gated=gated)
         split = self.split
         if split.mesh is None:
-            return whole_op(x, kernel, norm=norm, bias=bias, residual=residual)
+            prefetch = self.kernels.prefetch
+            return whole_op(x, kernel, norm=norm, bias=bias, residual=residual, prefetch=prefetch)
 
         # A matrix that is stored split along "embed" is gathered for use.
         *outputs, summed = split.assign(tuple(None if a == "embed" else a for a in axes))

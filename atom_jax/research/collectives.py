@@ -25,7 +25,7 @@ from atom_jax.config import EngineOptions
 from atom_jax.kernels import Backend
 from atom_jax.models import LayerConfig, ModelConfig, Params, placing
 from atom_jax.runner import runner_spec, warmup
-from atom_jax.runner.spec import Bucket
+from atom_jax.runner.buckets import Bucket
 from atom_jax.sharding import Layout
 from atom_jax.sharding.rules import Table
 

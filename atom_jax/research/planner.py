@@ -129,7 +129,7 @@ def _collectives(found: ByKind, option: Candidate, stage: int) -> list[Collectiv
         own = found[spec.config.layers[index].sparse]
         counts.update(collective for collective in own if collective.part in IN_EVERY_LAYER)
     if stage < last:
-        rows = spec.bucket_for(option.batch.tokens, False).tokens // layout.split.ways("tokens")
+        rows = spec.buckets.for_tokens(option.batch.tokens).tokens // layout.split.ways("tokens")
         shape = rows, spec.config.hidden_size
         counts[Collective("hand-over", "hidden", shape, str(spec.dtype), 2)] = 1
     elif last:
@@ -184,7 +184,7 @@ def _evaluate(job: Job, option: Candidate, found: ByKind, share: float) -> Shard
 def _plans(job: Job, candidates: list[Candidate], share: float) -> Iterator[ShardingPlan]:
     steps, kinds = [], sorted({layer.sparse for layer in candidates[0].spec.config.layers})
     for spec, batch, *_ in candidates:
-        bucket = spec.bucket_for(batch.tokens, False)._replace(row_ends_only=False)
+        bucket = spec.buckets.for_tokens(batch.tokens)._replace(row_ends_only=False)
         steps += [
             Step.of(spec.config, str(spec.dtype), spec.layout, bucket, kind) for kind in kinds
         ]

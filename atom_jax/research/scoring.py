@@ -14,7 +14,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from atom_jax.checks import check_counts
 from atom_jax.models import Params, dense
 from atom_jax.models.graph import ModelGraph, graph_of
-from atom_jax.runner.spec import ladder
+from atom_jax.runner.buckets import ladder
 from atom_jax.text.prompts import parse_completion, parse_prompt, split_prompts
 
 _CHUNK = 512

@@ -66,7 +66,7 @@ def compute_seconds(
 ) -> float:
     """One device's time for a batch in a stage, without its collectives."""
     config, layout, size = spec.config, spec.layout, spec.dtype.itemsize
-    split, bucket = layout.split, spec.bucket_for(batch.tokens, decode_only=False)
+    split, bucket = layout.split, spec.buckets.for_tokens(batch.tokens)
     # Quantised matrices are taken to be read as fast as plain ones, and multiplied as fast.
     packed = max((BITS[form.kind] / 8 for form in (forms or {}).values()), default=size)
     bandwidth, arithmetic = _rates(spec, card, fit)

@@ -14,7 +14,7 @@ from atom_jax.models import placing
 from atom_jax.models.graph import Weights, graph_of
 from atom_jax.runner import memory, sizing, warmup
 from atom_jax.runner.outputs import LaunchedStep, StepOutput
-from atom_jax.runner.runner import Compiled, Masks, PendingStep, Runner
+from atom_jax.runner.runner import Compiled, Compiler, Masks, PendingStep, Runner
 from atom_jax.runner.spec import RunnerSpec
 from atom_jax.scheduler import Plan, Policy, SchedulerConfig
 from atom_jax.startup import enable_compile_cache, quick_garbage_collection
@@ -50,6 +50,7 @@ class Executor:
         self.lock = threading.RLock()
         self.runners: list[Runner] = []  # one a replica; none while there is no pool
         self.on_compile: Callable[[], object] | None = None  # for a progress bar
+        self.compile_missing: Compiler | None = None
         self._compiled: dict[int, list[Compiled]] = {}  # by the pool's size, which is in each shape
         self._resize()
 
@@ -61,11 +62,11 @@ class Executor:
     def weights(self, weights: Weights) -> None:
         config, layout = self.spec.config, self.spec.layout
         self._weights = weights
-        self._replica_weights = [
+        self.replica_weights = [
             placing.stage_weights(weights, config, layout, replica)
             for replica in range(layout.replicas)
         ]
-        for replica, stages in enumerate(self._replica_weights):
+        for replica, stages in enumerate(self.replica_weights):
             if self.drafter_weights is not None:
                 drafter = placing.replica_part(self.drafter_weights, layout, replica)
                 stages[-1] = stages[-1] | {"drafter": drafter}
@@ -75,9 +76,9 @@ class Executor:
     def forward(self, plan: Plan) -> PendingStep:
         """Launch a plan's forward pass."""
         runner = self.runners[plan.replica]
-        runner.on_new_bucket = self.on_compile
+        runner.on_new_bucket, runner.compile_missing = self.on_compile, self.compile_missing
         try:
-            return runner.forward(self._replica_weights[plan.replica], plan)
+            return runner.forward(self.replica_weights[plan.replica], plan)
         except (RuntimeError, ValueError) as error:
             self._check_not_donated(error)
             raise
@@ -167,7 +168,7 @@ class Executor:
         """
         while not self.runners or self.num_pages not in self._compiled:  # the pool may shrink
             pages = self.num_pages
-            with warmup.compiling(self.spec, pages, self._replica_weights) as finish:
+            with warmup.compiling(self.spec, pages, self.replica_weights) as finish:
                 if load_weights is not None:
                     self.weights, load_weights = load_weights(), None
                 if not self.runners:
@@ -175,7 +176,7 @@ class Executor:
                 self._compiled = {pages: finish()}
         for runner, compiled in zip(self.runners, self._compiled[self.num_pages], strict=True):
             runner.compiled = compiled
-            warmup.dummy_run(runner, self._replica_weights[runner.replica])  # loads each program
+            warmup.dummy_run(runner, self.replica_weights[runner.replica])  # loads each program
 
     def reload_model(self) -> None:
         """If the model's code has been edited, drop the old code's pool and programs."""

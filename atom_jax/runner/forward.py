@@ -20,8 +20,8 @@ from atom_jax.models.graph import Weights
 from atom_jax.models.hooks import Activations, LayerHooks, Operands
 from atom_jax.models.layers import Hidden
 from atom_jax.runner import inputs
+from atom_jax.runner.buckets import Bucket
 from atom_jax.runner.hooks import HookInputs
-from atom_jax.runner.spec import Bucket
 from atom_jax.runner.speculation import proposer
 from atom_jax.runner.state import DeviceState, Lengths, PageTable, StageModel
 from atom_jax.sampling.draw import LastTokens

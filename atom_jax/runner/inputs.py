@@ -10,7 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from jaxtyping import Array, Int
 
-from atom_jax.runner.spec import Bucket
+from atom_jax.runner.buckets import Bucket
 from atom_jax.sampling import metadata as sampling
 from atom_jax.sampling.metadata import HostMetadata
 from atom_jax.scheduler import NewPages, Plan

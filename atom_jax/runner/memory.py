@@ -185,12 +185,16 @@ def budget_of(
     )
 
 
+def full_batch_pages(spec: RunnerSpec) -> int:
+    """The pages of a full batch of full contexts. No larger pool is of use."""
+    return spec.max_num_seqs * -(-spec.config.context_length // spec.page_size)
+
+
 def cpu_pages(spec: RunnerSpec) -> int:
     """A CPU's pool: a modest default, and no more than a full batch of full contexts."""
-    full_batch = spec.max_num_seqs * -(-spec.config.context_length // spec.page_size)
     largest = max(page_bytes(spec, stage) for stage in range(len(spec.layout.stages)))
     sharing = len(spec.layout.devices)  # virtual devices share the machine's memory
-    return max(min(CPU_POOL_BYTES // sharing // largest, full_batch), 1)
+    return max(min(CPU_POOL_BYTES // sharing // largest, full_batch_pages(spec)), 1)
 
 
 def pool_pages(spec: RunnerSpec, room: int) -> int:

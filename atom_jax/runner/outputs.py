@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -68,6 +69,24 @@ class LaunchedStep:
             prompt_logprobs=self.scores.on_host() if self.scores else [],
             captured={site: np.asarray(rows) for site, rows in self.captured.items()},
         )
+
+
+@dataclasses.dataclass
+class LaunchedSeries(LaunchedStep):
+    """A plan of several steps, each of which was a launch of its own."""
+
+    steps: Sequence[LaunchedStep] = ()
+
+    def wait(self) -> StepOutput:
+        plan = self.plan
+        tokens = np.zeros((plan.num_rows, plan.steps), np.int32)
+        logprobs: list[list[RowLogprobs]] = [[] for _ in range(plan.num_rows)]
+        for index, step in enumerate(self.steps):
+            rows, output = np.flatnonzero(plan.reserved > index), step.wait()
+            tokens[rows, index] = output.tokens[:, 0]
+            for row, entries in zip(rows.tolist(), output.logprobs or (), strict=False):
+                logprobs[row] += entries
+        return StepOutput(tokens, plan.reserved, logprobs if any(logprobs) else None, [], {})
 
 
 def _by_row(logprobs: Logprobs, plan: Plan, counts: Column, top: int) -> list[list[RowLogprobs]]:

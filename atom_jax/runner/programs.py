@@ -14,9 +14,9 @@ from atom_jax.models import transformer
 from atom_jax.models.graph import Weights
 from atom_jax.models.layers import Hidden
 from atom_jax.runner import inputs
+from atom_jax.runner.buckets import Bucket
 from atom_jax.runner.forward import Captured, forward
 from atom_jax.runner.hooks import HookInputs, LogitsHooks
-from atom_jax.runner.spec import Bucket
 from atom_jax.runner.state import DeviceState, Lengths, StageModel
 from atom_jax.sampling import draw, penalties
 from atom_jax.sampling.draw import LastTokens

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
+from jax.stages import Traced
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Int
 
@@ -16,12 +17,13 @@ from atom_jax.kernels.draw import Logits
 from atom_jax.models.graph import Weights
 from atom_jax.models.layers import Hidden
 from atom_jax.runner import forward, inputs, programs, scoring
+from atom_jax.runner.buckets import Bucket
 from atom_jax.runner.hooks import HookStore, StepHooks
 from atom_jax.runner.inputs import PackedStep
-from atom_jax.runner.outputs import LaunchedStep
+from atom_jax.runner.outputs import LaunchedSeries, LaunchedStep
 from atom_jax.runner.pipeline import Feedback, hand_over
 from atom_jax.runner.scoring import PromptScores
-from atom_jax.runner.spec import Bucket, RunnerSpec
+from atom_jax.runner.spec import RunnerSpec
 from atom_jax.runner.speculation.proposer import NO_DRAFT
 from atom_jax.runner.speculation.speculator import DraftedStep, Speculator
 from atom_jax.runner.state import Stage, allocate_stage, page_table_width
@@ -31,9 +33,8 @@ from atom_jax.sampling.draw import Logprobs
 from atom_jax.sampling.metadata import HostMetadata
 from atom_jax.scheduler import Admission, Plan
 
-Compiled = Mapping[
-    Hashable, Callable[..., Any]
-]  # programs compiled ahead of time, by `program_key`
+Compiled = Mapping[Hashable, Callable[..., Any]]  # programs compiled ahead, by `program_key`
+Compiler = Callable[[Hashable, Callable[[], Traced]], Callable[..., Any]]  # from a key and a trace
 Masks = Int[np.ndarray, "rows words"]  # a bit for each token that a row's grammar allows
 StageWeights = Sequence[Weights]  # one for each stage of a pipeline
 
@@ -48,6 +49,7 @@ class PendingStep:
     result: Array  # the logits; or, for several steps, `LaunchedStep.tokens`
     scores: PromptScores | None = None
     drafted: DraftedStep | None = None
+    series: Sequence[LaunchedStep] = ()  # the plan's steps, if each was launched by itself
 
     def drafts(self) -> list[list[int]]:
         """Each row's drafts, once the device has them. Those on other hosts are `NO_DRAFT`."""
@@ -79,6 +81,7 @@ class Runner:
     def __init__(self, spec: RunnerSpec, num_pages: int, replica: int = 0) -> None:
         self.spec, self.num_pages, self.replica = spec, num_pages, replica
         self.compiled: Compiled = {}
+        self.compile_missing: Compiler | None = None  # by default, `jit` does
         self.on_new_bucket: Callable[[], object] | None = None  # which may have to be compiled
         self.buckets_met: set[Bucket] = set()
         self.stages = [
@@ -86,7 +89,6 @@ class Runner:
             for index in range(len(spec.layout.stages))
         ]
         first, self._last = self.stages[0], self.stages[-1]
-        self._fused = programs.fused(spec.command_buffers)
         self._table_width = page_table_width(spec, num_pages)
         self._metadata = sampling.blank_metadata(
             spec.max_num_seqs + 1, spec.max_num_seqs
@@ -109,10 +111,16 @@ class Runner:
     def forward(self, weights: StageWeights, plan: Plan) -> PendingStep:
         """Launch the model on a plan. Unless some row adjusts its logits, that draws the tokens."""
         self._admit(plan.admitted)
+        options = self._metadata[plan.slots] if plan.steps > 1 else self._metadata[:0]
+        plain_draws = not options["adjusts_logits"].any() and (options["logprobs"] < 0).all()
+        bucket, hooks = self.spec.buckets.for_plan(plan, bool(plain_draws)), StepHooks()
+        if bucket.steps < plan.steps:
+            steps = map(plan.one_step, range(plan.steps))
+            series = [self.sample(self.forward(weights, each), None) for each in steps]
+            return PendingStep(plan, options, hooks, series[-1].tokens, series=series)
         if self.speculator is not None:
             self.speculator.follow(weights[-1], plan)
-        bucket, hooks = self.spec.bucket_of(plan), StepHooks()
-        rows = self.spec.sampled_rows(bucket, plan.num_rows)
+        rows = self.spec.buckets.sampled_rows(bucket, plan.num_rows)
         metadata = inputs.row_metadata(plan, self._metadata, rows)
         if plan.drafts:
             drafted = self.run_drafts(weights, bucket, self._pack(plan, bucket), metadata)
@@ -131,6 +139,8 @@ class Runner:
         if step.drafted is not None:
             result, logprobs = self.run_verifier(step.drafted, step.metadata, masks)
             return LaunchedStep(step.plan, result, logprobs, int(step.metadata["logprobs"].max()))
+        if step.series:
+            return LaunchedSeries(step.plan, step.result, steps=step.series)
         if step.plan.steps > 1:
             return LaunchedStep(step.plan, step.result)
         logprobs = self.run_sampler(step.result, step.metadata, masks, step.hooks)
@@ -228,6 +238,9 @@ class Runner:
         )
         return logits
 
+    def _fused(self, bucket: Bucket) -> programs.FusedPrograms:
+        return programs.fused(self.spec.uses_command_buffers(bucket))
+
     def _meet(self, bucket: Bucket) -> None:
         if bucket not in self.buckets_met:
             self.buckets_met.add(bucket)
@@ -247,7 +260,7 @@ class Runner:
             shape = rows, self.spec.config.vocab_size
             self._logits[rows] = self._zeros(shape, np.float32, last.whole)
         last.state, self._logits[rows], last.last_tokens, captured = self._call(
-            self._fused.step,
+            self._fused(bucket).step,
             weights,
             last.state,
             self._logits[rows],
@@ -264,7 +277,7 @@ class Runner:
     def _run_several_steps(self, weights: Weights, bucket: Bucket, packed: PackedStep) -> Array:
         (stage,) = self.stages
         stage.state, stage.last_tokens, tokens = self._call(
-            self._fused.multi_step,
+            self._fused(bucket).multi_step,
             weights,
             stage.state,
             stage.last_tokens,
@@ -285,7 +298,7 @@ class Runner:
     ) -> Hidden:
         call = functools.partial(self._call, on=stage)
         if self.spec.fused:
-            run = functools.partial(call, self._fused.forward)
+            run = functools.partial(call, self._fused(bucket).forward)
         else:
             run = functools.partial(forward.forward, call=call)
         stage.state, y, captured = run(
@@ -418,8 +431,11 @@ class Runner:
         """Launch a jitted program on a stage, by default the last."""
         if static.get("hooks") is None:
             static.pop("hooks", None)  # a program that was compiled ahead of time takes no keyword
-            if ready := self.compiled.get(program_key(program, on or self._last, arrays, static)):
+            key = program_key(program, on or self._last, arrays, static)
+            if ready := self.compiled.get(key):
                 return ready(*arrays)
+            if self.compile_missing is not None:
+                return self.compile_missing(key, lambda: program.trace(*arrays, **static))(*arrays)
         result = program(*arrays, **static)
         return jax.block_until_ready(result) if self._one_at_a_time else result
 

@@ -1,9 +1,8 @@
-"""What fixes a runner's shapes, and the short lists of buckets that follow from it."""
+"""`RunnerSpec`: a model and an engine's options, fitted to the devices."""
 
-import bisect
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 
@@ -11,46 +10,22 @@ from atom_jax import scheduler
 from atom_jax.cache import CacheLayout, cache_layout
 from atom_jax.config import EngineOptions
 from atom_jax.kernels import OPS, Kernels, linear, paged_attention, rope_cache
-from atom_jax.kernels.paged_attention.layout import NARROW_ROWS, is_narrow
+from atom_jax.kernels.linear.op import FEW_ROWS
 from atom_jax.kernels.quantized import FP8
-from atom_jax.models import ModelConfig, Params, placing
+from atom_jax.models import ModelConfig, Params, paths, placing
 from atom_jax.models.graph import ModelGraph, graph_of
 from atom_jax.plugins import load_plugins
+from atom_jax.runner.buckets import EFFICIENT_TOKENS, MEMORY_BOUND_TOKENS, Bucket, Buckets, ladder
 from atom_jax.runner.speculation.costs import Speculation
 from atom_jax.runner.speculation.proposer import Drafter, Proposer
-from atom_jax.scheduler import DraftingConfig, DraftShape, Plan, SchedulerConfig, StepSizes
+from atom_jax.scheduler import DraftingConfig, DraftShape, SchedulerConfig
 from atom_jax.sharding import Layout
 
-MEMORY_BOUND_TOKENS = 256  # up to about here, a GPU's step takes as long as reading the weights
-EFFICIENT_TOKENS = 2048  # a GPU gains little from larger steps
-_FEW_TOKENS = 16
-
-# With a model this small and few rows, the host takes longer to launch a step than a GPU to run it.
+# With a model this small, the host takes about as long to launch a step as a GPU to run it.
 _HOST_BOUND_BYTES = 4 << 30
 _HOST_BOUND_STEPS = 4
-
-
-class Bucket(NamedTuple):
-    """The shape of a launch, to which a plan is padded."""
-
-    tokens: int
-    rows: int
-    decode_only: bool
-    row_ends_only: bool = False  # the pass keeps one hidden state a row, so it scores no prompt
-    narrow: bool = False  # attention's hint
-    steps: int = 1
-    drafts: int = 0  # if any, every row is a decode, and every token is sampled from
-
-
-def ladder(lowest: int, highest: int, halves_from: int) -> tuple[int, ...]:
-    """Powers of two, and from `halves_from` on the sizes half-way between them."""
-    powers = [1 << bit for bit in range(highest.bit_length())]
-    sizes = powers + [size * 3 // 2 for size in powers if size >= halves_from]
-    return (*sorted(size for size in sizes if lowest <= size < highest), highest)
-
-
-def _round_up(size: int, sizes: tuple[int, ...]) -> int:
-    return sizes[bisect.bisect_left(sizes, size)]
+# With layers this large, the host launches a layer's kernels one by one faster than they run.
+_PREFETCHING_LAYER_BYTES = 200 << 20
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -71,7 +46,7 @@ class RunnerSpec:
     command_buffers: bool
     chunked: bool  # whether a step can be cut to a smaller bucket
     num_scheduler_steps: int  # decode steps in one launch
-    max_multi_step_rows: int | None  # the largest batch that gets them; `None` for any
+    prefetch_weights: bool
     # A GPU runs all layers as one program. A CPU launches cheaply, and compiles one layer faster.
     fused: bool
     speculation: Speculation | None = None
@@ -98,7 +73,7 @@ class RunnerSpec:
 
         On a GPU that is enough for the head's arithmetic to outlast the reading of its weights.
         """
-        return min(2 * MEMORY_BOUND_TOKENS if self.fused else 128, self.token_counts[-1])
+        return min(2 * MEMORY_BOUND_TOKENS if self.fused else 128, self.buckets.token_counts[-1])
 
     @functools.cached_property
     def cache(self) -> CacheLayout:
@@ -110,7 +85,6 @@ class RunnerSpec:
         self, num_pages: int, *, prefix_caching: bool = True, policy: scheduler.Policy | None = None
     ) -> SchedulerConfig:
         """The config of a scheduler whose plans fit this runner."""
-        step_sizes = StepSizes(self.token_counts, MEMORY_BOUND_TOKENS, EFFICIENT_TOKENS)
         return SchedulerConfig(
             num_pages=num_pages,
             page_size=self.page_size,
@@ -121,8 +95,7 @@ class RunnerSpec:
             policy=policy or scheduler.first_come,
             windows=self.cache.windows,
             num_scheduler_steps=self.num_scheduler_steps,
-            max_multi_step_rows=self.max_multi_step_rows,
-            step_sizes=step_sizes if self.fused and self.chunked else None,
+            step_sizes=self.buckets.step_sizes,
             rope_switch=self.graph.rope_switch,
             drafting=self._drafting,
         )
@@ -150,7 +123,7 @@ class RunnerSpec:
             )
             for cache, features in attending
             if cache is not None
-            for narrow in {bucket.narrow for bucket in self.buckets()}
+            for narrow in {bucket.narrow for bucket in self.buckets.without_drafts}
         ]
         matmul = linear.Problem(device, dtype, config.activation)
         centred = config.norm == "layer" and config.qk_norm
@@ -167,79 +140,38 @@ class RunnerSpec:
         }
         return {"attention": "no"} | {op: "+".join(names) for op, names in chosen.items() if names}
 
-    # A CPU pays for every padding row and compiles fast. On a GPU a small step is bound by reading
-    # the weights, and each bucket adds to the start-up.
     @functools.cached_property
-    def row_counts(self) -> tuple[int, ...]:
-        if not self.fused:
-            return ladder(1, self.max_num_seqs, halves_from=16)
-        return tuple(sorted({min(tokens, self.max_num_seqs) for tokens in self.token_counts}))
+    def buckets(self) -> Buckets:
+        split = self.layout.split
+        buckets = Buckets(
+            fused=self.fused,
+            chunked=self.chunked,
+            max_num_seqs=self.max_num_seqs,
+            max_num_batched_tokens=self.max_num_batched_tokens,
+            num_scheduler_steps=self.num_scheduler_steps,
+            fp8_cache=self.fp8_cache,
+            token_ways=split.ways("tokens"),
+            group=self.config.group,
+            kv_heads=max(self.config.num_kv_heads // split.ways("cache_heads"), 1),
+            fewest_decode_rows=8 if self.prefetches else 1,  # the kernel for one row cannot
+            keeps_last_layer=bool(self.proposer and self.proposer.reads_last_layer_of(self.graph)),
+        )
+        return dataclasses.replace(buckets, draft_shapes=self._draft_shapes(buckets))
 
     @functools.cached_property
-    def token_counts(self) -> tuple[int, ...]:
-        most = self.max_num_batched_tokens
-        sizes = 1, _FEW_TOKENS, 128, 256, 512, *(EFFICIENT_TOKENS << 2 * n for n in range(8))
-        sizes = sizes if self.fused else ladder(16, most, halves_from=64)
-        return tuple(sorted({self._divisible(min(size, most)) for size in (*sizes, most)}))
+    def is_built_in(self) -> bool:
+        """Whether the model and the proposer run none of a user's code."""
+        built_in = all(module.is_built_in for module in self.graph.modules)
+        return built_in and (self.proposer is None or self.proposer.is_built_in)
 
-    @functools.cached_property
-    def _token_ways(self) -> int:
-        return self.layout.split.ways("tokens")
+    @property
+    def prefetches(self) -> bool:
+        """Whether matmuls start on their weights early. A user's layer might be computing them."""
+        return self.prefetch_weights and self.is_built_in
 
-    def _divisible(self, tokens: int) -> int:
-        return tokens + -tokens % self._token_ways
-
-    def sampled_rows(self, bucket: Bucket, num_rows: int) -> int:
-        """The height of the logits of a step with that many rows."""
-        in_one_program = self.fused or bucket.steps > 1 or bucket.drafts
-        return bucket.rows if in_one_program else _round_up(num_rows, self.row_counts)
-
-    def bucket_for(self, num_tokens: int, decode_only: bool) -> Bucket:
-        """The smallest bucket for that many tokens. On a GPU, decodes have none of their own."""
-        decode_only &= not self.fused and self._token_ways == 1
-        tokens = _round_up(num_tokens, self.row_counts if decode_only else self.token_counts)
-        row_ends_only = self.fused and self.chunked and tokens > self._divisible(EFFICIENT_TOKENS)
-        row_ends_only &= not (self.proposer and self.proposer.reads_last_layer_of(self.graph))
-        narrow = self.fused and self.fp8_cache and tokens <= _FEW_TOKENS
-        narrow &= self.config.group <= NARROW_ROWS
-        return Bucket(tokens, min(tokens, self.max_num_seqs), decode_only, row_ends_only, narrow)
-
-    def bucket_of(self, plan: Plan) -> Bucket:
-        """The bucket that a plan runs in."""
-        tokens = plan.num_tokens
-        if plan.drafts:
-            return next(
-                bucket
-                for bucket in self.draft_buckets
-                if bucket.drafts == plan.drafts
-                and bucket.tokens >= tokens
-                and bucket.rows >= plan.num_rows
-            )
-        bucket = self.bucket_for(tokens, decode_only=tokens == plan.num_rows)
-        if self._has_narrow_twin(bucket):
-            shared = 0 if plan.shared_lens is None else int(plan.shared_lens.sum())
-            narrow = is_narrow(plan.counts, plan.starts + plan.counts, shared, self.config.group)
-            bucket = bucket._replace(narrow=narrow)
-        return bucket if plan.steps == 1 else bucket._replace(steps=plan.steps)
-
-    def buckets(self) -> list[Bucket]:
-        """Every bucket that a plan can run in, roughly the largest first."""
-        mixed = [self.bucket_for(tokens, False) for tokens in reversed(self.token_counts)]
-        decodes = [self.bucket_for(rows, True) for rows in reversed(self.row_counts)]
-        found = mixed + decodes
-        if self.num_scheduler_steps > 1:
-            most = min(self.max_multi_step_rows or self.max_num_seqs, self.max_num_seqs)
-            shapes = (self.bucket_for(rows, True) for rows in range(most, 0, -1))
-            found += [bucket._replace(steps=self.num_scheduler_steps) for bucket in shapes]
-        narrow = [bucket._replace(narrow=True) for bucket in found if self._has_narrow_twin(bucket)]
-        return list(dict.fromkeys(narrow + found))
-
-    def _has_narrow_twin(self, bucket: Bucket) -> bool:
-        """Whether a bucket is also compiled with narrow attention tiles.
-
-        Smaller steps need no choice, and larger ones are prompts. FP8 pages gain the most.
-        """
-        return self.fused and _FEW_TOKENS < bucket.tokens <= (512 if self.fp8_cache else 256)
+    def uses_command_buffers(self, bucket: Bucket) -> bool:
+        """In a CUDA graph, XLA starts no Mosaic kernel early, so none could prefetch."""
+        return self.command_buffers and not (self.prefetches and bucket.tokens <= FEW_ROWS)
 
     # Speculative decoding
 
@@ -247,28 +179,20 @@ class RunnerSpec:
     def proposer(self) -> Proposer | None:
         return self.speculation.proposer if self.speculation else None
 
-    @functools.cached_property
-    def draft_buckets(self) -> list[Bucket]:
-        """The buckets of steps with drafts, the smallest first."""
-        return [
-            Bucket(shape.tokens, shape.rows, decode_only=False, drafts=shape.drafts)
-            for shape in self._draft_shapes
-        ]
-
     @property
     def most_verified(self) -> int:
         """The most tokens in a step with drafts."""
-        return max((shape.tokens for shape in self._draft_shapes), default=0)
+        return max((bucket.tokens for bucket in self.buckets.with_drafts), default=0)
 
-    @functools.cached_property
-    def _draft_shapes(self) -> tuple[DraftShape, ...]:
+    def _draft_shapes(self, buckets: Buckets) -> tuple[DraftShape, ...]:
         if self.speculation is None:
             return ()
         one_row = self.speculation.max_drafts + 1
         most = min(self.max_num_seqs * one_row, self.max_num_batched_tokens, EFFICIENT_TOKENS)
-        sizes = min(one_row, most), *ladder(max(one_row + 1, 16), most, halves_from=128)
-        counts = sorted(set(map(self._divisible, sizes)))
-        return self.speculation.shapes(counts, self.max_num_seqs, self._token_ways, self._on_gpu)
+        smallest = one_row + -one_row % 8 if self.fused else one_row  # a wgmma's width
+        sizes = min(smallest, most), *ladder(max(smallest + 1, 16), most, halves_from=128)
+        counts = sorted(set(map(buckets.divisible, sizes)))
+        return self.speculation.shapes(counts, self.max_num_seqs, buckets.token_ways, self._on_gpu)
 
     @functools.cached_property
     def _drafting(self) -> DraftingConfig | None:
@@ -278,9 +202,10 @@ class RunnerSpec:
         drafter = sum(array.bytes_a_token(dtype, split) for array in self.cache.drafter_arrays)
         layers = filter(None, (layer.cache_spec for layer in self.graph.layers))
         target = sum(layer.bytes_a_token(dtype, split) for layer in layers if not layer.window)
-        plain = tuple(self.bucket_for(rows, decode_only=True).tokens for rows in self.row_counts)
+        rows = range(1, self.max_num_seqs + 1)
+        plain = tuple(sorted({self.buckets.for_decodes(count).tokens for count in rows}))
         return self.speculation.drafting_config(
-            self._draft_shapes, plain, (target, drafter), self._on_gpu
+            self.buckets.draft_shapes, plain, (target, drafter), self._on_gpu
         )
 
     @property
@@ -310,12 +235,13 @@ def runner_spec(
         speculation = Speculation.of(options.speculative_config, drafter, params)
 
     backends = {"attention": options.attention_backend, **options.kernel_backends}
+    kernels = Kernels.named(device, backends)
     return RunnerSpec(
         graph=graph_of(config),
         dtype=params.dtype,
         cache_dtype=params.dtype if options.kv_cache_dtype == "auto" else FP8,
         layout=layout,
-        kernels=Kernels.named(device, backends),
+        kernels=kernels,
         page_size=int(options.block_size),
         max_num_seqs=int(min(options.max_num_seqs or (256 if on_gpu else 64), tokens)),
         max_num_batched_tokens=tokens,
@@ -325,11 +251,28 @@ def runner_spec(
         command_buffers=options.enable_command_buffers,
         chunked=options.enable_chunked_prefill,
         num_scheduler_steps=int(options.num_scheduler_steps or default_steps),
-        # Each bucket that gets several steps is one more program to compile at start-up.
-        max_multi_step_rows=None if options.num_scheduler_steps else _FEW_TOKENS,
+        prefetch_weights=_prefetch_weights(params, options, kernels),
         fused=on_gpu,
         speculation=speculation,
     )
+
+
+def _prefetch_weights(params: Params, options: EngineOptions, kernels: Kernels) -> bool:
+    """The option, or by default whether it pays. Only the kernel for plain matrices can."""
+    assert params.layout is not None
+    config = params.config
+    problem = linear.Problem(kernels.device, params.dtype, config.activation)
+    has_kernel = linear.LINEAR.choose(kernels.linear, problem).name == "mosaic"
+    can_prefetch = has_kernel and params.layout.mesh is None and not paths.forms_of(params.weights)
+    if options.prefetch_weights and not can_prefetch:
+        raise ValueError(
+            "prefetch_weights needs the mosaic backend of linear (a Hopper GPU), unquantised "
+            "weights and one device. Leave it out."
+        )
+    if options.prefetch_weights is not None:
+        return options.prefetch_weights
+    layer_bytes = placing.device_bytes(params.weights["layers"]) // max(len(config.layers), 1)
+    return can_prefetch and not config.experts and layer_bytes >= _PREFETCHING_LAYER_BYTES
 
 
 def _max_num_batched_tokens(config: ModelConfig, options: EngineOptions, default: int) -> int:

@@ -104,7 +104,7 @@ def allocate_stage(
         layers=spec.layout.stages[index],
         cache=cache,
         page_size=spec.page_size,
-        ops=Ops(spec.kernels, layout.split),
+        ops=Ops(dataclasses.replace(spec.kernels, prefetch=spec.prefetches), layout.split),
         cascade=spec.cascade,
         sampled_vocab_size=spec.sampled_vocab_size,
         proposer=spec.proposer,
@@ -113,7 +113,7 @@ def allocate_stage(
     whole, pool_pages = layout.sharding(), num_pages * len(cache.windows)
     stored = pages_dtype(spec.cache_dtype, spec.device.platform)
     entries = slots * page_table_width(spec, num_pages)
-    hidden = spec.token_counts[-1], spec.config.hidden_size
+    hidden = spec.buckets.token_counts[-1], spec.config.hidden_size
 
     def pages(array: PagedKV) -> Pages:
         shape = array.shape(pool_pages, spec.page_size)

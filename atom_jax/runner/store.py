@@ -50,6 +50,11 @@ def file_name(spec: RunnerSpec, num_pages: int, traced: str) -> str:
     return f"{digest.hexdigest()}.pickle"
 
 
+def unfinished(path: Path) -> Path:
+    """The file for only some of the programs that `path` is for."""
+    return path.with_stem(f"{path.stem}-unfinished")
+
+
 def read(path: Path, device: Any, threads: Executor) -> Compiled | None:
     def load(parts: tuple[Any, Any, Any]) -> Any:
         return serialize_executable.deserialize_and_load(

@@ -5,6 +5,7 @@ import functools
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,9 +14,10 @@ from jax.typing import DTypeLike
 
 from atom_jax.progress import progress_bar
 from atom_jax.runner import inputs, store
+from atom_jax.runner.buckets import Bucket
 from atom_jax.runner.hooks import StepHooks
 from atom_jax.runner.runner import Compiled, Runner, StageWeights, program_key
-from atom_jax.runner.spec import Bucket, RunnerSpec
+from atom_jax.runner.spec import RunnerSpec
 from atom_jax.runner.state import Stage
 from atom_jax.sampling.metadata import blank_metadata
 from atom_jax.sampling.penalties import blank_entries
@@ -32,7 +34,7 @@ def dummy_step(
 ) -> None:
     """Launch a step of padding alone, which changes no page."""
     spec = runner.spec
-    metadata = blank_metadata(spec.sampled_rows(bucket, rows), spec.max_num_seqs)
+    metadata = blank_metadata(spec.buckets.sampled_rows(bucket, rows), spec.max_num_seqs)
     metadata["adjusts_logits"], metadata["logprobs"] = adjusts_logits, logprobs
     packed = inputs.blank_step(bucket, len(spec.cache.windows))
     if bucket.drafts:
@@ -43,23 +45,31 @@ def dummy_step(
         runner.run_sampler(logits, metadata, None, StepHooks())
 
 
-def dummy_run(runner: Runner, weights: StageWeights) -> None:
-    """Launch every program that a request without hooks can need."""
-    spec = runner.spec
-    for bucket in spec.buckets():
+def dummy_run(runner: Runner, weights: StageWeights, *, likeliest_first: bool = False) -> None:
+    """Launch every program that a request without hooks can need.
+
+    By default the largest come first, since they take the longest to compile.
+    """
+    spec, buckets = runner.spec, runner.spec.buckets
+    in_order = buckets.without_drafts + buckets.with_drafts
+    for bucket in in_order if likeliest_first else reversed(in_order):
         dummy_step(runner, weights, bucket)
-    for rows in reversed(spec.row_counts):
-        bucket = spec.bucket_for(rows, decode_only=True)
+    runner.write_page_tables(inputs.blank_large_write())
+
+    # The later stages of sampling have programs for each height of the logits.
+    by_height = {
+        (buckets.sampled_rows(bucket, rows), bucket.drafts and bucket): (bucket, rows)
+        for bucket in reversed(in_order)
+        for rows in range(1, min(bucket.rows, spec.max_num_seqs) + 1)
+        if bucket.steps == 1
+    }
+    for bucket, rows in by_height.values():
         for top in (0, 1):
             dummy_step(runner, weights, bucket, rows, adjusts_logits=True, logprobs=top)
-    for top in (0, 1):
-        runner.score(weights, 0, (), top)
-    for bucket in reversed(spec.draft_buckets):
-        for top in (0, 1):
-            dummy_step(runner, weights, bucket, adjusts_logits=True, logprobs=top)
+    for wide in (False, True):
+        runner.score(weights, 0, (), wide)
     if runner.speculator is not None:
         runner.speculator.dummy_follow(weights[-1])
-    runner.write_page_tables(inputs.blank_large_write())
     runner.write_penalty_state(blank_entries(spec.max_num_seqs))
 
 
@@ -102,17 +112,24 @@ def _sample_of_code(spec: RunnerSpec, num_pages: int, weights: StageWeights) -> 
     """The text of one traced step. It shows changes made at run time, which no file does."""
     seen = [str(jax.tree.structure(weights))]  # NF4 and FP4 differ only in a constant
     tracer = Tracer(spec, num_pages, 0, lambda _, traced: seen.append(str(traced.jaxpr)))
-    dummy_step(tracer, weights, spec.bucket_for(1, decode_only=True))
-    for bucket in spec.draft_buckets[:1]:
+    for bucket in [spec.buckets.for_tokens(1), *spec.buckets.with_drafts[:1]]:
         dummy_step(tracer, weights, bucket)
     return "".join(seen)
 
 
-def _can_be_stored(spec: RunnerSpec) -> bool:
-    """A user's own code may depend on what the store's key does not see."""
-    built_in = spec.kernels.built_in and all(module.is_built_in for module in spec.graph.modules)
-    built_in &= spec.proposer is None or spec.proposer.is_built_in
-    return spec.fused and spec.layout.mesh is None and built_in
+def store_path(spec: RunnerSpec, num_pages: int, weights: StageWeights) -> Path | None:
+    """Where a runner's programs are stored, if they may be.
+
+    A user's own code may depend on what the file's name does not see.
+    """
+    built_in = spec.kernels.built_in and spec.is_built_in
+    if not (spec.fused and spec.layout.mesh is None and built_in and (folder := store.folder())):
+        return None
+    return folder / store.file_name(spec, num_pages, _sample_of_code(spec, num_pages, weights))
+
+
+def compile_threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(os.cpu_count() or 1, 16) + 1, "atom_jax-compile")
 
 
 @contextlib.contextmanager
@@ -123,7 +140,7 @@ def compiling(
 
     A runner that is not fused gets none back: it finds them in JAX's own cache.
     """
-    threads = ThreadPoolExecutor(min(os.cpu_count() or 1, 16) + 1, "atom_jax-compile")
+    threads = compile_threads()
     futures: dict[tuple[int, Hashable], Future[Any]] = {}
 
     def take(replica: int, key: Hashable, traced: Traced) -> None:
@@ -132,10 +149,7 @@ def compiling(
             futures[replica, key] = threads.submit(traced.lower().compile)
 
     def build() -> list[Compiled]:
-        path, on_mesh = None, spec.layout.mesh is not None
-        if _can_be_stored(spec) and (folder := store.folder()):
-            traced = _sample_of_code(spec, num_pages, weights[0])
-            path = folder / store.file_name(spec, num_pages, traced)
+        path, on_mesh = store_path(spec, num_pages, weights[0]), spec.layout.mesh is not None
         if path and (found := store.read(path, spec.device, threads)):
             return [found]
         # How the results of a mesh's separate parts lie is known only once they are compiled.

@@ -27,7 +27,6 @@ class SchedulerConfig:
         windows: Each page group's sliding window, those with none first. A page group is a set of
             layers that share a page table.
         num_scheduler_steps: Decode steps in one launch, when the launch has nothing else to do.
-        max_multi_step_rows: The largest batch for which that is done; `None` for any.
         step_sizes: If given, steps are cut to fit the buckets, and prefill may be throttled.
         rope_switch: LongRoPE's length. A sequence that grows past it is computed again.
         drafting: If given, a step of decodes alone may verify drafts.
@@ -42,7 +41,6 @@ class SchedulerConfig:
     policy: Policy = first_come
     windows: tuple[int | None, ...] = (None,)
     num_scheduler_steps: int = 1
-    max_multi_step_rows: int | None = None
     step_sizes: StepSizes | None = None
     rope_switch: int | None = None
     drafting: DraftingConfig | None = None

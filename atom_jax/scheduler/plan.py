@@ -89,6 +89,20 @@ class Plan(NamedTuple):
         """The input tokens of one forward pass."""
         return int(self.counts.sum())
 
+    def one_step(self, index: int) -> "Plan":
+        """One of the steps of a plan of several, with the rows that go on that far."""
+        rows = np.flatnonzero(self.reserved > index)
+        shared = self.shared_lens
+        if shared is not None:  # two rows share the least that any neighbours between them do
+            shared = np.minimum.reduceat(shared[: rows[-1] + 1], np.append(0, rows[:-1] + 1))
+        return self.take_rows(rows)._replace(
+            starts=self.starts[rows] + index,
+            reserved=self.counts[rows],
+            new_pages=() if index else self.new_pages,
+            steps=1,
+            shared_lens=shared,
+        )
+
     def take_rows(self, rows: Column) -> "Plan":
         """This plan with just these rows, in this order. `chunks` is left to the caller."""
         return self._replace(

@@ -23,7 +23,7 @@ from atom_jax.kernels.quantized import FP8
 from atom_jax.models import layers
 from atom_jax.models.graph import graph_of
 from atom_jax.models.ops import Ops
-from atom_jax.runner import Runner, inputs, programs, spec
+from atom_jax.runner import Runner, buckets, inputs, programs
 from atom_jax.runner.hooks import HookInputs
 from atom_jax.sampling.metadata import blank_metadata
 from atom_jax.scheduler import Plan
@@ -71,10 +71,27 @@ def test_several_steps_a_launch_change_no_token_and_stop_where_told(llm, fused, 
     assert sum(plan.steps == 4 for plan in plans) >= 4
     assert engine._engine.scheduler.replicas[0].state.pool.available == 64
 
+
+@pytest.mark.parametrize("fields", [{"logprobs": 2}, {"presence_penalty": 2, "min_tokens": 6}])
+def test_several_steps_a_plan_with_the_later_sampling_stages(llm, fused, plans, fields):
+    prompts = tiny.random_prompts(3, 5, 2, shared=32)
+    each = [SamplingParams(max_tokens=n, seed=n, ignore_eos=True, **fields) for n in (14, 3, 9)]
+    each[1] = SamplingParams(max_tokens=7, seed=0, ignore_eos=True)
+    expected = [output.outputs[0] for output in llm.generate(prompts, each)]
+    engine = fused(num_scheduler_steps=4, reorder_offline=False)
     plans.clear()
-    for needs_a_stage in ({"logprobs": 1}, {"presence_penalty": 1}):
-        tiny.run(engine, prompts[0], **needs_a_stage)
-    assert {plan.steps for plan in plans} == {1}
+    for output, wanted in zip(engine.generate(prompts, each), expected, strict=True):
+        assert output.outputs[0].token_ids == wanted.token_ids
+        assert output.outputs[0].cumulative_logprob == pytest.approx(wanted.cumulative_logprob)
+    assert any(plan.steps == 4 and len(set(plan.reserved)) > 1 for plan in plans)
+
+
+def test_the_rows_left_in_a_later_step_share_what_all_between_them_did():
+    rows = np.arange(5)
+    plan = Plan(rows, rows, rows, rows + 90, rows * 0 + 1, np.array([1, 2, 1, 2, 2]), steps=2)
+    later = plan._replace(shared_lens=np.array([0, 64, 16, 48, 32])).one_step(1)
+    assert (later.slots.tolist(), later.starts.tolist()) == ([1, 3, 4], [92, 94, 95])
+    assert later.shared_lens.tolist() == [0, 16, 32]
 
 
 def test_several_steps_a_launch_in_a_large_batch_whose_rows_end_at_different_times(
@@ -99,7 +116,7 @@ def test_a_row_that_fails_in_a_launch_keeps_its_earlier_tokens(params, fused):
 
 
 def test_prompts_with_slack_ride_in_small_steps(llm, fused, plans, monkeypatch):
-    monkeypatch.setattr(spec, "MEMORY_BOUND_TOKENS", 8)
+    monkeypatch.setattr(buckets, "MEMORY_BOUND_TOKENS", 8)
     prompts = tiny.random_prompts(30, 30, 30, 32)
     each = [SamplingParams(max_tokens=n, temperature=0, ignore_eos=True) for n in (5, 20, 30, 50)]
     expected = tiny.ids(llm.generate(prompts, each))
@@ -118,7 +135,7 @@ def test_prompts_with_slack_ride_in_small_steps(llm, fused, plans, monkeypatch):
 
 
 def test_a_step_that_would_be_mostly_padding_is_cut(fused, plans, monkeypatch):
-    monkeypatch.setattr(spec, "MEMORY_BOUND_TOKENS", 8)
+    monkeypatch.setattr(buckets, "MEMORY_BOUND_TOKENS", 8)
     for length in (18, 30):
         tiny.run(fused(), tiny.random_prompts(length), max_tokens=1)
     assert [plan.num_tokens for plan in plans] == [16, 2, 30]
@@ -127,7 +144,7 @@ def test_a_step_that_would_be_mostly_padding_is_cut(fused, plans, monkeypatch):
 def test_the_largest_steps_keep_only_row_ends_and_so_score_no_prompt(
     llm, fused, plans, monkeypatch
 ):
-    monkeypatch.setattr(spec, "EFFICIENT_TOKENS", 16)
+    monkeypatch.setattr(buckets, "EFFICIENT_TOKENS", 16)
     prompts = tiny.random_prompts(9, 40, 21)
     for fields, largest in [({}, 32), ({"prompt_logprobs": 0}, 16)]:
         expected = tiny.run(llm, prompts, max_tokens=3, **fields)
@@ -145,8 +162,8 @@ def test_the_largest_steps_keep_only_row_ends_and_so_score_no_prompt(
 def test_more_steps_are_narrow_with_fp8_pages(fused):
     def narrow_sizes(**options):
         (runner,) = fused(max_num_batched_tokens=2048, **options)._engine.executor.runners
-        buckets = runner.spec.buckets()
-        return [{b.tokens for b in buckets if b.narrow == narrow} for narrow in (True, False)]
+        general = [b for b in runner.spec.buckets.without_drafts if not b.decode_only]
+        return [{b.tokens for b in general if b.narrow == narrow} for narrow in (True, False)]
 
     assert narrow_sizes() == [{128, 256}, {1, 16, 128, 256, 512, 2048}]
     assert narrow_sizes(kv_cache_dtype="fp8") == [{1, 16, 128, 256, 512}, {128, 256, 512, 2048}]
@@ -155,6 +172,7 @@ def test_more_steps_are_narrow_with_fp8_pages(fused):
 def test_a_step_is_narrow_unless_many_queries_read_the_same_pages(params, fused, monkeypatch):
     seen, step = [], Runner.run_model
     monkeypatch.setattr(Runner, "run_model", lambda *a: (seen.append(a[2].narrow), step(*a))[1])
+    monkeypatch.setattr(buckets, "_DECODE_ROWS", ())
     sizes = {"max_num_seqs": 32, "num_gpu_blocks_override": 256}
     for shared, narrow in [(0, True), (64, False)]:
         prompts = tiny.random_prompts(*[2] * 20, shared=shared)
@@ -165,6 +183,23 @@ def test_a_step_is_narrow_unless_many_queries_read_the_same_pages(params, fused,
             tiny.run(tiny.engine(params), prompts[:2], max_tokens=9)
         )
     assert not is_narrow(np.array([1, 200]), np.array([500, 4000]), shared_tokens=0, group=2)
+
+
+def test_decodes_get_a_bucket_of_their_own_unless_long_or_shared(fused):
+    (runner,) = fused(max_num_seqs=256, max_num_batched_tokens=512)._engine.executor.runners
+    sizes = dataclasses.replace(runner.spec.buckets, kv_heads=8)
+
+    def bucket(lengths, shared=0):
+        rows, ones = np.arange(len(lengths)), np.ones(len(lengths), int)
+        plan = Plan(rows, rows, rows, np.array(lengths), ones, ones)
+        found = sizes.for_plan(plan._replace(shared_lens=(rows > 0) * shared), plain_draws=True)
+        assert found in sizes.without_drafts
+        return found.tokens, found.decode_only
+
+    padded = [bucket([600] * rows)[0] for rows in (1, 2, 9, 17, 33, 65, 97, 129, 193)]
+    assert padded == [1, 8, 16, 32, 64, 96, 128, 192, 256]
+    assert bucket([600] * 24) == bucket([600] * 24, shared=16) == (32, True)
+    assert bucket([600] * 24, shared=512) == bucket([30_000] + [600] * 23) == (128, False)
 
 
 def test_an_interrupt_before_all_prompts_are_queued_spares_other_requests(fused, monkeypatch):
@@ -302,7 +337,7 @@ def test_the_step_lowers_for_cuda(folder, fused, attention, tokens, rules, packe
         mesh |= {"quantization": "int4", "enable_expert_parallel": packed == "mixtral"}
     params = tiny.load(folder, dtype="float16", load_format="dummy", hf_overrides=sizes, **mesh)
     (runner,) = fused(params, kv_cache_dtype="fp8" if packed else "auto")._engine.executor.runners
-    (stage,), bucket = runner.stages, runner.spec.bucket_for(tokens, False)
+    (stage,), bucket = runner.stages, runner.spec.buckets.for_tokens(tokens)
     names = dict.fromkeys(OPS, "triton") | {"attention": attention, "linear": attention}
     kernels = Kernels(**{op: Backend(name, OPS[op].named(name).run) for op, name in names.items()})
     card, split = tiny.an_h100(), stage.layout.split

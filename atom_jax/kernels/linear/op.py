@@ -13,6 +13,8 @@ from atom_jax.kernels.linear import xla
 from atom_jax.kernels.norm import Norm
 from atom_jax.kernels.quantized import Form, Matrix, Quantized, without_order
 
+FEW_ROWS = 32  # up to here, one kernel for the whole op beats cuBLAS and the kernels around it
+
 
 class Problem(NamedTuple):
     """What decides whether a backend of `linear` or `experts` can run, and which is fastest."""
@@ -51,7 +53,6 @@ LINEAR = Op[Problem](
         "mosaic",
         lazily("linear.mosaic", "linear"),
         lambda problem: mosaic_obstacle(problem.device) or matmul_obstacle(problem),
-        outpaced=lambda problem: problem.form is None,
     ),
     Backend("triton", lazily("linear.triton", "linear"), matmul_obstacle),
     Backend("xla", xla.linear),
@@ -68,6 +69,7 @@ def linear(
     gated: bool = False,
     residual: Array | None = None,
     out_dtype: jnp.dtype | None = None,
+    prefetch: bool = False,
     backend: str | Backend = "auto",
     device: jax.Device | None = None,
 ) -> Array:
@@ -75,11 +77,16 @@ def linear(
 
     If `gated`, the kernel is `[2, outputs, inputs]`, and the activated first half multiplies the
     second. A backend may be passed a `Quantized` kernel, but never one with an order.
+
+    `prefetch` promises that the kernel and the norm are arguments of the program, not results of
+    it. `mosaic` then starts reading them while the kernels before it still run.
     """
     kernel, order = without_order(kernel)
     if order is not None:
         x, norm = (x if norm is None else norm(x))[..., order[0]], None
-    return LINEAR.choose(backend, Problem.of(x, kernel, activation, device)).run(
+    chosen = LINEAR.choose(backend, Problem.of(x, kernel, activation, device))
+    hints = {"prefetch": True} if prefetch and chosen.name == "mosaic" else {}
+    return chosen.run(
         x,
         kernel,
         norm=norm,
@@ -88,4 +95,5 @@ def linear(
         gated=gated,
         residual=residual,
         out_dtype=jnp.dtype(out_dtype or x.dtype),
+        **hints,
     )

@@ -13,8 +13,8 @@ from jaxtyping import Array, Float
 
 from atom_jax.kernels.mosaic_call import ROWS, WGMMA, Ref, Scalar, iota, rem
 from atom_jax.kernels.paged_attention.alibi import alibi_bias
-from atom_jax.kernels.paged_attention.merge import sink_score
 from atom_jax.kernels.paged_attention.mosaic_parts import LiveRows, Softmax
+from atom_jax.kernels.paged_attention.partials import sink_score
 from atom_jax.kernels.paged_attention.variant import AttentionVariant
 
 _Carry = tuple[Softmax, Array | None]  # with the weights that the last tile's values must get

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from jaxtyping import Array, Float
 
 from atom_jax.kernels.mosaic_call import ROWS, WGMMA, Ref, Scalar, along_rows, div, iota, rem
 from atom_jax.kernels.paged_attention.layout import WIDE_HEAD, Pages
-from atom_jax.kernels.paged_attention.merge import EMPTY_MAX, LOG2_E
+from atom_jax.kernels.paged_attention.partials import EMPTY_MAX, LOG2_E
 
 # Where each subpage of a tile lies: its page, and its index in that page.
 TileAddress = list[tuple[Scalar, Scalar]]
@@ -67,6 +68,17 @@ class PagedHead(NamedTuple):
         for i, (page, subpage) in enumerate(address):
             source = self.subpages.at[page, self.kv_head, half, subpage]
             plgpu.copy_gmem_to_smem(source, target.at[pl.ds(i * size, size)], ready)
+
+
+def product(a: Ref, b: Ref, meanwhile: Callable[[], None] = lambda: None) -> Array:
+    """`a @ b` on the tensor cores, which run while `meanwhile` does."""
+
+    def multiply(accumulator: Ref) -> Array:
+        plgpu.wgmma(accumulator, a, b)
+        meanwhile()
+        return accumulator[...]
+
+    return pl.run_scoped(multiply, plgpu.ACC((a.shape[0], b.shape[1]), jnp.float32))
 
 
 def slices(size: int, step: int) -> list[slice]:

@@ -6,7 +6,6 @@ so short contexts leave no gaps.
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -14,7 +13,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array
 
 from atom_jax.kernels import mosaic_call
 from atom_jax.kernels.backends import multiprocessors
@@ -39,8 +37,8 @@ from atom_jax.kernels.paged_attention.layout import (
     holds_fp8,
     saturated,
 )
-from atom_jax.kernels.paged_attention.merge import LOG2_E, merge, partial_types
 from atom_jax.kernels.paged_attention.mosaic_fp8 import widen
+from atom_jax.kernels.paged_attention.mosaic_merge import merge
 from atom_jax.kernels.paged_attention.mosaic_parts import (
     LiveRows,
     PagedHead,
@@ -48,8 +46,10 @@ from atom_jax.kernels.paged_attention.mosaic_parts import (
     TileAddress,
     Tiles,
     as_subpages,
+    product,
     strips,
 )
+from atom_jax.kernels.paged_attention.partials import LOG2_E, partial_types
 from atom_jax.kernels.paged_attention.variant import AttentionVariant
 from atom_jax.kernels.paged_attention.work_items import (
     BlockColumn,
@@ -78,15 +78,6 @@ class _Cursor(NamedTuple):
     fetching: Scalar  # some work items ahead
 
 
-def _product(a: Ref, b: Ref, meanwhile: Callable[[], None] = lambda: None) -> Array:
-    def multiply(accumulator: Ref) -> Array:
-        plgpu.wgmma(accumulator, a, b)
-        meanwhile()
-        return accumulator[...]
-
-    return pl.run_scoped(multiply, plgpu.ACC((ROWS, b.shape[1]), jnp.float32))
-
-
 @functools.partial(jax.jit, static_argnames="tiles")  # so that large buckets share one trace
 def stream(
     queries: Queries, pages: Pages, batch: RaggedBatch, variant: AttentionVariant, tiles: Tiles
@@ -112,6 +103,8 @@ def stream(
         segments, last_visibles, shares, blocks, slopes, partial, lse, buffers = rest
         worker, head_set = lax.axis_index("worker"), lax.axis_index("head_set")
         kv_head = div(head_set, group // block.heads)
+        mosaic_call.let_next_kernel_start()
+        mosaic_call.wait_for_inputs()
         share = Share(*(shares[worker, column] for column in range(shares.shape[1])))
         if slopes is not None:
             row_slopes = load_by_row(slopes.at[head_set])
@@ -165,9 +158,9 @@ def stream(
             if fp8:
                 rows, keys, values = buffers.widened
                 widen_and_refill(0)
-                scores = _product(rows, keys.transpose((1, 0)), lambda: widen_and_refill(1))
+                scores = product(rows, keys.transpose((1, 0)), lambda: widen_and_refill(1))
             else:
-                scores = _product(buffers.rows, keys.transpose((1, 0)))
+                scores = product(buffers.rows, keys.transpose((1, 0)))
                 refill(0)
             if slopes is not None:
                 positions = start + iota(scores.shape, 1)
@@ -182,7 +175,7 @@ def stream(
             pl.when(live.leave_out_some(tile))(lambda: live.zero_the_rest(values))
             probs, accs = probs.astype(values.dtype), []
             for columns in strips(head_dim):
-                weighted = _product(probs, values.at[:, columns] if wide else values)
+                weighted = product(probs, values.at[:, columns] if wide else values)
                 if columns.stop == head_dim and not fp8:
                     refill(1)
                 # Another sequence's NaN must not reach the rows that take no part.

@@ -6,7 +6,14 @@ from typing import NamedTuple, Unpack
 import jax
 from jax.typing import DTypeLike
 
-from atom_jax.kernels.backends import Backend, Op, lazily, mosaic_obstacle, triton_obstacle
+from atom_jax.kernels.backends import (
+    Backend,
+    Op,
+    dtype_obstacle,
+    lazily,
+    mosaic_obstacle,
+    triton_obstacle,
+)
 from atom_jax.kernels.paged_attention import xla
 from atom_jax.kernels.paged_attention.layout import Pages, Queries, RaggedBatch, holds_fp8
 from atom_jax.kernels.paged_attention.variant import AttentionVariant, VariantFields
@@ -23,6 +30,26 @@ class Problem(NamedTuple):
     fp8: bool = False  # whether the pages hold FP8
     features: tuple[str, ...] = ()  # `AttentionVariant.features`
 
+    @classmethod
+    def of(
+        cls,
+        queries: jax.Array,
+        pages: Pages,
+        batch: RaggedBatch,
+        variant: AttentionVariant,
+        device: jax.Device | None,
+    ) -> "Problem":
+        *_, page_size, head_dim = pages.shape
+        return cls(
+            device=device or jax.devices()[0],
+            dtype=queries.dtype,
+            head_dim=head_dim,
+            page_size=page_size,
+            narrow=batch.narrow,
+            fp8=holds_fp8(pages),
+            features=variant.features,
+        )
+
 
 def _mosaic_obstacle(problem: Problem) -> str | None:
     device, size = problem.device, problem.page_size
@@ -32,7 +59,7 @@ def _mosaic_obstacle(problem: Problem) -> str | None:
         return f"it needs a head size of 64 to 256 in steps of 16, not {problem.head_dim}"
     if size not in (8, 16, 32) and size % 64:
         return f"it needs a block_size of 8, 16, 32 or a multiple of 64, not {size}"
-    return triton_obstacle(device, problem.dtype)  # for merging
+    return dtype_obstacle(problem.dtype)
 
 
 def _triton_obstacle(problem: Problem) -> str | None:
@@ -59,7 +86,8 @@ ATTENTION = _AttentionOp(
         "mosaic",
         lazily("paged_attention.mosaic", "attend"),
         _mosaic_obstacle,
-        outpaced=lambda problem: problem.narrow,  # its matmuls are never under 64 rows high
+        # The stream kernel's matmuls are never under 64 rows high.
+        outpaced=lambda problem: problem.narrow and not _triton_obstacle(problem),
     ),
     Backend("triton", lazily("paged_attention.triton", "attend"), _triton_obstacle),
     Backend("xla", xla.attend),
@@ -96,15 +124,6 @@ def paged_attention(
         variant = AttentionVariant(**fields)
     else:
         variant = dataclasses.replace(variant, **fields)
-    *_, page_size, head_dim = pages.shape
-    problem = Problem(
-        device=device or jax.devices()[0],
-        dtype=queries.dtype,
-        head_dim=head_dim,
-        page_size=page_size,
-        narrow=batch.narrow,
-        fp8=holds_fp8(pages),
-        features=variant.features,
-    )
+    problem = Problem.of(queries, pages, batch, variant, device)
     with jax.named_scope("paged_attention"):
         return ATTENTION.choose(backend, problem).run(queries, pages, batch, **variant.keywords())

@@ -24,7 +24,8 @@ from atom_jax.kernels.paged_attention.layout import (
     holds_fp8,
     saturated,
 )
-from atom_jax.kernels.paged_attention.merge import EMPTY_MAX, LOG2_E, merge, partial_types
+from atom_jax.kernels.paged_attention.partials import EMPTY_MAX, LOG2_E, partial_types
+from atom_jax.kernels.paged_attention.triton_merge import merge
 from atom_jax.kernels.paged_attention.variant import AttentionVariant, VariantFields
 from atom_jax.kernels.paged_attention.work_items import (
     BlockColumn,

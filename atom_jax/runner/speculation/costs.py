@@ -102,7 +102,7 @@ class Speculation:
         speeds, found = _GPU if on_gpu else _CPU, []
         tokens_a_row = max(2, (self.max_drafts + 1) // 3)  # shorter drafts would hardly pay
         for tokens in token_counts:
-            rows = 1 if tokens <= self.max_drafts + 1 else min(tokens // tokens_a_row, max_rows)
+            rows = 1 if tokens == token_counts[0] else min(tokens // tokens_a_row, max_rows)
             rows += -rows % multiple
             lengths = {self.max_drafts}
             is_stepwise = not self.proposer.drafts_in_one_pass

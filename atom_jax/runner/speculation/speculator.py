@@ -7,8 +7,9 @@ import numpy as np
 from jaxtyping import Array
 
 from atom_jax.models.graph import Weights
+from atom_jax.runner.buckets import Bucket
 from atom_jax.runner.inputs import PackedStep
-from atom_jax.runner.spec import Bucket, RunnerSpec
+from atom_jax.runner.spec import RunnerSpec
 from atom_jax.runner.speculation import draft_model, history, step
 from atom_jax.runner.speculation.proposer import Launch, ProposerState
 from atom_jax.runner.speculation.step import Verified
@@ -33,9 +34,8 @@ class Speculator:
         self, spec: RunnerSpec, num_pages: int, stage: Stage, launch: Launch, zeros: Zeros
     ) -> None:
         assert spec.speculation is not None
-        self._stage, self._launch = stage, launch
+        self._spec, self._stage, self._launch = spec, stage, launch
         self._proposer, self._max_drafts = spec.speculation.proposer, spec.speculation.max_drafts
-        self._fused = step.fused(spec.command_buffers) if spec.fused else None
         self.logits = zeros((spec.most_verified, spec.config.vocab_size), np.float32, stage.whole)
         self._progress = None
         if isinstance(self._proposer, draft_model.DraftModel):
@@ -65,7 +65,7 @@ class Speculator:
     def run(self, weights: Weights, bucket: Bucket, packed: PackedStep) -> DraftedStep:
         """Launch a step. Unless some row adjusts its logits, that also accepts its drafts."""
         stage = self._stage
-        stage.state, self.logits, stage.last_tokens, verified = self._program("step")(
+        stage.state, self.logits, stage.last_tokens, verified = self._program("step", bucket)(
             weights,
             stage.state,
             self.logits,
@@ -99,10 +99,11 @@ class Speculator:
     def logprobs(self, drafted: DraftedStep, top: int) -> Logprobs:
         return self._launch(step.verified_logprobs, self.logits, drafted.verified.drawn, top=top)
 
-    def _program(self, name: str) -> Any:
+    def _program(self, name: str, bucket: Bucket) -> Any:
         """One launch on a GPU, and a launch for each part on a CPU."""
-        if self._fused is not None:
-            return functools.partial(self._launch, getattr(self._fused, name))
+        if self._spec.fused:
+            fused = step.fused(self._spec.uses_command_buffers(bucket))
+            return functools.partial(self._launch, getattr(fused, name))
         parts: Any = step.draft_and_verify if name == "step" else step.catch_up
         return functools.partial(parts, launch=self._launch)
 
@@ -120,11 +121,12 @@ class Speculator:
         self._state = self._state._replace(by_slot=written)
 
     def _catch_up(self, weights: Weights, runs: draft_model.CatchUp, size: int) -> None:
-        self._state = self._program("catch_up")(
+        bucket = Bucket(size, draft_model.CATCH_UP_ROWS, decode_only=False)
+        self._state = self._program("catch_up", bucket)(
             weights["drafter"],
             self._state,
             self._stage.state.page_tables[0],
             runs,
             model=self._stage.model,
-            bucket=Bucket(size, draft_model.CATCH_UP_ROWS, decode_only=False),
+            bucket=bucket,
         )

@@ -14,7 +14,7 @@ from atom_jax.kernels.draw import Logits
 from atom_jax.models import transformer
 from atom_jax.models.graph import Weights
 from atom_jax.runner import forward, inputs, programs
-from atom_jax.runner.spec import Bucket
+from atom_jax.runner.buckets import Bucket
 from atom_jax.runner.speculation import draft_model
 from atom_jax.runner.speculation.proposer import DraftRows, Drafts, Launch, ProposerState
 from atom_jax.runner.speculation.verify import Result, TokenLayout, accept

@@ -1,9 +1,4 @@
-"""Merging the workers' partial results for each query block, by their log-sum-exp (LSE).
-
-The GPU kernels keep scores in base 2, since the card's exponential is `exp2`.
-"""
-
-import math
+"""The Triton kernel that merges the workers' partial results for each query block."""
 
 import jax
 import jax.numpy as jnp
@@ -14,28 +9,14 @@ from jaxtyping import Array, Float, Int
 
 from atom_jax.kernels.paged_attention.columns import columns, within
 from atom_jax.kernels.paged_attention.layout import Queries
+from atom_jax.kernels.paged_attention.partials import EMPTY_MAX, sink_score
 from atom_jax.kernels.paged_attention.variant import PerHead
 from atom_jax.kernels.paged_attention.work_items import BlockColumn, QueryBlock
 from atom_jax.kernels.triton_call import Ref, load, own_rows, triton_call
 
-LOG2_E = math.log2(math.e)
-EMPTY_MAX = -1e30  # the maximum of a row that has seen no key; finite, so that it makes no NaN
 _LOADED_AT_ONCE = 64  # rows times slots
 
 _State = tuple[Array, Array, Array]  # the online softmax's accumulator, row maximum and row sum
-
-
-def sink_score(sinks: Float[Array, "*heads"]) -> Float[Array, "*heads"]:
-    """Sinks as base-2 scores. A softmax starts with one, as a key whose value is zero."""
-    return jnp.maximum(sinks.astype(jnp.float32) * LOG2_E, EMPTY_MAX)
-
-
-def partial_types(
-    slots: int, head_sets: int, block: QueryBlock, head_dim: int, dtype: jnp.dtype
-) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
-    """The types of what workers write: normalised partial results, and their base-2 LSEs."""
-    rows = slots, head_sets, block.rows
-    return jax.ShapeDtypeStruct((*rows, head_dim), dtype), jax.ShapeDtypeStruct(rows, jnp.float32)
 
 
 def merge(

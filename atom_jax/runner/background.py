@@ -1,0 +1,134 @@
+"""Compiling for `generate`: each program when a job first needs it, and the others meanwhile.
+
+Lowering holds the interpreter lock, and would slow the steps of a running job. So the others are
+lowered only between jobs, and while a job waits for the compiler.
+"""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import CancelledError, Future, wait
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.stages import Traced
+
+from atom_jax.runner import store, warmup
+from atom_jax.runner.runner import StageWeights
+from atom_jax.runner.spec import RunnerSpec
+
+logger = logging.getLogger("atom_jax")
+
+_POLL_SECONDS = 0.05  # for the end of the main thread, which signals nothing
+
+
+class BackgroundCompiler:
+    """The programs of a runner on one device. They are stored as far as they get."""
+
+    def __init__(self, spec: RunnerSpec, num_pages: int, weights: StageWeights) -> None:
+        """`weights` are shapes."""
+        self._tracing = spec, num_pages, weights
+        self._threads = warmup.compile_threads()
+        self._programs: dict[Hashable, Future[Any]] = {}
+        self._may_lower = threading.Event()
+        self._stopped = threading.Event()
+        self._worker: threading.Thread | None = None
+        self._path = warmup.store_path(spec, num_pages, weights)
+        self._is_complete, self._num_stored = False, 0
+        if self._path is not None:
+            self._is_complete = self._read(self._path)
+            if not self._is_complete:
+                self._read(store.unfinished(self._path))
+
+    def _read(self, path: Path) -> bool:
+        found = store.read(path, self._tracing[0].device, self._threads) or {}
+        for key, program in found.items():
+            self._programs[key] = future = Future[Any]()
+            future.set_result(program)
+        self._num_stored = len(found)
+        return bool(found)
+
+    @contextlib.contextmanager
+    def job(self) -> Iterator[None]:
+        """Hold back the background work while a job runs, and let it go on afterwards."""
+        self._may_lower.clear()
+        self._stopped.clear()
+        if not (self._is_complete or (self._worker and self._worker.is_alive())):
+            self._worker = threading.Thread(target=self._compile_all, name="atom_jax-background")
+            self._worker.start()
+        try:
+            yield
+        finally:
+            self._may_lower.set()
+
+    def stop(self) -> None:
+        """End the background work, until the next job."""
+        self._stopped.set()
+
+    def program(self, key: Hashable, trace: Callable[[], Traced]) -> Callable[..., Any]:
+        """The program that a job needs now."""
+        future = self._programs.get(key)
+        if future is None or not self._succeeds(future):
+            self._programs[key] = future = self._threads.submit(trace().lower().compile)
+            self._succeeds(future)
+        return future.result()
+
+    def _succeeds(self, future: Future[Any]) -> bool:
+        """Wait for a program. Meanwhile the interpreter is free for lowering others."""
+        if not future.done():
+            self._may_lower.set()
+            wait([future])
+            self._may_lower.clear()
+        return future.exception() is None
+
+    def _wait_for_turn(self) -> None:
+        while threading.main_thread().is_alive() and not self._stopped.is_set():
+            if self._may_lower.wait(_POLL_SECONDS):
+                return
+        raise CancelledError
+
+    def _take(self, key: Hashable, traced: Traced) -> None:
+        self._wait_for_turn()
+        # The future comes first, so that a job waits for this lowering and does not repeat it.
+        future = Future[Any]()
+        if self._programs.setdefault(key, future) is not future:
+            return
+        try:
+            self._threads.submit(_settle, future, traced.lower().compile)
+        except BaseException as error:
+            future.set_exception(error)
+            raise
+        self._wait_for_turn()
+
+    def _compile_all(self) -> None:
+        spec, num_pages, weights = self._tracing
+        try:
+            self._wait_for_turn()
+            tracer = warmup.Tracer(spec, num_pages, 0, self._take)
+            warmup.dummy_run(tracer, weights, likeliest_first=True)
+            self._is_complete = not any(f.exception() for f in list(self._programs.values()))
+        except Exception as error:  # a job that needs the program will raise it
+            logger.debug("Compiling in the background has ended early: %r", error)
+        futures = dict(self._programs)
+        compiled = {
+            key: future.result() for key, future in futures.items() if not future.exception()
+        }
+        if self._path is not None and (self._is_complete or len(compiled) > self._num_stored):
+            store.write(self._path if self._is_complete else store.unfinished(self._path), compiled)
+            self._num_stored = len(compiled)
+
+
+def _settle(future: Future[Any], work: Callable[[], Any]) -> None:
+    try:
+        future.set_result(work())
+    except Exception as error:
+        future.set_exception(error)
+
+
+def shapes_of(weights: Any) -> Any:
+    """The weights' shapes, types and places, which hold on to no memory."""
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), weights
+    )
