@@ -1,6 +1,6 @@
 """Paged, continuously batched LLM inference in JAX."""
 
-from atom_jax.checkpoints import CheckpointError, load, save
+from atom_jax.checkpoints import CheckpointError, load, load_drafter, save
 from atom_jax.engine import (
     LLM,
     AsyncEngineArgs,
@@ -74,6 +74,7 @@ __all__ = [
     "forward",
     "generate",
     "load",
+    "load_drafter",
     "pack",
     "plan",
     "profile",

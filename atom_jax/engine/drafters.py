@@ -9,20 +9,27 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 
 from atom_jax.checkpoints import open_model
+from atom_jax.checkpoints.drafters import drafter_method, read_drafter
 from atom_jax.config import LoadOptions, ParallelOptions
 from atom_jax.models import Params
+from atom_jax.models.drafters import DrafterParams, place
 from atom_jax.models.graph import graph_of
 from atom_jax.models.quantizing import cast
 from atom_jax.models.sharded import placed
+from atom_jax.runner.speculation import features
+from atom_jax.runner.speculation.dflash import DFlashProposer
 from atom_jax.runner.speculation.draft_model import DraftModel
+from atom_jax.runner.speculation.eagle3 import Eagle3Proposer
 from atom_jax.runner.speculation.history import NGram, UserFunction
 from atom_jax.runner.speculation.proposer import Drafter
-from atom_jax.speculative_config import NO_LENGTH, SpeculativeConfig
+from atom_jax.speculative_config import MOST_DRAFTS, NO_LENGTH, SpeculativeConfig
 
 logger = logging.getLogger("atom_jax")
 
+_PROPOSERS = {"eagle3": Eagle3Proposer, "dflash": DFlashProposer}
 
-def load_drafter(
+
+def drafter_for(
     config: SpeculativeConfig | None, target: Params, loading: LoadOptions | None = None
 ) -> Drafter | None:
     """The drafter that `config` names. The target's weights may still be shapes.
@@ -48,9 +55,12 @@ def load_drafter(
     if config.method == "custom":
         return _own_function(config.proposer, target, _num_drafts(config))
     loading = loading or LoadOptions()
+    load_format = "dummy" if loading.load_format == "dummy" else "auto"
+    if _reads_features(config):
+        return _feature_drafter(config, target, load_format)
     options = LoadOptions(
         dtype=str(target.dtype),
-        load_format="dummy" if loading.load_format == "dummy" else "auto",
+        load_format=load_format,
         quantization=config.quantization,
         revision=config.revision,
         skip_tokenizer_init=target.tokenizer is None,
@@ -62,7 +72,40 @@ def load_drafter(
 def _num_drafts(config: SpeculativeConfig, default: int | None = None) -> int:
     if (drafts := config.num_speculative_tokens or default) is None:
         raise ValueError(NO_LENGTH)
-    return int(drafts)
+    return min(int(drafts), MOST_DRAFTS)
+
+
+def _reads_features(config: SpeculativeConfig) -> bool:
+    """Whether the drafter is an EAGLE-3 or a DFlash one, and not a whole model."""
+    if isinstance(config.model, Params | DrafterParams):
+        found = config.model.config.method if isinstance(config.model, DrafterParams) else None
+        if config.method not in (None, found or "draft_model"):
+            raise ValueError(
+                f"speculative_config's method is {config.method!r}, but its model is for "
+                f"{found or 'draft_model'!r}. Leave the method out."
+            )
+        return found is not None
+    if config.method in _PROPOSERS:
+        return True
+    found = drafter_method(config.model, config.revision)
+    if found and config.method:
+        raise ValueError(
+            f"{config.model} is for method={found!r}, not 'draft_model'. Leave it out."
+        )
+    return found is not None
+
+
+def _feature_drafter(config: SpeculativeConfig, target: Params, load_format: str) -> Drafter:
+    if config.quantization:
+        raise ValueError("Only a draft_model can be quantised. Leave out its quantization.")
+    if isinstance(config.model, DrafterParams):
+        drafter = place(config.model, target)
+    else:
+        method: Any = config.method
+        drafter = read_drafter(config.model, target, method, load_format, config.revision)
+    drafts = _num_drafts(config, drafter.config.num_speculative_tokens)
+    proposer = _PROPOSERS[drafter.config.method](drafter.config)
+    return Drafter(proposer, features.weights_of(drafter), drafts)
 
 
 def _own_function(given: Any, target: Params, drafts: int) -> Drafter:

@@ -16,7 +16,7 @@ from atom_jax.config import EngineOptions, ParallelOptions
 from atom_jax.distributed import hosts
 from atom_jax.engine import recovery, setup
 from atom_jax.engine.core import Engine
-from atom_jax.engine.drafters import load_drafter
+from atom_jax.engine.drafters import drafter_for
 from atom_jax.engine.input_processor import InputProcessor, sampling_for_each
 from atom_jax.engine.llm import Sampling
 from atom_jax.engine.offline import run_to_completion
@@ -95,7 +95,7 @@ def generate(
         speculative_config=parse_speculative_config(speculative_config),
         max_logprobs=max(widest, EngineOptions.max_logprobs),
     )
-    drafter = load_drafter(options.speculative_config, params)
+    drafter = drafter_for(options.speculative_config, params)
     spec = runner_spec(params, options, None, drafter)
     inputs = InputProcessor(
         params=params,

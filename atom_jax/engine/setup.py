@@ -10,7 +10,7 @@ from atom_jax.checkpoints import open_model
 from atom_jax.config import EngineOptions, LoadOptions, parse_options
 from atom_jax.engine import recovery
 from atom_jax.engine.core import Engine
-from atom_jax.engine.drafters import load_drafter
+from atom_jax.engine.drafters import drafter_for
 from atom_jax.models import Params
 from atom_jax.models.graph import Weights
 from atom_jax.models.quantizing import cast
@@ -79,7 +79,7 @@ def start_engine(
             "pipeline_parallel_size or data_parallel_size to the hosts' devices."
         )
 
-    drafter = load_drafter(running.speculative_config, params, loading)
+    drafter = drafter_for(running.speculative_config, params, loading)
     spec = runner_spec(params, running, None, drafter)
     engine = make_engine(spec, running, params.weights, drafter, streaming=streaming)
     with engine.lock:

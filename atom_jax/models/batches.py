@@ -45,6 +45,20 @@ class PagedBatch:
         attended, pages = self._attend_on_each_device(heads, pages, variant, ops)
         return (attended * kv_scales[1]).astype(attended.dtype), pages
 
+    def store(self, heads: Heads, pages: Pages, ops: Ops) -> Pages:
+        """Write the step's keys and values, and attend to nothing."""
+        kernels, split = ops.kernels, ops.split
+
+        def store(heads: Heads, pages: Pages, slots: Array) -> Pages:
+            _queries, pages = rope_cache(
+                heads, pages, slots, backend=kernels.rope_cache, device=kernels.device
+            )
+            return pages
+
+        whole, by_head = split.spec(), split.spec(None, "cache_heads")
+        in_specs = Heads(by_head, whole, whole), by_head, whole  # type: ignore[arg-type]
+        return split.on_shards(store, in_specs, by_head)(heads, pages, self.slot_mapping)
+
     def _attend_on_each_device(
         self, heads: Heads, pages: Pages, variant: AttentionVariant, ops: Ops
     ) -> tuple[Queries, Pages]:

@@ -57,7 +57,7 @@ def serving(results: Path) -> str:
     report = read(results / "h100-serving.json")
     rows = []
     for streams, run in report["runs"].items():
-        generate, http = run["generate"]["tokens_per_s"], run["http"]["tokens_per_s"]
+        generate, http = (run[side]["output_tokens_per_s"] for side in ("generate", "http"))
         rows.append([streams, f"{generate:,.0f}", f"{http:,.0f}", f"**{http / generate:.0%}**"])
     header = ["Streams", "`LLM.generate`, tokens/s", "Over HTTP", "Share"]
     return blocks(_caption_with_tokenizer(report, report["repeats"]), table(header, rows))

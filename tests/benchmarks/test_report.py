@@ -117,7 +117,9 @@ def test_forced_acceptance_is_named_beside_each_figure_or_refused(tmp_path):
 
 def test_the_tables_of_serving_and_of_the_notebook(tmp_path):
     machine = {"device": "A card", "cpus": 2, "versions": {"jax": "1"}}
-    runs = {"32": {"generate": {"tokens_per_s": 2000}, "http": {"tokens_per_s": 1800}}}
+    runs = {
+        "32": {"generate": {"output_tokens_per_s": 2000}, "http": {"output_tokens_per_s": 1800}}
+    }
     serving = machine | {"tokenizer_words": 9, "repeats": 1, "runs": runs}
     (tmp_path / "h100-serving.json").write_text(json.dumps(serving))
     assert TABLES["serving"](tmp_path).endswith("| 32 | 2,000 | 1,800 | **90%** |")

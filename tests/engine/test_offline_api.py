@@ -305,7 +305,7 @@ def test_generate_takes_new_weights_with_no_compilation_and_no_stale_page(params
     assert tiny.ids(outputs) == expected * 2 != tiny.ids(first) * 2
 
 
-def test_generate_sizes_its_pool_to_the_job_and_keeps_no_weights(params):
+def test_generate_has_one_pool_for_jobs_of_any_size_and_keeps_no_weights(params):
     atom_jax.release()
     sizes = []
     for count in (1, 64, 1):
@@ -315,7 +315,7 @@ def test_generate_sizes_its_pool_to_the_job_and_keeps_no_weights(params):
         (engine,) = functional._engines.values()
         sizes.append(engine.executor.num_pages)
         assert (len(outputs), engine.executor.weights) == (count, {})
-    assert sizes == [256, 512, 512]
+    assert sizes == [2048] * 3  # 64 sequences of the whole context
     pages = engine.executor.runners[0].stages[0].state.kv_cache[0]
     atom_jax.release()
     assert pages.is_deleted()

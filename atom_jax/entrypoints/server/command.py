@@ -1,12 +1,10 @@
 """`atom-jax serve`: from the flags to a listening server, and its orderly end."""
 
 import argparse
-import gc
 import logging
 import os
 import signal
 import socket
-import sys
 from typing import Any
 
 from atom_jax.checks import import_extra
@@ -52,9 +50,8 @@ def _keys_from_environment() -> list[str]:
 
 
 def _serve(arguments: argparse.Namespace) -> int:
-    uvicorn = import_extra("uvicorn", "serve")
-    make_app = import_extra("atom_jax.entrypoints.server.app", "serve").make_app
-    connections = import_extra("atom_jax.entrypoints.server.connections", "serve")
+    import_extra("uvicorn", "serve")
+    running = import_extra("atom_jax.entrypoints.server.running", "serve")
     if len(models := {arguments.name, arguments.model} - {None}) != 1:
         raise ValueError("Name one model: atom-jax serve MODEL, or --model MODEL.")
     (model,) = models
@@ -66,26 +63,14 @@ def _serve(arguments: argparse.Namespace) -> int:
     with _bind(settings.host, settings.port) as listener:
         thread = start_thread(model, flags.given(arguments, _ENGINE))
         try:
-            config = uvicorn.Config(
-                make_app(thread, settings),
-                http=connections.protocol_with_timeout(settings.client_timeout),
-                lifespan="off",
-                ws="none",
-                log_level=settings.uvicorn_log_level,
-                access_log=not settings.disable_log_requests,
-                timeout_graceful_shutdown=settings.shutdown_timeout,
-            )
-            server = uvicorn.Server(config)
+            server = running.make_server(thread, settings)
             # uvicorn drains, and then passes the signal on to these.
             for number in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(number, lambda *_: setattr(server, "should_exit", True))
-            gc.freeze()  # a pass over the objects of JAX and transformers would stall every stream
-            # A step takes the GIL many times, and waits this long each time if another has it.
-            sys.setswitchinterval(0.001)
-            listener.listen(config.backlog)
+            listener.listen(server.config.backlog)
             host, port = listener.getsockname()[:2]
             logger.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
-            server.run([listener])
+            running.run(server, listener)
             return int(not thread.alive)
         finally:
             thread.stop()
