@@ -141,8 +141,11 @@ def interpreted_mosaic(monkeypatch, fresh_traces):
     # Each block would number its registers from the start, and two blocks' would seem to race.
     ids = itertools.count(-100, -1)
     monkeypatch.setattr(GPUSharedMemory, "get_next_wgmma_accumulator_id", lambda *_: next(ids))
-    kernel = functools.partial(plgpu.kernel, interpret=plgpu.InterpretGPUParams(detect_races=True))
+    interpret = plgpu.InterpretGPUParams(detect_races=True)
+    kernel = functools.partial(mosaic_call.kernel, interpret=interpret)
     monkeypatch.setattr(mosaic_call, "kernel", kernel)
+    for between_kernels in ("let_next_kernel_start", "wait_for_inputs"):  # it runs one at a time
+        monkeypatch.setattr(mosaic_call, between_kernels, lambda: None)
     return kernel
 
 

@@ -21,13 +21,17 @@ MOST_SPLITS = 8  # the largest cluster that every Hopper card has
 _SPLIT = "split"  # the name of a cluster's axis
 
 
-def row_layout(vector: int) -> Any:
-    """Registers for `[8 m, 16 vector n]`. Half a warp holds a row, which makes sums cheap."""
-    tiling = plgpu.Tiling(((FEWEST, 16 * vector), (2, 16 * vector), (vector,)))
-    return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
+def row_layout(columns: int) -> Any:
+    """Registers for `[8 m, columns n]`. Half a warp holds a row, which makes its sums cheap.
+
+    `columns` is 32, or 16, for which two threads hold each pair of numbers.
+    """
+    tiling = plgpu.Tiling(((FEWEST, columns), (2, columns), (2,)))
+    lanes = (-3, -2) if columns == 32 else (-3, -2, plgpu.Replicated(2))
+    return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=lanes, vector_dim=-1)
 
 
-BY_ROW = row_layout(vector=2)
+BY_ROW = row_layout(32)
 
 
 def load_rows(ref: Ref) -> Float[Array, "rows size"]:

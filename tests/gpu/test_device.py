@@ -120,6 +120,49 @@ def test_the_kernels_give_the_same_under_shard_map():
     np.testing.assert_allclose(*totals, atol=0.02)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_scheduler_steps": 1},
+        {"num_scheduler_steps": 1, "prefetch_weights": True},
+        {"prefetch_weights": True},
+        {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}},
+        {"method": "eagle3", "prefetch_weights": True},
+        {"method": "dflash"},
+        {"method": "draft_model"},
+    ],
+    ids=str,
+)
+def test_decodes_draw_what_the_dense_pass_finds_likeliest(options, tmp_path):
+    """Within rounding. A kernel that started too early, or wrote a wrong page, would not."""
+    layers = {"num_hidden_layers": 6, "vocab_size": 4096, "tie_word_embeddings": False}
+    params = tiny.load(QWEN, load_format="dummy", hf_overrides=layers)
+    if method := options.get("method"):
+        config = json.loads((QWEN / "config.json").read_text()) | layers | {"num_hidden_layers": 1}
+        (tmp_path / "config.json").write_text(json.dumps(config | {"mask_token_id": 9}))
+        drafter = params
+        if method != "draft_model":
+            drafter = atom_jax.load_drafter(tmp_path, params, method=method, load_format="dummy")
+        always = {"num_speculative_tokens": 3, "enable_adaptive_verification": False}
+        options = options | {"method": None, "speculative_config": {"model": drafter, **always}}
+    sizes = {"max_num_seqs": 32, "max_num_batched_tokens": 512, "num_gpu_blocks_override": 512}
+    prompts = tiny.random_prompts(*range(30, 230, 10))
+    lengths = [60] * 3 + [30] * 17
+    each = [atom_jax.SamplingParams(max_tokens=n, temperature=0, ignore_eos=True) for n in lengths]
+    outputs = tiny.engine(params, **sizes, **options).generate(prompts, each)
+
+    rows = [prompt + ids for prompt, ids in zip(prompts, tiny.ids(outputs), strict=True)]
+    tokens = np.array([np.pad(row, (0, 256 - len(row))) for row in rows])
+    logits = np.asarray(jax.jit(atom_jax.forward)(params, tokens))
+    shortfall = (
+        logits.max(-1)[:, :-1] - np.take_along_axis(logits[:, :-1], tokens[:, 1:, None], -1)[..., 0]
+    )
+    for row, prompt, missed in zip(rows, prompts, shortfall, strict=True):
+        assert missed[len(prompt) - 1 : len(row) - 1].max() < 0.1 * logits.std()
+    if method == "draft_model":
+        assert np.mean([out.metrics.speculation.acceptance_rate for out in outputs]) > 0.7
+
+
 def test_probes_on_the_kernels_give_what_xla_gives():
     params = tiny.load(QWEN, load_format="dummy", hf_overrides={"num_hidden_layers": 2})
     vector = np.random.default_rng(0).standard_normal(params.config.hidden_size, np.float32)

@@ -70,7 +70,7 @@ def linear_case(kind, rows, inputs, outputs, groups, dtype, parts):
     )
     if "tiled" in parts:
         backend = Backend("tiled", functools.partial(backend.run, tiles=Tiles.usual(rows, True)))
-    run = functools.partial(linear, backend=backend, **static)
+    run = functools.partial(linear, backend=backend, prefetch="prefetch" in parts, **static)
     return lambda x, kernel, around: run(x, kernel, **around), (x, kernel, around), y
 
 
@@ -119,8 +119,14 @@ HOPPER = [
     (linear_case, "int4", 40, 1280, 768, 1, "float16", "mosaic"),
     (linear_case, "int8", 20, 256, 512, 2, "bfloat16", "mosaic norm"),
     (linear_case, "fp8", 128, 640, 256, 5, "float16", "mosaic bias"),
+    (linear_case, "plain", 8, 1024, 128, 1, "bfloat16", "mosaic norm offset gated bias prefetch"),
+    (linear_case, "plain", 5, 192, 64, 1, "float16", "mosaic norm residual"),
+    (linear_case, "plain", 32, 1280, 64, 1, "bfloat16", "mosaic residual bias"),
 ]
 LARGE = [
+    (linear_case, "plain", 24, 14336, 1024, 1, "bfloat16", "mosaic residual prefetch"),
+    (linear_case, "plain", 16, 2048, 12800, 1, "bfloat16", "mosaic norm gated"),
+    (linear_case, "plain", 32, 896, 1152, 1, "bfloat16", "mosaic norm bias"),
     *((linear_case, "int4", n, 4096, 9216, 32, "bfloat16", "mosaic") for n in (16, 256, 2048)),
     *(
         (linear_case, kind, rows, 4096, 1024, groups, "bfloat16", "norm gated")
@@ -190,9 +196,10 @@ def test_a_matrix_is_unpacked_in_a_kernel_where_that_beats_a_copy(kind, rows, pa
 @pytest.mark.mosaic
 @pytest.mark.parametrize("case", HOPPER, ids=name)
 def test_mosaic_in_the_interpreter(case, interpreted_mosaic, monkeypatch):
-    from atom_jax.kernels.linear import mosaic
+    from atom_jax.kernels.linear import mosaic_decode, mosaic_quantized
 
-    monkeypatch.setattr(mosaic, "multiprocessors", lambda: 2)  # so that each has several tiles
+    monkeypatch.setattr(mosaic_quantized, "multiprocessors", lambda: 2)  # several tiles for each
+    monkeypatch.setattr(mosaic_decode, "multiprocessors", lambda: 0.5)  # it has no clusters
     check(*case)
 
 
@@ -208,10 +215,11 @@ def test_mosaic_lowers_for_cuda(case, real_triton, fresh_traces):
 @pytest.mark.mosaic
 @pytest.mark.parametrize("settings", [{"stages": 1}, {"splits": 2}])
 def test_mosaic_refuses_tiles_that_would_hang_or_drop_inputs(settings):
-    from atom_jax.kernels.linear import mosaic
+    from atom_jax.kernels.linear import mosaic, mosaic_quantized
 
     kernel, _ = random_matrix("int4", (256, 384), 3, "bfloat16")
-    tuned = Backend("tuned", functools.partial(mosaic.linear, tiles=mosaic.Tiles(**settings)))
+    tiles = mosaic_quantized.Tiles(**settings)
+    tuned = Backend("tuned", functools.partial(mosaic.linear, tiles=tiles))
     with pytest.raises(ValueError, match="at least 2 stages, and splits that divide 3"):
         linear(jnp.ones((4, 384), jnp.bfloat16), kernel, backend=tuned)
 
@@ -231,6 +239,6 @@ def test_auto_rounds_the_inputs_only_for_fp8_weights_on_cards_that_have_it():
 
 
 @pytest.mark.mosaic
-def test_auto_takes_mosaic_for_other_quantised_weights_on_hopper():
+def test_auto_takes_mosaic_for_other_weights_on_hopper():
     forms = Form("int4", 32, "float16"), Form("fp8", 32, "float32"), Form("fp8", 1, "float32"), None
-    assert [auto_for("9.0", form) for form in forms] == ["mosaic", "mosaic", "fp8", "triton"]
+    assert [auto_for("9.0", form) for form in forms] == ["mosaic", "mosaic", "fp8", "mosaic"]

@@ -355,5 +355,5 @@ def test_the_step_lowers_for_cuda(folder, fused, attention, tokens, rules, packe
     assert "xla.gpu.triton" in text
     assert len(traced.out_info[-1]) == len(POINTS) * bool(hooks)
     matmuls = {False: 0, "mixtral": 2, "llama": 3}[packed]  # of shapes that differ
-    assert text.count("@mosaic_gpu") == (1 + matmuls) * (attention == "mosaic")
+    assert text.count("@mosaic_gpu") == (2 + matmuls) * (attention == "mosaic")
     assert ("mhlo.num_partitions = 4" in text) == bool(rules)

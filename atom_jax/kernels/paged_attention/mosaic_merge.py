@@ -1,6 +1,7 @@
 """The Hopper kernel that merges the stream kernel's partial results, 8 rows to a thread block."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from atom_jax.kernels import mosaic_call
-from atom_jax.kernels.mosaic_call import Ref, Scalar, along_rows, div, rem
+from atom_jax.kernels.mosaic_call import Ref, Scalar, along_rows, div, rem, shared_tile
 from atom_jax.kernels.mosaic_rows import FEWEST, row_layout
 from atom_jax.kernels.paged_attention.layout import Queries
 from atom_jax.kernels.paged_attention.partials import EMPTY_MAX, sink_score
@@ -35,7 +36,8 @@ def merge(
     Sinks are counted here, so that each counts once however many workers share its row.
     """
     (tokens, *_, head_dim), head_sets = shape, partial.shape[1]
-    layout = row_layout(vector=1 if head_dim % 32 else 2)
+    heads = head_sets * block.heads
+    layout = row_layout(math.gcd(head_dim, 32))
     at_once = min(len(partial) // len(blocks) + 1, _MOST_AT_ONCE)
     # Eight adjacent rows are eight tokens of one head, or eight heads of a block's one token.
     one_token = block.tokens == 1
@@ -43,7 +45,7 @@ def merge(
     groups = block.heads // FEWEST if one_token else block.heads * groups_a_head
     padded = tokens if one_token else pl.cdiv(tokens, FEWEST) * FEWEST
 
-    def merge(partial: Ref, lse: Ref, blocks: Ref, sinks: Ref | None, out: Ref) -> None:
+    def merge(partial: Ref, lse: Ref, blocks: Ref, sinks: Ref, out: Ref, results: Ref) -> None:
         index, head_set, group = map(lax.axis_index, ("block", "head_set", "group"))
         head, offset = div(group, groups_a_head), rem(group, groups_a_head) * FEWEST
         token = index * block.tokens + offset
@@ -82,14 +84,23 @@ def merge(
                 state = acc, sink_score(by_row(sinks.at[head_set, rows])), zeros + 1
             steps = div(end_slot - first_slot + at_once - 1, at_once)
             acc, _, row_sum = lax.fori_loop(0, steps, add_slots, state)
-            place = (token, head_set, rows) if one_token else (pl.ds(token, FEWEST), head_set, head)
             result = acc * along_rows(1 / jnp.maximum(row_sum, 1e-30), acc.shape)
-            out[place] = result.astype(out.dtype)
+            results[...] = result.astype(out.dtype)
+            plgpu.commit_smem()
+            if one_token:
+                target = out.at[pl.ds(token * heads + head_set * block.heads + rows.start, FEWEST)]
+            else:
+                first_column = (head_set * block.heads + head) * head_dim
+                target = out.at[pl.ds(token, FEWEST), pl.ds(first_column, head_dim)]
+            plgpu.copy_smem_to_gmem(results, target)
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
+    flat = (tokens * heads, head_dim) if one_token else (padded, heads * head_dim)
     merged = mosaic_call.kernel(
         merge,
-        out_type=jax.ShapeDtypeStruct((padded, head_sets, block.heads, head_dim), partial.dtype),
+        out_type=jax.ShapeDtypeStruct(flat, partial.dtype),
         grid=(len(blocks), head_sets, groups),
         grid_names=("block", "head_set", "group"),
+        scratch_types=(shared_tile((FEWEST, head_dim), partial.dtype),),
     )(partial, lse, blocks, block.by_row(sinks))
-    return merged[:tokens].reshape(shape)
+    return merged.reshape(padded, *shape[1:])[:tokens]
