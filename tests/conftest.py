@@ -144,8 +144,7 @@ def interpreted_mosaic(monkeypatch, fresh_traces):
     interpret = plgpu.InterpretGPUParams(detect_races=True)
     kernel = functools.partial(mosaic_call.kernel, interpret=interpret)
     monkeypatch.setattr(mosaic_call, "kernel", kernel)
-    for between_kernels in ("let_next_kernel_start", "wait_for_inputs"):  # it runs one at a time
-        monkeypatch.setattr(mosaic_call, between_kernels, lambda: None)
+    monkeypatch.setattr(mosaic_call, "wait_for_inputs", lambda: None)  # it runs one at a time
     return kernel
 
 

@@ -24,14 +24,14 @@ def kernel(body: Callable[..., None], *, reduction_bytes: int = 0, **options: An
     return plgpu.kernel(body, compiler_params=settings, **options)
 
 
-def let_next_kernel_start() -> None:
-    """Programmatic dependent launch: the next kernel may run up to its `wait_for_inputs`."""
-    plgpu.griddepcontrol_launch_dependents()
-
-
 def wait_for_inputs() -> None:
-    """Wait for all earlier kernels. Before this, a kernel reads only what none of them writes."""
+    """Programmatic dependent launch: wait for the kernel before, and let the next one start.
+
+    Up to here a kernel may read only what no kernel writes. In this order at most two kernels run
+    at once, as with XLA's own.
+    """
     plgpu.griddepcontrol_wait()
+    plgpu.griddepcontrol_launch_dependents()
 
 
 def shared_tile(shape: tuple[int, ...], dtype: DTypeLike) -> pl.MemoryRef:

@@ -36,9 +36,8 @@ class Tiles(NamedTuple):
     """Settings that change the speed, and the result only by rounding."""
 
     blocks: float = 1.4  # for each multiprocessor; the inputs are split until there are as many
-    chunk_kib: int = 16  # of weights, in one stage
-    stages_kib: int = 64  # of all a block's stages
-    early: bool = True
+    chunk_kib: int = 32  # of weights, in one stage
+    stages_kib: int = 80  # of all a block's stages
 
 
 class _Pipeline(NamedTuple):
@@ -53,7 +52,8 @@ class _Pipeline(NamedTuple):
     def fit(cls, tiles: Tiles, rows: int, height: int, outputs: int, inputs: int) -> "_Pipeline":
         wanted = math.ceil(tiles.blocks * multiprocessors() * ROWS / outputs)
         splits = math.gcd(pl.next_power_of_2(wanted), MOST_SPLITS, inputs // ROWS)
-        chunk = math.gcd(inputs // splits, (tiles.chunk_kib << 9) // height)
+        widest = min(max((tiles.chunk_kib << 9) // height, ROWS), 256)  # a copy's limits
+        chunk = math.gcd(inputs // splits, widest)
         steps = inputs // splits // chunk
         stages = round((tiles.stages_kib << 9) / (chunk * (height + rows)))
         if steps <= stages + 1:  # a last fetch would have nothing to hide behind
@@ -127,15 +127,9 @@ def linear(
             fetch_weights(step, stage)
 
         def fill_pipeline() -> None:
-            if tiles.early:
-                mosaic_call.let_next_kernel_start()
-            if not prefetch:
-                mosaic_call.wait_for_inputs()
             if prefetch:
                 pl.loop(0, stages)(lambda stage: fetch_weights(stage, stage))
-                mosaic_call.wait_for_inputs()
-            if not tiles.early:
-                mosaic_call.let_next_kernel_start()
+            mosaic_call.wait_for_inputs()
             fetch = fetch_rows if prefetch else fetch_both
             pl.loop(0, stages)(lambda stage: fetch(stage, stage))
 

@@ -138,7 +138,7 @@ def decode(
     group, dtype, window, tile = given - 2, heads.fused.dtype, variant.window, tiles.context
     height = pl.cdiv(group, FEWEST) * FEWEST
     splits = tiles.splits or context_splits(tokens, kv_heads)
-    stages = tiles.stages or (2 if head_dim > WIDE_HEAD else 3)
+    stages = tiles.stages or 2
     subpages = jax.new_ref(as_subpages(pages, tile))
     *_, per_page, size, _ = subpages.shape
 
@@ -146,7 +146,6 @@ def decode(
         out, buffers = rest
         token, kv_head = lax.axis_index("token"), lax.axis_index("kv_head")
         split = mosaic_rows.split_index(splits)
-        mosaic_call.let_next_kernel_start()
         mosaic_call.wait_for_inputs()
         length, slot = batch.context_lens[token], slots[token]
         context = PagedHead(subpages, batch.page_ids, batch.page_starts[token], kv_head, length)

@@ -50,7 +50,6 @@ def merge(
         head, offset = div(group, groups_a_head), rem(group, groups_a_head) * FEWEST
         token = index * block.tokens + offset
         rows = pl.ds(group * FEWEST if one_token else head * block.tokens + offset, FEWEST)
-        mosaic_call.let_next_kernel_start()
         mosaic_call.wait_for_inputs()
         first_slot = blocks[index, BlockColumn.FIRST_WORKER] + index
         end_slot = blocks[index, BlockColumn.END_WORKER] + index

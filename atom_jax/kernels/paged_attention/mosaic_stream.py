@@ -103,7 +103,6 @@ def stream(
         segments, last_visibles, shares, blocks, slopes, partial, lse, buffers = rest
         worker, head_set = lax.axis_index("worker"), lax.axis_index("head_set")
         kv_head = div(head_set, group // block.heads)
-        mosaic_call.let_next_kernel_start()
         mosaic_call.wait_for_inputs()
         share = Share(*(shares[worker, column] for column in range(shares.shape[1])))
         if slopes is not None:
