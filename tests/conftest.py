@@ -99,6 +99,19 @@ def fused(params, monkeypatch):
 
 
 @pytest.fixture
+def no_compile_cache():
+    """On a CPU, a program that came from JAX's cache cannot be stored again."""
+    import jax
+    from jax.experimental.compilation_cache import compilation_cache
+
+    for enabled in (False, True):
+        jax.config.update("jax_enable_compilation_cache", enabled)
+        compilation_cache.reset_cache()
+        if not enabled:
+            yield
+
+
+@pytest.fixture
 def plans(monkeypatch):
     """Every plan that any engine launches during the test."""
     made, forward = [], Runner.forward

@@ -21,7 +21,7 @@ from atom_jax.sampling.metadata import blank_metadata
 TESTS = Path(__file__).parent
 ROOT, REFERENCE = TESTS.parent, TESTS / "reference"
 SMOLLM, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
-PYTHIA = "EleutherAI/pythia-70m"
+PYTHIA, SMOLLM_360M = "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 def slow(*values):

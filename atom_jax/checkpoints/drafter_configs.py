@@ -5,7 +5,7 @@ nests that under `transformer_layer_config`, and counts the target's layers from
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast, get_args
 
 from atom_jax.checkpoints import metadata
 from atom_jax.checkpoints.metadata import Fields
@@ -45,8 +45,8 @@ def method_of(fields: Fields, model: str) -> Method | None:
     architectures = " ".join(map(str, fields.get("architectures") or ())).lower()
     others = (kind for kind in _OTHER_KINDS if kind.lower() in architectures)
     kind = fields.get("speculators_model_type") or next(others, None)
-    if kind == "eagle3" or kind == "dflash":
-        return kind
+    if kind in get_args(Method):
+        return cast(Method, kind)
     if kind is not None:
         raise ValueError(
             f"{model} is a {kind} drafter, which is not supported. Use an EAGLE-3 or a DFlash one."
@@ -129,7 +129,7 @@ def _method_fields(flat: Fields, method: Method, hf: Any, model: str) -> dict[st
     if method == "eagle3":
         switches = "norm_before_fc", "fc_norm", "norm_before_residual", "norm_output"
         return {"architecture": Eagle3} | {name: flat.get(name, False) for name in switches}
-    mask_token_id = flat.get("mask_token_id")
+    mask_token_id: Any = flat.get("mask_token_id")
     if not is_integer(mask_token_id) or not 0 <= mask_token_id < hf.vocab_size:
         raise ValueError(
             f"The mask_token_id of {model} is {mask_token_id!r}, but DFlash needs a token of the "

@@ -72,7 +72,8 @@ class Kernels:
     def named(cls, device: jax.Device, names: Mapping[str, str]) -> "Kernels":
         """The choice of backends for `{op: backend name}`. Ops that it leaves out get "auto"."""
         ops = {_op(op): name for op, name in names.items()}
-        return cls(device, **{op.name: op.named(n) for op, n in ops.items() if n != "auto"})
+        chosen: dict[str, Any] = {op.name: op.named(n) for op, n in ops.items() if n != "auto"}
+        return cls(device, **chosen)
 
     @property
     def built_in(self) -> bool:

@@ -16,7 +16,7 @@ import jax
 from jax.stages import Traced
 
 from atom_jax.runner import store, warmup
-from atom_jax.runner.runner import StageWeights
+from atom_jax.runner.runner import Compiled, StageWeights
 from atom_jax.runner.spec import RunnerSpec
 
 logger = logging.getLogger("atom_jax")
@@ -36,19 +36,17 @@ class BackgroundCompiler:
         self._stopped = threading.Event()
         self._worker: threading.Thread | None = None
         self._path = warmup.store_path(spec, num_pages, weights)
-        self._is_complete, self._num_stored = False, 0
+        stored: Compiled = {}
+        self._is_complete = False
         if self._path is not None:
-            self._is_complete = self._read(self._path)
-            if not self._is_complete:
-                self._read(store.unfinished(self._path))
-
-    def _read(self, path: Path) -> bool:
-        found = store.read(path, self._tracing[0].device, self._threads) or {}
-        for key, program in found.items():
+            complete = store.read(self._path, spec.device, self._threads)
+            some = complete or store.read(store.unfinished(self._path), spec.device, self._threads)
+            stored = some or {}
+            self._is_complete = complete is not None
+        self._stored = set(stored)
+        for key, program in stored.items():
             self._programs[key] = future = Future[Any]()
             future.set_result(program)
-        self._num_stored = len(found)
-        return bool(found)
 
     @contextlib.contextmanager
     def job(self) -> Iterator[None]:
@@ -111,13 +109,20 @@ class BackgroundCompiler:
             self._is_complete = not any(f.exception() for f in list(self._programs.values()))
         except Exception as error:  # a job that needs the program will raise it
             logger.debug("Compiling in the background has ended early: %r", error)
-        futures = dict(self._programs)
-        compiled = {
-            key: future.result() for key, future in futures.items() if not future.exception()
+        if self._path is not None:
+            self._store(self._path)
+
+    def _store(self, path: Path) -> None:
+        new = {
+            key: future.result()
+            for key, future in dict(self._programs).items()
+            if key not in self._stored and not future.exception()
         }
-        if self._path is not None and (self._is_complete or len(compiled) > self._num_stored):
-            store.write(self._path if self._is_complete else store.unfinished(self._path), compiled)
-            self._num_stored = len(compiled)
+        if new or self._is_complete:
+            unfinished = store.unfinished(path)
+            beside = unfinished if self._stored else None
+            store.write(path if self._is_complete else unfinished, new, beside)
+            self._stored |= new.keys()
 
 
 def _settle(future: Future[Any], work: Callable[[], Any]) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence, Sized
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -404,7 +404,7 @@ class Runner:
         return PromptScores(runs, [self.score(weights, *each, wide) for each in slices])
 
     def score(
-        self, weights: StageWeights, sources: ArrayLike, targets: Sized, wide: bool
+        self, weights: StageWeights, sources: ArrayLike, targets: Sequence[int] | np.ndarray, wide: bool
     ) -> Logprobs:
         """Launch one slice. Unless it is `wide`, the only alternative is the likeliest token."""
         packed = np.zeros((2, self.spec.scored_rows), np.int32)

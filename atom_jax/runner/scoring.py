@@ -51,12 +51,10 @@ class PromptScores(NamedTuple):
         """Each run's logprobs, once the device has them."""
         slices = jax.tree.map(np.asarray, self.slices)
         width = max(run.top for run in self.runs)
-        whole = Logprobs(
-            chosen=np.concatenate([each.chosen for each in slices]),
-            rank=np.concatenate([each.rank for each in slices]),
-            top_ids=np.concatenate([each.top_ids[:, :width] for each in slices]),
-            top=np.concatenate([each.top[:, :width] for each in slices]),
-        )
+        whole = [
+            np.concatenate([part[:, :width] if part.ndim == 2 else part for part in column])
+            for column in zip(*slices, strict=True)
+        ]
         found, start = [], 0
         for run in self.runs:
             end = start + len(run.targets)

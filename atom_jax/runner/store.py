@@ -11,6 +11,7 @@ import logging
 import os
 import pickle
 import re
+from collections.abc import Hashable
 from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,13 @@ def unfinished(path: Path) -> Path:
     return path.with_stem(f"{path.stem}-unfinished")
 
 
+def _serialised(path: Path) -> dict[Hashable, Any]:
+    make_private(path.parent)
+    if others_can_write(path.lstat()):
+        raise PermissionError("other users can write to it")
+    return pickle.loads(path.read_bytes())
+
+
 def read(path: Path, device: Any, threads: Executor) -> Compiled | None:
     def load(parts: tuple[Any, Any, Any]) -> Any:
         return serialize_executable.deserialize_and_load(
@@ -64,24 +72,25 @@ def read(path: Path, device: Any, threads: Executor) -> Compiled | None:
     if not path.exists():
         return None
     try:
-        make_private(path.parent)
-        if others_can_write(path.lstat()):
-            raise PermissionError("other users can write to it")
-        stored = pickle.loads(path.read_bytes())
+        stored = _serialised(path)
         return dict(zip(stored, threads.map(load, stored.values()), strict=True))
     except Exception as error:  # a damaged pickle can raise anything
         logger.warning("%s could not be loaded (%s), so it is compiled again.", path, error)
         return None
 
 
-def write(path: Path, compiled: Compiled) -> None:
+def write(path: Path, compiled: Compiled, beside: Path | None = None) -> None:
+    """Store programs. Those in the file `beside`, which this one then replaces, are kept too."""
     partial = path.with_suffix(f".{os.getpid()}")
     try:
         parts = map(serialize_executable.serialize, compiled.values())  # type: ignore[arg-type]
+        stored = _serialised(beside) if beside and beside.exists() else {}
         make_private(path.parent)
         partial.touch(mode=0o600)
-        partial.write_bytes(pickle.dumps(dict(zip(compiled, parts, strict=True))))
+        partial.write_bytes(pickle.dumps(stored | dict(zip(compiled, parts, strict=True))))
         partial.replace(path)
+        if beside and beside != path:
+            beside.unlink(missing_ok=True)
         evict(statuses(map(str, path.parent.iterdir())), MOST_BYTES, MOST_FILES)
-    except (OSError, ValueError, NotImplementedError, jax.errors.JaxRuntimeError) as error:
+    except Exception as error:  # nothing here is worth failing for
         logger.warning("The compiled programs could not be kept in %s: %s", path.parent, error)

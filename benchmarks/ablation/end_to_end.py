@@ -21,7 +21,9 @@ def _xla(op: str) -> dict[str, Any]:
     return {"kernel_backends": {op: "xla"}}
 
 
-_STEPS, _SHARING = ("offline", "latency"), ("few-shot",)
+_STEPS, _SHARING, _FEW = ("offline", "latency"), ("few-shot",), ("batch-4", "batch-24")
+_NGRAM = {"method": "ngram", "num_speculative_tokens": 4}
+_ALWAYS = _NGRAM | {"enable_adaptive_verification": False}
 PORTABLE = {
     "no running ahead": Switch({"async_scheduling": False}, _STEPS),
     "no prefix caching": Switch({"enable_prefix_caching": False}, _SHARING),
@@ -39,7 +41,13 @@ GPU_ONLY = {
     "rope_cache in XLA": Switch(_xla("rope_cache"), _STEPS),
     "draw in XLA": Switch(_xla("draw"), ("latency", "few-shot")),
     "no command buffers": Switch({"enable_command_buffers": False}, _STEPS),
-    "no bursts": Switch({"num_scheduler_steps": 1}, ("latency",)),
+    "one step a launch": Switch({"num_scheduler_steps": 1}, ("latency", "batch-24")),
+    "linear in Triton and cuBLAS": Switch({"kernel_backends": {"linear": "triton"}}, _FEW),
+    "RoPE apart from attention": Switch({"kernel_backends": {"rope_cache": "triton"}}, _FEW),
+    "prefetching": Switch({"prefetch_weights": True}, _FEW),
+    "no prefetching": Switch({"prefetch_weights": False}, _FEW),
+    "n-gram drafts": Switch({"speculative_config": _NGRAM}, ("latency", "batch-24")),
+    "n-gram drafts at every step": Switch({"speculative_config": _ALWAYS}, ("latency", "batch-24")),
     "a mesh of one": Switch({"rules": "megatron"}),
 }
 
@@ -82,5 +90,7 @@ def run_end_to_end(
         switches = PORTABLE | GPU_ONLY if on_gpu() else PORTABLE
     model = model or str(Path(__file__).parents[1] / "configs" / default_model())
     # A process's later engines can be slower than its first, whatever their options.
-    for name, switch in {"defaults": Switch({}), **switches, "defaults again": Switch({})}.items():
+    named = (title for switch in switches.values() for title in switch.workloads)
+    defaults = Switch({}, tuple(dict.fromkeys(named)) or WORKLOADS)
+    for name, switch in {"defaults": defaults, **switches, "defaults again": defaults}.items():
         yield from _measure(model, name, switch)

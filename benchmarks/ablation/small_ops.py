@@ -12,6 +12,7 @@ import numpy as np
 from atom_jax.kernels import linear, rope_cache
 from atom_jax.kernels.draw import DrawParams
 from atom_jax.kernels.draw.xla import filtered
+from atom_jax.kernels.linear.op import FEW_ROWS
 from atom_jax.kernels.norm import Norm
 from atom_jax.kernels.paged_attention import pages_shape
 from benchmarks.ablation.case import CACHE_BYTES, Case, Run
@@ -48,10 +49,9 @@ class Linear(Case):
 
     def variants(self, tiles: bool) -> dict[str, Run]:
         """Without the backends that would only call `triton`."""
-        speeds_up = {"fp8": ("fp8",), "mosaic": ("int4", "int8", "fp8")}
-        idle = [
-            n for n, kinds in speeds_up.items() if self.rows == 1 or self.quantization not in kinds
-        ]
+        idle = [] if self.rows > 1 and self.quantization == "fp8" else ["fp8"]
+        most = math.inf if self.quantization else FEW_ROWS
+        idle += [] if 1 < self.rows <= most and self.quantization != "nf4" else ["mosaic"]
         found = super().variants(tiles).items()
         return {name: run for name, run in found if name.split()[0] not in idle}
 
@@ -71,8 +71,13 @@ class Linear(Case):
         return [apply(x, w, norm=norm, residual=r) for x, w, norm, r in inputs[0][:calls]]
 
     def tile_settings(self, backend: str) -> dict[str, dict[str, Any]]:
+        if backend == "mosaic" and self.quantization is None:
+            from atom_jax.kernels.linear import mosaic_decode
+
+            settings = {"blocks": 0.7}, {"chunk_kib": 16}, {"stages_kib": 48}
+            return {str(each): {"tiles": mosaic_decode.Tiles(**each)} for each in settings}
         if backend == "mosaic":
-            from atom_jax.kernels.linear.mosaic import Tiles
+            from atom_jax.kernels.linear.mosaic_quantized import Tiles
 
             return {"stages=2": {"tiles": Tiles(stages=2)}, "splits=1": {"tiles": Tiles(splits=1)}}
         uses_ours = self.rows == 1 or self.quantization
@@ -181,7 +186,7 @@ def cases(small: bool) -> list[Case]:
     matrices += [(14336, 4096, "gated"), (4096, 14336, "residual")]
     size = 256, 151_936
     return [
-        *(Linear(rows, *matrix) for matrix in matrices for rows in (1, 256)),
+        *(Linear(rows, *matrix) for matrix in matrices for rows in (1, 8, 32, 256)),
         *(
             Linear(rows, *matrix, kind)
             for kind in ("fp8", "int4", "nf4")

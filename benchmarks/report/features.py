@@ -73,6 +73,28 @@ def notebook(results: Path) -> str:
     return blocks(paragraph(f"{_machine(report)}; {readings(1)}."), table(header, rows))
 
 
+def trained_drafter(results: Path) -> str:
+    report = read(results / "h100-trained-drafter.json")
+    rows = [
+        [
+            f"{run['requests']} at temperature {run['temperature']:g}",
+            f"{run['plain']:,.0f}",
+            f"{run['speculating']:,.0f}",
+            f"**{run['speculating'] / run['plain']:.2f}**",
+            f"{run['acceptance_length']:.2f}",
+        ]
+        for run in report["runs"]
+    ]
+    target, drafter = report["training"]["target"], report["training"]["drafter"]
+    caption = (
+        f"{_machine(report)}; {readings(1)}. The target has {report['weights'] / 1e6:,.0f} million "
+        f"weights, and after {target['seconds']:.0f} s a loss of {target['loss']:.2f} nats a byte. "
+        f"The drafter was trained for {drafter['seconds']:.0f} s."
+    )
+    header = ["Requests", "Tokens/s", "With drafts", "Ratio", "Acceptance length"]
+    return blocks(paragraph(caption), table(header, rows))
+
+
 def isolation(results: Path) -> str:
     report = read(results / "cpu-isolation.json")
     cases = dict(report["cases"])

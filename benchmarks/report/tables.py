@@ -12,6 +12,7 @@ TABLES: dict[str, Callable[[Path], str]] = {
     "sweep": limits.sweep,
     "scoring": limits.scoring,
     "speculation": speculation.speculation,
+    "trained-drafter": features.trained_drafter,
     "quantised": bench.quantised,
     "mixture": bench.mixture,
     "cpu": bench.cpu,

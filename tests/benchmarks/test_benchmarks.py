@@ -10,7 +10,15 @@ import tiny
 import atom_jax
 from atom_jax.kernels import OPS
 from atom_jax.kernels.paged_attention import xla
-from benchmarks import ablation, perplexity, streaming, workbench
+from benchmarks import (
+    ablation,
+    notebook,
+    perplexity,
+    serving,
+    streaming,
+    trained_drafter,
+    workbench,
+)
 from benchmarks.ablation.__main__ import main
 
 
@@ -58,6 +66,32 @@ def test_the_streaming_benchmark(folder):
     assert [run["tokens_per_s"] > 0 for run in report["runs"].values()] == [True] * 5
     constrained = report["runs"]["streamed with a schema, first come"]
     assert constrained["characters"] >= constrained["tokens"]["output"] / 4
+
+
+@pytest.mark.slow
+def test_the_serving_benchmark(folder, tmp_path):
+    lengths = ["--streams", "2", "--rounds", "1", "--input-len", "5", "--output-len", "6"]
+    given = ["--model", str(folder), "--options", json.dumps(tiny.SIZES), *lengths]
+    serving.main([*given, "--out", str(tmp_path / "out.json")])
+    (run,) = json.loads((tmp_path / "out.json").read_text())["runs"].values()
+    assert [side["output_tokens"] for side in run.values()] == [12, 12]
+
+
+@pytest.mark.slow
+def test_the_notebook_benchmark(folder):
+    assert list(notebook.waits(str(folder), 0.01)["seconds"]) == ["load", *notebook.CALLS]
+
+
+@pytest.mark.slow
+def test_a_drafter_can_be_trained():
+    text, _ = trained_drafter.read_library()
+    batch = trained_drafter.windows(text, 2, 32, np.random.default_rng(0))
+    target, drafter = trained_drafter.random_models(width=32, layers=5)
+    before = jax.jit(trained_drafter.drafter_loss)(drafter, batch, target)
+    _, facts = trained_drafter.train(
+        drafter, trained_drafter.drafter_loss, lambda: batch, 1, target
+    )
+    assert facts["loss"] < before
 
 
 @pytest.mark.slow

@@ -21,6 +21,7 @@ PROMPTS = [
     _SHARED + "In the nineteenth century, Charles Babbage",
     "def fibonacci(n):\n",
 ]
+COPYING = f"Text: {_SHARED}\nThe same text again: The history of"
 NEW_TOKENS = 20
 
 
@@ -60,13 +61,13 @@ def greedy(model, ids, **options):
     return tokens[0, len(ids) :].tolist()
 
 
-def real(name):
+def real(name, prompts=PROMPTS):
     # Pythia's logits are so large that float32's own rounding is more than the tests allow.
     dtype = torch.float64 if name == tiny.PYTHIA else torch.float32
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     cases = []
-    for prompt in PROMPTS:
+    for prompt in prompts:
         ids = tokenizer.encode(prompt)
         tokens = greedy(model, ids)
         with torch.no_grad():
@@ -75,6 +76,11 @@ def real(name):
         case = {"prompt": prompt, "prompt_ids": ids, "tokens": tokens}
         cases.append(case | {"text": tokenizer.decode(tokens), "logprobs": logprobs})
     return cases
+
+
+def real_facts():
+    facts = {name: real(name) for name in (tiny.SMOLLM, tiny.GPT2, tiny.PYTHIA, tiny.SMOLLM_360M)}
+    return facts | {"copying": real(tiny.SMOLLM, [COPYING])}
 
 
 def tiny_facts():
@@ -96,7 +102,7 @@ if __name__ == "__main__":
     made_with = {"transformers": transformers.__version__, "torch": torch.__version__}
     for file, facts in (
         ("tiny.json", tiny_facts()),
-        ("real.json", {name: real(name) for name in (tiny.SMOLLM, tiny.GPT2, tiny.PYTHIA)}),
+        ("real.json", real_facts()),
     ):
         (tiny.REFERENCE / file).write_text(json.dumps(made_with | facts) + "\n")
     np.savez(

@@ -12,6 +12,7 @@ from jax.tree_util import Partial
 
 import atom_jax
 from atom_jax import SamplingParams
+from atom_jax.runner.speculation.history import NGram
 
 DRAFTS = 3
 ALWAYS = {"num_speculative_tokens": DRAFTS, "enable_adaptive_verification": False}
@@ -144,3 +145,74 @@ def test_tensor_and_data_parallel(params, near, llm):
         outputs = generate(speculating, VARIED)
     assert_same(outputs, generate(llm, VARIED))
     assert np.mean(rates(outputs)) > 0.1
+
+
+def plain_lookup(tokens, shortest, longest, count):
+    """What follows the latest earlier place of the longest suffix that has one."""
+    for size in range(longest, shortest - 1, -1):
+        for start in range(len(tokens) - size - 1, -1, -1):
+            if tokens[start : start + size] == tokens[-size:]:
+                return (tokens[start + size :] * count)[:count]
+    return [-1] * count
+
+
+@pytest.mark.parametrize(("shortest", "longest"), [(1, 1), (2, 5)])
+def test_ngram_lookup_is_what_a_plain_search_finds(shortest, longest):
+    rng = np.random.default_rng(0)
+    texts, lengths = rng.integers(3, size=(300, 24)), rng.integers(1, 25, 300)
+    texts[np.arange(24) >= lengths[:, None]] = -1
+    guess = jax.vmap(NGram(shortest, longest, 4).guess, (None, 0, 0))
+    for text, length, drafts in zip(texts, lengths, guess(None, texts, lengths), strict=True):
+        assert drafts.tolist() == plain_lookup(text[:length].tolist(), shortest, longest, 4)
+
+
+def test_steps_with_hooks_get_no_drafts_and_others_go_on_after_them(params, llm, plans):
+    each = [sampled(max_tokens=6, capture={"residual": 0}), sampled()]
+    expected = generate(llm, each, PROMPTS[:2])
+    with tiny.engine(params, speculative_config=oracle(expected, wrong=0)) as speculating:
+        outputs = generate(speculating, each, PROMPTS[:2])
+    assert_same(outputs, expected)
+    assert outputs[0].metrics.speculation is None
+    assert outputs[1].metrics.speculation.acceptance_rate == 1
+
+
+@pytest.mark.slow
+def test_windows_an_fp8_cache_and_several_steps_a_launch(tmp_path, plans):
+    model = tiny.load(tiny.write_checkpoint(tmp_path, "gemma2"))
+    prompts, each = [[5, 9, 3] * 9, [7, 4]], sampled(max_tokens=60, temperature=0.3)
+    options = {"kv_cache_dtype": "fp8", "block_size": 4, "num_scheduler_steps": 3}
+    expected = generate(tiny.engine(model, kv_cache_dtype="fp8", block_size=4), each, prompts)
+    config = oracle(expected, wrong=0.9) | {"enable_adaptive_verification": True}
+    plans.clear()
+    outputs = generate(tiny.engine(model, speculative_config=config, **options), each, prompts)
+    assert_same(outputs, expected)
+    assert (
+        {plan.steps > 1 for plan in plans} == {plan.drafts > 0 for plan in plans} == {True, False}
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"speculative_config": "ngram"}, "must be a dict"),
+        ({"speculative_config": {"method": "ngram"}}, "needs num_speculative_tokens"),
+        ({"speculative_config": {"methd": "ngram"}}, "method"),
+        ({"method": "medusa", "num_speculative_tokens": 2}, "ngram, draft_model"),
+        ({"method": "eagle3"}, "needs a model"),
+        ({"method": "ngram", "num_speculative_tokens": 99}, "at most 31"),
+        ({"method": "ngram", "speculative_config": {}}, "either speculative_config or"),
+        ({"speculative_config": {"proposer": lambda tokens, _: tokens, **ALWAYS}}, "3 token ids"),
+        ({"speculative_config": {"model": "ngram", "revision": "a", **ALWAYS}}, "does not apply"),
+        (
+            {"speculative_config": {"model": "ngram", "synthetic_acceptance_length": 2, **ALWAYS}},
+            "go together",
+        ),
+        (
+            {"method": "ngram", "num_speculative_tokens": 2, "pipeline_parallel_size": 2},
+            "pipeline cannot speculate",
+        ),
+    ],
+)
+def test_a_wrong_config_is_refused_with_its_remedy(params, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        tiny.engine(params, **options)

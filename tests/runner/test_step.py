@@ -11,7 +11,6 @@ import pytest
 import tiny
 from hypothesis import given
 from hypothesis import strategies as st
-from jax.experimental.compilation_cache import compilation_cache
 
 import atom_jax
 from atom_jax import SamplingParams, StructuredOutputsParams
@@ -28,16 +27,6 @@ from atom_jax.runner.hooks import HookInputs
 from atom_jax.sampling.metadata import blank_metadata
 from atom_jax.scheduler import Plan
 from atom_jax.scheduler.cascade import CascadeGroups
-
-
-@pytest.fixture
-def no_compile_cache():
-    """On a CPU, a program that came from JAX's cache cannot be stored again."""
-    for enabled in (False, True):
-        jax.config.update("jax_enable_compilation_cache", enabled)
-        compilation_cache.reset_cache()
-        if not enabled:
-            yield
 
 
 def test_one_program_equals_the_parts(llm, fused):
@@ -75,8 +64,8 @@ def test_several_steps_a_launch_change_no_token_and_stop_where_told(llm, fused, 
 @pytest.mark.parametrize("fields", [{"logprobs": 2}, {"presence_penalty": 2, "min_tokens": 6}])
 def test_several_steps_a_plan_with_the_later_sampling_stages(llm, fused, plans, fields):
     prompts = tiny.random_prompts(3, 5, 2, shared=32)
-    each = [SamplingParams(max_tokens=n, seed=n, ignore_eos=True, **fields) for n in (14, 3, 9)]
-    each[1] = SamplingParams(max_tokens=7, seed=0, ignore_eos=True)
+    each = [SamplingParams(max_tokens=n, seed=n, ignore_eos=True, **fields) for n in (14, 9)]
+    each.insert(1, SamplingParams(max_tokens=7, seed=0, ignore_eos=True))
     expected = [output.outputs[0] for output in llm.generate(prompts, each)]
     engine = fused(num_scheduler_steps=4, reorder_offline=False)
     plans.clear()

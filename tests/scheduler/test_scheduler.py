@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from atom_jax import scheduler
 from atom_jax.requests import Request
-from atom_jax.scheduler import SchedulerConfig, StepSizes
+from atom_jax.scheduler import DraftingConfig, DraftShape, SchedulerConfig, StepSizes
 
 
 def next_token(seen, position, long_rope=False):
@@ -39,7 +39,7 @@ def alone(request, config=None):
 
 class Device:
     """It keeps lengths and last tokens, as the real one does. With `rng`, a launch of several steps
-    returns fewer tokens than were reserved, as speculation would."""
+    returns fewer tokens than were reserved, and some drafts are rejected."""
 
     def __init__(self, config, rng=None):
         self.config, self.size, self.rng = config, config.page_size, rng
@@ -76,15 +76,19 @@ class Device:
         for group, slot, first, pages in plan.new_pages:
             self.tables |= {(group, slot, at): page for at, page in enumerate(pages, first)}
         slots, counts = plan.slots.tolist(), plan.reserved.copy()
-        if self.rng and plan.steps > 1:
+        if self.rng and plan.width > 1:
             counts[:] = [self.rng.randint(1, most) for most in counts]
-        tokens = np.zeros((plan.num_rows, plan.steps), int)
-        for step in range(plan.steps):
+        tokens = np.zeros((plan.num_rows, plan.width), int)
+        for step in range(plan.width):
             rows = [
                 self.decode(slots[row]) for row in range(plan.num_decodes) if step < counts[row]
             ]
             self.forward(rows + [(c.slot, c.start, c.tokens, c.known) for c in plan.chunks])
             tokens[:, step] = [self.last[slot] for slot in slots]
+        for slot, rejected in zip(slots, plan.counts - counts, strict=True) if plan.drafts else ():
+            positions = range(self.lengths[slot], self.lengths[slot] + rejected)
+            for group, position in itertools.product(range(len(self.config.windows)), positions):
+                self.cells[self.cell(group, slot, position)] = None, "a rejected draft"
         return tokens, counts
 
 
@@ -138,7 +142,7 @@ class Driver:
 
     def step(self, max_tokens=None):
         self.state, plan = scheduler.schedule(self.state, max_tokens)
-        assert max_tokens is None or plan.num_tokens <= max(max_tokens, plan.num_decodes)
+        assert not (max_tokens and plan.chunks) or plan.num_tokens <= max_tokens
         check_pages(self.state)
         assert plan.num_tokens <= self.config.max_num_batched_tokens
         batches = scheduler.divide(plan, self.stages) if plan.num_rows else [plan]
@@ -206,6 +210,16 @@ def scenarios(draw):
     least = SchedulerConfig(num_pages=1, **config).num_pages_for(31)
     config |= {"num_pages": least + rng.choice([0, 1, 3, 8, 60]), "rng": rng.choice([None, rng])}
     config |= {"ahead": rng.randint(0, 2), "stages": rng.choice([1, 1, 2, 3])}
+    if config["stages"] == 1 and rng.random() < 0.5:
+        most = config["max_num_batched_tokens"]
+        shapes = tuple(DraftShape(min(n, most), 6, k, 1 + n / 20) for n, k in [(5, 1), (24, 3)])
+        config["drafting"] = DraftingConfig(
+            3, shapes, (6,), (1,), 0, 0, may_drop=rng.random() < 0.5
+        )
+        sizes = {
+            name: value for name, value in config.items() if name not in ("rng", "ahead", "stages")
+        }
+        config["num_pages"] += SchedulerConfig(**sizes).num_pages_for(31) - least
     actions = rng.choices(["add", "step", "abort", "epoch"], [8, 12, 2, 1], k=rng.randint(5, 40))
     return config, actions, rng
 

@@ -86,6 +86,11 @@ def of_model(model: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     loading, *_, running = parse_options(options)
     if isinstance(model, LLMEngine):
         model, running = model.params, model._engine.options
+    if running.speculative_config and running.speculative_config.synthetic_acceptance_length:
+        raise ValueError(
+            "Forced acceptance gives wrong answers, so a batch job cannot use it. "
+            "Leave rejection_sample_method and synthetic_acceptance_length out."
+        )
     found: dict[str, Any] = {
         "model": _of_params(model)
         if isinstance(model, Params)

@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from atom_jax.engine.background import EngineThread
-from atom_jax.outputs import RequestOutput
+from atom_jax.outputs import RequestOutput, SpeculationMetrics
 
 _SECONDS = [float(f"{digit}e{power}") for power in range(-3, 3) for digit in (1, 1.5, 2, 3, 5, 7.5)]
 
@@ -65,3 +65,24 @@ class Metrics(Collector):
             family = kind(f"vllm:{name}", text, labels=["model_name"])
             family.add_metric([self._model], value)
             yield family
+        if self._engine.options.speculative_config is not None:
+            yield from self._speculation()
+
+    def _speculation(self) -> Iterator[Metric]:
+        drafts = SpeculationMetrics.of(self._engine.outputs.drafts.copy())
+        for name, text, value in [
+            ("num_drafts", "Times that a sample had drafts verified.", drafts.num_drafts),
+            ("num_draft_tokens", "Draft tokens verified.", drafts.num_draft_tokens),
+            ("num_accepted_tokens", "Draft tokens accepted.", drafts.num_accepted_tokens),
+        ]:
+            family = CounterMetricFamily(f"vllm:spec_decode_{name}", text, labels=["model_name"])
+            family.add_metric([self._model], value)
+            yield family
+        name, text = (
+            "vllm:spec_decode_num_accepted_tokens_per_pos",
+            "Accepted, by place in a draft.",
+        )
+        family = CounterMetricFamily(name, text, labels=["model_name", "position"])
+        for position, value in enumerate(drafts.num_accepted_tokens_per_pos):
+            family.add_metric([self._model, str(position)], value)
+        yield family

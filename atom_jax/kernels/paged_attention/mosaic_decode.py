@@ -25,7 +25,7 @@ from atom_jax.kernels.mosaic_rows import (
     load_vector,
 )
 from atom_jax.kernels.paged_attention.fused_decode import context_splits
-from atom_jax.kernels.paged_attention.layout import WIDE_HEAD, Pages, Queries, RaggedBatch
+from atom_jax.kernels.paged_attention.layout import Pages, Queries, RaggedBatch
 from atom_jax.kernels.paged_attention.mosaic_parts import (
     LiveRows,
     PagedHead,
@@ -45,7 +45,7 @@ class Tiles(NamedTuple):
     """Settings that change the speed but not the result."""
 
     context: int = 64  # tokens that are fetched and multiplied at a time
-    stages: int | None = None  # by default 3, if two blocks then fit a multiprocessor
+    stages: int = 2  # tiles in flight
     splits: int | None = None  # of a context; by default as many as fill the card
 
 
@@ -136,9 +136,9 @@ def decode(
     """`rope_cache` and then `paged_attention`, for a batch with one token for each sequence."""
     tokens, kv_heads, given, head_dim = heads.fused.shape
     group, dtype, window, tile = given - 2, heads.fused.dtype, variant.window, tiles.context
+    stages = tiles.stages
     height = pl.cdiv(group, FEWEST) * FEWEST
     splits = tiles.splits or context_splits(tokens, kv_heads)
-    stages = tiles.stages or 2
     subpages = jax.new_ref(as_subpages(pages, tile))
     *_, per_page, size, _ = subpages.shape
 
@@ -157,7 +157,7 @@ def decode(
         count = div(length + tile - 1, tile) - skipped
         first, end = (skipped + div(count * edge, splits) for edge in (split, split + 1))
 
-        def fetch(address: TileAddress, stage: Scalar) -> None:
+        def fetch(address: TileAddress, stage: Scalar | int) -> None:
             for half, target in enumerate((buffers.keys, buffers.values)):
                 context.fetch(address, half, target.at[stage], buffers.tile_ready.at[stage])
 

@@ -35,7 +35,7 @@ class Eagle3Proposer(FeatureProposer):
     def state_shapes(self, slots: int, max_length: int, max_drafts: int, dtype: jnp.dtype) -> Any:
         ring = slots, max_drafts + 1
         features = jax.ShapeDtypeStruct((*ring, self.config.hidden_size), dtype)
-        return Latest(features, jax.ShapeDtypeStruct(ring, jnp.int32))
+        return Latest._make([features, jax.ShapeDtypeStruct(ring, jnp.int32)])
 
     def observe(self, weights: Weights, state: ProposerState, seen: TargetPass) -> ProposerState:
         """Store the entry that each of the step's tokens completes."""
@@ -68,7 +68,7 @@ class Eagle3Proposer(FeatureProposer):
     def propose(
         self, weights: Weights, state: ProposerState, rows: DraftRows
     ) -> tuple[Drafts, ProposerState]:
-        def next_pass(carried: tuple[Array, ...], index: Array) -> tuple[Any, Array]:
+        def next_pass(carried: tuple[Any, ...], index: Array) -> tuple[Any, Array]:
             model, (tokens, hidden, pages) = self.bind(weights), carried
             batch, entries = rows.batch_at(index - 1)
             context = context_at(entries, batch, rows.target.ops)

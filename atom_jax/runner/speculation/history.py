@@ -51,7 +51,7 @@ def blank_writes() -> HistoryWrites:
 def cached_tokens(admitted: Sequence[Admission]) -> Iterator[HistoryWrites]:
     """The tokens that no step will show to `observe`, as the prefix cache has served them."""
     runs = [
-        (np.full(count, new.slot), np.arange(count), new.tokens[:count])
+        np.array([np.full(count, new.slot), np.arange(count), new.tokens[:count]])
         for new in admitted
         if (count := new.num_cached_tokens)
     ]

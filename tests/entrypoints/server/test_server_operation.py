@@ -81,6 +81,25 @@ def test_metrics(params):
         assert server.metrics()["num_preemptions_total"] > 0
 
 
+def test_a_stream_with_drafts_is_the_same_and_its_acceptance_is_counted(params, llm):
+    options = {"max_tokens": 20, "temperature": 0, "allowed_token_ids": tiny.byte_ids("a")}
+    (expected,) = tiny.run(llm, "go", **options)
+    config = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+    config["enable_adaptive_verification"] = False
+    with serving.on_a_thread(params, {"speculative_config": config}) as server:
+        stream = server.client.completions.create(
+            model="m", prompt="go", stream=True, extra_body=options
+        )
+        assert "".join(chunk.choices[0].text for chunk in stream) == expected.text == "a" * 20
+        now = server.metrics()
+    drafts, verified, accepted = (
+        now[f"spec_decode_num_{name}_total"]
+        for name in ("drafts", "draft_tokens", "accepted_tokens")
+    )
+    assert 10 < accepted < verified <= 3 * drafts
+    assert 0 < now["spec_decode_num_accepted_tokens_per_pos_total"] < accepted
+
+
 def test_clients_that_leave_and_a_full_queue(server, slow_steps):
     running = [server.send(TEXT, LONG | {"stream": stream, "n": 2}) for stream in (True, False)]
     tiny.wait_until(lambda: server.metrics()["num_requests_running"] == 4)
