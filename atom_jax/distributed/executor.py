@@ -18,7 +18,8 @@ from atom_jax.models import paths
 from atom_jax.models.graph import Weights
 from atom_jax.requests import Request, StructuredOutputsParams
 from atom_jax.runner import Executor, LaunchedStep, RunnerSpec, StepOutput, memory
-from atom_jax.runner.runner import Masks, PendingStep
+from atom_jax.runner.runner import PendingStep
+from atom_jax.runner.sampler import Masks
 from atom_jax.scheduler import Plan
 from atom_jax.startup import quick_garbage_collection
 

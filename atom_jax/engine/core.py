@@ -10,7 +10,8 @@ from atom_jax.engine.output_processor import OutputProcessor
 from atom_jax.engine.request_state import RequestState, SequenceState
 from atom_jax.models.graph import Weights
 from atom_jax.runner import Executor, LaunchedStep
-from atom_jax.runner.runner import Masks, PendingStep
+from atom_jax.runner.runner import PendingStep
+from atom_jax.runner.sampler import Masks
 from atom_jax.scheduler import Policy, SchedulerInterface
 
 WEIGHTS_UPDATED = "the weights were updated"  # the result that `update_weights` shares with hosts

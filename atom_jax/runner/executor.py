@@ -14,7 +14,8 @@ from atom_jax.models import placing
 from atom_jax.models.graph import Weights, graph_of
 from atom_jax.runner import memory, sizing, warmup
 from atom_jax.runner.outputs import LaunchedStep, StepOutput
-from atom_jax.runner.runner import Compiled, Compiler, Masks, PendingStep, Runner
+from atom_jax.runner.runner import Compiled, Compiler, PendingStep, Runner
+from atom_jax.runner.sampler import Masks
 from atom_jax.runner.spec import RunnerSpec
 from atom_jax.scheduler import Plan, Policy, SchedulerConfig
 from atom_jax.startup import enable_compile_cache, quick_garbage_collection

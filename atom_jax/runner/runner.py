@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from jax.sharding import Sharding
 from jax.stages import Traced
 from jax.typing import ArrayLike, DTypeLike
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
 from atom_jax.kernels.draw import Logits
 from atom_jax.models.graph import Weights
@@ -22,12 +23,12 @@ from atom_jax.runner.hooks import HookStore, StepHooks
 from atom_jax.runner.inputs import PackedStep
 from atom_jax.runner.outputs import LaunchedSeries, LaunchedStep
 from atom_jax.runner.pipeline import Feedback, hand_over
+from atom_jax.runner.sampler import Masks, Sampler
 from atom_jax.runner.scoring import PromptScores
 from atom_jax.runner.spec import RunnerSpec
 from atom_jax.runner.speculation.proposer import NO_DRAFT
 from atom_jax.runner.speculation.speculator import DraftedStep, Speculator
 from atom_jax.runner.state import Stage, allocate_stage, page_table_width
-from atom_jax.sampling import draw, penalties
 from atom_jax.sampling import metadata as sampling
 from atom_jax.sampling.draw import Logprobs
 from atom_jax.sampling.metadata import HostMetadata
@@ -35,7 +36,6 @@ from atom_jax.scheduler import Admission, Plan
 
 Compiled = Mapping[Hashable, Callable[..., Any]]  # programs compiled ahead, by `program_key`
 Compiler = Callable[[Hashable, Callable[[], Traced]], Callable[..., Any]]  # from a key and a trace
-Masks = Int[np.ndarray, "rows words"]  # a bit for each token that a row's grammar allows
 StageWeights = Sequence[Weights]  # one for each stage of a pipeline
 
 
@@ -95,11 +95,12 @@ class Runner:
         )  # by slot
         self._hooks = HookStore(spec.max_num_seqs, [(s.model.layers, s.whole) for s in self.stages])
         self._logits: dict[int, Logits] = {}  # the latest of each height
-        self._masks: dict[int, Array] = {}  # likewise
-        self._penalty_state: penalties.PenaltyState | None = None
+        # A bound method would make a cycle, and the pool would outlive `del llm`.
+        launch = functools.partial(type(self)._call, weakref.proxy(self))
+        self.sampler = Sampler(spec, self._last, launch, self._zeros)
         self.speculator = None
         if spec.speculation is not None:
-            self.speculator = Speculator(spec, num_pages, first, self._call, self._zeros)
+            self.speculator = Speculator(spec, num_pages, first, launch, self._zeros)
         self._feedback = None
         if first is not self._last:
             send = functools.partial(self._hand_over, target=first.whole)
@@ -137,7 +138,7 @@ class Runner:
     def sample(self, step: PendingStep, masks: Masks | None) -> LaunchedStep:
         """Launch what is left of a step: any penalties and grammars, the draw, and logprobs."""
         if step.drafted is not None:
-            result, logprobs = self.run_verifier(step.drafted, step.metadata, masks)
+            result, logprobs = self.sampler.finish_drafted(step.drafted, step.metadata, masks)
             return LaunchedStep(step.plan, result, logprobs, int(step.metadata["logprobs"].max()))
         if step.series:
             return LaunchedSeries(step.plan, step.result, steps=step.series)
@@ -151,7 +152,7 @@ class Runner:
     def free(self) -> None:
         """Return the memory now, even if a traceback still refers to the arrays."""
         states = [stage.state for stage in self.stages]
-        others = self._penalty_state, self._logits, self._masks, list(self._hooks.tables.values())
+        others = self.sampler.arrays, self._logits, list(self._hooks.tables.values())
         verified = self.speculator.logits if self.speculator else None
         for array in jax.tree.leaves([states, others, verified]):
             array.delete()
@@ -165,14 +166,7 @@ class Runner:
         for admission in admitted:
             self._metadata[admission.slot] = sampling.metadata_of(admission.request, admission.slot)
         self._hooks.admit(admitted)
-        penalised = [
-            (admission.slot, admission.request, admission.tokens)
-            for admission in admitted
-            if sampling.adjusts_logits(admission.request.sampling)
-        ]
-        slots, vocab_size = self.spec.max_num_seqs, self.spec.config.vocab_size
-        for entries in penalties.pack_entries(penalised, slots, vocab_size):
-            self.write_penalty_state(entries)
+        self.sampler.admit(admitted)
 
     def _pack(self, plan: Plan, bucket: Bucket) -> PackedStep:
         groups = len(self.spec.cache.windows)
@@ -188,18 +182,6 @@ class Runner:
                 forward.write_page_tables, stage.state.page_tables, writes, on=stage
             )
             stage.state = stage.state._replace(page_tables=tables)
-
-    def write_penalty_state(self, entries: PackedStep) -> None:
-        self._penalty_state = self._call(penalties.enter, self._penalties(), entries)
-
-    def _penalties(self) -> penalties.PenaltyState:
-        if self._penalty_state is None:  # it is large, and most jobs never need it
-            shape, whole = (self.spec.max_num_seqs, self.spec.config.vocab_size), self._last.whole
-            self._penalty_state = penalties.PenaltyState(
-                marks=self._zeros(shape, np.int32, whole),
-                bias=self._zeros(shape, np.float32, whole),
-            )
-        return self._penalty_state
 
     # The model
 
@@ -337,37 +319,10 @@ class Runner:
         self, logits: Logits, metadata: HostMetadata, masks: Masks | None, hooks: StepHooks
     ) -> Logprobs | None:
         """Launch the programs that only some steps need. The tokens go into `last_tokens`."""
-        last = self._last
-        if metadata["adjusts_logits"].any():
-            self._penalty_state, last.last_tokens = self._call(
-                programs.adjust_and_sample,
-                logits,
-                self._upload(masks, len(metadata)),
-                self._penalties(),
-                last.state.lengths,
-                last.last_tokens,
-                sampling.pack(metadata),
-                model=last.model,
-                hooks=hooks.logits,
-            )
+        logprobs = self.sampler.finish(logits, metadata, masks, hooks.logits)
         if self._feedback is not None:
-            self._feedback.note(metadata["slot"], last.last_tokens)
-        if (top := int(metadata["logprobs"].max())) < 0:
-            return None
-        width = self.spec.max_logprobs if top else 0
-        slots = metadata["slot"].copy()
-        return self._call(draw.logprobs, logits, last.last_tokens, slots, top=width)
-
-    def _upload(self, masks: Masks | None, rows: int) -> Array:
-        """The masks on the device. Without any, any array of their shape will do."""
-        shape, whole = (rows, draw.mask_words(self.spec.config.vocab_size)), self._last.whole
-        if masks is not None:  # `device_put` would stop to compare the hosts' values
-            self._masks[rows] = jax.make_array_from_callback(
-                shape, whole, lambda _: masks[:, : shape[1]], masks.dtype
-            )
-        elif rows not in self._masks:
-            self._masks[rows] = self._zeros(shape, np.int32, whole)
-        return self._masks[rows]
+            self._feedback.note(metadata["slot"], self._last.last_tokens)
+        return logprobs
 
     # Steps with drafts
 
@@ -379,21 +334,6 @@ class Runner:
         self._meet(bucket)
         return self.speculator.run(weights[-1], bucket, inputs.with_metadata(packed, metadata))
 
-    def run_verifier(
-        self, drafted: DraftedStep, metadata: HostMetadata, masks: Masks | None
-    ) -> tuple[Array, Logprobs | None]:
-        """`run_sampler`, for a step with drafts. `masks` has a row for each of its tokens."""
-        assert self.speculator is not None
-        if metadata["adjusts_logits"].any():
-            uploaded = self._upload(masks, drafted.bucket.tokens)
-            drafted, self._penalty_state = self.speculator.adjust(
-                drafted, uploaded, self._penalties()
-            )
-        if (top := int(metadata["logprobs"].max())) < 0:
-            return drafted.verified.result, None
-        width = self.spec.max_logprobs if top else 0
-        return drafted.verified.result, self.speculator.logprobs(drafted, width)
-
     # Prompt logprobs
 
     def _score_prompts(self, weights: StageWeights, plan: Plan) -> PromptScores | None:
@@ -404,7 +344,11 @@ class Runner:
         return PromptScores(runs, [self.score(weights, *each, wide) for each in slices])
 
     def score(
-        self, weights: StageWeights, sources: ArrayLike, targets: Sequence[int] | np.ndarray, wide: bool
+        self,
+        weights: StageWeights,
+        sources: ArrayLike,
+        targets: Sequence[int] | np.ndarray,
+        wide: bool,
     ) -> Logprobs:
         """Launch one slice. Unless it is `wide`, the only alternative is the likeliest token."""
         packed = np.zeros((2, self.spec.scored_rows), np.int32)

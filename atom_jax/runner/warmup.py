@@ -38,7 +38,8 @@ def dummy_step(
     metadata["adjusts_logits"], metadata["logprobs"] = adjusts_logits, logprobs
     packed = inputs.blank_step(bucket, len(spec.cache.windows))
     if bucket.drafts:
-        runner.run_verifier(runner.run_drafts(weights, bucket, packed, metadata), metadata, None)
+        drafted = runner.run_drafts(weights, bucket, packed, metadata)
+        runner.sampler.finish_drafted(drafted, metadata, None)
         return
     logits = runner.run_model(weights, bucket, packed, metadata, StepHooks())
     if bucket.steps == 1:
@@ -70,7 +71,7 @@ def dummy_run(runner: Runner, weights: StageWeights, *, likeliest_first: bool = 
         runner.score(weights, 0, (), wide)
     if runner.speculator is not None:
         runner.speculator.dummy_follow(weights[-1])
-    runner.write_penalty_state(blank_entries(spec.max_num_seqs))
+    runner.sampler.write_penalty_state(blank_entries(spec.max_num_seqs))
 
 
 class Tracer(Runner):

@@ -4,7 +4,6 @@ import functools
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Array
 
 from atom_jax.models.graph import Weights
 from atom_jax.runner.buckets import Bucket
@@ -14,8 +13,6 @@ from atom_jax.runner.speculation import draft_model, history, step
 from atom_jax.runner.speculation.proposer import Launch, ProposerState
 from atom_jax.runner.speculation.step import Verified
 from atom_jax.runner.state import Stage, Zeros, page_table_width
-from atom_jax.sampling.draw import Logprobs
-from atom_jax.sampling.penalties import PenaltyState
 from atom_jax.scheduler import Plan
 
 
@@ -25,6 +22,7 @@ class DraftedStep(NamedTuple):
     bucket: Bucket
     packed: PackedStep
     verified: Verified
+    logits: step.AllLogits
 
 
 class Speculator:
@@ -74,30 +72,7 @@ class Speculator:
             model=stage.model,
             bucket=bucket,
         )
-        return DraftedStep(bucket, packed, verified)
-
-    def adjust(
-        self, drafted: DraftedStep, masks: Array, seen: PenaltyState
-    ) -> tuple[DraftedStep, PenaltyState]:
-        """Draw and accept under penalties and grammars."""
-        stage = self._stage
-        seen, lengths, stage.last_tokens, verified = self._launch(
-            step.adjust_and_verify,
-            self.logits,
-            masks,
-            seen,
-            stage.state.lengths,
-            stage.last_tokens,
-            drafted.verified.drafts,
-            drafted.packed,
-            model=stage.model,
-            bucket=drafted.bucket,
-        )
-        stage.state = stage.state._replace(lengths=lengths)
-        return drafted._replace(verified=verified), seen
-
-    def logprobs(self, drafted: DraftedStep, top: int) -> Logprobs:
-        return self._launch(step.verified_logprobs, self.logits, drafted.verified.drawn, top=top)
+        return DraftedStep(bucket, packed, verified, self.logits)
 
     def _program(self, name: str, bucket: Bucket) -> Any:
         """One launch on a GPU, and a launch for each part on a CPU."""
