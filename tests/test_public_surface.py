@@ -22,7 +22,7 @@ def test_the_public_surface():
         "LLMEngine LogitsProcessor Logprob OfflineChat Params Quantized RequestMetrics "
         "RequestOutput "
         "SamplingParams StructuredOutputsParams WeightsDonatedError dequantize "
-        "destroy_distributed_environment destroy_model_parallel forward generate load pack plan "
+        "destroy_distributed_environment destroy_model_parallel forward generate load load_drafter pack plan "
         "profile quantize rank_plans record register_attention_backend register_backend "
         "register_model register_schema release run_batch save score score_packed shard simulate "
         "unembed with_architecture"
