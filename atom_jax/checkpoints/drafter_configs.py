@@ -66,7 +66,7 @@ def _refuse_missing_features(flat: Fields, method: Method, model: str) -> None:
     if flat.get("use_aux_hidden_state") is False:
         missing.append("only the target's last hidden state (use_aux_hidden_state)")
     if method == "eagle3" and flat.get("num_hidden_layers") != 1:
-        missing.append(f"{flat.get('num_hidden_layers')} layers in place of 1 (num_hidden_layers)")
+        missing.append(f"num_hidden_layers={flat.get('num_hidden_layers')!r} in place of 1")
     if missing:
         raise ValueError(
             f"{model} cannot be run as a drafter of the method {method!r}: it has "

@@ -26,7 +26,7 @@ from atom_jax.models.sharded import placed
 from atom_jax.outputs import RequestOutput
 from atom_jax.requests import Request, SamplingParams
 from atom_jax.runner import Executor, RunnerSpec, memory, runner_spec, sizing
-from atom_jax.runner.background import BackgroundCompiler, shapes_of
+from atom_jax.runner.background import BackgroundCompiler, jax_settings, shapes_of
 from atom_jax.speculative_config import parse_speculative_config
 from atom_jax.startup import before_using_jax, is_forked, quick_garbage_collection
 from atom_jax.text.prompts import split_prompts
@@ -127,14 +127,17 @@ def generate(
 
 @contextlib.contextmanager
 def _compiling_in_background(executor: Executor) -> Iterator[None]:
-    """Let a job's executor take its programs from a compiler that outlives the call."""
+    """Let a job's executor take its programs from a compiler that outlives the call.
+
+    A user's own code is never traced behind their back, so it is left to `jit`.
+    """
     spec = executor.spec
-    if not spec.fused or spec.layout.mesh is not None:
+    if not (spec.fused and spec.layout.mesh is None and spec.is_built_in and spec.kernels.built_in):
         yield
         return
     shapes = shapes_of(executor.replica_weights[0])
     leaves, structure = jax.tree.flatten(shapes)
-    key = spec, executor.num_pages, structure, *leaves
+    key = spec, executor.num_pages, jax_settings(), structure, *leaves
     compiler = _compilers.pop(key, None)
     for other in _compilers.values():
         other.stop()

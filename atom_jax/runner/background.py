@@ -15,6 +15,7 @@ from typing import Any
 import jax
 from jax.stages import Traced
 
+from atom_jax.models.graph import graph_of
 from atom_jax.runner import store, warmup
 from atom_jax.runner.runner import Compiled, StageWeights
 from atom_jax.runner.spec import RunnerSpec
@@ -30,6 +31,7 @@ class BackgroundCompiler:
     def __init__(self, spec: RunnerSpec, num_pages: int, weights: StageWeights) -> None:
         """`weights` are shapes."""
         self._tracing = spec, num_pages, weights
+        self._settings = jax_settings()
         self._threads = warmup.compile_threads()
         self._programs: dict[Hashable, Future[Any]] = {}
         self._may_lower = threading.Event()
@@ -88,6 +90,7 @@ class BackgroundCompiler:
         raise CancelledError
 
     def _take(self, key: Hashable, traced: Traced) -> None:
+        self._check_unchanged()
         self._wait_for_turn()
         # The future comes first, so that a job waits for this lowering and does not repeat it.
         future = Future[Any]()
@@ -99,11 +102,19 @@ class BackgroundCompiler:
             future.set_exception(error)
             raise
         self._wait_for_turn()
+        self._check_unchanged()
+
+    def _check_unchanged(self) -> None:
+        """Between jobs a user may edit the model or JAX's settings, which tracing would take up."""
+        spec = self._tracing[0]
+        if graph_of(spec.config) is not spec.graph or jax_settings() != self._settings:
+            raise CancelledError
 
     def _compile_all(self) -> None:
         spec, num_pages, weights = self._tracing
         try:
             self._wait_for_turn()
+            self._check_unchanged()
             tracer = warmup.Tracer(spec, num_pages, 0, self._take)
             warmup.dummy_run(tracer, weights, likeliest_first=True)
             self._is_complete = not any(f.exception() for f in list(self._programs.values()))
@@ -130,6 +141,11 @@ def _settle(future: Future[Any], work: Callable[[], Any]) -> None:
         future.set_result(work())
     except Exception as error:
         future.set_exception(error)
+
+
+def jax_settings() -> str:
+    """JAX's config as this thread sees it. A compiled program no longer follows it."""
+    return repr(sorted(jax.config.values.items()))
 
 
 def shapes_of(weights: Any) -> Any:

@@ -41,7 +41,10 @@ def host(tmp_path, rank, *arguments, **env):
 
 @pytest.mark.parametrize("killed", [0, 1])
 def test_a_server_on_two_hosts_and_the_loss_of_one(folder, llm, tmp_path, address, killed):
-    flags = ["serve", folder, *flags_before_rank(address)]
+    drafts = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1}
+    drafts["enable_adaptive_verification"] = False
+    speculation = [] if killed else ["--speculative-config", json.dumps(drafts)]
+    flags = ["serve", folder, *speculation, *flags_before_rank(address)]
     with (
         host(tmp_path, 1, "-m", "on_loopback", *flags, 1) as second,
         serving.process("on_loopback", *flags, 0, env=ENV, may_fail=True) as server,

@@ -116,7 +116,7 @@ def test_a_mesh_drafts_the_same(target, tmp_path, drafted, name):
     [
         ("eagle3", {"target_hidden_size": 64}, "hidden states of size 64"),
         ("eagle3", {"vocab_size": 999}, "vocabulary of 999"),
-        ("eagle3", {"num_hidden_layers": 2}, "2 layers in place of 1"),
+        ("eagle3", {"num_hidden_layers": 2}, "num_hidden_layers=2 in place of 1"),
         ("eagle3", {"architectures": ["MedusaModel"]}, "Medusa drafter, which is not supported"),
         ("eagle3-speculators", {"eagle_aux_hidden_state_layer_ids": [1, 3, 30]}, "are 0 to 7"),
         ("eagle3-speculators", {"norm_before_fc": False}, "input_norm.weight.* no use for"),

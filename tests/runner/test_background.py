@@ -9,7 +9,9 @@ import tiny
 
 import atom_jax
 from atom_jax.engine import functional
+from atom_jax.models import layers
 from atom_jax.runner import buckets
+from atom_jax.runner.background import BackgroundCompiler
 
 
 def background_work():
@@ -70,6 +72,22 @@ def test_later_jobs_and_later_processes_compile_nothing(params, llm, as_on_a_gpu
     # Weights of another form have programs of their own.
     packed = atom_jax.quantize(params, "int8")
     assert steps_lowered(packed, few, tiny.ids(tiny.run(tiny.engine(packed), few)))
+
+
+@pytest.mark.slow
+def test_an_edit_between_calls_reaches_no_stored_program(params, llm, as_on_a_gpu, monkeypatch):
+    few, many = [[5]], tiny.random_prompts(40)
+    expected_few, expected_many = tiny.ids(tiny.run(llm, few)), tiny.ids(tiny.run(llm, many))
+    between_calls, wait = threading.Event(), BackgroundCompiler._wait_for_turn
+    monkeypatch.setattr(
+        BackgroundCompiler, "_wait_for_turn", lambda self: (between_calls.wait(), wait(self))
+    )
+    steps_lowered(params, few, expected_few)
+    with monkeypatch.context() as edit:
+        edit.setattr(layers.MLP, "__call__", lambda self, x, *_, **__: x)
+        between_calls.set()
+        tiny.wait_until(lambda: not background_work())
+    assert steps_lowered(params, many, expected_many)
 
 
 def test_a_larger_job_compiles_nothing_again(params):
