@@ -88,7 +88,7 @@ def test_the_public_surface():
     )
     assert arguments(atom_jax.generate) == (
         "params prompts sampling_params use_tqdm attention_backend kernel_backends "
-        f"{sizes} sampling_fields"
+        f"speculative_config {sizes} sampling_fields"
     )
     assert arguments(SamplingParams) == (
         "n temperature top_p top_k min_p seed presence_penalty frequency_penalty "
