@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir.dialects import llvm
 from jaxtyping import Array, Float
 
 from atom_jax.kernels.mosaic_call import Ref, Scalar
@@ -19,6 +21,8 @@ from atom_jax.kernels.mosaic_call import Ref, Scalar
 FEWEST = 8  # columns of a wgmma
 MOST_SPLITS = 8  # the largest cluster that every Hopper card has
 _SPLIT = "split"  # the name of a cluster's axis
+_RELEASE = "fence.release.sync_restrict::shared::cta.cluster;"
+_ACQUIRE = "fence.acquire.sync_restrict::shared::cluster.cluster;"
 
 
 def row_layout(columns: int) -> Any:
@@ -58,6 +62,17 @@ def split_index(splits: int) -> Scalar:
     return lax.axis_index(_SPLIT) if splits > 1 else jnp.int32(0)
 
 
+def _fence(instruction: str) -> None:
+    """Have each thread run a fence that Pallas has no name for, and wait for the other threads."""
+
+    @plgpu.inline_mgpu()
+    def fence(_context: object) -> None:
+        llvm.inline_asm(None, [], instruction, "~{memory}", has_side_effects=True)
+        mgpu.warpgroup_barrier()
+
+    fence()
+
+
 class Partials(NamedTuple):
     """A block's partial result, in shared memory that its whole cluster can read.
 
@@ -87,8 +102,11 @@ class Partials(NamedTuple):
             finish([load_rows(self.shares[0])])
             return
         written, read = self.barriers
+        # The barrier orders no memory between blocks. Without fences, peers read stale sums.
+        _fence(_RELEASE)
         plgpu.barrier_arrive(written)
         plgpu.barrier_wait(written)
+        _fence(_ACQUIRE)
 
         def gather(share: Ref) -> None:
             finish([load_rows(plgpu.cluster_ref(share, {_SPLIT: peer})) for peer in range(splits)])

@@ -163,6 +163,24 @@ def test_decodes_draw_what_the_dense_pass_finds_likeliest(options, tmp_path):
         assert np.mean([out.metrics.speculation.acceptance_rate for out in outputs]) > 0.7
 
 
+@pytest.mark.parametrize("prefetch_weights", [False, True])
+def test_a_long_decode_repeats_to_the_last_bit(prefetch_weights):
+    """A race between a cluster's blocks spoils few steps, and seldom changes a token."""
+    layers = {"num_hidden_layers": 6, "vocab_size": 4096}
+    params = tiny.load(QWEN, load_format="dummy", hf_overrides=layers)
+    sizes = {"max_num_seqs": 8, "max_num_batched_tokens": 512, "num_gpu_blocks_override": 512}
+    llm = tiny.engine(params, **sizes, prefetch_weights=prefetch_weights)
+    prompts = tiny.random_prompts(*range(40, 70, 5))
+    sampling = atom_jax.SamplingParams(max_tokens=600, temperature=0, ignore_eos=True, logprobs=0)
+    totals = set()
+    for _ in range(4):
+        llm.reset_prefix_cache()
+        outputs = llm.generate(prompts, sampling)
+        assert [len(ids) for ids in tiny.ids(outputs)] == [600] * 6
+        totals.add(tuple(out.outputs[0].cumulative_logprob for out in outputs))
+    assert len(totals) == 1
+
+
 def test_probes_on_the_kernels_give_what_xla_gives():
     params = tiny.load(QWEN, load_format="dummy", hf_overrides={"num_hidden_layers": 2})
     vector = np.random.default_rng(0).standard_normal(params.config.hidden_size, np.float32)
