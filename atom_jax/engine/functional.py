@@ -114,7 +114,7 @@ def generate(
             executor.weights = params.weights
             engine.reset_prefix_cache()  # nothing can tell whether these weights filled it
             _shorten_to_fit(requests, executor.max_model_len)
-            with _compiling_in_background(executor):
+            with _compiling_in_background(executor, requests):
                 return executor.together(
                     lambda: run_to_completion(engine, requests, engine.step, use_tqdm)
                 )
@@ -126,7 +126,7 @@ def generate(
 
 
 @contextlib.contextmanager
-def _compiling_in_background(executor: Executor) -> Iterator[None]:
+def _compiling_in_background(executor: Executor, requests: list[RequestState]) -> Iterator[None]:
     """Let a job's executor take its programs from a compiler that outlives the call.
 
     A user's own code is never traced behind their back, so it is left to `jit`.
@@ -145,7 +145,9 @@ def _compiling_in_background(executor: Executor) -> Iterator[None]:
         del _compilers[next(iter(_compilers))]
     _compilers[key] = compiler = compiler or BackgroundCompiler(spec, executor.num_pages, shapes)
     executor.compile_missing = compiler.program
-    with compiler.job():
+    prompt_tokens = sum(len(request.prompt.token_ids) for request in requests)
+    sequences = sum(len(request.sequences) for request in requests)
+    with compiler.job(spec.buckets.likely_for(prompt_tokens, sequences)):
         yield
 
 

@@ -7,7 +7,7 @@ lowered only between jobs, and while a job waits for the compiler.
 import contextlib
 import logging
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, wait
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from jax.stages import Traced
 
 from atom_jax.models.graph import graph_of
 from atom_jax.runner import store, warmup
+from atom_jax.runner.buckets import Bucket
 from atom_jax.runner.runner import Compiled, StageWeights
 from atom_jax.runner.spec import RunnerSpec
 
@@ -34,6 +35,7 @@ class BackgroundCompiler:
         self._settings = jax_settings()
         self._threads = warmup.compile_threads()
         self._programs: dict[Hashable, Future[Any]] = {}
+        self._likely: Sequence[Bucket] = ()  # for the latest job
         self._may_lower = threading.Event()
         self._stopped = threading.Event()
         self._worker: threading.Thread | None = None
@@ -51,8 +53,12 @@ class BackgroundCompiler:
             future.set_result(program)
 
     @contextlib.contextmanager
-    def job(self) -> Iterator[None]:
-        """Hold back the background work while a job runs, and let it go on afterwards."""
+    def job(self, likely: Sequence[Bucket]) -> Iterator[None]:
+        """Hold back the background work while a job runs, and let it go on afterwards.
+
+        The `likely` buckets are taken next, so that they compile while the job waits for its first.
+        """
+        self._likely = likely
         self._may_lower.clear()
         self._stopped.clear()
         if not (self._is_complete or (self._worker and self._worker.is_alive())):
@@ -110,13 +116,24 @@ class BackgroundCompiler:
         if graph_of(spec.config) is not spec.graph or jax_settings() != self._settings:
             raise CancelledError
 
+    def _likeliest_first(self) -> Iterator[Bucket]:
+        """Every bucket: the latest job's likely ones, and otherwise the smallest."""
+        buckets = self._tracing[0].buckets
+        left = buckets.without_drafts + buckets.with_drafts
+        while left:
+            bucket = next((each for each in self._likely if each in left), left[0])
+            left.remove(bucket)
+            yield bucket
+
     def _compile_all(self) -> None:
         spec, num_pages, weights = self._tracing
         try:
             self._wait_for_turn()
             self._check_unchanged()
             tracer = warmup.Tracer(spec, num_pages, 0, self._take)
-            warmup.dummy_run(tracer, weights, likeliest_first=True)
+            for bucket in self._likeliest_first():
+                warmup.dummy_step(tracer, weights, bucket)
+            warmup.dummy_run(tracer, weights)  # for the programs that are no bucket's
             self._is_complete = not any(f.exception() for f in list(self._programs.values()))
         except Exception as error:  # a job that needs the program will raise it
             logger.debug("Compiling in the background has ended early: %r", error)

@@ -149,6 +149,15 @@ class Buckets:
             return bucket._replace(narrow=is_narrow(plan.counts, lengths, shared, self.group))
         return bucket
 
+    def likely_for(self, prompt_tokens: int, sequences: int) -> list[Bucket]:
+        """A guess at the buckets that a job meets after its first step, in that order."""
+        rows, most = min(sequences, self.max_num_seqs), self.max_num_batched_tokens
+        last_prefill = self.for_tokens(min(prompt_tokens % most + rows, most))
+        several_steps = self.for_decodes(rows)._replace(steps=self.num_scheduler_steps)
+        one_step = self.for_tokens(rows)
+        guesses = last_prefill, several_steps, one_step._replace(narrow=True), one_step
+        return [bucket for bucket in guesses if bucket in self.without_drafts]
+
     @functools.cached_property
     def without_drafts(self) -> list[Bucket]:
         """Every bucket that a plan without drafts can run in, the smallest first."""

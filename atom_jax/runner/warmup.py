@@ -46,14 +46,14 @@ def dummy_step(
         runner.run_sampler(logits, metadata, None, StepHooks())
 
 
-def dummy_run(runner: Runner, weights: StageWeights, *, likeliest_first: bool = False) -> None:
+def dummy_run(runner: Runner, weights: StageWeights) -> None:
     """Launch every program that a request without hooks can need.
 
-    By default the largest come first, since they take the longest to compile.
+    The largest come first, since they take the longest to compile.
     """
     spec, buckets = runner.spec, runner.spec.buckets
     in_order = buckets.without_drafts + buckets.with_drafts
-    for bucket in in_order if likeliest_first else reversed(in_order):
+    for bucket in reversed(in_order):
         dummy_step(runner, weights, bucket)
     runner.write_page_tables(inputs.blank_large_write())
 

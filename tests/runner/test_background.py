@@ -10,8 +10,9 @@ import tiny
 import atom_jax
 from atom_jax.engine import functional
 from atom_jax.models import layers
-from atom_jax.runner import buckets
+from atom_jax.runner import buckets, warmup
 from atom_jax.runner.background import BackgroundCompiler
+from atom_jax.runner.runner import Runner
 
 
 def background_work():
@@ -88,6 +89,30 @@ def test_an_edit_between_calls_reaches_no_stored_program(params, llm, as_on_a_gp
         between_calls.set()
         tiny.wait_until(lambda: not background_work())
     assert steps_lowered(params, many, expected_many)
+
+
+def test_the_buckets_that_a_job_meets_are_compiled_before_smaller_ones(
+    params, as_on_a_gpu, monkeypatch
+):
+    few = functional.runner_spec
+    sizes = {"max_num_seqs": 32, "max_num_batched_tokens": 512, "num_scheduler_steps": 4}
+    monkeypatch.setattr(functional, "runner_spec", lambda *a: dataclasses.replace(few(*a), **sizes))
+    monkeypatch.setattr(buckets, "_DECODE_ROWS", (1, 8, 32))
+    met, in_background = [], []
+
+    def only_note(_tracer, _weights, bucket, *_, **__):
+        if threading.current_thread() in background_work():
+            in_background.append(bucket)
+
+    monkeypatch.setattr(warmup, "dummy_step", only_note)
+    monkeypatch.setattr(Runner, "_meet", lambda _, bucket: met.append(bucket))
+    prompts = tiny.random_prompts(*[28] * 24)
+    atom_jax.generate(params, prompts, max_tokens=10, ignore_eos=True, use_tqdm=False)
+    tiny.wait_until(lambda: not background_work())
+
+    _first, *later = dict.fromkeys(bucket for bucket in met if bucket.rows >= len(prompts))
+    assert len(later) >= 2
+    assert set(later) <= set(in_background[:4])
 
 
 def test_a_larger_job_compiles_nothing_again(params):
