@@ -172,9 +172,7 @@ def headline(results: Path) -> str:
 
 
 def highlights(results: Path) -> str:
-    """The README's other figures: start-up, quantised models and the CPU."""
-    llama = read_run(results / "h100-llama-3.1-8b.json")["engines"]
-    startup = llama["atom_jax"]["startup_s"] / llama["vllm"]["startup_s"]
+    """The README's other figures: quantised models and the CPU."""
     baseline = _read_quantised(results, "bfloat16")
     int4 = rate_of(_read_quantised(results, "int4"), "latency") / rate_of(baseline, "latency")
     fp8 = rate_of(_read_quantised(results, "fp8-and-cache"), "offline") / rate_of(
@@ -182,8 +180,7 @@ def highlights(results: Path) -> str:
     )
     on_cpu = _speedup(read_run(results / "cpu-smollm2.json"), "small-batch", "transformers")
     return paragraph(
-        f"Llama starts in {startup:.0%} of vLLM's time. int4 weights make it {int4:.1f} times as "
-        f"fast for one request, and FP8 weights with an FP8 cache make the batch {fp8:.1f} times "
-        f"as fast. On a CPU, SmolLM2 completes a batch of few-shot prompts {on_cpu:.1f} times as "
-        "fast as transformers does."
+        f"int4 weights make Llama {int4:.1f} times as fast for one request, and FP8 weights with "
+        f"an FP8 cache make the batch {fp8:.1f} times as fast. On a CPU, SmolLM2 completes a batch "
+        f"of few-shot prompts {on_cpu:.1f} times as fast as transformers does."
     )
