@@ -25,7 +25,7 @@ from atom_jax.startup import check_not_forked
 T = TypeVar("T")
 
 # XLA's own ops have gradients, and XLA splits them over a mesh by itself.
-_OPS = Ops(Kernels(linear="xla", experts="xla"))
+DENSE_OPS = Ops(Kernels(linear="xla", experts="xla"))
 
 
 def forward(
@@ -77,7 +77,7 @@ def logits_of(
     params: Params, x: Float[Array, "... embed"], *, graph: ModelGraph
 ) -> Float[Array, "... vocab"]:
     """The head's logits for the last layer's output."""
-    logits = transformer.head(graph, params.weights, x.reshape(-1, x.shape[-1]), _OPS)
+    logits = transformer.head(graph, params.weights, x.reshape(-1, x.shape[-1]), DENSE_OPS)
     return logits.reshape(*x.shape[:-1], logits.shape[-1])
 
 
@@ -94,7 +94,7 @@ def final_hidden(
     if config.kv_copies > 1:
         params = _with_copies_tied(params)
     context = Context(
-        _OPS,
+        DENSE_OPS,
         positions=jnp.tile(jnp.arange(length), batch),
         lengths=lengths.repeat(length),
         batch=DenseBatch(length),

@@ -79,6 +79,16 @@ class ModelGraph:
         return list(dict.fromkeys([self.embed, *self.layers, self.head]))
 
     @property
+    def is_built_in(self) -> bool:
+        """Whether it runs none of a user's code."""
+        return all(module.is_built_in for module in self.modules)
+
+    @property
+    def cache_specs(self) -> tuple[PagedKV, ...]:
+        """Those of the layers that keep a cache, in order."""
+        return tuple(spec for layer in self.layers if (spec := layer.cache_spec))
+
+    @property
     def weight_specs(self) -> Weights:
         """A tree like the weights, with a `WeightSpec` for each."""
         layers = [layer.weight_specs for layer in self.layers]
@@ -139,7 +149,7 @@ def _build_standard(config: ModelConfig) -> ModelGraph | None:
         return None
     kinds = tuple(dict.fromkeys(config.layers))
     short = _build(dataclasses.replace(config, layers=kinds, kv_scales=()))
-    if not all(module.is_built_in for module in short.modules):
+    if not short.is_built_in:
         return None
     graph_of_kind = dict(zip(kinds, short.layers, strict=True))
     layers = tuple(graph_of_kind[layer] for layer in config.layers)

@@ -16,11 +16,12 @@ from atom_jax.sampling.metadata import HostMetadata
 from atom_jax.scheduler import NewPages, Plan
 
 FROM_DEVICE = -1  # in place of a decode's token and position, which only the device knows yet
-NOWHERE = np.iinfo(np.int32).max  # in place of a page table's entry
-_LARGE_WRITE = 8192  # entries that one launch of `write_page_tables` takes
+NOWHERE = np.iinfo(np.int32).max  # in place of an index, so that its write is dropped
+_LARGE_WRITE = 8192  # writes that one launch of `write_page_tables` or `write_history` takes
 
 PackedStep = Int[np.ndarray, " packed"]
 PageWrites = Int[np.ndarray, "2 writes"]  # entries of the page tables laid end to end, and pages
+Writes = Int[np.ndarray, "fields writes"]  # those, or a proposer's `HistoryWrites`
 A = TypeVar("A", np.ndarray, Array)
 
 
@@ -121,13 +122,13 @@ def page_writes_of(new_pages: Sequence[NewPages], num_slots: int, width: int) ->
     return np.array([entries, pages], np.int32)
 
 
-def blank_large_write() -> PageWrites:
-    return np.full((2, _LARGE_WRITE), NOWHERE, np.int32)
+def blank_large_write(fields: int) -> Writes:
+    return np.full((fields, _LARGE_WRITE), NOWHERE, np.int32)
 
 
-def in_large_writes(page_writes: PageWrites) -> Iterator[PageWrites]:
+def in_large_writes(writes: Writes) -> Iterator[Writes]:
     """Writes too many to ride in a step, such as a long prompt's, in arrays of one shape."""
-    for start in range(0, page_writes.shape[1], _LARGE_WRITE):
-        part, padded = page_writes[:, start : start + _LARGE_WRITE], blank_large_write()
+    for start in range(0, writes.shape[1], _LARGE_WRITE):
+        part, padded = writes[:, start : start + _LARGE_WRITE], blank_large_write(len(writes))
         padded[:, : part.shape[1]] = part
         yield padded

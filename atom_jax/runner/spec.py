@@ -161,8 +161,7 @@ class RunnerSpec:
     @functools.cached_property
     def is_built_in(self) -> bool:
         """Whether the model and the proposer run none of a user's code."""
-        built_in = all(module.is_built_in for module in self.graph.modules)
-        return built_in and (self.proposer is None or self.proposer.is_built_in)
+        return self.graph.is_built_in and (self.proposer is None or self.proposer.is_built_in)
 
     @property
     def prefetches(self) -> bool:

@@ -55,7 +55,7 @@ def dummy_run(runner: Runner, weights: StageWeights) -> None:
     in_order = buckets.without_drafts + buckets.with_drafts
     for bucket in reversed(in_order):
         dummy_step(runner, weights, bucket)
-    runner.write_page_tables(inputs.blank_large_write())
+    runner.write_page_tables(inputs.blank_large_write(fields=2))
 
     # The later stages of sampling have programs for each height of the logits.
     by_height = {

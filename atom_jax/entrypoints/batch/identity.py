@@ -128,7 +128,7 @@ def _of_code(params: Params) -> str | None:
     """What an architecture with a user's own code computes: its program, constants included."""
     config = params.config.unpadded
     graph = graph_of(config)
-    if all(module.is_built_in for module in graph.modules):
+    if graph.is_built_in:
         return None
     shapes = jax.tree.map(lambda spec: jax.ShapeDtypeStruct(spec.shape, "f4"), graph.weight_specs)
     # A new function, since `jit` would remember a trace from before an edit.

@@ -9,13 +9,13 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from atom_jax.cache import Cache
-from atom_jax.kernels import Kernels
 from atom_jax.kernels.paged_attention import AttentionVariant
 from atom_jax.kernels.paged_attention.layout import Queries
 from atom_jax.kernels.rope_cache import Heads
 from atom_jax.models import transformer
 from atom_jax.models.batches import DenseBatch, KVScales, PagedBatch
 from atom_jax.models.context import AttentionLog, Context
+from atom_jax.models.dense import DENSE_OPS
 from atom_jax.models.graph import graph_of
 from atom_jax.models.hooks import LayerHooks
 from atom_jax.models.ops import Ops
@@ -23,8 +23,6 @@ from atom_jax.models.params import Params
 
 Feature = Float[Array, "batch tokens target_embed"]  # the output of one of the target's layers
 KeysValues = Float[Array, "batch keys kv_heads 2 head_dim"]
-
-DENSE_OPS = Ops(Kernels(linear="xla", experts="xla"))  # XLA's own ops have gradients
 
 
 def context_at(

@@ -47,11 +47,11 @@ class DraftModel(HistoryProposer):
 
     @property
     def cache_specs(self) -> tuple[PagedKV, ...]:
-        return tuple(spec for layer in self.graph.layers if (spec := layer.cache_spec))
+        return self.graph.cache_specs
 
     @property
     def is_built_in(self) -> bool:
-        return all(module.is_built_in for module in self.graph.modules)
+        return self.graph.is_built_in
 
     def weights_of_a_pass(self, weights: Weights) -> Any:
         own = weights["drafter"]

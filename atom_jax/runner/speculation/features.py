@@ -32,7 +32,7 @@ class FeatureProposer(Proposer):
 
     @property
     def cache_specs(self) -> tuple[PagedKV, ...]:
-        return tuple(spec for layer in graph_of(self.config).layers if (spec := layer.cache_spec))
+        return graph_of(self.config).cache_specs
 
     @property
     def feature_layers(self) -> tuple[int, ...]:
@@ -40,7 +40,7 @@ class FeatureProposer(Proposer):
 
     @property
     def is_built_in(self) -> bool:
-        return all(module.is_built_in for module in graph_of(self.config).modules)
+        return graph_of(self.config).is_built_in
 
     def state_shapes(self, slots: int, max_length: int, max_drafts: int, dtype: jnp.dtype) -> Any:
         return None

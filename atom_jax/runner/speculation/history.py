@@ -12,6 +12,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Int
 
 from atom_jax.models.graph import Weights
+from atom_jax.runner.inputs import NOWHERE, in_large_writes
 from atom_jax.runner.speculation.proposer import (
     NO_DRAFT,
     DraftRows,
@@ -25,9 +26,6 @@ from atom_jax.scheduler import Admission
 History = Int[Array, "slots max_length"]  # each slot's tokens, by position
 HistoryWrites = Int[np.ndarray, "3 writes"]  # slots, positions and tokens
 
-_WRITES = 8192  # tokens that one launch of `write_history` takes
-_NOWHERE = np.iinfo(np.int32).max
-
 
 class HistoryProposer(Proposer):
     """A proposer whose state is the `History` of tokens."""
@@ -39,13 +37,9 @@ class HistoryProposer(Proposer):
         return {}
 
     def observe(self, weights: Weights, state: ProposerState, seen: TargetPass) -> ProposerState:
-        slots = jnp.where(seen.is_real, seen.slots[seen.token_rows], _NOWHERE)
+        slots = jnp.where(seen.is_real, seen.slots[seen.token_rows], NOWHERE)
         history = state.by_slot.at[slots, seen.positions].set(seen.tokens, mode="drop")
         return state._replace(by_slot=history)
-
-
-def blank_writes() -> HistoryWrites:
-    return np.full((3, _WRITES), _NOWHERE, np.int32)
 
 
 def cached_tokens(admitted: Sequence[Admission]) -> Iterator[HistoryWrites]:
@@ -56,10 +50,7 @@ def cached_tokens(admitted: Sequence[Admission]) -> Iterator[HistoryWrites]:
         if (count := new.num_cached_tokens)
     ]
     writes = np.concatenate(runs, axis=1) if runs else np.zeros((3, 0))
-    for start in range(0, writes.shape[1], _WRITES):
-        part, padded = writes[:, start : start + _WRITES], blank_writes()
-        padded[:, : part.shape[1]] = part
-        yield padded
+    return in_large_writes(writes)
 
 
 @functools.partial(jax.jit, donate_argnames="history")

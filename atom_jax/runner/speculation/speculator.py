@@ -7,7 +7,7 @@ import numpy as np
 
 from atom_jax.models.graph import Weights
 from atom_jax.runner.buckets import Bucket
-from atom_jax.runner.inputs import PackedStep
+from atom_jax.runner.inputs import PackedStep, blank_large_write
 from atom_jax.runner.spec import RunnerSpec
 from atom_jax.runner.speculation import draft_model, history, step
 from atom_jax.runner.speculation.proposer import Launch, ProposerState
@@ -56,7 +56,7 @@ class Speculator:
     def dummy_follow(self, weights: Weights) -> None:
         """Launch every program that `follow` may, on padding alone."""
         if isinstance(self._proposer, history.HistoryProposer):
-            self._write_history(history.blank_writes())
+            self._write_history(blank_large_write(fields=3))
         for size in draft_model.CATCH_UP_TOKENS if self._progress else ():
             self._catch_up(weights, draft_model.blank_runs(), size)
 
