@@ -111,7 +111,7 @@ def time_runs(
 ) -> list[Any]:
     """Each of `RUNS` on all the prompts, that many at a time, after a pass that compiles."""
     results = []
-    sizes = {"max_num_seqs": 16, "num_gpu_blocks_override": 1024, "enforce_eager": True}
+    sizes = {"max_num_seqs": 16, "num_gpu_blocks_override": 1024}
     with atom_jax.LLM(target, **sizes, **options) as llm:
         for requests, temperature in RUNS:
             fields = {"max_tokens": length, "temperature": temperature, "ignore_eos": True}
