@@ -5,9 +5,11 @@ from collections.abc import Iterable, Sequence
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """The first column holds labels. The others hold figures, so they are aligned right."""
-    rule = "|---|" + "---:|" * (len(header) - 1)
-    return "\n".join([_row(header), rule, *map(_row, rows)])
+    """The first column holds labels. The others hold figures; one with none is left out."""
+    filled = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
+    titles, *lines = zip(*filled, strict=True)
+    rule = "|---|" + "---:|" * (len(titles) - 1)
+    return "\n".join([_row(titles), rule, *map(_row, lines)])
 
 
 def _row(cells: Sequence[str]) -> str:

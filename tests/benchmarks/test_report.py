@@ -89,8 +89,8 @@ def test_the_sweep_and_scoring_show_the_limit_and_vllm_where_it_ran(tmp_path):
     ours, vllm = {"batch-24": 800, "scoring": 600}, {"batch-24": 640, "scoring": 400}
     write_run(tmp_path / "h100-llama-3.1-8b.json", "llama-3.1-8b", atom_jax=ours, vllm=vllm)
     assert TABLES["sweep"](tmp_path).splitlines()[-2:] == [
-        "| 4 | 660 | 66% | | | | | | |",
-        "| 24 | 700 | 70% | | | 800 | 80% | 640 | **1.25** |",
+        "| 4 | 660 | 66% | | | | |",
+        "| 24 | 700 | 70% | 800 | 80% | 640 | **1.25** |",
     ]
     assert TABLES["scoring"](tmp_path).splitlines()[-2:] == [
         "| Qwen3-0.6B | 900 | 90% | | |",
