@@ -33,7 +33,7 @@ _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _DTYPES = ("auto", "bfloat16", "float16", "float32")
 _LOAD_FORMATS = ("auto", "safetensors", "pt", "bitsandbytes", "dummy")
 _QUANTIZATIONS = ("fp8", "bitsandbytes", "int8", "int4", "nf4", "fp4")
-_CALIBRATED = ("awq", "gptq", "compressed-tensors")
+_CALIBRATED = ("awq", "gptq", "compressed-tensors", "mxfp4")
 _KV_CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3")
 _MOOT_UNDER_XLA = ("disable_custom_all_reduce", "compilation_config", "max_seq_len_to_capture")
 

@@ -32,7 +32,8 @@ def seeded_tensor(name, shape):
     """Large enough that attention is peaked; norms and biases are not trivial either."""
     values = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
     if len(shape) == 1:
-        values = 0.3 * values + name.endswith("weight")
+        values = 0.3 * values + name.endswith(("weight", "scale", "scalar"))
+        values -= 3 * name.endswith("A_log")  # so that a recurrent state remembers for long
     else:
         values *= 0.25
     return values.astype(np.float32)

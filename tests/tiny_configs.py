@@ -32,6 +32,20 @@ _GEMMA = _WIDE | {"head_dim": 16, "query_pre_attn_scalar": 24, "sliding_window":
 _UNTIED = {"tie_word_embeddings": False}  # tied, a random Gemma only repeats its last token
 _CAPS = {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 12.0}
 _NEOX = _WIDE | {"model_type": "gpt_neox"}
+_DELTA_NET = _WIDE | {"head_dim": 16, "linear_num_key_heads": 4, "linear_num_value_heads": 8}
+_DELTA_NET |= {"linear_key_head_dim": 8, "linear_value_head_dim": 12, "num_hidden_layers": 3}
+_DELTA_NET |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+_QWEN_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 16}
+_QWEN_EXPERTS |= {"shared_expert_intermediate_size": 24}
+_GEMMA4 = _WIDE | _UNTIED | {"model_type": "gemma4_text", "head_dim": 8, "global_head_dim": 16}
+_GEMMA4 |= {"sliding_window": 11, "hidden_size_per_layer_input": 0}
+_GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"]}
+_KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_LATENT = _WIDE | {"num_key_value_heads": 8, "q_lora_rank": 24, "kv_lora_rank": 40}
+_LATENT |= {"qk_nope_head_dim": 12, "qk_rope_head_dim": 8, "v_head_dim": 10}
+_LATENT |= {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 16}
+_LATENT |= {"n_group": 4, "topk_group": 2, "first_k_dense_replace": 1, "routed_scaling_factor": 1.5}
+_DEEPSEEK_YARN = _ORIGINAL | {"type": "yarn", "factor": 16.0, "mscale": 0.7, "mscale_all_dim": 0.7}
 LONGROPE_SWITCH = 80  # between the end of the greedy tests' prompt and that of their completion
 
 CONFIGS = {
@@ -136,9 +150,48 @@ CONFIGS = {
         | {"mscale": 1.0, "mscale_all_dim": 1.0}
         | {"original_max_position_embeddings": 32, "llama_4_scaling_beta": 0.3},
     },
+    "qwen3.5": _DELTA_NET | {"model_type": "qwen3_5_text"},
+    "qwen3.5-moe": _DELTA_NET
+    | _QWEN_EXPERTS
+    | {"model_type": "qwen3_5_moe_text", "linear_conv_kernel_dim": 3, "linear_num_value_heads": 4}
+    | {
+        "attention_bias": True,
+        "rope_parameters": {"rope_theta": 500.0, "partial_rotary_factor": 0.5},
+    },
+    "qwen3-next": _DELTA_NET
+    | _QWEN_EXPERTS
+    | {"model_type": "qwen3_next", "mlp_only_layers": [0], "norm_topk_prob": False},
+    "gemma4-small": _GEMMA4
+    | {"num_hidden_layers": 4, "layer_types": _GEMMA4["layer_types"] * 2, "num_kv_shared_layers": 2}
+    | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 48}
+    | {"use_double_wide_mlp": True, "final_logit_softcapping": 12.0},
+    "gemma4-moe": _GEMMA4
+    | _KEYS_AS_VALUES
+    | {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 16},
+    "gemma4-unified": _GEMMA4
+    | _KEYS_AS_VALUES
+    | {"model_type": "gemma4_unified_text", "attention_bias": True, "tie_word_embeddings": True}
+    | {"use_bidirectional_attention": "vision"},
+    "gpt-oss": _WIDE
+    | {"model_type": "gpt_oss", "head_dim": 16, "sliding_window": 11, "intermediate_size": 128}
+    | {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 3.0}
+    | {"rope_scaling": _ORIGINAL | {"rope_type": "yarn", "factor": 16.0, "truncate": False}},
+    "deepseek-v2": _LATENT
+    | {"model_type": "deepseek_v2", "topk_method": "group_limited_greedy", "n_shared_experts": 2}
+    | {"rope_scaling": _DEEPSEEK_YARN},
+    "deepseek-v2-lite": _LATENT
+    | {"model_type": "deepseek_v2", "q_lora_rank": None, "topk_method": "greedy"}
+    | {"attention_bias": True, "mlp_bias": True},
+    "deepseek-v3": _LATENT | {"model_type": "deepseek_v3", "rope_scaling": _DEEPSEEK_YARN},
+    "glm4-moe-lite": _LATENT
+    | {"model_type": "glm4_moe_lite", "n_group": 1, "topk_group": 1, "rope_interleave": False},
 }
 # These vary a family only in ways that paging does not touch, so they need no engine.
 FORWARD_ONLY = (
+    "deepseek-v2-lite",
+    "gemma4-unified",
+    "glm4-moe-lite",
+    "qwen3-next",
     "gemma2-biases-no-caps",
     "gemma3-caps-nested-rope",
     "gpt-neox-sequential-tied",

@@ -1,6 +1,25 @@
 """What layers keep between steps: each layer's spec, and how the specs share one pool of pages."""
 
-from atom_jax.cache.layout import CacheLayout, cache_layout
-from atom_jax.cache.specs import Cache, CacheSpec, PagedKV
+from atom_jax.cache.layout import CacheLayout, cache_layout, with_states
+from atom_jax.cache.specs import (
+    Cache,
+    CacheSpec,
+    Paged,
+    PagedKV,
+    PagedLatent,
+    RecurrentState,
+    SharedKV,
+)
 
-__all__ = ["Cache", "CacheLayout", "CacheSpec", "PagedKV", "cache_layout"]
+__all__ = [
+    "Cache",
+    "CacheLayout",
+    "CacheSpec",
+    "Paged",
+    "PagedKV",
+    "PagedLatent",
+    "RecurrentState",
+    "SharedKV",
+    "cache_layout",
+    "with_states",
+]

@@ -7,6 +7,7 @@ from typing import TypeAlias
 import jax.numpy as jnp
 
 from atom_jax.kernels.paged_attention.layout import Pages, pages_shape
+from atom_jax.kernels.recurrence.layout import stored_size
 from atom_jax.sharding import Axes, Split
 
 
@@ -36,5 +37,54 @@ class PagedKV:
         return values * jnp.dtype(dtype).itemsize
 
 
-CacheSpec: TypeAlias = PagedKV | None  # `None` for a layer that keeps nothing
-Cache: TypeAlias = "Pages | None"  # a layer's state; `None` also in a pass that has no cache
+@dataclasses.dataclass(frozen=True)
+class PagedLatent:
+    """One vector for each token, which all heads read as their key and as their value.
+
+    Every device of a mesh holds all of them.
+    """
+
+    size: int
+    window: int | None = None
+
+    @property
+    def logical_axes(self) -> Axes:
+        """The names of the leading axes of `shape`, none of which is split."""
+        return ()
+
+    def shape(self, num_pages: int, page_size: int) -> tuple[int, ...]:
+        """The shape of KV pages with one head, and with keys alone."""
+        return num_pages, 1, 1, page_size, self.size
+
+    def bytes_a_token(self, dtype: jnp.dtype, split: Split) -> int:
+        """What one token takes on each device."""
+        return self.size * jnp.dtype(dtype).itemsize
+
+
+@dataclasses.dataclass(frozen=True)
+class SharedKV:
+    """Nothing of the layer's own: it reads the keys and values of the earlier `layer`."""
+
+    layer: int
+
+
+@dataclasses.dataclass(frozen=True)
+class RecurrentState:
+    """A float32 state for each sequence, whatever its length. It lies in pages of the KV pool.
+
+    The sizes count one head's numbers: those of its state, and those of one token's inputs.
+    """
+
+    num_heads: int
+    state_size: int
+    input_size: int
+
+    def bytes_a_sequence(self, max_pending: int) -> int:
+        """What one sequence takes on all devices together, with room for unverified tokens."""
+        return 4 * self.num_heads * stored_size(self.state_size, self.input_size, max_pending)
+
+
+Paged: TypeAlias = PagedKV | PagedLatent
+CacheSpec: TypeAlias = Paged | SharedKV | RecurrentState | None  # `None` keeps nothing
+# What a layer is handed, and hands back: the array in which its state lies, if there is one yet.
+Cache: TypeAlias = "Pages | None"

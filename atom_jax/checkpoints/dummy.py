@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from atom_jax.models import ModelConfig, paths, placing
+from atom_jax.models.graph import graph_of
 from atom_jax.models.paths import Path, Shape
 from atom_jax.sharding import Axes
 
@@ -24,19 +25,21 @@ def _draw(index: jax.Array, shape: Shape, dtype: jnp.dtype) -> jax.Array:
 def random_weights(config: ModelConfig) -> Callable[[Path, Any], jax.Array]:
     """A function that makes the weight at a path. Norms and biases are made to change nothing."""
     layout = paths.layout_of(config.unpadded)
+    specs = paths.by_path(graph_of(config).weight_specs)
     indices = {path: np.int32(index) for index, path in enumerate(layout)}
 
     @functools.cache
     def spread(axes: Axes, shape: Shape, wanted: Any) -> Callable[[Any], jax.Array]:
         def draw(index: jax.Array) -> jax.Array:
-            return placing.refit(_draw(index, shape, wanted.dtype), axes, config.unpadded, config)
+            return placing.refit(_draw(index, shape, wanted.dtype), axes, wanted.shape)
 
         return jax.jit(draw, out_shardings=wanted.sharding)
 
     def make(path: Path, wanted: Any) -> jax.Array:
         (shape, axes), sharding = layout[path], wanted.sharding
-        if path[-1] in ("scale", "bias"):
-            value = 1 - config.norm_offset if path[-1] == "scale" else 0
+        if (value := specs[path].neutral) is None:
+            value = {"scale": 1, "bias": 0}.get(path[-1])
+        if value is not None:
             part = np.full(sharding.shard_shape(wanted.shape), value, wanted.dtype)
             return jax.make_array_from_callback(wanted.shape, sharding, lambda _: part, part.dtype)
         if not isinstance(sharding, jax.NamedSharding):  # models share this program

@@ -8,7 +8,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from atom_jax.checkpoints.kv_scales import kv_scale_tensors
-from atom_jax.checkpoints.shards import read_whole, write_through
+from atom_jax.checkpoints.shards import read_whole, turned, write_through
 from atom_jax.checkpoints.tensors import INDEX, SAFETENSORS
 from atom_jax.models import ModelConfig
 from atom_jax.models.families import FAMILIES
@@ -34,7 +34,7 @@ def _tensors(config: ModelConfig, path: Path, weight: np.ndarray) -> dict[str, n
         )
     return {
         (name if path == ("head", "kernel") else prefix + name): np.asarray(
-            view.T if source.transposed else view, order="C"
+            turned(view) if source.transposed else view, order="C"
         )
         for name, view in zip(source.tensors, views, strict=True)
     }

@@ -14,7 +14,7 @@ from atom_jax.models.families.base import HFConfig
 Fields = Mapping[str, Any]  # of a JSON file, such as config.json
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
-LAYER_TYPES = "full_attention", "sliding_attention"  # the `layer_types` that we can run
+LAYER_TYPES = "full_attention", "sliding_attention"  # that may each have a RoPE
 _SAME_NAMES = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 _SAMPLING_FIELDS = {name: name for name in _SAME_NAMES} | {"max_new_tokens": "max_tokens"}
 

@@ -20,7 +20,7 @@ from atom_jax.models.paths import Forms
 from atom_jax.plugins import load_plugins
 
 # Gemma's activations overflow float16, even where a checkpoint stores its weights in that.
-_NEEDS_BFLOAT16 = "gemma2", "gemma3_text"
+_NEEDS_BFLOAT16 = "gemma2", "gemma3_text", "gemma4_text", "gemma4_unified_text"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """The weights in Orbax: one flat tree by dotted path, with no mesh's copies or padding."""
 
-import functools
 import itertools
 from pathlib import Path as FilePath
 from typing import Any
@@ -54,7 +53,7 @@ class Reader:
     """Reads a save a layer at a time. Each device reads its own shard, if the shape allows."""
 
     def __init__(self, config: ModelConfig, files: ModelFiles, manifest: Manifest) -> None:
-        self._config, self._manifest = config, manifest
+        self._manifest = manifest
         self._layout = paths.layout_of(config.unpadded)
         for path, (shape, _) in self._layout.items():
             found = manifest.weights.get(name := paths.dotted(path), {}).get("shape")
@@ -105,7 +104,5 @@ class Reader:
             for path, weight in saved.items():
                 leaves = [found.pop(name) for name in _named(path, weight)]
                 weight = jax.tree.unflatten(jax.tree.structure(weight), leaves)
-                fit = functools.partial(placing.move, old=self._config.unpadded, new=self._config)
-                yield jax.tree.map(
-                    fit, weight, wanted[path], paths.label(weight, self._layout[path][1])
-                )
+                axes = paths.label(weight, self._layout[path][1])
+                yield jax.tree.map(placing.move, weight, wanted[path], axes)

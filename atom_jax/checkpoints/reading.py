@@ -11,7 +11,7 @@ import numpy as np
 
 from atom_jax.checkpoints import formats
 from atom_jax.checkpoints.formats.base import PackedTensor, Settings
-from atom_jax.checkpoints.shards import read_shard, read_whole
+from atom_jax.checkpoints.shards import read_shard, read_whole, turned
 from atom_jax.checkpoints.tensors import HEAD_NAMES, StoredTensors
 from atom_jax.kernels.quantized import Form, Quantized
 from atom_jax.models import ModelConfig, paths, placing
@@ -49,6 +49,10 @@ def _equal(first: np.ndarray, second: np.ndarray) -> bool:
     return all(np.array_equal(first[rows], second[rows]) for rows in blocks)
 
 
+def _as_stored(shape: Shape, source: Source) -> Shape:
+    return (*shape[:-2], *shape[-2:][::-1]) if source.transposed else shape
+
+
 class Reader:
     """Reads each weight from its stored tensors. All names and shapes are checked before any."""
 
@@ -69,7 +73,7 @@ class Reader:
                 if settings and (packed := formats.find_packed(settings, stored, name, its_shape)):
                     self._packed[name] = packed
                 else:
-                    stored.check(name, its_shape[::-1] if source.transposed else its_shape)
+                    stored.check(name, _as_stored(its_shape, source))
             if form := self._common_form(path):
                 self.forms[path] = form
             elif not self._packed.keys().isdisjoint(source.tensors):
@@ -85,8 +89,11 @@ class Reader:
     def _source(self, path: Path, shape: Shape) -> Source:
         config, found = self._config.unpadded, self._stored.entries.keys()
         source = FAMILIES[config.model_type].source(config, path, shape)
-        other = source.instead
-        return other if other and other.tensors.keys() <= found else source
+        if (other := source.instead) is None:
+            return source
+        # Quantised experts are stored one by one, under names of their format's own.
+        is_unstacked = len(other.tensors) > len(source.tensors) and found.isdisjoint(source.tensors)
+        return other if is_unstacked or other.tensors.keys() <= found else source
 
     def _common_form(self, path: Path) -> Form | None:
         """The quantised form that holds all of a weight's tensors, if it can stay quantised."""
@@ -113,17 +120,17 @@ class Reader:
         if packed := self._packed.get(name):
             order: Any = None if packed.order is None else packed.order[None]
             return np.asarray(widen(Quantized(*packed.read(), order, packed.form.kind), "float32"))
-        return self._stored.view(name).T if transposed else self._stored.view(name)
+        return turned(self._stored.view(name)) if transposed else self._stored.view(name)
 
     def __call__(self, path: Path, wanted: Any) -> Any:
         """The weight at `path`, with the shape, type and sharding of `wanted`."""
-        source, (_, axes) = self._sources[path], self._layout[path]
-        has_copies = axes[:1] == ("kv_heads",) and self._config.kv_copies > 1
-        copied = self._config if has_copies else None
+        source, (shape, axes) = self._sources[path], self._layout[path]
+        has_copies = axes[:1] == ("kv_heads",) and wanted.shape[0] != shape[0]
+        uncopied = shape if has_copies else None
 
         def join(leaf: Any, tensors: Iterable[np.ndarray]) -> jax.Array:
             pieces = source.pieces(*tensors)
-            return _from_shards(leaf, lambda index: read_shard(pieces, leaf, index, copied))
+            return _from_shards(leaf, lambda index: read_shard(pieces, leaf, index, uncopied))
 
         def place(leaf: Any, *tensors: Any) -> jax.Array:
             return join(leaf, (placing.regroup(np.asarray(t), leaf) for t in tensors))

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import logging
 import os
@@ -126,14 +127,10 @@ def _documents(params: Params, config_fields: Fields) -> dict[str, str]:
 
 def _unpadded(params: Params) -> Iterator[tuple[Path, Any]]:
     """Each weight with its path, without a mesh's copies and padding."""
-    config, layout = params.config, paths.layout_of(params.config.unpadded)
-
-    def refit(leaf: jax.Array, axes: Any) -> jax.Array:
-        return placing.refit(leaf, axes, config, config.unpadded)
-
+    layout = paths.layout_of(params.config.unpadded)
     for path, weight in paths.by_path(params.weights).items():
         shape, axes = layout[path]
-        same = weight.shape == shape
+        refit, same = functools.partial(placing.refit, shape=shape), weight.shape == shape
         yield path, weight if same else jax.tree.map(refit, weight, paths.label(weight, axes))
 
 

@@ -9,8 +9,14 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from atom_jax.models import ModelConfig
 from atom_jax.models.families.base import Pieces
+from atom_jax.models.paths import Shape
+from atom_jax.models.placing import rows_in_every_copy
+
+
+def turned(tensor: np.ndarray) -> np.ndarray:
+    """A view of a matrix, or of each in a stack, transposed. A bias is as it was."""
+    return tensor.swapaxes(-1, -2) if tensor.ndim > 1 else tensor
 
 
 def _overlaps(
@@ -48,15 +54,19 @@ def read_shard(
     pieces: Pieces,
     wanted: jax.ShapeDtypeStruct,
     index: tuple[slice, ...],
-    copied: ModelConfig | None = None,
+    uncopied: Shape | None = None,
 ) -> np.ndarray:
-    """One device's shard of a weight. Padding is zeros. `copied` tells how KV heads are copied."""
+    """One device's shard of a weight. Padding is zeros.
+
+    If the weight has copies of KV heads, `uncopied` is the shape that the pieces tile.
+    """
     shard = np.zeros(wanted.sharding.shard_shape(wanted.shape), wanted.dtype)
     start = [axis.start or 0 for axis in index]
-    if copied is None:
+    if uncopied is None:
         _read_into(shard, pieces, start)
         return shard
-    copies, group = copied.kv_copies, copied.group
+    copies = wanted.shape[0] // uncopied[0]
+    group = wanted.shape[1] - rows_in_every_copy(wanted.shape, uncopied)
     for head, rows in enumerate(shard[:, None], start[0]):
         original, copy = divmod(head, copies)
         _read_into(rows[:, :group], pieces, (original, copy * group, *start[2:]))

@@ -5,14 +5,17 @@ from collections.abc import Mapping
 
 from atom_jax.checkpoints.errors import CheckpointError
 from atom_jax.checkpoints.files import ModelFiles, read_json
-from atom_jax.checkpoints.metadata import LAYER_TYPES, Fields
+from atom_jax.checkpoints.metadata import Fields
 from atom_jax.checkpoints.wrapped import WRAPPERS
 from atom_jax.models.families import FAMILIES, Family, is_built_in
 from atom_jax.models.graph import ModelGraph
 from atom_jax.plugins import load_plugins
 
 # These families were published as custom code, which transformers then took in unchanged.
+_DEEPSEEK_CODE = re.compile(r"(.+--)?modeling_deepseek\.DeepseekV[23](ForCausalLM|Model)")
 _STOCK_CODE = {
+    "deepseek_v2": _DEEPSEEK_CODE,
+    "deepseek_v3": _DEEPSEEK_CODE,
     "falcon": re.compile(r"(.+--)?(modeling_falcon\.Falcon|modelling_RW\.RW)(ForCausalLM|Model)"),
     "phi3": re.compile(r"(.+--)?modeling_phi3\.Phi3(ForCausalLM|Model)"),
     "stablelm": re.compile(r"(.+--)?modeling_stablelm\.StableLm(ForCausalLM|Model)"),
@@ -23,28 +26,16 @@ _NO_PARTIAL_ROPE = "gemma2", "gemma3_text", "granite", "ministral3", "olmo2", "o
 
 # What no built-in family has, and the fields of a config that call for it.
 _MISSING_BY_FIELD = {
-    "Gated DeltaNet layers": ("linear_num_value_heads",),
     "state-space (Mamba) layers": ("mamba_d_state", "state_size"),
-    "latent attention": ("kv_lora_rank",),
     "sparse attention with an indexer": ("index_topk", "indexer_budget"),
     "chunked attention": ("attention_chunk_size",),
-    "heads whose size differs between layers": ("global_head_dim",),
-    "layers with configs of their own": ("per_layer_config",),
-    "keys that serve as values": ("attention_k_eq_v",),
-    "layers that share a KV cache": ("num_kv_shared_layers",),
-    "embeddings for each layer": ("hidden_size_per_layer_input",),
     "several residual streams": ("hc_count",),
-    "shared experts": ("n_shared_experts", "shared_expert_intermediate_size"),
-    "grouped expert routing": ("topk_group",),
-    "experts beside an MLP": ("enable_moe_block",),
-    "clamped SwiGLU": ("swiglu_limit",),
     "an encoder": ("is_encoder_decoder",),
 }
-# The same, where no field tells of it.
-_MISSING_BY_TYPE = {
-    "gpt_oss": "experts with biases",
-    "qwen3_vl_moe": "stacked experts that are stored transposed",
-}
+# What may differ between the layers of the families that read a `per_layer_config`.
+_PER_LAYER_FIELDS = dict.fromkeys(
+    ("gemma4_text", "gemma4_unified_text"), frozenset({"head_dim", "num_key_value_heads"})
+)
 
 
 def find_family(fields: Fields, model: str) -> Family:
@@ -65,10 +56,7 @@ def _missing_features(fields: Fields) -> list[str]:
     """What a config, or the `text_config` in it, calls for and no built-in family has."""
     text_config = fields.get("text_config")
     stated = {**fields, **text_config} if isinstance(text_config, Mapping) else fields
-    missing = [name for name, keys in _MISSING_BY_FIELD.items() if any(map(stated.get, keys))]
-    if by_type := _MISSING_BY_TYPE.get(str(fields.get("model_type"))):
-        missing.append(by_type)
-    return missing
+    return [name for name, keys in _MISSING_BY_FIELD.items() if any(map(stated.get, keys))]
 
 
 def refuse_partial_rope(graph: ModelGraph, model: str) -> None:
@@ -112,7 +100,7 @@ def refuse_other_maths(fields: Fields, model: str) -> None:
     if not fields.get("is_causal", True):
         raise refusal("is_causal", not_causal, plain=True)
     for name in ("use_bidirectional_attention", "is_encoder_decoder"):
-        if fields.get(name):
+        if fields.get(name) and fields[name] != "vision":  # Gemma 4's, among an image's tokens
             raise refusal(name, not_causal, plain=False)
     if not is_built_in(fields["model_type"]):
         return  # whoever registered the family has written what its custom code does
@@ -131,7 +119,9 @@ def refuse_other_maths(fields: Fields, model: str) -> None:
     architectures = fields.get("architectures")
     if architectures and not any(str(name).endswith(_CAUSAL_HEADS) for name in architectures):
         raise refusal("architectures", "that is no causal language model")
-    if any(kind not in LAYER_TYPES for kind in fields.get("layer_types") or ()):
-        raise refusal("layer_types", f"only {' and '.join(LAYER_TYPES)} are supported")
-    if fields.get("per_layer_config"):
+    known_types = FAMILIES[fields["model_type"]].layer_types
+    if any(kind not in known_types for kind in fields.get("layer_types") or ()):
+        raise refusal("layer_types", f"only {' and '.join(known_types)} are supported")
+    may_differ = _PER_LAYER_FIELDS.get(fields["model_type"], frozenset())
+    if any(set(own) - may_differ for own in (fields.get("per_layer_config") or {}).values()):
         raise refusal("per_layer_config", "layers with configs of their own are not supported")

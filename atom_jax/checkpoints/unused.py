@@ -29,6 +29,8 @@ def refuse_unused(model: StoredModel, stored: StoredTensors) -> None:
     """Refuse tensors that are left over, once all that the config needs is checked in `stored`."""
     unused = [name for name in stored.entries if name not in stored.checked]
     unused = [name for name in unused if not _is_harmless(name, stored)]
+    passes_over = FAMILIES[model.config.model_type].passes_over
+    unused = [name for name in unused if not passes_over(model.hf_config, name)]
     if unused and model.options.hf_overrides:
         unused = _not_dropped_on_purpose(unused, model)
     if unused:

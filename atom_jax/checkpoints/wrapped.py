@@ -22,10 +22,16 @@ WRAPPERS = {
     "gemma3": {
         "gemma3_text": TextModel("gemma3_text", "Gemma3ForCausalLM", ("final_logit_softcapping",)),
     },
+    "gemma4": {"gemma4_text": TextModel("gemma4_text", "Gemma4ForCausalLM")},
+    "gemma4_unified": {
+        "gemma4_unified_text": TextModel("gemma4_unified_text", "Gemma4UnifiedForCausalLM"),
+    },
     "mistral3": {
         "mistral": TextModel("mistral", "MistralForCausalLM"),
         "ministral3": TextModel("ministral3", "Ministral3ForCausalLM"),
     },
+    "qwen3_5": {"qwen3_5_text": TextModel("qwen3_5_text", "Qwen3_5ForCausalLM")},
+    "qwen3_5_moe": {"qwen3_5_moe_text": TextModel("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM")},
     "qwen3_vl": {
         "qwen3_vl_text": TextModel(
             "qwen3", "Qwen3ForCausalLM", ("layer_types", "sliding_window", "use_sliding_window")
@@ -34,10 +40,13 @@ WRAPPERS = {
 }
 # What the top level of config.json says of the whole checkpoint, and so of the text model too.
 _OUTER_FIELDS = "auto_map", "eos_token_id", "quantization_config", "transformers_weights"
-# Qwen3-VL gives a token three positions, and these share out the head. In text the three are equal.
+# Qwen's multimodal models give a token three positions, which in text are equal.
 _MROPE_KEYS = "mrope_section", "mrope_interleaved"
 
-_VISION_TENSOR = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual)\.")
+_VISION_TENSOR = re.compile(
+    r"(model\.)?(vision_tower|multi_modal_projector|visual|vision_embedder|embed_vision"
+    r"|audio_tower|embed_audio)\."
+)
 # Checkpoints are published with `language_model.model.`; transformers has `model.language_model.`.
 _TEXT_PREFIX = re.compile(r"^(model\.)?language_model\.(model\.)?")
 
@@ -80,5 +89,5 @@ def text_overrides(overrides: Fields | None) -> Fields | None:
 
 
 def text_tensor_name(stored_name: str) -> str | None:
-    """A tensor's name within the text model, or `None` if it belongs to the vision model."""
+    """A tensor's name within the text model, or `None` if it is for images or sound."""
     return None if _VISION_TENSOR.match(stored_name) else _TEXT_PREFIX.sub("", stored_name)

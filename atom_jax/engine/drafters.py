@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
+from atom_jax.cache import RecurrentState, SharedKV
 from atom_jax.checkpoints import open_model
 from atom_jax.checkpoints.drafters import drafter_method, read_drafter
 from atom_jax.config import LoadOptions, ParallelOptions
 from atom_jax.models import Params
 from atom_jax.models.drafters import DrafterParams, place
-from atom_jax.models.graph import graph_of
+from atom_jax.models.graph import ModelGraph, graph_of
 from atom_jax.models.quantizing import cast
 from atom_jax.models.sharded import placed
 from atom_jax.runner.speculation import features
@@ -137,7 +138,18 @@ def _draft_model(model: Any, target: Params, options: LoadOptions, drafts: int) 
             draft, load_weights = open_model(model, options, parallel, use_tqdm=True)
             _check_vocabulary(draft, target)
             draft = dataclasses.replace(draft, weights=load_weights())
-    return Drafter(DraftModel(graph_of(draft.config)), draft.weights, drafts)
+    return Drafter(DraftModel(_graph_of_draft(draft)), draft.weights, drafts)
+
+
+def _graph_of_draft(draft: Params) -> ModelGraph:
+    graph = graph_of(draft.config)
+    specs = [layer.cache_spec for layer in graph.layers]
+    if graph.has_layer_inputs or any(isinstance(each, RecurrentState | SharedKV) for each in specs):
+        raise ValueError(
+            "A draft model cannot have recurrent layers, shared caches or an input for each "
+            f"layer, as this {draft.config.model_type} does. Choose another, or method='ngram'."
+        )
+    return graph
 
 
 def _check_vocabulary(draft: Params, target: Params) -> None:

@@ -9,12 +9,14 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped, UInt8, UInt32
 
 FP8 = jnp.dtype(jnp.float8_e4m3fn)
-BITS = {"int4": 4, "nf4": 4, "fp4": 4, "int8": 8, "fp8": 8}
+BITS = {"int4": 4, "nf4": 4, "fp4": 4, "mxfp4": 4, "int8": 8, "fp8": 8}
 
 _FP4 = 0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4
-# What each code stands for, as in bitsandbytes. NF4's are quantiles of a normal distribution.
+_E2M1 = 0, 0.5, 1, 1.5, 2, 3, 4, 6
+# What each code stands for, in bitsandbytes and in MXFP4. NF4's are a normal's quantiles.
 LEVELS = {
     "fp4": (*_FP4, *(-level for level in _FP4)),
+    "mxfp4": (*_E2M1, *(-level for level in _E2M1)),
     "nf4": (
         *(-1, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
         *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0),

@@ -1,6 +1,9 @@
-"""The two kinds of batch that a layer can attend over: paged, and dense with no cache."""
+"""The kinds of batch in which a layer reaches other tokens: paged, and dense with no cache."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +13,13 @@ from jaxtyping import Array, Float, Int
 from atom_jax.cache import Cache
 from atom_jax.kernels.paged_attention import AttentionVariant, RaggedBatch, paged_attention
 from atom_jax.kernels.paged_attention.fused_decode import can_fuse, fused_decode
-from atom_jax.kernels.paged_attention.layout import Pages, Queries, holds_fp8
+from atom_jax.kernels.paged_attention.layout import Pages, Queries, holds_fp8, write_pages
+from atom_jax.kernels.recurrence import Inputs, Outputs, Rule, StateRows, recur, recur_from_start
 from atom_jax.kernels.rope_cache import Heads, rope_cache
 from atom_jax.models.ops import Ops
 
 KVScales = Float[Array, " 2"]  # of the keys and of the values
+LatentQueries = Float[Array, "tokens heads size"]
 
 
 @jax.tree_util.register_dataclass
@@ -34,16 +39,51 @@ class PagedBatch:
         kv_scales: KVScales | None,
     ) -> tuple[Queries, Pages]:
         """Write the step's keys and values, then attend to the pages."""
-        if pages is None:
-            raise ValueError(
-                "A layer attends, but has no cache. Give it the cache_spec of its attention, and "
-                "pass its cache on to that."
-            )
+        pages = _required(pages)
         if kv_scales is None or not holds_fp8(pages):
             return self._attend_on_each_device(heads, pages, variant, ops)
         heads = _scaled_for_storage(heads, kv_scales)
         attended, pages = self._attend_on_each_device(heads, pages, variant, ops)
         return (attended * kv_scales[1]).astype(attended.dtype), pages
+
+    def attend_shared(
+        self,
+        queries: Queries,
+        cache: Cache,
+        variant: AttentionVariant,
+        ops: Ops,
+        kv_scales: KVScales | None,
+    ) -> Queries:
+        """Attend to pages that an earlier layer has written."""
+        pages, split = _required(cache), ops.split
+        whole, by_head = split.spec(), split.spec(None, "cache_heads")
+        in_specs = by_head, by_head, whole, split.spec("cache_heads")
+        attend = split.on_shards(_with_kernels(ops), in_specs, by_head)
+        if kv_scales is None or not holds_fp8(pages):
+            return attend(queries, pages, self.ragged, variant)
+        scaled = (queries * kv_scales[0]).astype(queries.dtype)
+        return (attend(scaled, pages, self.ragged, variant) * kv_scales[1]).astype(queries.dtype)
+
+    def attend_latents(
+        self,
+        queries: LatentQueries,
+        latents: Float[Array, "tokens size"],
+        cache: Cache,
+        variant: AttentionVariant,
+        ops: Ops,
+    ) -> tuple[LatentQueries, Pages]:
+        """Every device writes all the step's latents, and attends to them with its own heads."""
+
+        def attend(batch: PagedBatch, queries: Array, latents: Array, pages: Pages) -> Any:
+            pages = write_pages(pages, latents[:, None, None], batch.slot_mapping)
+            return _with_kernels(ops)(queries[:, None], pages, batch.ragged, variant)[:, 0], pages
+
+        whole, by_head = ops.split.spec(), ops.split.spec(None, "cache_heads")
+        run = ops.split.on_shards(attend, (whole, by_head, whole, whole), (by_head, whole))
+        return run(self, queries, latents, _required(cache))
+
+    def recur(self, rule: Rule, inputs: Inputs, cache: Cache, ops: Ops) -> tuple[Outputs, Pages]:
+        raise TypeError("Only a layer whose cache_spec is a RecurrentState can recur.")
 
     def store(self, heads: Heads, pages: Pages, ops: Ops) -> Pages:
         """Write the step's keys and values, and attend to nothing."""
@@ -76,20 +116,49 @@ class PagedBatch:
             queries, pages = rope_cache(
                 heads, pages, batch.slot_mapping, backend=kernels.rope_cache, device=kernels.device
             )
-            attended = paged_attention(
-                queries,
-                pages,
-                batch.ragged,
-                variant,
-                backend=kernels.attention,
-                device=kernels.device,
-            )
-            return attended, pages
+            return _with_kernels(ops)(queries, pages, batch.ragged, variant), pages
 
         whole, by_head = split.spec(), split.spec(None, "cache_heads")
         heads_specs = Heads(by_head, whole, whole)  # type: ignore[arg-type]
         in_specs = whole, heads_specs, by_head, split.spec("cache_heads")
         return split.on_shards(attend, in_specs, by_head)(self, heads, pages, variant)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class StateBatch(PagedBatch):
+    """A step as a recurrent layer sees it: the page table lists each sequence's state pages.
+
+    The other fields are those of `StateRows`.
+    """
+
+    first_page: Int[Array, ""]
+    max_pending: int = dataclasses.field(metadata={"static": True})
+    has_drafts: bool = dataclasses.field(metadata={"static": True})
+
+    def recur(self, rule: Rule, inputs: Inputs, cache: Cache, ops: Ops) -> tuple[Outputs, Pages]:
+        """Run the recurrence under `shard_map`: a device has its own heads' states."""
+        ragged, split = self.ragged, ops.split
+        active = (ragged.query_lens > 0) & (self.slot_mapping[ragged.query_starts] >= 0)
+        rows = StateRows(ragged, self.first_page, active, self.max_pending, self.has_drafts)
+        by_head = split.spec(None, "cache_heads")
+        in_specs = split.spec("cache_heads"), by_head, by_head, split.spec()
+        return split.on_shards(recur, in_specs, by_head)(rule, inputs, _required(cache), rows)
+
+
+def _required(cache: Cache) -> Pages:
+    if cache is None:
+        raise ValueError(
+            "A layer attends, but has no cache. Give it the cache_spec of its attention, and "
+            "pass its cache on to that."
+        )
+    return cache
+
+
+def _with_kernels(ops: Ops) -> Callable[..., Queries]:
+    """`paged_attention`, with the engine's backend."""
+    kernels = ops.kernels
+    return functools.partial(paged_attention, backend=kernels.attention, device=kernels.device)
 
 
 def _scaled_for_storage(heads: Heads, kv_scales: KVScales) -> Heads:
@@ -114,11 +183,38 @@ class DenseBatch:
         ops: Ops,
         kv_scales: KVScales | None,
     ) -> tuple[Queries, Cache]:
+        """Attention within each sequence. The cache that comes back is for `attend_shared`."""
+        queries, keys_values = heads.finish()
+        return self.attend_shared(queries, keys_values, variant, ops, kv_scales), keys_values
+
+    def attend_latents(
+        self,
+        queries: LatentQueries,
+        latents: Array,
+        cache: Cache,
+        variant: AttentionVariant,
+        ops: Ops,
+    ) -> tuple[LatentQueries, Cache]:
+        attended = self.attend_shared(queries[:, None], latents[:, None, None], variant, ops, None)
+        return attended[:, 0], cache
+
+    def recur(self, rule: Rule, inputs: Inputs, cache: Cache, ops: Ops) -> tuple[Outputs, Cache]:
+        outputs = recur_from_start(rule, inputs.reshape(-1, self.length, *inputs.shape[1:]))
+        return outputs.reshape(len(inputs), *outputs.shape[2:]), cache
+
+    def attend_shared(
+        self,
+        flat_queries: Queries,
+        cache: Cache,
+        variant: AttentionVariant,
+        ops: Ops,
+        kv_scales: KVScales | None,
+    ) -> Queries:
         """Attention as it is defined, with a score for every pair of a sequence's tokens."""
-        flat_queries, keys_values = heads.finish()
+        keys_values = _required(cache)
         queries = flat_queries.reshape(-1, self.length, *flat_queries.shape[1:])
         keys_values = keys_values.reshape(-1, self.length, *keys_values.shape[1:])
-        keys, values = keys_values[..., 0, :], keys_values[..., 1, :]
+        keys, values = keys_values[..., 0, :], keys_values[..., -1, :]
 
         # A GPU would otherwise round float32 operands to TF32.
         precision = lax.Precision.HIGHEST if queries.dtype == jnp.float32 else None
@@ -139,4 +235,4 @@ class DenseBatch:
         attended = jnp.einsum(
             "bhgqk,bkhd->bqhgd", weights.astype(values.dtype), values, precision=precision
         )
-        return attended.reshape(flat_queries.shape), cache
+        return attended.reshape(flat_queries.shape)

@@ -18,6 +18,7 @@ class LayerConfig(NamedTuple):
     scale: float  # of the attention scores
     window: int | None = None
     sparse: bool = False  # whether it has experts in place of the MLP
+    recurrent: bool = False  # whether it has a recurrence in place of attention
 
 
 class ExpertsConfig(NamedTuple):
@@ -25,6 +26,7 @@ class ExpertsConfig(NamedTuple):
     chosen: int  # by each token
     width: int  # of each one's MLP
     renormalise: bool  # whether the chosen ones' shares are scaled to sum to 1
+    shared_width: int = 0  # of an MLP that every token passes through as well
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -5,11 +5,13 @@ import dataclasses
 import jax
 from jaxtyping import Array, Float, Int, Shaped
 
-from atom_jax.cache import Cache
+from atom_jax.cache import Cache, CacheSpec, PagedKV, PagedLatent, RecurrentState, SharedKV
 from atom_jax.kernels.paged_attention import AttentionVariant
 from atom_jax.kernels.paged_attention.layout import Queries
+from atom_jax.kernels.recurrence import Inputs, Outputs, Rule
+from atom_jax.kernels.recurrence.xla import state_size
 from atom_jax.kernels.rope_cache import Heads, Rotation
-from atom_jax.models.batches import DenseBatch, PagedBatch
+from atom_jax.models.batches import DenseBatch, LatentQueries, PagedBatch
 from atom_jax.models.hooks import Hooks, LayerHooks
 from atom_jax.models.ops import Ops
 from atom_jax.models.rope import Rope
@@ -17,8 +19,9 @@ from atom_jax.models.rope import Rope
 
 @dataclasses.dataclass(eq=False)
 class AttentionLog:
-    """The window of each call of `Context.attend`, noted while one layer is traced."""
+    """The window of each call that reaches other tokens, noted while one layer is traced."""
 
+    spec: CacheSpec = None  # the layer's
     windows: list[int | None] = dataclasses.field(default_factory=list)
 
 
@@ -28,13 +31,15 @@ class Context:
     """A layer's view of a pass, be it a paged step or the differentiable pass, on a mesh or not.
 
     The pass's tokens lie flat, and belong to several sequences. So a layer may compute anything on
-    each token alone, but reaches other tokens only through `attend`.
+    each token alone, but reaches other tokens only through `attend`, `attend_shared`,
+    `attend_latents` or `recur`: whichever suits its `cache_spec`.
 
     Attributes:
         ops: Matmuls and lookups, with the engine's kernels and the mesh's collectives.
         positions: Each token's position in its sequence.
         lengths: The length of each token's sequence, as far as it is known.
         hooks: `hooks(point, x)` applies the caller's interventions and captures to `x`.
+        layer_input: This layer's entry in the embedding's `layer_inputs`, if it has that method.
 
     The head works on tokens that were picked from a pass, so its context has only `ops`.
     """
@@ -49,6 +54,7 @@ class Context:
     rotations: tuple[Rotation, ...] = ()
     kv_scales: Float[Array, " 2"] | None = None  # this layer's, for an FP8 cache
     output_rows: Int[Array, " rows"] | None = None  # see `output_rows_of`
+    layer_input: Float[Array, "tokens size"] | None = None
     log: AttentionLog | None = dataclasses.field(default=None, metadata={"static": True})
 
     def with_rotations(self, ropes: tuple[Rope, ...]) -> "Context":
@@ -66,10 +72,43 @@ class Context:
         self, heads: Heads, cache: Cache, variant: AttentionVariant
     ) -> tuple[Queries, Cache]:
         """Store the keys and values, and attend each query to its sequence up to itself."""
+        batch = self._batch_for(PagedKV, variant.window)
+        return batch.attend(heads, cache, variant, self.ops, self.kv_scales)
+
+    def attend_shared(self, queries: Queries, cache: Cache, variant: AttentionVariant) -> Queries:
+        """Attend to the keys and values of an earlier layer, with that layer's window."""
+        batch = self._batch_for(SharedKV, variant.window)
+        return batch.attend_shared(queries, cache, variant, self.ops, self.kv_scales)
+
+    def attend_latents(
+        self,
+        queries: LatentQueries,
+        latents: Float[Array, "tokens size"],
+        cache: Cache,
+        variant: AttentionVariant,
+    ) -> tuple[LatentQueries, Cache]:
+        """Store the latents, and attend to them as both keys and values, in every head."""
+        batch = self._batch_for(PagedLatent, variant.window)
+        return batch.attend_latents(queries, latents, cache, variant, self.ops)
+
+    def recur(self, rule: Rule, inputs: Inputs, cache: Cache) -> tuple[Outputs, Cache]:
+        """Take each sequence's state through its tokens. See `kernels.recurrence.Rule`."""
+        batch, (_, heads, input_size) = self._batch_for(RecurrentState, None), inputs.shape
+        needed = RecurrentState(heads, state_size(rule, heads), input_size)
+        if self.log is not None and self.log.spec != needed:
+            raise TypeError(f"This recurrence needs the cache_spec {needed}, not {self.log.spec}.")
+        return batch.recur(rule, inputs, cache, self.ops)
+
+    def _batch_for(self, kind: type, window: int | None) -> PagedBatch | DenseBatch:
+        """The batch, for a call that needs that kind of cache."""
         if self.batch is None or self.log is None:
             raise ValueError("Only a layer can attend: the embedding and the head have no batch.")
-        self.log.windows.append(variant.window)
-        return self.batch.attend(heads, cache, variant, self.ops, self.kv_scales)
+        if self.log.spec is not None and not isinstance(self.log.spec, kind):
+            raise TypeError(
+                f"This call needs a {kind.__name__} as cache_spec, not {self.log.spec}."
+            )
+        self.log.windows.append(window)
+        return self.batch
 
     def output_rows_of(self, x: Shaped[Array, "tokens ..."]) -> Shaped[Array, "rows ..."]:
         """The rows of `x` that the layer must go on with, once it has attended.

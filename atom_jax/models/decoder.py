@@ -1,6 +1,7 @@
 """The standard decoder, which a `ModelConfig` alone describes. Other architectures subclass it."""
 
 from collections.abc import Callable
+from typing import Any
 
 from flax import nnx
 
@@ -13,16 +14,20 @@ from atom_jax.models.layers import MLP, Attention, Embedding, Hidden, LMHead, Mo
 class DecoderLayer(nnx.Module):
     """Llama's layer: attention and then an MLP, each after a norm and added to the stream.
 
-    The engine needs only two things of a layer: `cache_spec`, and this call.
+    The engine needs only two things of a layer: `cache_spec`, and this call. A subclass may name
+    its own `attention_class` or `experts_class`.
     """
+
+    attention_class: Callable[..., Any] = Attention
+    experts_class: Callable[..., MoE] = MoE
 
     def __init__(self, config: ModelConfig, index: int, *, rngs: nnx.Rngs) -> None:
         sparse, one_norm = config.layers[index].sparse, config.block == "parallel-one-norm"
         self.attention_norm = make_norm(config, rngs=rngs)
-        self.attention = Attention(config, index, rngs=rngs)
+        self.attention = type(self).attention_class(config, index, rngs=rngs)
         self.mlp_norm = None if one_norm else make_norm(config, rngs=rngs)
         self.mlp = None if sparse else MLP(config, rngs=rngs)
-        self.experts = MoE(config, rngs=rngs) if sparse else None
+        self.experts = type(self).experts_class(config, rngs=rngs) if sparse else None
 
     @property
     def cache_spec(self) -> CacheSpec:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -11,15 +11,15 @@ import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from atom_jax.cache import SharedKV
 from atom_jax.kernels import Kernels
-from atom_jax.models import transformer
+from atom_jax.models import paths, placing, transformer
 from atom_jax.models.batches import DenseBatch
 from atom_jax.models.context import Context
 from atom_jax.models.graph import ModelGraph, graph_of
 from atom_jax.models.hooks import LayerHooks
 from atom_jax.models.ops import Ops
 from atom_jax.models.params import Params
-from atom_jax.sharding import Axes
 from atom_jax.startup import check_not_forked
 
 T = TypeVar("T")
@@ -90,23 +90,43 @@ def final_hidden(
     remat: bool = False,
 ) -> Float[Array, "batch tokens embed"]:
     """The last layer's output. It is NaN from an id that is outside the vocabulary on."""
-    config, (batch, length) = params.config, tokens.shape
-    if config.kv_copies > 1:
+    # NaN as an input would spread to earlier tokens too, through attention's zero weights.
+    invalid = (tokens < 0) | (tokens >= params.config.vocab_size)
+    if params.config.kv_copies > 1:
         params = _with_copies_tied(params)
+    *_, x = layer_outputs(params, jnp.where(invalid, 0, tokens), lengths, graph=graph, remat=remat)
+    return jnp.where(invalid.cumsum(1)[..., None] > 0, jnp.nan, x)
+
+
+def layer_outputs(
+    params: Params,
+    tokens: Int[Array, "batch tokens"],
+    lengths: Int[Array, " batch"],
+    *,
+    graph: ModelGraph,
+    remat: bool = False,
+) -> Iterator[Float[Array, "batch tokens embed"]]:
+    """The embeddings, and then each layer's output."""
+    batch, length = tokens.shape
     context = Context(
         DENSE_OPS,
         positions=jnp.tile(jnp.arange(length), batch),
         lengths=lengths.repeat(length),
         batch=DenseBatch(length),
     ).with_rotations(graph.ropes)
-    # NaN as an input would spread to earlier tokens too, through attention's zero weights.
-    invalid = (tokens < 0) | (tokens >= config.vocab_size)
-    x = transformer.embed(graph, params.weights, jnp.where(invalid, 0, tokens).ravel(), context)
-    for layer, weights in zip(graph.layers, params.weights["layers"], strict=True):
+    x = transformer.embed(graph, params.weights, tokens.ravel(), context)
+    inputs = transformer.layer_inputs(graph, params.weights, tokens.ravel(), x, context)
+    yield x.reshape(batch, length, x.shape[-1])
+    caches: list[Any] = []
+    for index, layer in enumerate(graph.layers):
+        spec, weights = layer.cache_spec, params.weights["layers"][index]
+        # A copy, since the layer's cache is donated.
+        cache = jnp.copy(caches[spec.layer]) if isinstance(spec, SharedKV) else None
+        own = dataclasses.replace(context, layer_input=inputs[index] if inputs else None)
         run = functools.partial(transformer.run_layer, layer=layer)
-        x = (jax.checkpoint(run) if remat else run)(weights, x, None, context, LayerHooks()).x
-    x = x.reshape(batch, length, x.shape[-1])
-    return jnp.where(invalid.cumsum(1)[..., None] > 0, jnp.nan, x)
+        x, cache, _ = (jax.checkpoint(run) if remat else run)(weights, x, cache, own, LayerHooks())
+        caches.append(cache)
+        yield x.reshape(batch, length, x.shape[-1])
 
 
 def _with_copies_tied(params: Params) -> Params:
@@ -114,22 +134,31 @@ def _with_copies_tied(params: Params) -> Params:
 
     The copies then stay equal in training, and an optimiser's step is that on one device.
     """
-    copies, group = params.config.kv_copies, params.config.group
+    layout = paths.layout_of(params.config.unpadded)
 
-    def sum_over_copies(_: None, gradient: Array) -> tuple[Array]:
-        keys_values = gradient[:, group:]
-        total = keys_values.reshape(len(gradient) // copies, copies, *keys_values.shape[1:]).sum(1)
-        return (gradient.at[:, group:].set(total.repeat(copies, axis=0)),)
+    def tie(path: paths.Path, weight: Any) -> Any:
+        shape, axes = layout[path]
+        if axes[:1] != ("kv_heads",) or weight.shape == shape:
+            return weight
+        copies = weight.shape[0] // shape[0]
+        group = weight.shape[1] - placing.rows_in_every_copy(weight.shape, shape)
 
-    tied = jax.custom_vjp(lambda weight: weight)
-    tied.defvjp(lambda weight: (weight, None), sum_over_copies)
+        def tie_leaf(leaf: Array) -> Array:
+            return _tied(leaf, copies, group) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
 
-    def tie(weight: Array, axes: Axes) -> Array:
-        is_copied = axes[:1] == ("kv_heads",) and jnp.issubdtype(weight.dtype, jnp.floating)
-        return tied(weight) if is_copied else weight
+        return jax.tree.map(tie_leaf, weight)
 
-    weights = jax.tree.map(tie, params.weights, params.logical_axes())
-    return dataclasses.replace(params, weights=weights)
+    return dataclasses.replace(params, weights=paths.map_weights(tie, params.weights))
+
+
+def _sum_over_copies(copies: int, group: int, _: None, gradient: Array) -> tuple[Array]:
+    keys_values = gradient[:, group:]
+    total = keys_values.reshape(len(gradient) // copies, copies, *keys_values.shape[1:]).sum(1)
+    return (gradient.at[:, group:].set(total.repeat(copies, axis=0)),)
+
+
+_tied = jax.custom_vjp(lambda weight, copies, group: weight, nondiff_argnums=(1, 2))
+_tied.defvjp(lambda weight, copies, group: (weight, None), _sum_over_copies)
 
 
 def check_one_program(params: Params) -> None:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from flax import nnx, traverse_util
 
-from atom_jax.cache import CacheSpec, PagedKV
+from atom_jax.cache import CacheSpec, Paged, PagedKV, SharedKV
 from atom_jax.models.config import ModelConfig
 from atom_jax.models.context import Context
 from atom_jax.models.decoder import Decoder, DecoderLayer
@@ -31,6 +31,8 @@ class WeightSpec:
     shape: tuple[int, ...]
     logical_axes: Axes
     quantizable: bool
+    float32: bool = False
+    neutral: float | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -84,9 +86,14 @@ class ModelGraph:
         return all(module.is_built_in for module in self.modules)
 
     @property
-    def cache_specs(self) -> tuple[PagedKV, ...]:
-        """Those of the layers that keep a cache, in order."""
-        return tuple(spec for layer in self.layers if (spec := layer.cache_spec))
+    def cache_specs(self) -> tuple[Paged, ...]:
+        """Those of the layers that keep something for each token, in order."""
+        return tuple(spec for layer in self.layers if isinstance(spec := layer.cache_spec, Paged))
+
+    @property
+    def has_layer_inputs(self) -> bool:
+        """Whether the embedding has an input for each layer, beside the residual stream."""
+        return hasattr(self.embed.classes[0], "layer_inputs")
 
     @property
     def weight_specs(self) -> Weights:
@@ -190,8 +197,16 @@ def _check_model(model: Any, config: ModelConfig) -> None:
             f"{name} has {len(model.layers)} layers, but config.layers describes "
             f"{len(config.layers)}. Make one for each."
         )
-    for layer in model.layers:
-        if not isinstance(getattr(layer, "cache_spec", "missing"), PagedKV | None):
+    for index, layer in enumerate(model.layers):
+        spec = getattr(layer, "cache_spec", "missing")
+        if isinstance(spec, SharedKV) and not (
+            0 <= spec.layer < index and isinstance(model.layers[spec.layer].cache_spec, PagedKV)
+        ):
+            raise TypeError(
+                f"Layer {index} has the cache_spec {spec}, but that is no earlier layer with keys "
+                "and values of its own."
+            )
+        if not isinstance(spec, CacheSpec):
             raise TypeError(
                 f"{type(layer).__name__} needs a cache_spec: its attention's, or None if it keeps "
                 "nothing between steps."
@@ -227,7 +242,13 @@ def _spec(value: nnx.Variable) -> WeightSpec:
     """A plain `nnx.Param`, such as `nnx.Linear` makes, has no named axes and is never split."""
     metadata = value.get_metadata()
     axes = metadata.get("logical_axes", (None,) * value.ndim)
-    return WeightSpec(value.shape, tuple(axes), metadata.get("quantizable", False))
+    return WeightSpec(
+        shape=value.shape,
+        logical_axes=tuple(axes),
+        quantizable=metadata.get("quantizable", False),
+        float32=metadata.get("float32", False),
+        neutral=metadata.get("neutral"),
+    )
 
 
 def _describe(

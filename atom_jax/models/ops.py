@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
+from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int
 
 from atom_jax.kernels import Kernels
@@ -44,6 +45,22 @@ def _sum(partial: Array, over: Names, scattered: Names) -> Array:
         partial = lax.psum_scatter(partial, scattered, tiled=True)
     others = tuple(name for name in over if name not in scattered)
     return lax.psum(partial, others) if others else partial
+
+
+class Experts(NamedTuple):
+    """The experts of a mixture. Each is `down(activation(up(x)))`."""
+
+    up: Float[Array, "experts *halves mlp embed"] | Quantized
+    down: Float[Array, "experts embed mlp"] | Quantized
+    # The name of one that the kernels have, or a function of `up`'s outputs with their biases.
+    activation: str | Callable[[Array], Array]
+    gated: bool = False
+    biases: tuple[Float[Array, "experts mlp"], Float[Array, "experts embed"]] | None = None
+
+
+def _bias_of(biases: Float[Array, "experts size"], chosen: Array) -> Array:
+    """Zeros for an expert that lies on another device."""
+    return biases.at[chosen].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,36 +133,43 @@ class Ops:
         self,
         x: Float[Array, "tokens embed"],
         by_token: tuple[Array | None, ...],
-        route: Callable[..., tuple[Array, Array]],
-        up: Float[Array, "experts *halves mlp embed"] | Quantized,
-        down: Float[Array, "experts embed mlp"] | Quantized,
-        *,
-        activation: str,
-        gated: bool,
+        route: Partial,
+        mlps: Experts,
     ) -> Float[Array, "tokens embed"]:
         """The sum of each token's experts, with the shares and choices of `route(*by_token)`.
 
         A device runs its own experts, or its part of each, on all the tokens that chose them.
         """
-        split = self.split
+        split, (up, down, activation, gated, biases) = self.split, mlps
         run = functools.partial(experts, backend=self.kernels.experts, device=self.kernels.device)
         each, inner = split.assign(("experts", "mlp"))
         tokens, summed = split.mesh_axes(split.rows(len(x))), each + inner
         kept = tuple(name for name in tokens if name not in summed)
         scattered = tuple(name for name in tokens if name in summed)
 
-        def local(x: Array, by_token: Any, up: Matrix, down: Matrix) -> Array:
+        def local(
+            x: Array, by_token: Any, route: Partial, up: Matrix, down: Matrix, biases: Any
+        ) -> Array:
             shares, chosen = route(*by_token)
             if each:
                 chosen -= lax.axis_index(each) * up.shape[0]
-            hidden = run(x[:, None], up, chosen, activation=activation, gated=gated)
+            if isinstance(activation, str):
+                hidden = run(x[:, None], up, chosen, activation=activation, gated=gated)
+            else:
+                hidden = run(x[:, None], up, chosen).astype(jnp.float32)
+                hidden += _bias_of(biases[0], chosen) if biases else 0
+                hidden = activation(hidden).astype(x.dtype)
             results = run(_inputs_for(down, hidden, inner), down, chosen)
+            if biases:  # only one of the devices that share an expert adds it
+                results += _bias_of(biases[1], chosen) * (not inner or lax.axis_index(inner) == 0)
             return _sum((results * shares[..., None]).sum(1).astype(x.dtype), summed, scattered)
 
         halves = [()] * gated
         matrices = _matrix_spec(up, each, *halves, inner, ()), _matrix_spec(down, each, (), inner)
-        given, result = (_spec(kept), _spec(kept), *matrices), _spec(kept + scattered)
-        return split.on_shards(local, given, result)(x, by_token, up, down)
+        bias_specs = biases and (_spec(each, inner), _spec(each))
+        given = _spec(kept), _spec(kept), _spec(), *matrices, bias_specs
+        result = _spec(kept + scattered)
+        return split.on_shards(local, given, result)(x, by_token, route, up, down, biases)
 
     def lookup(
         self, table: Float[Array, "entries embed"], axes: Axes, ids: Int[Array, "..."]

@@ -51,6 +51,11 @@ def quantizable(config: ModelConfig) -> dict[Path, Shape]:
     return {path: spec.shape for path, spec in specs.items() if spec.quantizable}
 
 
+def kept_in_float32(config: ModelConfig) -> set[Path]:
+    """The weights that are float32 whatever the model's dtype."""
+    return {path for path, spec in by_path(graph_of(config).weight_specs).items() if spec.float32}
+
+
 def forms_of(weights: Weights) -> Forms:
     return {path: w.form for path, w in by_path(weights).items() if isinstance(w, Quantized)}
 

@@ -11,11 +11,12 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from atom_jax.cache import RecurrentState
 from atom_jax.kernels.quantized import Form, codes_a_word
 from atom_jax.models import paths
 from atom_jax.models.config import ModelConfig
-from atom_jax.models.graph import Weights
-from atom_jax.models.paths import Forms, Path
+from atom_jax.models.graph import Weights, graph_of
+from atom_jax.models.paths import Forms, Path, Shape
 from atom_jax.sharding import Axes, Layout
 
 _VOCAB_ALIGNMENT = 8  # of each device's part of a padded vocabulary, for the tensor cores
@@ -23,12 +24,14 @@ _VOCAB_ALIGNMENT = 8  # of each device's part of a padded vocabulary, for the te
 
 def extents(config: ModelConfig) -> dict[str, tuple[int, str]]:
     """KV heads can be copied and a vocabulary padded; these sizes must divide as they are."""
-    heads = dict.fromkeys(
-        ("kv_heads", "cache_heads", "heads"), (config.num_heads, "attention heads")
-    )
+    caches = [layer.cache_spec for layer in graph_of(config).layers]
+    recurrent = [cache.num_heads for cache in caches if isinstance(cache, RecurrentState)]
+    all_heads = math.gcd(config.num_heads, *recurrent)
+    heads = dict.fromkeys(("kv_heads", "cache_heads", "heads"), (all_heads, "attention heads"))
     sparse = config.experts if any(layer.sparse for layer in config.layers) else None
     dense = not sparse or not all(layer.sparse for layer in config.layers)
-    width = math.gcd(config.intermediate_size * dense, sparse.width if sparse else 0)
+    widths = (sparse.width, sparse.shared_width) if sparse else ()
+    width = math.gcd(config.intermediate_size * dense, *widths)
     sizes = {
         "mlp": (width, "MLP width"),
         "embed": (math.gcd(config.hidden_size, config.embedding_size or 0), "hidden size"),
@@ -49,16 +52,27 @@ def fitted(config: ModelConfig, layout: Layout) -> ModelConfig:
     )
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def refit(weight: Array, axes: Axes, old: ModelConfig, new: ModelConfig) -> Array:
-    """A weight under one config's copies and padding, from that under another's."""
-    if axes[:1] == ("vocab",) and old.vocab_padding != new.vocab_padding:
-        return jnp.pad(
-            weight[: old.vocab_size], [(0, new.vocab_padding)] + [(0, 0)] * (weight.ndim - 1)
-        )
-    if axes[:1] == ("kv_heads",) and old.kv_copies != new.kv_copies:
-        queries = weight[:, : old.group].reshape(new.num_kv_heads, -1, *weight.shape[2:])
-        keys_values = weight[:: old.kv_copies, old.group :].repeat(new.kv_copies, axis=0)
+def rows_in_every_copy(shape: Shape, other: Shape) -> int:
+    """Of a weight by KV heads: the last rows of a head, which its copies repeat, as a key's.
+
+    The rows before them are the queries', which the copies share out. So the count follows from
+    the weight's shapes under two numbers of copies.
+    """
+    return (shape[0] * shape[1] - other[0] * other[1]) // (shape[0] - other[0])
+
+
+@functools.partial(jax.jit, static_argnames=("axes", "shape"))
+def refit(weight: Array, axes: Axes, shape: Shape) -> Array:
+    """A weight with the copies of KV heads, or the padding of the vocabulary, that `shape` has."""
+    if weight.shape[:1] == shape[:1]:
+        return weight
+    if axes[0] == "vocab":
+        padding = max(shape[0] - len(weight), 0)
+        return jnp.pad(weight[: shape[0]], [(0, padding)] + [(0, 0)] * (weight.ndim - 1))
+    if axes[0] == "kv_heads":
+        group = weight.shape[1] - rows_in_every_copy(weight.shape, shape)
+        queries = weight[:, :group].reshape(shape[0], -1, *weight.shape[2:])
+        keys_values = weight[np.arange(shape[0]) * len(weight) // shape[0], group:]
         return jnp.concatenate([queries, keys_values], axis=1)
     return weight
 
@@ -69,10 +83,10 @@ def regroup(leaf: Any, wanted: Any) -> Any:
     return leaf.repeat(cuts, axis=-1) if cuts > 1 else leaf
 
 
-def move(leaf: Any, wanted: Any, axes: Axes, *, old: ModelConfig, new: ModelConfig) -> Array:
+def move(leaf: Any, wanted: Any, axes: Axes) -> Array:
     """Give a leaf the wanted shape and sharding. One that has both is not copied."""
     if leaf.shape != wanted.shape:
-        leaf = regroup(refit(leaf, axes, old, new), wanted)
+        leaf = regroup(refit(leaf, axes, wanted.shape), wanted)
     if getattr(leaf, "committed", False) and leaf.sharding == wanted.sharding:
         return leaf
     if getattr(leaf, "is_fully_addressable", True) and not wanted.sharding.is_fully_addressable:
@@ -112,6 +126,8 @@ def shapes(
 ) -> Weights:
     """Each leaf's shape and sharding. With `stage`, of one replica's; the others are `None`."""
 
+    exact = paths.kept_in_float32(config)
+
     def describe(path: Path, found: Any) -> Any:
         shape, axes = found
         holders = _holders(config, layout, path)
@@ -120,7 +136,7 @@ def shapes(
         part = layout.part(holders) if stage is None else layout.part((stage,), replica)
         if form := forms.get(path):
             form = _fitted_form(form, path, shape[-1], layout.split.ways(axes[-1]))
-        weight = paths.described(shape, axes, dtype, form)
+        weight = paths.described(shape, axes, jnp.float32 if path in exact else dtype, form)
         stored = () if axes == ("embed",) else axes  # a gather would cost more than it saves
         return jax.tree.map(
             lambda leaf, names: leaf.update(sharding=part.sharding(*names)),

@@ -27,6 +27,7 @@ _USUAL_GROUP = {"int4": 128, "nf4": 64, "fp4": 64}
 class Scheme(NamedTuple):
     kind: str
     group_size: int | None = None
+    experts_only: bool = False
 
     def form(self, inputs: int, dtype: DTypeLike) -> Form:
         size = self.group_size or _USUAL_GROUP.get(self.kind, WHOLE_ROW)
@@ -40,6 +41,7 @@ class Scheme(NamedTuple):
             path: self.form(shape[-1], dtype)
             for path, shape in paths.quantizable(config).items()
             if path[0] == "layers" and shape[-1] % codes_a_word(self.kind) == 0
+            if "experts" in path or not self.experts_only
         }
 
 
@@ -50,7 +52,8 @@ def nearest(matrix: Float[Array, "*outputs inputs"], form: Form) -> Quantized:
     if kind.startswith("int"):
         scales = (high - low) / top
     else:
-        scales = jnp.maximum(high, -low) / (1 if kind in LEVELS else float(jnp.finfo(FP8).max))
+        largest = max(LEVELS[kind]) if kind in LEVELS else float(jnp.finfo(FP8).max)
+        scales = jnp.maximum(high, -low) / largest
     # The codes must suit the scales as they are stored, and a compiler may drop a pair of casts.
     scales = jax.lax.optimization_barrier(scales.astype(form.scale_dtype))
     steps = jnp.where(scales > 0, scales, 1).astype(jnp.float32)
@@ -94,7 +97,7 @@ def quantize(params: Params, scheme: str, *, group_size: int | None = None) -> P
     Example:
         small = atom_jax.quantize(params, "int4", group_size=32)
     """
-    check_choice("scheme", scheme, BITS)
+    check_choice("scheme", scheme, [kind for kind in BITS if kind != "mxfp4"])
     params = placed(params, ParallelOptions())
     if paths.forms_of(params.weights):
         raise ValueError("These params are quantised already. Pass atom_jax.dequantize(params).")
@@ -132,8 +135,9 @@ def dequantize(params: Params) -> Params:
 
 
 def cast(params: Params, dtype: DTypeLike) -> Params:
-    """Cast the weights to another type for computing. Quantised matrices stay as they are."""
+    """Cast the weights to another type for computing. Quantised and float32-only ones stay."""
+    kept = paths.kept_in_float32(params.config) | set(paths.forms_of(params.weights))
     weights = paths.map_weights(
-        lambda _, w: w if isinstance(w, Quantized) else w.astype(dtype), params.weights
+        lambda path, w: w if path in kept else w.astype(dtype), params.weights
     )
     return dataclasses.replace(params, weights=weights)

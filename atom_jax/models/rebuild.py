@@ -63,7 +63,7 @@ def with_architecture(params: Params, architecture: type[nnx.Module], *, seed: i
         if path in old:
             return old[path]
         value, axes = fresh[path].astype(like.dtype), specs[path].logical_axes
-        return placing.move(value, like, axes, old=config.unpadded, new=config)
+        return placing.move(value, like, axes)
 
     return dataclasses.replace(params, config=config, weights=paths.map_weights(weight, wanted))
 

@@ -1,6 +1,7 @@
 """Rotary position embeddings. The frequencies are constants of the config, not weights."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -32,11 +33,13 @@ class Rope:
     ) -> "Rope":
         """Build from transformers' `rope_parameters`. LongRoPE needs the `context_length` too."""
         kind = parameters["rope_type"]
-        if kind not in _SCALINGS:
+        if kind not in (known := [*_SCALINGS, "proportional"]):
             raise ValueError(
-                f"RoPE type {kind!r} is not supported; the known ones are {', '.join(_SCALINGS)}. "
+                f"RoPE type {kind!r} is not supported; the known ones are {', '.join(known)}. "
                 "To run without scaling, pass hf_overrides={'rope_scaling': None}."
             )
+        if kind == "proportional":
+            return cls._proportional(parameters, head_dim)
         turned = int(head_dim * (share := parameters.get("partial_rotary_factor") or 1))
         if turned % 2 or not 0 < turned <= head_dim:
             raise ValueError(
@@ -56,6 +59,15 @@ class Rope:
                 long_frequencies=tuple(_longrope(plain, parameters, "long_factor").tolist()),
             )
         return cls(kind, frequencies, _yarn_magnitude(parameters) if kind == "yarn" else 1.0)
+
+    @classmethod
+    def _proportional(cls, parameters: Mapping[str, Any], head_dim: int) -> "Rope":
+        """Gemma 4's partial RoPE: a whole head's frequencies, of which the slow ones are zero."""
+        whole = {"rope_type": "linear", "factor": parameters.get("factor", 1.0)}
+        whole["rope_theta"] = parameters["rope_theta"]
+        frequencies = np.array(cls.from_parameters(whole, head_dim).frequencies)
+        frequencies[int(parameters.get("partial_rotary_factor", 1.0) * head_dim // 2) :] = 0
+        return cls("proportional", tuple(frequencies.tolist()))
 
     def rotation(
         self, positions: Int[Array, " tokens"], lengths: Int[Array, " tokens"]
@@ -107,10 +119,13 @@ def _yarn(plain: Frequencies, parameters: Mapping[str, Any]) -> Frequencies:
     return _blend(plain, parameters["factor"], ramp)
 
 
-def _yarn_magnitude(parameters: Mapping[str, Any]) -> float:
-    def growth(rate: float) -> float:
-        return 1 + 0.1 * rate * math.log(max(parameters["factor"], 1))
+def yarn_growth(parameters: Mapping[str, Any], rate: float) -> float:
+    """The factor by which YaRN lengthens queries and keys, at that rate."""
+    return 1 + 0.1 * rate * math.log(max(parameters["factor"], 1))
 
+
+def _yarn_magnitude(parameters: Mapping[str, Any]) -> float:
+    growth = functools.partial(yarn_growth, parameters)
     if parameters.get("attention_factor") is not None:
         return float(parameters["attention_factor"])
     if parameters.get("mscale") and parameters.get("mscale_all_dim"):

@@ -1,7 +1,6 @@
 """`shard`: the same model on other devices, or under other rules."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -53,12 +52,10 @@ def placed(params: Params, options: ParallelOptions) -> Params:
     """Check the tree, and put each leaf where it belongs; those already there are not copied."""
     check_not_forked()
     check_params(params)
-    layout, old = _layout(params, options), params.config
-    new = placing.fitted(old, layout)
-
-    move = functools.partial(placing.move, old=old, new=new)
+    layout = _layout(params, options)
+    new = placing.fitted(params.config, layout)
     wanted = placing.shapes(new, layout, params.dtype, paths.forms_of(params.weights))
-    weights = jax.tree.map(move, params.weights, wanted, params.logical_axes())
+    weights = jax.tree.map(placing.move, params.weights, wanted, params.logical_axes())
     return dataclasses.replace(params, weights=weights, config=new, layout=layout)
 
 

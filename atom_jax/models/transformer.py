@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from atom_jax.cache import Cache, CacheSpec
+from atom_jax.cache import Cache, CacheSpec, Paged, SharedKV
 from atom_jax.models.context import AttentionLog, Context
 from atom_jax.models.graph import ModelGraph, ModuleGraph, Weights
 from atom_jax.models.hooks import Activations, Hooks, LayerHooks
 from atom_jax.models.layers import Hidden
 from atom_jax.models.ops import Ops
 
-__all__ = ["LayerOutput", "Weights", "embed", "head", "run_layer"]
+__all__ = ["LayerOutput", "Weights", "embed", "head", "layer_inputs", "run_layer"]
 
 
 class LayerOutput(NamedTuple):
@@ -33,6 +33,16 @@ def embed(
     return x.astype(weights["embed"]["tokens"].dtype)
 
 
+def layer_inputs(
+    graph: ModelGraph, weights: Weights, tokens: Int[Array, " tokens"], x: Hidden, context: Context
+) -> tuple[Array, ...]:
+    """Each layer's `context.layer_input`, from the tokens and their embeddings. Few have any."""
+    if not graph.has_layer_inputs:
+        return ()
+    with jax.named_scope("embed"):
+        return tuple(graph.embed.bind(weights["embed"]).layer_inputs(tokens, x, context))
+
+
 # Jitted, so that layers which share a graph are traced once.
 @functools.partial(jax.jit, static_argnames="layer", donate_argnames="cache")
 def run_layer(
@@ -47,10 +57,11 @@ def run_layer(
     """Call one layer with its hooks. With `context.output_rows`, only those rows come back."""
     module, hooks, rows = layer.bind(weights), Hooks(layer_hooks), context.output_rows
     own_rows = rows if layer.takes_output_rows else None
-    name, log = type(module).__name__, AttentionLog()
+    name, log = type(module).__name__, AttentionLog(layer.cache_spec)
     context = dataclasses.replace(context, hooks=hooks, output_rows=own_rows, log=log)
     result = module(x, cache, context)
-    _check_result(name, result, context.output_rows_of(x), cache)
+    updated = None if isinstance(layer.cache_spec, SharedKV) else cache
+    _check_result(name, result, context.output_rows_of(x), updated)
     _check_attention(name, log, layer.cache_spec)
     # A layer's float32 constants would otherwise widen the rest of the model.
     y = hooks("residual", result[0].astype(x.dtype))
@@ -83,7 +94,11 @@ def _check_attention(name: str, log: AttentionLog, spec: CacheSpec) -> None:
     for window in log.windows:
         if spec is None:
             raise TypeError(f"{name} attends, but its cache_spec is None. Use its attention's.")
-        if spec.window is not None and (window is None or window > spec.window):
+        if (
+            isinstance(spec, Paged)
+            and spec.window is not None
+            and (window is None or window > spec.window)
+        ):
             raise TypeError(
                 f"{name} attends with window={window}, but its cache_spec keeps only "
                 f"{spec.window} tokens. Set the attention's window, which both follow."

@@ -52,7 +52,7 @@ def in_place_of(current: Params, params: Params, copy: bool) -> Params:
         fitted = leaf
         if leaf.dtype != held.dtype or getattr(leaf, "weak_type", False):
             fitted = jax.lax.convert_element_type(leaf, held.dtype)
-        fitted = placing.move(fitted, held, axes, old=params.config, new=current.config)
+        fitted = placing.move(fitted, held, axes)
         if fitted.shape != held.shape:
             raise ValueError(
                 f"params.weights{jax.tree_util.keystr(path)} has the shape {leaf.shape}, but the "

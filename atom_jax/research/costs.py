@@ -61,7 +61,8 @@ class CostModel:
         self.spec = option.spec
         share = options.gpu_memory_utilization
         self.num_pages, _ = planner.pool_of(option, self.card.memory_bytes, share)
-        caches = collections.Counter(layer.cache_spec for layer in self.spec.graph.layers)
+        specs = (layer.cache_spec for layer in self.spec.graph.layers)
+        caches = collections.Counter(timing.pages_read(self.spec, each) for each in specs)
         self._attention = [
             _Attention(layers, cache.window, *timing.attention_rates(self.spec, cache, self.card))
             for cache, layers in caches.items()
@@ -69,6 +70,10 @@ class CostModel:
         ]
         self._one_read_serves = max(_MATMUL_ROWS // self.spec.config.group, 1)
         self._but_attention: dict[int, float] = {}  # by the step's tokens
+        states = (layer.cache_spec for layer in self.spec.graph.layers)
+        self._state_seconds = sum(
+            timing.state_seconds(self.spec, each, self.card) for each in states
+        )
 
     def __call__(self, step: Step) -> float:
         decodes, context, chunks, shared = step
@@ -77,6 +82,8 @@ class CostModel:
             seconds = self._but_attention[tokens] = timing.compute_seconds(
                 self.spec, 0, timing.Batch(tokens, 0, 0), self.card, forms=self._model.forms
             )
+        # That took each token for a sequence with a recurrent state of its own.
+        seconds -= (step.prefill_tokens - len(chunks)) * self._state_seconds
         for layers, window, per_key, per_pair in self._attention:
             if window:  # such layers share nothing
                 attending = per_key * min(context, decodes * window)

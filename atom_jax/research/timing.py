@@ -1,10 +1,14 @@
 """A step's predicted time: a roofline for each matmul and for attention, and fixed costs."""
 
+import functools
 import math
 from typing import NamedTuple
 
-from atom_jax.cache import CacheSpec, PagedKV
+import jax
+
+from atom_jax.cache import CacheSpec, Paged, RecurrentState, SharedKV
 from atom_jax.kernels.quantized import BITS
+from atom_jax.models.graph import ModuleGraph
 from atom_jax.models.paths import Forms
 from atom_jax.research.collectives import Collective
 from atom_jax.research.hardware import Card, Interconnect
@@ -12,6 +16,7 @@ from atom_jax.runner import RunnerSpec
 
 _LINK_SHARE = 0.75  # of an interconnect's bandwidth that a collective gets; an assumption
 _PASSES = {"all-reduce": 2}  # a ring reduces, and then gathers
+_SPLIT_AXES = "kv_heads", "heads", "mlp"
 
 
 class Calibration(NamedTuple):
@@ -42,18 +47,35 @@ def _rates(spec: RunnerSpec, card: Card, fit: Calibration) -> tuple[float, float
     return card.bytes_per_s * fit.read_share, card.flops_per_s * fit.matmul_share / slower
 
 
-def _attention_work(spec: RunnerSpec, cache: PagedKV) -> tuple[float, float]:
+def pages_read(spec: RunnerSpec, cache: CacheSpec) -> Paged | None:
+    """What a layer with this cache attends to: its own pages, another layer's, or none."""
+    owned = spec.graph.layers[cache.layer].cache_spec if isinstance(cache, SharedKV) else cache
+    return owned if isinstance(owned, Paged) else None
+
+
+def _attention_work(spec: RunnerSpec, cache: Paged) -> tuple[float, float]:
     """The bytes of one token's keys and values in a layer, and one query's operations on them."""
     split = spec.layout.split
-    operations = 4 * spec.config.num_heads * cache.head_dim / split.ways("cache_heads")
+    operations = 4 * spec.config.num_heads * cache.shape(1, 1)[-1] / split.ways("cache_heads")
     return cache.bytes_a_token(spec.cache_dtype, split), operations
 
 
-def attention_rates(spec: RunnerSpec, cache: PagedKV, card: Card) -> tuple[float, float]:
+def attention_rates(spec: RunnerSpec, cache: Paged, card: Card) -> tuple[float, float]:
     """The seconds to read one token's keys and values in a layer, and for a query to use them."""
     size, operations = _attention_work(spec, cache)
     bandwidth, arithmetic = _rates(spec, card, Calibration())
     return size / bandwidth, operations / arithmetic
+
+
+def state_seconds(spec: RunnerSpec, cache: CacheSpec, card: Card) -> float:
+    """The seconds to read and write one sequence's recurrent state in a layer, if it has one."""
+    return _state_bytes(spec, cache) / _rates(spec, card, Calibration())[0]
+
+
+def _state_bytes(spec: RunnerSpec, cache: CacheSpec) -> float:
+    if not isinstance(cache, RecurrentState):
+        return 0
+    return 2 * cache.bytes_a_sequence(max_pending=0) / spec.layout.split.ways("cache_heads")
 
 
 def compute_seconds(
@@ -91,19 +113,28 @@ def compute_seconds(
         return bucket.tokens / math.prod(layout.mesh.shape[name] for name in free)
 
     def attention(cache: CacheSpec) -> float:
-        if cache is None:
-            return 0
-        window = cache.window
+        if (pages := pages_read(spec, cache)) is None:  # a recurrence's arithmetic is left out
+            return (
+                (batch.decodes + (batch.prompt_tokens > 0)) * _state_bytes(spec, cache) / bandwidth
+            )
+        window = pages.window
         context, behind = (min(n, window or n) for n in (batch.context, batch.prompt_tokens // 2))
-        read, operations = _attention_work(spec, cache)
+        read, operations = _attention_work(spec, pages)
         return roofline(batch.decodes * context * read, batch.prompt_tokens * behind * operations)
 
-    def mlp(sparse: bool) -> float:
-        if not (sparse and config.experts):
-            widths = config.intermediate_size * (1 + config.gated_mlp), config.intermediate_size
-            return sum(matmul("mlp", width, rows_of("mlp")) for width in widths)
-        # Tokens are taken to choose evenly, and an expert's matmul to do as well as a dense one.
-        count, chosen, width, _ = config.experts
+    def projections(layer: ModuleGraph) -> float:
+        """The layer's matmuls, but for the router's and the routed experts'."""
+        total = 0.0
+        for weight in jax.tree.leaves(layer.weight_specs):
+            if weight.quantizable and "experts" not in weight.logical_axes:
+                axis = next((each for each in weight.logical_axes if each in _SPLIT_AXES), "")
+                total += matmul(axis, math.prod(weight.shape) // config.hidden_size, rows_of(axis))
+        return total
+
+    def experts() -> float:
+        """Tokens are taken to choose evenly, and an expert to do as well as a dense matmul."""
+        assert config.experts is not None
+        count, chosen, width = config.experts.total, config.experts.chosen, config.experts.width
         names = [name for axis in split.assign(("experts", "mlp")) for name in axis]
         ways = math.prod(layout.mesh.shape[name] for name in names)
         each = config.hidden_size * width * (2 + config.gated_mlp) / ways
@@ -111,16 +142,13 @@ def compute_seconds(
         read = count * (1 - (1 - chosen / count) ** rows)
         return roofline(read * each * packed, 2 * rows * chosen * each)
 
-    widths = [
-        ("kv_heads", (config.num_heads + 2 * config.num_kv_heads) * config.head_dim),
-        ("heads", config.num_heads * config.head_dim),
-    ]
-    fixed = sum(matmul(axis, width, rows_of(axis)) for axis, width in widths)
-    fixed += fit.one_row_layer_s if bucket.tokens == 1 else fit.layer_s
-    total = sum(
-        fixed + mlp(config.layers[index].sparse) + attention(spec.graph.layers[index].cache_spec)
-        for index in layout.stages[stage]
-    )
+    @functools.cache
+    def whole_layer(layer: ModuleGraph, sparse: bool) -> float:
+        fixed = fit.one_row_layer_s if bucket.tokens == 1 else fit.layer_s
+        return fixed + projections(layer) + attention(layer.cache_spec) + (sparse and experts())
+
+    layers = layout.stages[stage]
+    total = sum(whole_layer(spec.graph.layers[at], config.layers[at].sparse) for at in layers)
     if stage == len(layout.stages) - 1:
         draw = bucket.rows * config.vocab_size * 4 / bandwidth
         total += matmul("vocab", config.vocab_size, bucket.rows) + draw

@@ -12,10 +12,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from atom_jax.cache import RecurrentState, SharedKV
 from atom_jax.hooks import Site, Token
 from atom_jax.kernels.paged_attention import RaggedBatch
+from atom_jax.kernels.paged_attention.layout import Pages
 from atom_jax.models import Context, transformer
-from atom_jax.models.batches import PagedBatch
+from atom_jax.models.batches import PagedBatch, StateBatch
 from atom_jax.models.graph import Weights
 from atom_jax.models.hooks import Activations, LayerHooks, Operands
 from atom_jax.models.layers import Hidden
@@ -34,9 +36,10 @@ class Prepared(NamedTuple):
     """What all the layers of a step need, worked out once."""
 
     context: Context
-    batches: tuple[PagedBatch, ...]  # by page group; each holds its updated page table
+    batches: tuple[PagedBatch, ...]  # by page table; each holds its own, updated
     lengths: Lengths
     x: Hidden | None  # the embedded tokens, on the first stage
+    layer_inputs: tuple[Array, ...]  # what the embedding has for each layer, if anything
     slots: Int[Array, " rows"]  # these two are for a proposer and for hooks
     tokens: Token
     operands: list[Operands] | None
@@ -128,14 +131,26 @@ def _show_proposer(
 
 
 def _context_of(layer: int, prepared: Prepared, model: StageModel, bucket: Bucket) -> Context:
-    place, scales = model.cache.places[layer], model.graph.config.kv_scales
-    batch = prepared.batches[0 if place is None else place.group]
+    place, spec = model.cache.places[layer], model.graph.layers[layer].cache_spec
+    batch: PagedBatch = prepared.batches[0 if place is None else place.group]
+    if place is not None and isinstance(spec, RecurrentState):
+        first_page: Any = np.int32(place.first)
+        pending, has_drafts = model.cache.max_pending, bucket.drafts > 0
+        batch = StateBatch(batch.ragged, batch.slot_mapping, first_page, pending, has_drafts)
     output_rows = None
     if bucket.row_ends_only and layer == len(model.graph.layers) - 1:
         output_rows = batch.ragged.query_starts + batch.ragged.query_lens - 1
-    kv_scales: Any = np.array(scales[layer], np.float32) if scales else None
+    scales, owner = (
+        model.graph.config.kv_scales,
+        spec.layer if isinstance(spec, SharedKV) else layer,
+    )
+    kv_scales: Any = np.array(scales[owner], np.float32) if scales else None
     return dataclasses.replace(
-        prepared.context, batch=batch, output_rows=output_rows, kv_scales=kv_scales
+        prepared.context,
+        batch=batch,
+        output_rows=output_rows,
+        kv_scales=kv_scales,
+        layer_input=prepared.layer_inputs[layer] if prepared.layer_inputs else None,
     )
 
 
@@ -188,13 +203,17 @@ def _prepare(
 
     sequence_lengths = jnp.maximum(step.known, ends)[ragged.sequence_of(jnp.arange(bucket.tokens))]
     context = Context(model.ops, positions, sequence_lengths).with_rotations(model.graph.ropes)
-    is_first = model.layers.start == 0
+    x, layer_inputs = None, tuple[Array, ...]()
+    if model.layers.start == 0:
+        x = transformer.embed(model.graph, weights, tokens, context)
+        layer_inputs = transformer.layer_inputs(model.graph, weights, tokens, x, context)
     return Prepared(
         context=context,
         # The barrier keeps each layer from working these out of `packed` again.
         batches=lax.optimization_barrier(tuple(batches)),
         lengths=lengths,
-        x=transformer.embed(model.graph, weights, tokens, context) if is_first else None,
+        x=x,
+        layer_inputs=layer_inputs,
         slots=step.slots,
         tokens=Token(tokens, positions),
         operands=None if hooks is None else hooks.operands(),
@@ -213,6 +232,13 @@ def write_pages(
 
 
 write_page_tables = jax.jit(write_pages, donate_argnames="page_tables")
+
+
+@functools.partial(jax.jit, donate_argnames="kv_cache")
+def copy_pages(kv_cache: list[Pages], pairs: Int[Array, "2 pages"]) -> list[Pages]:
+    """Copy pages within each array. All are read before any is written."""
+    sources, targets = pairs
+    return [pages.at[targets].set(pages[sources], mode="drop") for pages in kv_cache]
 
 
 @functools.partial(jax.jit, static_argnames="split", donate_argnames="hidden")

@@ -8,8 +8,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from atom_jax.cache import PagedLatent, RecurrentState
 from atom_jax.kernels.backends import UNADDRESSABLE
 from atom_jax.kernels.quantized import FP8, Quantized, codes_a_word
+from atom_jax.kernels.recurrence.xla import ROWS_AT_ONCE
 from atom_jax.models import paths, placing
 from atom_jax.models.graph import Weights
 from atom_jax.runner.spec import RunnerSpec
@@ -90,10 +92,11 @@ def workspace_bytes(spec: RunnerSpec, weights: Weights) -> int:
     config, split = spec.config, spec.layout.split
     qkv = (config.num_heads + 2 * config.num_kv_heads) * config.head_dim // split.ways("kv_heads")
     inner = config.intermediate_size // split.ways("mlp")
-    per_token = 4 * config.hidden_size + max(3 * inner, 4 * qkv)
+    per_token = 4 * config.hidden_size + max(3 * inner, 4 * qkv, _other_values_a_token(spec))
     if experts := config.experts:  # each choice's results, in tiles of up to twice the rows
         per_token += 4 * experts.chosen * (config.hidden_size + experts.width)
     total = spec.max_num_batched_tokens * per_token * spec.dtype.itemsize + GIB // 4
+    total += _recurrence_bytes(spec)
     if (ways := split.ways("embed")) > 1:  # one layer is gathered while another runs
         total += 2 * ways * max(map(placing.device_bytes, weights["layers"]))
     packed = ((p, w) for p, w in paths.by_path(weights).items() if isinstance(w, Quantized))
@@ -106,6 +109,25 @@ def workspace_bytes(spec: RunnerSpec, weights: Weights) -> int:
     logit_rows = 2 * spec.max_num_seqs + max(copies * spec.max_num_seqs, 2 * spec.scored_rows)
     logit_rows += (copies - 1) * spec.most_verified
     return total + logit_rows * config.vocab_size * 4 + _speculation_bytes(spec)
+
+
+def _other_values_a_token(spec: RunnerSpec) -> int:
+    """What the layers that have no plain keys and values hold at once, in 16-bit numbers."""
+    most = 0
+    for module in spec.graph.modules:
+        if isinstance(cache := module.cache_spec, RecurrentState):
+            most = max(most, 4 * cache.num_heads * cache.input_size)
+        elif isinstance(cache, PagedLatent):  # each head's query and result are as wide as a latent
+            most = max(most, 6 * spec.config.num_heads * cache.size)
+    return most // spec.layout.split.ways("cache_heads")
+
+
+def _recurrence_bytes(spec: RunnerSpec) -> int:
+    """The states that a recurrent layer works on at once, in each of their stages."""
+    caches = (module.cache_spec for module in spec.graph.modules)
+    states = (cache for cache in caches if isinstance(cache, RecurrentState))
+    largest = max((each.bytes_a_sequence(spec.cache.max_pending) for each in states), default=0)
+    return 8 * ROWS_AT_ONCE * largest // spec.layout.split.ways("cache_heads")
 
 
 def _speculation_bytes(spec: RunnerSpec) -> int:
@@ -187,7 +209,8 @@ def budget_of(
 
 def full_batch_pages(spec: RunnerSpec) -> int:
     """The pages of a full batch of full contexts. No larger pool is of use."""
-    return spec.max_num_seqs * -(-spec.config.context_length // spec.page_size)
+    states = 2 * spec.cache.state_pages  # a sequence's own, and a snapshot
+    return spec.max_num_seqs * (-(-spec.config.context_length // spec.page_size) + states)
 
 
 def cpu_pages(spec: RunnerSpec) -> int:

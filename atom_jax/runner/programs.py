@@ -91,7 +91,7 @@ def split_packed(
     packed: Int[Array, " packed"], model: StageModel, bucket: Bucket
 ) -> tuple[Int[Array, " step"], PackedMetadata]:
     """The inverse of `inputs.with_metadata`."""
-    size = inputs.packed_size(bucket, len(model.cache.windows))
+    size = inputs.packed_size(bucket, model.cache.num_tables)
     return packed[:size], packed[size:].reshape(bucket.rows, -1)
 
 

@@ -32,7 +32,7 @@ from atom_jax.runner.state import Stage, allocate_stage, page_table_width
 from atom_jax.sampling import metadata as sampling
 from atom_jax.sampling.draw import Logprobs
 from atom_jax.sampling.metadata import HostMetadata
-from atom_jax.scheduler import Admission, Plan
+from atom_jax.scheduler import Admission, PageCopy, Plan
 
 Compiled = Mapping[Hashable, Callable[..., Any]]  # programs compiled ahead, by `program_key`
 Compiler = Callable[[Hashable, Callable[[], Traced]], Callable[..., Any]]  # from a key and a trace
@@ -112,6 +112,8 @@ class Runner:
     def forward(self, weights: StageWeights, plan: Plan) -> PendingStep:
         """Launch the model on a plan. Unless some row adjusts its logits, that draws the tokens."""
         self._admit(plan.admitted)
+        for copy in plan.copies:
+            self.copy_pages(copy)
         options = self._metadata[plan.slots] if plan.steps > 1 else self._metadata[:0]
         plain_draws = not options["adjusts_logits"].any() and (options["logprobs"] < 0).all()
         bucket, hooks = self.spec.buckets.for_plan(plan, bool(plain_draws)), StepHooks()
@@ -169,7 +171,7 @@ class Runner:
         self.sampler.admit(admitted)
 
     def _pack(self, plan: Plan, bucket: Bucket) -> PackedStep:
-        groups = len(self.spec.cache.windows)
+        groups = self.spec.cache.num_tables
         writes = inputs.page_writes_of(plan.new_pages, self.spec.max_num_seqs, self._table_width)
         room = bucket.rows * groups
         for large in inputs.in_large_writes(writes[:, room:]):
@@ -182,6 +184,12 @@ class Runner:
                 forward.write_page_tables, stage.state.page_tables, writes, on=stage
             )
             stage.state = stage.state._replace(page_tables=tables)
+
+    def copy_pages(self, copy: PageCopy) -> None:
+        pairs = np.array(copy, np.int32)
+        for stage in self.stages:
+            pages = self._call(forward.copy_pages, stage.state.kv_cache, pairs, on=stage)
+            stage.state = stage.state._replace(kv_cache=pages)
 
     # The model
 

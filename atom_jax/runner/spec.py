@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from atom_jax import scheduler
-from atom_jax.cache import CacheLayout, cache_layout
+from atom_jax.cache import CacheLayout, Paged, PagedLatent, cache_layout, with_states
 from atom_jax.config import EngineOptions
 from atom_jax.kernels import OPS, Kernels, linear, paged_attention, rope_cache
 from atom_jax.kernels.linear.op import FEW_ROWS
@@ -53,6 +53,11 @@ class RunnerSpec:
 
     def __post_init__(self) -> None:
         _ = self.backends  # raises now if one that was asked for cannot run
+        if self.graph.has_layer_inputs and len(self.layout.stages) > 1:
+            raise ValueError(
+                "This model's embedding has an input for each layer, which a pipeline's later "
+                "stages would lack. Use tensor_parallel_size in place of pipeline_parallel_size."
+            )
 
     @property
     def config(self) -> ModelConfig:
@@ -79,7 +84,15 @@ class RunnerSpec:
     def cache(self) -> CacheLayout:
         specs = [layer.cache_spec for layer in self.graph.layers]
         drafter = self.proposer.cache_specs if self.proposer else ()
-        return cache_layout(specs, self.layout.stages, self.config.context_length, drafter)
+        layout = cache_layout(specs, self.layout.stages, self.config.context_length, drafter)
+        return with_states(
+            layout,
+            specs,
+            self.layout.stages,
+            page_size=self.page_size,
+            dtype=self.cache_dtype,
+            max_pending=self.speculation.max_drafts + 1 if self.speculation else 0,
+        )
 
     def scheduler_config(
         self, num_pages: int, *, prefix_caching: bool = True, policy: scheduler.Policy | None = None
@@ -94,6 +107,7 @@ class RunnerSpec:
             enable_chunked_prefill=self.chunked,
             policy=policy or scheduler.first_come,
             windows=self.cache.windows,
+            state_pages=self.cache.state_pages,
             num_scheduler_steps=self.num_scheduler_steps,
             step_sizes=self.buckets.step_sizes,
             rope_switch=self.graph.rope_switch,
@@ -119,10 +133,17 @@ class RunnerSpec:
         attending = [(m.cache_spec, m.attention_features) for m in self.graph.modules]
         attention = [
             paged_attention.Problem(
-                device, dtype, cache.head_dim, self.page_size, narrow, fp8, features
+                device=device,
+                dtype=dtype,
+                head_dim=cache.shape(1, 1)[-1],
+                page_size=self.page_size,
+                narrow=narrow,
+                fp8=fp8,
+                features=features,
+                latent=isinstance(cache, PagedLatent),
             )
             for cache, features in attending
-            if cache is not None
+            if isinstance(cache, Paged)
             for narrow in {bucket.narrow for bucket in self.buckets.without_drafts}
         ]
         matmul = linear.Problem(device, dtype, config.activation)
@@ -199,7 +220,7 @@ class RunnerSpec:
             return None
         dtype, split = self.cache_dtype, self.layout.split
         drafter = sum(array.bytes_a_token(dtype, split) for array in self.cache.drafter_arrays)
-        layers = filter(None, (layer.cache_spec for layer in self.graph.layers))
+        layers = self.graph.cache_specs
         target = sum(layer.bytes_a_token(dtype, split) for layer in layers if not layer.window)
         rows = range(1, self.max_num_seqs + 1)
         plain = tuple(sorted({self.buckets.for_decodes(count).tokens for count in rows}))

@@ -11,7 +11,7 @@ from jax.sharding import Sharding
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from atom_jax.cache import CacheLayout, PagedKV
+from atom_jax.cache import CacheLayout, Paged
 from atom_jax.kernels.paged_attention.layout import Pages, pages_dtype
 from atom_jax.models.graph import ModelGraph
 from atom_jax.models.ops import Ops
@@ -83,7 +83,7 @@ class Stage:
 
 def page_table_width(spec: RunnerSpec, num_pages: int) -> int:
     """The entries that each slot has in a page table."""
-    return -(-spec.longest_sequence(num_pages) // spec.page_size)
+    return max(-(-spec.longest_sequence(num_pages) // spec.page_size), spec.cache.state_pages)
 
 
 def proposer_shapes(spec: RunnerSpec, max_length: int) -> Any:
@@ -115,7 +115,7 @@ def allocate_stage(
     entries = slots * page_table_width(spec, num_pages)
     hidden = spec.buckets.token_counts[-1], spec.config.hidden_size
 
-    def pages(array: PagedKV) -> Pages:
+    def pages(array: Paged) -> Pages:
         shape = array.shape(pool_pages, spec.page_size)
         return zeros(shape, stored, layout.sharding(*array.logical_axes))
 
@@ -128,7 +128,7 @@ def allocate_stage(
         )
     state = DeviceState(
         kv_cache=list(map(pages, cache.arrays[index])),
-        page_tables=tuple(zeros((entries,), np.int32, whole) for _ in cache.windows),
+        page_tables=tuple(zeros((entries,), np.int32, whole) for _ in range(cache.num_tables)),
         lengths=zeros((slots + 1,), np.int32, whole),
         hidden=zeros(hidden, spec.dtype, whole) if model.is_last else None,
         proposer=proposer,

@@ -21,6 +21,7 @@ from atom_jax.runner.spec import RunnerSpec
 from atom_jax.runner.state import Stage
 from atom_jax.sampling.metadata import blank_metadata
 from atom_jax.sampling.penalties import blank_entries
+from atom_jax.scheduler import PageCopy
 
 
 def dummy_step(
@@ -36,7 +37,7 @@ def dummy_step(
     spec = runner.spec
     metadata = blank_metadata(spec.buckets.sampled_rows(bucket, rows), spec.max_num_seqs)
     metadata["adjusts_logits"], metadata["logprobs"] = adjusts_logits, logprobs
-    packed = inputs.blank_step(bucket, len(spec.cache.windows))
+    packed = inputs.blank_step(bucket, spec.cache.num_tables)
     if bucket.drafts:
         drafted = runner.run_drafts(weights, bucket, packed, metadata)
         runner.sampler.finish_drafted(drafted, metadata, None)
@@ -56,6 +57,8 @@ def dummy_run(runner: Runner, weights: StageWeights) -> None:
     for bucket in reversed(in_order):
         dummy_step(runner, weights, bucket)
     runner.write_page_tables(inputs.blank_large_write(fields=2))
+    if count := spec.cache.state_pages:
+        runner.copy_pages(PageCopy((0,) * count, (inputs.NOWHERE,) * count))
 
     # The later stages of sampling have programs for each height of the logits.
     by_height = {

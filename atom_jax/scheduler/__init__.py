@@ -11,7 +11,7 @@ from atom_jax.scheduler.driver import Scheduler, SchedulerInterface
 from atom_jax.scheduler.fast_forward import fast_forward, uneventful_steps
 from atom_jax.scheduler.lifecycle import add, finish, new_epoch, new_state, reset_prefix_cache
 from atom_jax.scheduler.microbatches import divide
-from atom_jax.scheduler.plan import Admission, Chunk, NewPages, Plan
+from atom_jax.scheduler.plan import Admission, Chunk, NewPages, PageCopy, Plan
 from atom_jax.scheduler.policies import POLICIES, Policy, first_come, longest_first, policy_of
 from atom_jax.scheduler.schedule import schedule
 from atom_jax.scheduler.state import State
@@ -25,6 +25,7 @@ __all__ = [
     "DraftingConfig",
     "Events",
     "NewPages",
+    "PageCopy",
     "Plan",
     "Policy",
     "Scheduler",

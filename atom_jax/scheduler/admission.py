@@ -2,18 +2,26 @@
 
 import bisect
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from atom_jax.scheduler import page_groups
+from atom_jax.scheduler import page_groups, snapshots
 from atom_jax.scheduler.builder import StateBuilder
 from atom_jax.scheduler.page_groups import HeldPages
 from atom_jax.scheduler.pages import extend_hashes
-from atom_jax.scheduler.plan import Admission, NewPages
+from atom_jax.scheduler.plan import Admission, NewPages, PageCopy
 from atom_jax.scheduler.policies import LOOKAHEAD
 from atom_jax.scheduler.queue import Sequence, salt_of
 from atom_jax.scheduler.state import Running
+
+
+class _Hit(NamedTuple):
+    """What the prefix cache has for a sequence."""
+
+    groups: tuple[HeldPages, ...]
+    snapshot: tuple[int, ...] = ()  # the pages of the recurrent state at their end
+    parting: int = 0  # how many tokens have cached keys and values, with a state or not
 
 
 def admit(builder: StateBuilder, budget: int) -> Admission | None:
@@ -25,17 +33,23 @@ def admit(builder: StateBuilder, budget: int) -> Admission | None:
         return None
     request, known = sequence.request, len(sequence.tokens)
 
-    cached = _cached_pages(builder, sequence)
-    num_cached_tokens = cached[0].end * config.page_size
+    hit = _look_up(builder, sequence)
+    num_cached_tokens = hit.groups[0].end * config.page_size
+    if config.state_pages and snapshots.is_coming(builder, sequence, num_cached_tokens):
+        return None
     if not config.enable_chunked_prefill and known - num_cached_tokens > budget:
         return None
     # A spare page for each running sequence keeps the newcomer from being preempted at once.
     spare = num_running * len(config.windows)
-    if _pages_needed(builder, known, cached) + spare > builder.pool.available:
+    if _pages_needed(builder, known, hit) + spare > builder.pool.available:
         return None
 
     slot = int(np.argmin(lengths.ticket))
-    held = _take_pages(builder, slot, known, cached)
+    if hit.snapshot:  # it is now the last to be evicted
+        builder.pool = builder.pool.share(hit.snapshot).release(hit.snapshot)
+    held = _take_pages(builder, slot, known, hit)
+    state_pages = _take_state_pages(builder, slot, hit.snapshot) if config.state_pages else ()
+    stops = snapshots.stops_of(builder, sequence, num_cached_tokens, hit.parting)
     limit = len(request.prompt) + request.max_tokens
     decode_until = limit - 1
     if config.rope_switch is not None and known <= config.rope_switch:
@@ -50,7 +64,7 @@ def admit(builder: StateBuilder, budget: int) -> Admission | None:
     lengths.decode_until[slot] = decode_until
     lengths.single_step[slot] = request.single_step
     lengths.has_hooks[slot] = request.hooks is not None
-    builder.running[slot] = Running(sequence, held)
+    builder.running[slot] = Running(sequence, held, state_pages=state_pages, stops=stops)
     builder.waiting = builder.waiting.remove(request.id)
     unwindowed = held[: len(held) - config.num_windowed_groups]
     return Admission(slot, request, sequence.tokens, _side_by_side(unwindowed), num_cached_tokens)
@@ -84,37 +98,47 @@ def _with_current_salt(builder: StateBuilder, sequence: Sequence) -> Sequence:
     return sequence
 
 
-def _cached_pages(builder: StateBuilder, sequence: Sequence) -> tuple[HeldPages, ...]:
-    reusable = sequence.hashes[: sequence.reusable_pages(builder.config.page_size)]
-    return page_groups.find_cached(builder.pool, builder.config, reusable)
+def _look_up(builder: StateBuilder, sequence: Sequence) -> _Hit:
+    """The longest cached prefix that every layer can go on from."""
+    pool, config = builder.pool, builder.config
+    reusable = sequence.hashes[: sequence.reusable_pages(config.page_size)]
+    groups = page_groups.find_cached(pool, config, reusable)
+    if not config.state_pages:
+        return _Hit(groups)
+    parting = groups[0].end * config.page_size
+    while True:  # a shorter prefix may lack the pages of its window
+        end, snapshot = snapshots.find(pool, config.state_pages, reusable[: groups[0].end])
+        if end == groups[0].end:
+            return _Hit(groups, snapshot, parting)
+        groups = page_groups.find_cached(pool, config, reusable[:end])
 
 
 def _likely_cached_tokens(builder: StateBuilder, sequence: Sequence) -> int:
     """A quick count for ranking, which many waiting sequences get at each admission."""
     size, indexed = builder.config.page_size, builder.pool.page_of
     if builder.config.windows[0] is not None:
-        return _cached_pages(builder, sequence)[0].end * size
+        return _look_up(builder, sequence).groups[0].end * size
     # Tails are evicted first, so halving nearly always finds the first page that is missing.
     most = sequence.reusable_pages(size)
     return size * bisect.bisect(sequence.hashes, False, hi=most, key=lambda key: key not in indexed)
 
 
-def _pages_needed(builder: StateBuilder, known: int, cached: tuple[HeldPages, ...]) -> int:
+def _pages_needed(builder: StateBuilder, known: int, hit: _Hit) -> int:
     """The available pages that a sequence takes to get through its prefill."""
-    config, needed = builder.config, 0
-    for hits, window in zip(cached, config.windows, strict=True):
+    config = builder.config
+    needed = config.state_pages
+    for hits, window in zip(hit.groups, config.windows, strict=True):
         uncached = config.pages_for(known) - hits.end
         needed += min(uncached, config.peak_group_pages(known, window) - len(hits.pages))
         needed += builder.pool.evictable_among(hits.pages)
     return needed
 
 
-def _take_pages(
-    builder: StateBuilder, slot: int, known: int, cached: tuple[HeldPages, ...]
-) -> tuple[HeldPages, ...]:
+def _take_pages(builder: StateBuilder, slot: int, known: int, hit: _Hit) -> tuple[HeldPages, ...]:
     """Borrow the cached pages. Groups with no window also get pages for all the known tokens."""
     config, held = builder.config, []
-    for hits, window in zip(cached, config.windows, strict=True):  # first, so that none is evicted
+    # First, so that none is evicted.
+    for hits, window in zip(hit.groups, config.windows, strict=True):
         builder.pool, borrowed = page_groups.borrow(builder.pool, hits, window)
         held.append(borrowed)
     for group, window in enumerate(config.windows):
@@ -123,6 +147,22 @@ def _take_pages(
             held[group] = held[group]._replace(pages=held[group].pages + own)
         builder.new_pages.append(NewPages(group, slot, held[group].first, held[group].pages))
     return tuple(held)
+
+
+def _take_state_pages(
+    builder: StateBuilder, slot: int, snapshot: tuple[int, ...]
+) -> tuple[int, ...]:
+    """Pages for a recurrent state, which starts as a copy of the snapshot if there is one.
+
+    The snapshot's own pages may be among them, or have been given out just now. It is still whole,
+    since a step's copies come before its writes.
+    """
+    config = builder.config
+    builder.pool, pages = builder.pool.allocate(config.state_pages)
+    builder.new_pages.append(NewPages(len(config.windows), slot, 0, pages))
+    if snapshot:
+        builder.copies.append(PageCopy(snapshot, pages))
+    return pages
 
 
 def _side_by_side(groups: tuple[HeldPages, ...]) -> tuple[Hashable, ...]:

@@ -7,7 +7,7 @@ from jaxtyping import Int
 
 from atom_jax.scheduler import page_groups
 from atom_jax.scheduler.pages import extend_hashes
-from atom_jax.scheduler.plan import NewPages
+from atom_jax.scheduler.plan import NewPages, PageCopy
 from atom_jax.scheduler.queue import Sequence
 from atom_jax.scheduler.state import BLOCK, Lengths, Running, State
 from atom_jax.scheduler.step_size import demand_of
@@ -30,6 +30,7 @@ class StateBuilder:
         self.demand = state.demand
         self.acceptance = state.acceptance
         self.new_pages: list[NewPages] = []  # what the device's page tables must be told
+        self.copies: list[PageCopy] = []
 
     def build(self) -> State:
         self.table.flags.writeable = self.recent.flags.writeable = False
@@ -64,7 +65,7 @@ class StateBuilder:
                     held.pages + pages, held.first, held.borrowed, held.published
                 )
             grown.append(held)
-        self.running[slot] = Running(running.sequence, tuple(grown), running.blocks)
+        self.running[slot] = running._replace(held=tuple(grown))
         self.lengths.capacity[slot] = max(
             self.lengths.capacity[slot], wanted * self.config.page_size
         )
@@ -91,7 +92,7 @@ class StateBuilder:
         for slot in slots[column == BLOCK - 1].tolist():
             running = self.at(slot)
             blocks = running.blocks.push_front(self.recent[slot].tolist())
-            self.running[slot] = Running(running.sequence, running.held, blocks)
+            self.running[slot] = running._replace(blocks=blocks)
 
     def preempt(self, slot: int) -> int:
         """Queue a running sequence again, to be recomputed. Returns its request's id.
@@ -128,6 +129,8 @@ class StateBuilder:
             # The prompt's too: a page kept private as a duplicate may have outlived its twin.
             self.pool = page_groups.publish(self.pool, held, group, hashes, held.published, written)
             self.pool = self.pool.release(held.pages, held.borrowed, held.published)
+        if running.state_pages:
+            self.pool = self.pool.release(running.state_pages)
         self.table[:, slot] = 0
         self.running[slot] = None
         return sequence._replace(tokens=tokens, hashes=hashes)

@@ -26,6 +26,7 @@ class SchedulerConfig:
             smaller pages for each page group, and any group may take any of them.
         windows: Each page group's sliding window, those with none first. A page group is a set of
             layers that share a page table.
+        state_pages: The smaller pages that each sequence holds for its recurrent state.
         num_scheduler_steps: Decode steps in one launch, when the launch has nothing else to do.
         step_sizes: If given, steps are cut to fit the buckets, and prefill may be throttled.
         rope_switch: LongRoPE's length. A sequence that grows past it is computed again.
@@ -40,6 +41,7 @@ class SchedulerConfig:
     enable_chunked_prefill: bool = True
     policy: Policy = first_come
     windows: tuple[int | None, ...] = (None,)
+    state_pages: int = 0
     num_scheduler_steps: int = 1
     step_sizes: StepSizes | None = None
     rope_switch: int | None = None
@@ -77,7 +79,8 @@ class SchedulerConfig:
 
     def peak_pages(self, tokens: int) -> int:
         """The most of `pool_pages` that a sequence of this length must hold at once."""
-        return sum(self.peak_group_pages(tokens, window) for window in self.windows)
+        in_groups = sum(self.peak_group_pages(tokens, window) for window in self.windows)
+        return in_groups + self.state_pages
 
     def num_pages_for(self, tokens: int) -> int:
         """The smallest `num_pages` under which a sequence of this length can run."""

@@ -43,7 +43,7 @@ def divide(plan: Plan, count: int, least: int = 1) -> list[Plan]:
             batch.starts[row], batch.counts[row] = chunk.start, len(chunk.tokens)
             batch.reserved[row] *= chunk.samples
         # The first batch brings the step's changes to the slots and the page tables.
-        batches.append(
-            batch._replace(admitted=(), new_pages=(), preempted=()) if batches else batch
-        )
+        if batches:
+            batch = batch._replace(admitted=(), new_pages=(), preempted=(), copies=())
+        batches.append(batch)
     return batches

@@ -40,12 +40,22 @@ class Chunk(NamedTuple):
 
 
 class NewPages(NamedTuple):
-    """Entries for one slot's page table in one page group, from entry `first` on."""
+    """Entries for one slot's page table in one page group, from entry `first` on.
+
+    The number after the last group's stands for the table of recurrent states.
+    """
 
     group: int
     slot: int
     first: int
     pages: tuple[int, ...]
+
+
+class PageCopy(NamedTuple):
+    """A recurrent state to copy before the step: to a snapshot, or from one."""
+
+    sources: tuple[int, ...]
+    targets: tuple[int, ...]
 
 
 class Plan(NamedTuple):
@@ -70,6 +80,7 @@ class Plan(NamedTuple):
     # For each decode, the leading tokens that it holds in the same pages as the row before.
     shared_lens: Int[np.ndarray, " decodes"] | None = None
     replica: int = 0
+    copies: tuple[PageCopy, ...] = ()
 
     @property
     def num_rows(self) -> int:

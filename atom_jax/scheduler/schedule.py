@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Int
 
-from atom_jax.scheduler import drafting, page_groups, step_size
+from atom_jax.scheduler import drafting, page_groups, snapshots, step_size
 from atom_jax.scheduler.admission import admit
 from atom_jax.scheduler.builder import StateBuilder
 from atom_jax.scheduler.plan import Admission, Chunk, Plan
@@ -88,6 +88,7 @@ def _plan_step(
         preempted=preempted,
         steps=steps,
         drafts=drafts,
+        copies=tuple(builder.copies),
     )
     return builder.build(), plan
 
@@ -172,10 +173,11 @@ def _plan_prefill(
     """Spend the step's other tokens on prompts.
 
     A sequence is admitted only once the one before it has all its tokens scheduled. So at most one
-    is part-way through its prefill.
+    is part-way through its prefill, apart from those that have stopped for a snapshot.
     """
     lengths, chunks, admitted = builder.lengths, [], []
-    unfinished = np.flatnonzero(lengths.scheduled < lengths.given).tolist()
+    left = lengths.given - lengths.scheduled
+    unfinished = sorted(np.flatnonzero(left > 0).tolist(), key=lambda slot: -left[slot])
     while budget > 0:
         if unfinished:
             slot = unfinished.pop()
@@ -187,22 +189,31 @@ def _plan_prefill(
         if chunk := _next_chunk(builder, slot, budget):
             chunks.append(chunk)
             budget -= len(chunk.tokens)
-        if not (chunk and chunk.samples):
+        if not (chunk and (chunk.samples or _others_may_pass(builder, slot))):
             break
     return chunks, admitted
+
+
+def _others_may_pass(builder: StateBuilder, slot: int) -> bool:
+    """Whether a prefill has only stopped for a snapshot, and has all the pages that it needs."""
+    has_stopped = builder.lengths.scheduled[slot] in builder.at(slot).stops
+    return has_stopped and not builder.config.num_windowed_groups
 
 
 def _next_chunk(builder: StateBuilder, slot: int, budget: int) -> Chunk | None:
     """As much of a sequence's known tokens as the budget and the pool allow."""
     config, lengths, sequence = builder.config, builder.lengths, builder.at(slot).sequence
     tokens, start = sequence.tokens, int(lengths.scheduled[slot])
-    end = min(len(tokens), start + budget)
+    stops = builder.at(slot).stops
+    end = min(len(tokens), start + budget, *(stop for stop in stops if stop > start))
     if config.num_windowed_groups:  # the other groups got all their pages at admission
         affordable = builder.pool.available // config.num_windowed_groups * config.page_size
         end = min(end, int(lengths.capacity[slot]) + affordable)
         if end == start:
             return None
         builder.grow(slot, end)
+    if start in stops:
+        snapshots.keep(builder, slot, start)
     lengths.scheduled[slot] = end
     _publish(builder, slot, start // config.page_size, end // config.page_size)
     is_scored = sequence.awaits_scores and end > sequence.request.scores_from

@@ -28,6 +28,8 @@ class Running(NamedTuple):
     sequence: Sequence
     held: tuple[HeldPages, ...]  # by page group
     blocks: List[list[int]] = List()  # generated tokens that have left `State.recent`, last first
+    state_pages: tuple[int, ...] = ()  # of its recurrent state
+    stops: tuple[int, ...] = ()  # the positions at which its prefill keeps a snapshot of that
 
 
 class Lengths(NamedTuple):

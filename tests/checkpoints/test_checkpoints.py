@@ -181,11 +181,16 @@ def test_a_damaged_file_is_named(tmp_path, file, keep, message):
         ({"model_type": "granite", "partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"model_type": "smollm3", "no_rope_layers": [1], "layer_types": FULL}, "no_rope_layers"),
         ({"draft_vocab_size": 32}, "EAGLE draft head"),
-        ({"model_type": "deepseek_v3", "kv_lora_rank": 512}, "lacks latent attention"),
-        ({"model_type": "gpt_oss", "swiglu_limit": 7.0}, "clamped SwiGLU, experts with biases"),
-        ({"model_type": "qwen3_5", "text_config": {"linear_num_value_heads": 32}}, "DeltaNet"),
-        ({"model_type": "gemma4", "text_config": {"global_head_dim": 512}}, "size differs"),
-        ({"model_type": "qwen3_vl_moe"}, "experts that are stored transposed"),
+        ({"model_type": "deepseek_v32", "index_topk": 2048}, "lacks sparse attention"),
+        ({"model_type": "llama4", "text_config": {"attention_chunk_size": 8}}, "chunked attention"),
+        ({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}, "use_bidirectional"),
+        (
+            {"model_type": "gemma4_text", "per_layer_config": {"0": {"sliding_window": 3}}},
+            "their own",
+        ),
+        ({"model_type": "gemma4_text", "num_kv_shared_layers": 1}, "leaves no full_attention"),
+        ({"model_type": "qwen3_5_text", "linear_num_value_heads": 24}, "multiple of linear_num"),
+        ({"model_type": "deepseek_v3", "first_k_dense_replace": 0, "n_group": 7}, "n_group"),
     ],
 )
 def test_an_unsupported_config_is_refused_by_name(tmp_path, fields, message):

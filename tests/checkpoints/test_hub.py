@@ -183,10 +183,10 @@ def test_a_shard_of_vision_tensors_alone_is_not_fetched(hub):
 @pytest.mark.parametrize(
     ("fields", "missing"),
     [
-        ({"model_type": "qwen3_next", "linear_num_value_heads": 32}, "Gated DeltaNet layers"),
+        ({"model_type": "jamba", "mamba_d_state": 16}, "(Mamba) layers"),
         ({"hidden_act": "mish"}, "activation 'mish'"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "RoPE type 'dynamic'"),
-        ({"quantization_config": {"quant_method": "mxfp4"}}, "quantised with 'mxfp4'"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised with 'hqq'"),
     ],
 )
 def test_a_model_that_cannot_run_is_refused_before_any_weight_is_fetched(hub, fields, missing):

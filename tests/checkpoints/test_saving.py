@@ -271,7 +271,10 @@ def test_an_architecture_of_ones_own_is_saved_once_it_is_registered(format, tmp_
     assert {path[-2] for path in paths.forms_of(packed.weights)} == {"qkv", "out", "up", "down"}
 
 
-@pytest.mark.parametrize("name", [name for name in tiny.CONFIGS if not re.search("mix|moe", name)])
+ONE_BY_ONE = re.compile("mix|qwen.*(moe|next)|deepseek|glm")
+
+
+@pytest.mark.parametrize("name", [name for name in tiny.CONFIGS if not ONE_BY_ONE.search(name)])
 def test_hf_gets_transformers_own_tensors(name, tmp_path):
     """Experts are left to the next test: these have them stacked, and files one by one."""
     params = tiny.load(tiny.write_checkpoint(tmp_path / "in", name))
@@ -290,6 +293,8 @@ def test_hf_gets_transformers_own_tensors(name, tmp_path):
         *("rope-yarn", "gpt2", "mixtral", "qwen3-moe", "opt", "falcon-alibi", "gemma2", "gemma3"),
         *("gemma3-caps-nested-rope", "gpt-neox", "gpt-neox-sequential-tied", "granite"),
         *("ministral3", "olmo2", "olmo3", "phi3-longrope", "smollm3"),
+        *("qwen3.5", "qwen3.5-moe", "qwen3-next", "gemma4-small", "gemma4-moe", "gemma4-unified"),
+        *("gpt-oss", "deepseek-v2", "deepseek-v3", "glm4-moe-lite"),
     ],
 )
 def test_transformers_loads_it(name, tmp_path, monkeypatch):

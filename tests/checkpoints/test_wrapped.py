@@ -1,4 +1,4 @@
-"""The text model inside Gemma 3, Mistral 3 and Qwen3-VL checkpoints."""
+"""The text model inside multimodal checkpoints."""
 
 import copy
 import json
@@ -18,6 +18,10 @@ MROPE = {"rope_type": "default", "mrope_section": [4, 2, 2], "mrope_interleaved"
 # For some tiny text models: the wrapper's model_type, and what its text_config has besides.
 WRAPPED = {
     "gemma3": ("gemma3", {"final_logit_softcapping": 5.0}),  # which the wrapper does not apply
+    "gemma4-small": ("gemma4", {}),
+    "gemma4-unified": ("gemma4_unified", {}),
+    "qwen3.5": ("qwen3_5", {}),
+    "qwen3.5-moe": ("qwen3_5_moe", {}),
     "ministral3": ("mistral3", {}),
     "mistral-window": ("mistral3", {}),
     "qwen3": (
@@ -28,6 +32,7 @@ WRAPPED = {
 PUBLISHED = "language_model.model.", "language_model.lm_head."
 IN_TRANSFORMERS = "model.language_model.", "lm_head."
 VISION = {"vision_tower.probe": np.ones(3), "model.visual.merger.weight": np.ones(3)}
+VISION |= {"model.audio_tower.probe": np.ones(3), "model.embed_vision.probe": np.ones(3)}
 
 
 def wrapper_fields(name):
@@ -155,8 +160,10 @@ def test_it_matches_transformers_multimodal_model_which_reads_the_export(name, t
     import transformers
 
     vision = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 14}
-    if name == "qwen3":
+    if name.startswith("qwen3"):
         vision |= {"depth": 1, "num_heads": 2, "deepstack_visual_indexes": [0]}
+    elif name == "gemma4-unified":
+        vision = {"mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 8}
     else:
         vision |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28}
     fields = copy.deepcopy(wrapper_fields(name))

@@ -34,6 +34,8 @@ def test_family_matches_transformers(name, tmp_path):
     paged = [[scored.prompt_logprobs[at + 1][t].logprob for t in range(vocab)] for at in positions]
     np.testing.assert_allclose(paged, log_softmax(expected, axis=-1), atol=1e-3, rtol=0)
 
+    if any(layer.recurrent for layer in params.config.layers):
+        tiny.run(llm, [[*ids[:66], 0]], max_tokens=1)  # a state is kept only where a prompt parts
     (continued,) = tiny.run(llm, [ids[:70]], max_tokens=20)
     # Under LongRoPE, the longer prompt's keys were turned by other angles.
     assert continued.num_cached_tokens == (0 if "longrope" in name else 64)

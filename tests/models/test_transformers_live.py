@@ -80,3 +80,29 @@ def test_scaled_embeddings_round_in_bfloat16_as_transformers_do(model_type, fiel
     embed = tiny.load(tmp_path, dtype="bfloat16").module().embed
     ours = embed(ids, Context(Ops(Kernels()), positions=ids, lengths=ids + 1))
     np.testing.assert_array_equal(np.asarray(ours, np.float32), theirs.detach().float())
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3.5-moe", "gemma4-small", "gemma4-moe", "gpt-oss", "deepseek-v3"]
+)
+def test_gradients_are_pytorchs_on_a_mesh_that_copies_heads(name, tmp_path):
+    import jax
+    import torch
+    from reference import make_expected
+
+    ids, model = tiny.prompt_of(name)[0], make_expected.tiny_model(name)
+    logprobs = model(torch.tensor([ids])).logits[0, 9:-1].log_softmax(-1)
+    logprobs[range(len(ids) - 10), ids[10:]].sum().backward()
+    gradients = {
+        tensor: np.zeros(value.shape, "f4") if value.grad is None else value.grad.numpy()
+        for tensor, value in make_expected.published_parameters(model)
+    }
+    expected = tiny.load(tiny.write_checkpoint(tmp_path / "theirs", name, gradients))
+
+    params = tiny.load(tiny.write_checkpoint(tmp_path / "ours", name), tensor_parallel_size=4)
+    ours = jax.grad(lambda p: atom_jax.score(p, [ids[:10]], [ids[10:]]).logprobs.sum())(params)
+    found = dict(jax.tree.leaves_with_path(atom_jax.shard(ours, tensor_parallel_size=1).weights))
+    for path, theirs in jax.tree.leaves_with_path(expected.weights):
+        if path[-1].key != "gain":  # a buffer in PyTorch
+            tolerance = 2e-3 * np.abs(theirs).max() + 1e-4
+            np.testing.assert_allclose(found[path], theirs, atol=tolerance, err_msg=str(path))

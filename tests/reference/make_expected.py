@@ -26,9 +26,11 @@ NEW_TOKENS = 20
 
 
 def published_parameters(model):
-    """The model's parameters under the names that its checkpoints have."""
+    """The model's parameters and saved buffers, under the names that its checkpoints have."""
     head = "embed_out" if model.config.model_type == "gpt_neox" else "lm_head"
-    return [(name.replace("lm_head", head), value) for name, value in model.named_parameters()]
+    buffers = [each for each in model.named_buffers() if each[0] in model.state_dict()]
+    saved = [*model.named_parameters(), *buffers]
+    return [(name.replace("lm_head", head), value) for name, value in saved]
 
 
 def tiny_model(name):

@@ -335,7 +335,8 @@ def test_the_step_lowers_for_cuda(folder, fused, attention, tokens, rules, packe
         split = dataclasses.replace(split, mesh=card)
     model = stage.model._replace(ops=Ops(kernels, split))
     step = inputs.with_metadata(inputs.blank_step(bucket, 1), blank_metadata(bucket.rows, 4))
-    pool = jax.tree.map(lambda x: x.view(FP8) if x.dtype == np.uint8 else x, stage.state)
+    floats = {"uint8": FP8, "uint16": np.float16}  # a CPU keeps them as bits
+    pool = jax.tree.map(lambda x: x.view(floats.get(x.dtype.name, x.dtype)), stage.state)
     arrays = params.weights, pool, None, stage.last_tokens, None, step
     hooks = {"hooks": steering_and_capture(params, tokens)} if packed == "mixtral" else {}
     with jax.sharding.use_abstract_mesh(card):

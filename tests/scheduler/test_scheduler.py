@@ -31,6 +31,7 @@ def alone(request, config=None):
     config, tokens = config or SchedulerConfig(num_pages=1), list(request.prompt)
     for _ in range(request.max_tokens):
         seen = [tokens[-(window or len(tokens)) :] for window in config.windows]
+        seen += [tokens[:]] * bool(config.state_pages)
         tokens.append(next_token(seen, len(tokens), is_long(len(tokens), config)))
         if tokens[-1] in request.stop_token_ids:
             break
@@ -49,6 +50,22 @@ class Device:
     def cell(self, group, slot, position):
         return self.tables[group, slot, position // self.size], position % self.size
 
+    def recur(self, slot, start, tokens, long_rope, written):
+        """A pretend state is all the tokens so far. Each of its pages holds it, in every cell."""
+        group, offsets = len(self.config.windows), range(self.size)
+        for index in range(self.config.state_pages):
+            cells = [(self.tables[group, slot, index], offset) for offset in offsets]
+            before = self.cells[cells[0]][0] if start else []
+            if start:
+                assert [self.cells[cell] for cell in cells] == [(before, (index, long_rope))] * len(
+                    cells
+                )
+            assert len(before) == start
+            assert written.isdisjoint(cells)
+            written.update(cells)
+            self.cells |= dict.fromkeys(cells, ([*before, *tokens], (index, long_rope)))
+        return [*before, *tokens]
+
     def forward(self, rows):
         """Each row is a slot, its first position, its tokens, and how many its sequence has."""
         written, groups = set(), range(len(self.config.windows))
@@ -60,6 +77,10 @@ class Device:
                 written.add(cell)
                 self.cells[cell] = token, (group, position, is_long(known, self.config))
         self.writes.update(page for page, _ in written)
+        states = {
+            slot: [self.recur(slot, start, tokens, is_long(known, self.config), written)]
+            for slot, start, tokens, known in (rows if self.config.state_pages else ())
+        }
         for slot, start, _, known in rows:
             end, long_rope, seen = self.lengths[slot], is_long(known, self.config), []
             for group, window in enumerate(self.config.windows):
@@ -67,7 +88,7 @@ class Device:
                 cells = [self.cells[self.cell(group, slot, position)] for position in read]
                 assert [label for _, label in cells] == [(group, at, long_rope) for at in read]
                 seen.append([token for token, _ in cells][-(window or end) :])
-            self.last[slot] = next_token(seen, end, long_rope)
+            self.last[slot] = next_token(seen + states.get(slot, []), end, long_rope)
 
     def decode(self, slot):
         return slot, self.lengths[slot], [self.last[slot]], self.lengths[slot] + 1
@@ -75,6 +96,9 @@ class Device:
     def run(self, plan):
         for group, slot, first, pages in plan.new_pages:
             self.tables |= {(group, slot, at): page for at, page in enumerate(pages, first)}
+        for copy, offset in itertools.product(plan.copies, range(self.size)):
+            values = [self.cells[page, offset] for page in copy.sources]
+            self.cells |= {(page, offset): v for page, v in zip(copy.targets, values, strict=True)}
         slots, counts = plan.slots.tolist(), plan.reserved.copy()
         if self.rng and plan.width > 1:
             counts[:] = [self.rng.randint(1, most) for most in counts]
@@ -96,6 +120,7 @@ def check_pages(state):
     """Each page is free, private to one sequence, shared by a counted number, or evictable."""
     pool = state.pool
     lists = [(held.pages, held.borrowed) for each in state.running if each for held in each.held]
+    lists += [(each.state_pages, 0) for each in state.running if each]
     loans = collections.Counter(pages[:borrowed] for pages, borrowed in lists if borrowed)
     assert loans == dict(pool.loans.items())
     holders = [*loans, *(pages[borrowed:] for pages, borrowed in lists)]
@@ -159,8 +184,8 @@ class Driver:
         cached = {each.slot: each.num_cached_tokens // self.device.size for each in plan.admitted}
         for admission in plan.admitted:
             self.kinds[admission.slot] = self.state.epoch, admission.request.cache_salt
-        for _, slot, first, pages in plan.new_pages:
-            borrowed = max(cached.get(slot, 0) - first, 0)
+        for group, slot, first, pages in plan.new_pages:
+            borrowed = max(cached.get(slot, 0) - first, 0) * (group < len(self.config.windows))
             assert all(self.owners[page] == self.kinds[slot] for page in pages[:borrowed])
             self.owners |= dict.fromkeys(pages[borrowed:], self.kinds[slot])
 
@@ -198,6 +223,7 @@ def scenarios(draw):
     config = {
         "page_size": rng.randint(1, 5),
         "windows": rng.choice([(None,), (None,), (1,), (4,), (None, 3, 3), (None, None, 2, 7)]),
+        "state_pages": rng.choice([0, 0, 1, 3]),
         "num_scheduler_steps": rng.choice([1, 1, 2, 4]),
         "rope_switch": rng.choice([None, None, 6, 13]),
         "max_num_seqs": rng.randint(1, 6),
@@ -224,7 +250,7 @@ def scenarios(draw):
     return config, actions, rng
 
 
-@settings(max_examples=400, phases=[Phase.generate])  # shrinking a livelock takes minutes
+@settings(max_examples=500, phases=[Phase.generate])  # shrinking a livelock takes minutes
 @given(scenarios())
 def test_any_traffic_gives_each_request_its_own_tokens_and_leaks_no_page(scenario):
     config, actions, rng = scenario
@@ -265,6 +291,33 @@ def test_any_traffic_gives_each_request_its_own_tokens_and_leaks_no_page(scenari
         assert wanted.items() <= scored.items() <= whole.items()
     for state, snapshot in history:
         assert state == pickle.loads(snapshot)
+
+
+def computed_tokens(driver):
+    return sum(len(chunk.tokens) for plan in driver.plans for chunk in plan.chunks)
+
+
+def test_samples_of_one_prompt_wait_for_its_recurrent_state():
+    driver = Driver(num_pages=99, page_size=4, state_pages=3)
+    for _ in range(4):
+        driver.add(range(22), 2)
+    assert driver.drain().cached == [0, 20, 20, 20]
+    assert computed_tokens(driver) == 22 + 3 * 2
+
+
+def test_a_state_is_kept_where_a_second_prompt_parts_from_the_first():
+    driver = Driver(num_pages=99, page_size=4, state_pages=3)
+    for ending in range(4):
+        driver.add([*range(17), *[ending] * 9], 2)
+    assert driver.drain().cached == [0, 0, 16, 16]
+
+
+def test_prompts_that_stop_for_their_states_still_share_a_step():
+    driver = Driver(num_pages=99, page_size=4, state_pages=3)
+    for first in range(4):
+        driver.add([first] * 10, 1)
+    steps = [plan.counts.tolist() for plan in driver.drain().plans if plan.num_rows]
+    assert steps == [[8] * 4, [2] * 4]
 
 
 def test_an_old_state_can_be_replayed():

@@ -4,7 +4,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from atom_jax.checkpoints.files import ModelFiles, read_json
-from atom_jax.checkpoints.formats import awq, base, bitsandbytes, compressed, fields, fp8, gptq
+from atom_jax.checkpoints.formats import (
+    awq,
+    base,
+    bitsandbytes,
+    compressed,
+    fields,
+    fp8,
+    gptq,
+    mxfp4,
+)
 from atom_jax.checkpoints.formats.base import PackedTensor, Settings
 from atom_jax.checkpoints.tensors import StoredTensors
 from atom_jax.kernels.quantized import BITS
@@ -17,6 +26,7 @@ METHODS = {
     "compressed-tensors": compressed.COMPRESSED_TENSORS,
     "fp8": fp8.METHOD,
     "gptq": gptq.GPTQ,
+    "mxfp4": mxfp4.METHOD,
 }
 _SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 
@@ -73,6 +83,10 @@ def scheme_for(
         return scheme
     if wanted is None:
         return None
+    if wanted == "mxfp4":
+        raise ValueError(
+            "This model is not stored in MXFP4. Leave out quantization, or pass 'fp4'."
+        )
     if (kind := kind_named(wanted)) in BITS:
         return Scheme(kind)
     if calibrated:
@@ -91,6 +105,7 @@ def find_packed(
 
     The tensors themselves tell: configs' lists of exceptions vary too much.
     """
-    if len(shape) == 2 or (len(shape) > 2 and name in stored.entries):
+    is_stack = len(shape) > 2 and (name in stored.entries or f"{name}_blocks" in stored.entries)
+    if len(shape) == 2 or is_stack:
         return METHODS[_method(settings)].find(settings, stored, name, shape)
     return None

@@ -49,6 +49,7 @@ TOP_LEVEL = {
         *("kv_cache_scheme", "scale_fmt", "weight_block_size", "weight_per_tensor"),
         *("weight_scale_method", "weight_scale_semantics"),
     },
+    "mxfp4": {*_WHICH_MODULES, "dequantize"},
     "bitsandbytes": {
         *("_load_in_4bit", "_load_in_8bit", "load_in_4bit", "load_in_8bit"),
         *("bnb_4bit_compute_dtype", "bnb_4bit_quant_storage", "bnb_4bit_quant_type"),

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from atom_jax.kernels.quantized import FP8
 
 # Axis 2 holds keys, then values. A head's page is contiguous, so one copy fetches it.
-# Pages may be FP8, with no scales.
+# Pages may be FP8, with no scales. Pages of latents have one head, and keys that are the values.
 Pages = Float[Array, "pages kv_heads 2 page_size head_dim"]
 # Query heads are grouped under the KV head that they read.
 Queries = Float[Array, "tokens kv_heads group head_dim"]
@@ -101,14 +101,18 @@ def pages_shape(num_pages: int, kv_heads: int, page_size: int, head_dim: int) ->
 def pages_dtype(dtype: jnp.dtype, platform: str) -> jnp.dtype:
     """The dtype in which to allocate pages that hold `dtype`.
 
-    A CPU keeps bfloat16 and FP8 as bits, or XLA would widen the whole pool to update one row.
+    A CPU keeps narrow floats as bits, or XLA would widen the whole pool to update one row.
     """
-    as_bits = platform == "cpu" and dtype in (jnp.bfloat16, FP8)
+    as_bits = platform == "cpu" and dtype in (jnp.bfloat16, jnp.float16, FP8)
     return jnp.dtype(f"uint{8 * jnp.dtype(dtype).itemsize}") if as_bits else dtype
 
 
 def holds_fp8(pages: Pages) -> bool:
     return pages.dtype in (FP8, jnp.uint8)
+
+
+def holds_latents(pages: Pages) -> bool:
+    return pages.shape[2] == 1
 
 
 def saturated(x: Float[Array, "*shape"], dtype: DTypeLike) -> Float[Array, "*shape"]:
@@ -129,16 +133,16 @@ def as_computed(stored: Array, dtype: jnp.dtype) -> Float[Array, "*shape"]:
 
 def write_pages(
     pages: Pages,
-    keys_values: Float[Array, "tokens kv_heads 2 head_dim"],
+    keys_values: Float[Array, "tokens kv_heads halves head_dim"],
     slots: Int[Array, " tokens"],
 ) -> Pages:
     """Store each token's key and value in its slot. A negative slot stores nothing."""
-    num_pages, kv_heads, _, page_size, _ = pages.shape
+    num_pages, kv_heads, halves, page_size, _ = pages.shape
     # Padding goes past the end, each token to a page of its own: JAX would wrap a negative index,
     # and a GPU needs atomic writes unless the places are known to differ.
     page = jnp.where(slots < 0, num_pages + jnp.arange(len(slots)), slots // page_size)
     # XLA writes in place only if every leading axis is indexed. It would transpose the pool around
     # a sliced axis, and copy it to reshape it if an axis has size one.
-    head, half = jnp.arange(kv_heads)[:, None], jnp.arange(2)
+    head, half = jnp.arange(kv_heads)[:, None], jnp.arange(halves)
     places = pages.at[page[:, None, None], head, half, slots[:, None, None] % page_size]
     return places.set(as_stored(keys_values, pages), mode="drop", unique_indices=True)

@@ -15,7 +15,13 @@ from atom_jax.kernels.backends import (
     triton_obstacle,
 )
 from atom_jax.kernels.paged_attention import xla
-from atom_jax.kernels.paged_attention.layout import Pages, Queries, RaggedBatch, holds_fp8
+from atom_jax.kernels.paged_attention.layout import (
+    Pages,
+    Queries,
+    RaggedBatch,
+    holds_fp8,
+    holds_latents,
+)
 from atom_jax.kernels.paged_attention.variant import AttentionVariant, VariantFields
 
 
@@ -29,6 +35,7 @@ class Problem(NamedTuple):
     narrow: bool = False  # `RaggedBatch.narrow`
     fp8: bool = False  # whether the pages hold FP8
     features: tuple[str, ...] = ()  # `AttentionVariant.features`
+    latent: bool = False  # whether the pages hold latents
 
     @classmethod
     def of(
@@ -48,6 +55,7 @@ class Problem(NamedTuple):
             narrow=batch.narrow,
             fp8=holds_fp8(pages),
             features=variant.features,
+            latent=holds_latents(pages),
         )
 
 
@@ -74,6 +82,8 @@ class _AttentionOp(Op[Problem]):
     """A backend supports the features of a variant that its function takes as keywords."""
 
     def obstacle(self, backend: Backend[Problem], problem: Problem) -> str | None:
+        if problem.latent and backend.name != "xla":
+            return "the model's cache holds latents, not keys and values"
         for feature in problem.features:
             if not backend.takes(feature):
                 return f"the model's attention has {feature}, and it takes no `{feature}` keyword"

@@ -146,6 +146,7 @@ def _flash(
     """Continue `state` from `first_tile` up to each query's position, which is -1 for padding."""
     seqs, block, kv_heads, group, _ = q.shape
     tile, window = inputs.tile, inputs.variant.window
+    last_half = inputs.pages.shape[2] - 1  # a latent is both the key and the value
     ends = positions.max(1) + 1
     starts = jnp.zeros_like(ends)
     if window:
@@ -164,7 +165,7 @@ def _flash(
 
     def attend_tile(step: Array, state: _Softmax) -> _Softmax:
         ids = inputs.page_ids(page_starts, first_tiles + step)
-        keys, values = (inputs.read(ids, half, q.dtype) for half in range(2))
+        keys, values = (inputs.read(ids, half, q.dtype) for half in (0, last_half))
         tile_positions = (first_tiles + step)[:, None] * tile + jnp.arange(tile)
         # Zero times a stale NaN is NaN, so masking the scores is not enough.
         live = (starts[:, None] <= tile_positions) & (tile_positions < ends[:, None])

@@ -12,11 +12,12 @@ from atom_jax.kernels.paged_attention.layout import Pages, Queries, write_pages
 Rotation = tuple[Float[Array, "... half_turned"], Float[Array, "... 2 half_turned"]]
 
 
-def _rotate(
+def rotate(
     x: Float[Array, "... kv_heads heads head_dim"], rotation: Rotation
 ) -> Float[Array, "... kv_heads heads head_dim"]:
+    """RoPE on each head's leading part, whose two halves are the pairs."""
     if (turned := 2 * rotation[0].shape[-1]) < x.shape[-1]:
-        return jnp.concatenate([_rotate(x[..., :turned], rotation), x[..., turned:]], axis=-1)
+        return jnp.concatenate([rotate(x[..., :turned], rotation), x[..., turned:]], axis=-1)
     cos, signed_sin = rotation[0][..., None, None, None, :], rotation[1][..., None, None, :, :]
     halves = x.astype(jnp.float32).reshape(*x.shape[:-1], 2, -1)
     return (halves * cos + halves[..., ::-1, :] * signed_sin).reshape(x.shape).astype(x.dtype)
@@ -37,7 +38,7 @@ class Heads(NamedTuple):
         if self.norms is not None:
             queries, keys = self.norms[0](queries), self.norms[1](keys)
         if self.rotation is not None:
-            queries, keys = _rotate(queries, self.rotation), _rotate(keys, self.rotation)
+            queries, keys = rotate(queries, self.rotation), rotate(keys, self.rotation)
         return queries, jnp.concatenate([keys, values], axis=-2)
 
 

@@ -1,6 +1,7 @@
 """What the drafters' differentiable passes share: the target's features, and masked attention."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 import jax
@@ -12,12 +13,10 @@ from atom_jax.cache import Cache
 from atom_jax.kernels.paged_attention import AttentionVariant
 from atom_jax.kernels.paged_attention.layout import Queries
 from atom_jax.kernels.rope_cache import Heads
-from atom_jax.models import transformer
 from atom_jax.models.batches import DenseBatch, KVScales, PagedBatch
 from atom_jax.models.context import AttentionLog, Context
-from atom_jax.models.dense import DENSE_OPS
+from atom_jax.models.dense import layer_outputs
 from atom_jax.models.graph import graph_of
-from atom_jax.models.hooks import LayerHooks
 from atom_jax.models.ops import Ops
 from atom_jax.models.params import Params
 
@@ -40,15 +39,9 @@ def target_features(
     Example:
         features = target_features(target, tokens, drafter.config.feature_layers)
     """
-    graph, (batch, length) = graph_of(target.config), tokens.shape
-    positions = jnp.tile(jnp.arange(length), batch)
-    context = Context(DENSE_OPS, positions, jnp.full_like(positions, length), DenseBatch(length))
-    context = context.with_rotations(graph.ropes)
-    x, outputs = transformer.embed(graph, target.weights, tokens.ravel(), context), []
-    for index in range(max(layers) + 1):
-        weights, layer = target.weights["layers"][index], graph.layers[index]
-        x = transformer.run_layer(weights, x, None, context, LayerHooks(), layer=layer).x
-        outputs.append(x.reshape(batch, length, -1))
+    lengths = jnp.full(len(tokens), tokens.shape[1])
+    every = layer_outputs(target, tokens, lengths, graph=graph_of(target.config))
+    _embeddings, *outputs = itertools.islice(every, max(layers) + 2)
     return tuple(outputs[index] for index in layers)
 
 

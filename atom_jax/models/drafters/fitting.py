@@ -104,9 +104,11 @@ def place_weight(
     """A weight of the config `old`, as `shapes_beside` wants it. One that is so is not copied."""
     if (old.num_heads, old.intermediate_size) != (new.num_heads, new.intermediate_size):
         stored, padded = cast(DrafterConfig, old.unpadded), cast(DrafterConfig, new.unpadded)
-        weight = _zero_padded(placing.refit(weight, axes, old, stored), axes, stored, padded)
-        old = padded
-    return placing.move(weight.astype(wanted.dtype), wanted, axes, old=old, new=new)
+        if axes[0] == "kv_heads":
+            rows = weight.shape[1] - old.group + stored.group
+            weight = placing.refit(weight, axes, (stored.num_kv_heads, rows))
+        weight = _zero_padded(weight, axes, stored, padded)
+    return placing.move(weight.astype(wanted.dtype), wanted, axes)
 
 
 def place_target_ids(target_ids: ArrayLike, shapes: DrafterParams, name: str) -> Array:

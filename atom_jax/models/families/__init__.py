@@ -1,13 +1,16 @@
-"""Model families, by the `model_type` of their config. Each is one file in this folder."""
+"""Model families, by the `model_type` of their config. Each has its file in this folder."""
 
 from flax import nnx
 
 from atom_jax.models.families import (
+    deepseek,
     falcon,
     gemma2,
     gemma3,
+    gemma4,
     gpt2,
     gpt_neox,
+    gpt_oss,
     granite,
     llama,
     ministral3,
@@ -19,7 +22,9 @@ from atom_jax.models.families import (
     phi3,
     qwen2,
     qwen3,
+    qwen3_5,
     qwen3_moe,
+    qwen3_next,
     smollm3,
     stablelm,
 )
@@ -28,11 +33,17 @@ from atom_jax.models.families.base import Family, Source, by_name, split_qkv
 __all__ = ["FAMILIES", "Family", "Source", "by_name", "llama", "register_model", "split_qkv"]
 
 _BUILT_IN: dict[str, Family] = {
+    "deepseek_v2": deepseek.V2_FAMILY,
+    "deepseek_v3": deepseek.V3_FAMILY,
     "falcon": falcon.FAMILY,
     "gemma2": gemma2.FAMILY,
     "gemma3_text": gemma3.FAMILY,
+    "gemma4_text": gemma4.FAMILY,
+    "gemma4_unified_text": gemma4.FAMILY,
+    "glm4_moe_lite": deepseek.GLM_FAMILY,
     "gpt2": gpt2.FAMILY,
     "gpt_neox": gpt_neox.FAMILY,
+    "gpt_oss": gpt_oss.FAMILY,
     "granite": granite.FAMILY,
     "llama": llama.FAMILY,
     "ministral3": ministral3.FAMILY,
@@ -44,7 +55,10 @@ _BUILT_IN: dict[str, Family] = {
     "phi3": phi3.FAMILY,
     "qwen2": qwen2.FAMILY,
     "qwen3": qwen3.FAMILY,
+    "qwen3_5_moe_text": qwen3_5.MOE_FAMILY,
+    "qwen3_5_text": qwen3_5.FAMILY,
     "qwen3_moe": qwen3_moe.FAMILY,
+    "qwen3_next": qwen3_next.FAMILY,
     "smollm3": smollm3.FAMILY,
     "stablelm": stablelm.FAMILY,
 }

@@ -42,6 +42,9 @@ class Family(NamedTuple):
     configure: Callable[[HFConfig], ModelConfig]
     names: Callable[[ModelConfig], Names]
     prefix: str = "model."  # which checkpoints may or may not put before the names
+    layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")  # that it can run
+    # Whether a stored tensor, by its name, is one that the model is meant to leave unread.
+    passes_over: Callable[[HFConfig, str], bool] = lambda hf, name: False
 
     def with_architecture(self, architecture: type[nnx.Module]) -> "Family":
         """This family's config and tensor names, for another model."""
@@ -72,6 +75,16 @@ def tensor_name(module: str, path: Path, **indices: int) -> str:
     """The name of the tensor in a stored module that holds the weight at `path`."""
     suffix = "bias" if path[-1] == "bias" else "weight"
     return f"{module.format(layer=path[1], **indices)}.{suffix}"
+
+
+def whole_tensor(name: str) -> Callable[[Path, Shape], Source]:
+    """The source of a weight that is the tensor of this full name, which has one axis."""
+
+    def source(path: Path, shape: Shape) -> Source:
+        tensors: dict[str, Shape] = {name.format(layer=path[1]): (math.prod(shape),)}
+        return Source(tensors, lambda tensor: [tensor.reshape(shape)])
+
+    return source
 
 
 def by_name(config: ModelConfig, stored: str | tuple[str, ...], path: Path, shape: Shape) -> Source:

@@ -7,10 +7,11 @@ from atom_jax.models.config import LayerConfig, ModelConfig
 from atom_jax.models.families.base import Family, HFConfig, NameOrSource
 from atom_jax.models.rope import Rope, extended_context
 
+QKV = tuple(f"layers.{{layer}}.self_attn.{part}_proj" for part in "qkv")
 NAMES: dict[str, NameOrSource] = {
     "embed.tokens": "embed_tokens",
     "attention_norm": "layers.{layer}.input_layernorm",
-    "attention.qkv": tuple(f"layers.{{layer}}.self_attn.{part}_proj" for part in "qkv"),
+    "attention.qkv": QKV,
     "attention.q_norm": "layers.{layer}.self_attn.q_norm",
     "attention.k_norm": "layers.{layer}.self_attn.k_norm",
     "attention.out": "layers.{layer}.self_attn.o_proj",

@@ -18,7 +18,7 @@ def configure(hf: HFConfig) -> ModelConfig:
 
 
 def names(config: ModelConfig) -> Names:
-    experts = expert_names(config, block="block_sparse_moe", gate="w1", up="w3", down="w2")
+    experts = expert_names(config, block="block_sparse_moe.", gate="w1", up="w3", down="w2")
     return llama.NAMES | experts
 
 

@@ -15,14 +15,18 @@ def configure(hf: HFConfig) -> ModelConfig:
         width=hf.moe_intermediate_size,
         renormalise=hf.norm_topk_prob,
     )
+    return with_experts(dense, experts, sparse_layers_of(hf))
+
+
+def sparse_layers_of(hf: HFConfig) -> set[int]:
+    """The layers that have experts, from a config with `decoder_sparse_step`."""
     step = hf.decoder_sparse_step
-    sparse_layers = set(range(step - 1, hf.num_hidden_layers, step)) - set(hf.mlp_only_layers)
-    return with_experts(dense, experts, sparse_layers) if hf.num_experts else dense
+    every_step = range(step - 1, hf.num_hidden_layers, step) if hf.num_experts else ()
+    return set(every_step) - set(hf.mlp_only_layers)
 
 
 def names(config: ModelConfig) -> Names:
-    experts = expert_names(config, block="mlp", gate="gate_proj", up="up_proj", down="down_proj")
-    return llama.NAMES | experts
+    return llama.NAMES | expert_names(config)
 
 
 FAMILY = Family(configure, names)

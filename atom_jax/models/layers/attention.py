@@ -6,7 +6,7 @@ from flax import nnx
 from jax.nn import initializers
 from jaxtyping import Array, Float
 
-from atom_jax.cache import Cache, PagedKV
+from atom_jax.cache import Cache, CacheSpec, PagedKV
 from atom_jax.kernels.norm import Norm
 from atom_jax.kernels.paged_attention import AttentionVariant
 from atom_jax.kernels.rope_cache import Heads
@@ -18,6 +18,15 @@ from atom_jax.models.layers.param import Hidden, param
 
 # Each KV head's queries, then its key, then its value. So splitting one axis splits all three.
 QKV = Float[Array, "tokens kv_heads group_plus_2 head_dim"]
+
+
+def project_out(
+    out: Linear, by_head: Float[Array, "tokens ..."], context: Context, residual: Hidden | None
+) -> Hidden:
+    """The end of any kind of attention: its output projection, hook point and residual."""
+    joined = context.output_rows_of(by_head.reshape(len(by_head), -1))
+    residual = None if residual is None else context.output_rows_of(residual)
+    return out(joined, context, hook="attention", residual=residual)
 
 
 class HeadNorms(nnx.Module):
@@ -63,7 +72,7 @@ class Attention(nnx.Module):
         self.sinks = param(kv_heads, (None, config.group), rngs=rngs) if sinks else None
 
     @property
-    def cache_spec(self) -> PagedKV:
+    def cache_spec(self) -> CacheSpec:
         return PagedKV(self.num_kv_heads, self.head_dim, self.window)
 
     def __call__(
@@ -79,9 +88,7 @@ class Attention(nnx.Module):
         with jax.named_scope("attention"):
             heads = self._heads(self.project(x, context, norm), context)
             attended, cache = context.attend(heads, cache, self.variant())
-            attended = context.output_rows_of(attended.reshape(len(x), -1))
-            residual = None if residual is None else context.output_rows_of(residual)
-            return self.out(attended, context, hook="attention", residual=residual), cache
+            return project_out(self.out, attended, context, residual), cache
 
     def project(self, x: Hidden, context: Context, norm: AnyNorm | None) -> QKV:
         """The queries, keys and values, before `q_norm`, `k_norm` and RoPE."""

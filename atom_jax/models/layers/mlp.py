@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int
 
 from atom_jax.kernels.linear import ACTIVATIONS
@@ -11,6 +12,12 @@ from atom_jax.models.context import Context
 from atom_jax.models.layers.linear import Linear
 from atom_jax.models.layers.norm import AnyNorm
 from atom_jax.models.layers.param import Axis, Hidden
+from atom_jax.models.ops import Experts
+
+Scores = Float[Array, "tokens experts"]
+Chosen = Int[Array, "tokens choices"]
+Routes = tuple[Float[Array, "tokens choices"], Chosen]  # each token's shares, and its experts
+ByExpert = Float[Array, " experts"] | None
 
 
 def _activation(config: ModelConfig) -> str:
@@ -28,12 +35,20 @@ def _gate_and_up(config: ModelConfig) -> list[Axis]:
 
 
 class MLP(nnx.Module):
-    """`down(activation(up(x)))`. When gated, `up` holds the gate and then the up projection."""
+    """`down(activation(up(x)))`. When gated, `up` holds the gate and then the up projection.
 
-    hook_points = ("mlp",)
+    A `shared_width` makes it a mixture's shared expert, whose output is no hook point.
+    """
 
-    def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
-        embed, inner = ("embed", config.hidden_size), ("mlp", config.intermediate_size)
+    hook_points: tuple[str, ...] = ("mlp",)
+
+    def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs, shared_width: int = 0) -> None:
+        embed, inner = (
+            ("embed", config.hidden_size),
+            ("mlp", shared_width or config.intermediate_size),
+        )
+        if shared_width:
+            self.hook_points = ()
         self.activation, self.gated = _activation(config), config.gated_mlp
         self.up = Linear(embed, *_gate_and_up(config), inner, bias=config.mlp_bias, rngs=rngs)
         self.down = Linear(inner, embed, bias=config.mlp_bias, rngs=rngs)
@@ -49,11 +64,15 @@ class MLP(nnx.Module):
         """`residual + mlp(norm(x))`. Passed here, the norm and the sum join the matmuls."""
         with jax.named_scope("mlp"):
             inner = self.up(x, context, norm=norm, activation=self.activation, gated=self.gated)
-            return self.down(inner, context, hook="mlp", residual=residual)
+            hook = "mlp" if self.hook_points else None
+            return self.down(inner, context, hook=hook, residual=residual)
 
 
 class MoE(nnx.Module):
-    """MLPs side by side, of which a router picks some for each token."""
+    """MLPs side by side, of which a router picks some for each token.
+
+    An architecture varies it by overriding `mix`, `experts` or `route`.
+    """
 
     hook_points = ("router", "experts", "mlp")
 
@@ -68,6 +87,8 @@ class MoE(nnx.Module):
         self.router = Linear(embed, (None, self.routing.total), quantizable=False, rngs=rngs)
         self.up = Linear(embed, experts, *_gate_and_up(config), inner, rngs=rngs)
         self.down = Linear(inner, experts, embed, rngs=rngs)
+        width = self.routing.shared_width
+        self.shared = MLP(config, rngs=rngs, shared_width=width) if width else None
 
     def __call__(
         self,
@@ -79,27 +100,33 @@ class MoE(nnx.Module):
     ) -> Hidden:
         """`residual + mixture(norm(x))`."""
         with jax.named_scope("experts"):
-            x = x if norm is None else norm(x)
-            scores = self.router(x, context, hook="router", out_dtype=jnp.dtype("float32"))
-            chosen = None
-            if context.hooks.wants("experts"):
-                _, chosen = self.route(scores, None)
-                chosen = context.hooks("experts", chosen).clip(0, self.routing.total - 1)
-            mixed = context.ops.mixture(
-                x,
-                (scores, chosen),
-                self.route,
-                self.up.matrix,
-                self.down.matrix,
-                activation=self.activation,
-                gated=self.gated,
-            )
-            mixed = context.hooks("mlp", mixed)
+            mixed = context.hooks("mlp", self.mix(x, context, norm or (lambda x: x)))
             return mixed if residual is None else residual + mixed
 
-    def route(
-        self, scores: Float[Array, "tokens experts"], chosen: Int[Array, "tokens choices"] | None
-    ) -> tuple[Float[Array, "tokens choices"], Int[Array, "tokens choices"]]:
+    def mix(self, x: Hidden, context: Context, norm: AnyNorm) -> Hidden:
+        """The chosen experts' outputs, and the shared expert's."""
+        x = norm(x)
+        routed = self.routed(x, x, context)
+        return routed if self.shared is None else routed + self.shared(x, context)
+
+    def routed(self, x: Hidden, router_input: Hidden, context: Context) -> Hidden:
+        """The sum of the experts that the router chooses, each by its share."""
+        scores = self.router(router_input, context, hook="router", out_dtype=jnp.dtype("float32"))
+        route, chosen = Partial(self.route, by_expert=self.by_expert()), None
+        if context.hooks.wants("experts"):
+            _, chosen = route(scores, None)
+            chosen = context.hooks("experts", chosen).clip(0, self.routing.total - 1)
+        return context.ops.mixture(x, (scores, chosen), route, self.experts())
+
+    def by_expert(self) -> ByExpert:
+        """A weight that `route` needs. That runs under `shard_map`, so it must be handed it."""
+        return None
+
+    def experts(self) -> Experts:
+        """The experts as the mixture's op takes them."""
+        return Experts(self.up.matrix, self.down.matrix, self.activation, self.gated)
+
+    def route(self, scores: Scores, chosen: Chosen | None, by_expert: ByExpert) -> Routes:
         """Each token's shares and experts: the likeliest, unless a hook has `chosen` others."""
         probabilities = jax.nn.softmax(scores)
         if chosen is None:

@@ -21,8 +21,7 @@ class RMSNorm(nnx.Module):
         self, axis: Axis, eps: float, *, rngs: nnx.Rngs, offset: float = 0.0, learned: bool = True
     ) -> None:
         self.size, self.eps, self.offset = axis[1], eps, offset
-        init = initializers.constant(1 - offset)
-        self.scale = param(axis, rngs=rngs, init=init) if learned else None
+        self.scale = param(axis, rngs=rngs, neutral=1 - offset) if learned else None
 
     def operands(self) -> Norm:
         """This norm as the kernels take it."""

@@ -16,16 +16,27 @@ class ShapesOnly(nnx.Rngs):
 
 
 def param(
-    *axes: Axis, rngs: nnx.Rngs, init: initializers.Initializer = _NORMAL, quantizable: bool = False
+    *axes: Axis,
+    rngs: nnx.Rngs,
+    init: initializers.Initializer = _NORMAL,
+    quantizable: bool = False,
+    float32: bool = False,
+    neutral: float | None = None,
 ) -> nnx.Param:
     """An `nnx.Param` with named axes, such as `param(("mlp", 512), ("embed", 64), rngs=rngs)`.
 
     A `quantizable` one may be given a `Quantized` value, which only `context.ops` can multiply by.
+    One that is `float32` stays so in a 16-bit model. `neutral` is a value that changes nothing,
+    such as a gain's: the weight starts with it, and has it among random weights.
     """
     names = tuple(name for name, _ in axes)
     shape = tuple(size for _, size in axes)
     if isinstance(rngs, ShapesOnly):
         value = jnp.zeros(shape, jnp.float32)
+    elif neutral is not None:
+        value = jnp.full(shape, neutral, jnp.float32)
     else:
         value = init(rngs.params(), shape, jnp.float32)
-    return nnx.Param(value, logical_axes=names, quantizable=quantizable)
+    return nnx.Param(
+        value, logical_axes=names, quantizable=quantizable, float32=float32, neutral=neutral
+    )

@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int
 
-from atom_jax.cache import PagedKV
+from atom_jax.cache import Paged
 from atom_jax.kernels.paged_attention import RaggedBatch
 from atom_jax.kernels.paged_attention.layout import Pages
 from atom_jax.models import Context, transformer
@@ -46,7 +46,7 @@ class DraftModel(HistoryProposer):
     graph: ModelGraph
 
     @property
-    def cache_specs(self) -> tuple[PagedKV, ...]:
+    def cache_specs(self) -> tuple[Paged, ...]:
         return self.graph.cache_specs
 
     @property

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from atom_jax.cache import PagedKV
+from atom_jax.cache import Paged
 from atom_jax.models.drafters import DrafterConfig, DrafterParams
 from atom_jax.models.drafters.params import BoundDrafter, head_matrix
 from atom_jax.models.graph import Weights, graph_of
@@ -31,7 +31,7 @@ class FeatureProposer(Proposer):
         return f"{type(self).__name__}{dataclasses.astuple(self.config)}"
 
     @property
-    def cache_specs(self) -> tuple[PagedKV, ...]:
+    def cache_specs(self) -> tuple[Paged, ...]:
         return graph_of(self.config).cache_specs
 
     @property

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from atom_jax.cache import PagedKV
+from atom_jax.cache import Paged
 from atom_jax.kernels.paged_attention import RaggedBatch
 from atom_jax.kernels.paged_attention.layout import Pages
 from atom_jax.models.batches import PagedBatch
@@ -114,7 +114,7 @@ class Proposer:
     drafts_in_one_pass = False  # or else it takes a pass for each draft
 
     @property
-    def cache_specs(self) -> tuple[PagedKV, ...]:
+    def cache_specs(self) -> tuple[Paged, ...]:
         """Its layers' keys and values. They lie in the engine's pool, and no window frees them."""
         return ()
 

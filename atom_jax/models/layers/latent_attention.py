@@ -1,0 +1,110 @@
+"""Multi-head latent attention (MLA), with a cache that holds the latents and never expands them."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Float
+
+from atom_jax.cache import Cache, PagedLatent
+from atom_jax.kernels.paged_attention import AttentionVariant
+from atom_jax.kernels.rope_cache import rotate
+from atom_jax.models.config import ModelConfig
+from atom_jax.models.context import Context
+from atom_jax.models.layers.attention import project_out
+from atom_jax.models.layers.linear import Linear
+from atom_jax.models.layers.norm import AnyNorm, RMSNorm
+from atom_jax.models.layers.param import Hidden, param
+
+_NORM_EPS = 1e-6  # of the norms inside, whatever the config says
+
+
+class LatentConfig(NamedTuple):
+    """Latent attention's sizes. A query or a key is a part without RoPE, and then one with it."""
+
+    query_rank: int | None  # with `None`, the queries are projected in one step
+    latent_rank: int
+    plain_dim: int
+    rope_dim: int
+    value_dim: int
+    interleaved: bool  # whether RoPE pairs neighbours, and not the two halves
+
+
+class LatentAttention(nnx.Module):
+    """DeepSeek's attention. All heads' keys and values are linear in one latent vector a token.
+
+    So the key's matrix is applied to the query instead, and the value's to the result. The heads
+    then attend to the latents themselves, each with a key of its position after it.
+    """
+
+    hook_points = ("attention",)
+
+    def __init__(
+        self, config: ModelConfig, index: int, sizes: LatentConfig, *, rngs: nnx.Rngs
+    ) -> None:
+        assert config.rope is not None
+        self.sizes, self.rope, self.scale = sizes, config.rope, config.layers[index].scale
+        embed, heads, bias = (
+            ("embed", config.hidden_size),
+            ("heads", config.num_heads),
+            config.qkv_bias,
+        )
+        rank, latent = sizes.query_rank, (None, sizes.latent_rank)
+        self.q_down = Linear(embed, (None, rank), bias=bias, rngs=rngs) if rank else None
+        self.q_norm = RMSNorm((None, rank), _NORM_EPS, rngs=rngs) if rank else None
+        query = "head_dim", sizes.plain_dim + sizes.rope_dim
+        self.q_up = Linear((None, rank) if rank else embed, heads, query, rngs=rngs)
+        self.kv_down = Linear(embed, (None, self.cache_spec.size), bias=bias, rngs=rngs)
+        self.kv_norm = RMSNorm(latent, _NORM_EPS, rngs=rngs)
+        self.kv_up = param(heads, (None, sizes.plain_dim + sizes.value_dim), latent, rngs=rngs)
+        values = "heads", config.num_heads * sizes.value_dim
+        self.out = Linear(values, embed, bias=config.out_bias, rngs=rngs)
+
+    @property
+    def cache_spec(self) -> PagedLatent:
+        return PagedLatent(self.sizes.latent_rank + self.sizes.rope_dim)
+
+    def __call__(
+        self,
+        x: Hidden,
+        cache: Cache,
+        context: Context,
+        *,
+        norm: AnyNorm | None = None,
+        residual: Hidden | None = None,
+    ) -> tuple[Hidden, Cache]:
+        """`residual + attention(norm(x))`, and the cache with these tokens in it."""
+        sizes = self.sizes
+        precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
+        with jax.named_scope("attention"):
+            to_keys, to_values = jnp.split(self.kv_up[...].astype(x.dtype), [sizes.plain_dim], 1)
+            plain, turned = jnp.split(self._queries(x, context, norm), [sizes.plain_dim], axis=-1)
+            absorbed = jnp.einsum("thd,hdr->thr", plain, to_keys, precision=precision)
+            queries = jnp.concatenate([absorbed, self._turn(turned, context)], axis=-1)
+
+            latent, key = jnp.split(self.kv_down(x, context, norm=norm), [sizes.latent_rank], -1)
+            key = self._turn(key[:, None], context)[:, 0]
+            latents = jnp.concatenate([self.kv_norm(latent), key], axis=-1)
+
+            variant = AttentionVariant(scale=self.scale)
+            attended, cache = context.attend_latents(queries, latents, cache, variant)
+            attended = attended[..., : sizes.latent_rank]
+            values = jnp.einsum("thr,hdr->thd", attended, to_values, precision=precision)
+            return project_out(self.out, values, context, residual), cache
+
+    def _queries(
+        self, x: Hidden, context: Context, norm: AnyNorm | None
+    ) -> Float[Array, "tokens heads dim"]:
+        if self.q_down is None:
+            return self.q_up(x, context, norm=norm)
+        return self.q_up(self.q_down(x, context, norm=norm), context, norm=self.q_norm)
+
+    def _turn(
+        self, x: Float[Array, "tokens heads rope_dim"], context: Context
+    ) -> Float[Array, "tokens heads rope_dim"]:
+        """RoPE. Queries and keys may be put into any order, as long as it is the same."""
+        if self.sizes.interleaved:
+            x = jnp.concatenate([x[..., 0::2], x[..., 1::2]], axis=-1)
+        return rotate(x[:, None], context.rotation(self.rope))[:, 0]
