@@ -13,11 +13,13 @@ import sysconfig
 import types
 import zlib
 from collections.abc import Iterable, Iterator
+from pathlib import PurePath
 
 import numpy as np
 from flax import nnx
 
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_PACKAGE_FOLDERS = frozenset({"site-packages", "dist-packages"})
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, np.generic)
 _EMPTY_CELL = types.CellType()
 
@@ -43,7 +45,7 @@ def fingerprint(classes: Iterable[type]) -> Fingerprint:
         elif isinstance(value, _SCALARS):
             marks.append(repr(value))
         elif isinstance(value, np.ndarray):  # it can be changed in place
-            marks.append((value.shape, value.dtype, zlib.crc32(value.tobytes())))
+            marks.append((value.shape, value.dtype, zlib.crc32(np.asarray(value).tobytes())))
         else:
             marks.append(id(value))
             objects[id(value)] = value
@@ -67,7 +69,11 @@ def _is_editable(module_name: str | None) -> bool:
     if module_name is not None and _is_ours(module_name):
         return module_name.startswith("atom_jax.models")
     file = getattr(sys.modules.get(module_name or ""), "__file__", None)
-    return file is None or not file.startswith(_LIBRARY_FOLDERS)
+    if file is None:
+        return True
+    # An environment may see the packages of another, or the user's own folder of them.
+    is_installed = not _PACKAGE_FOLDERS.isdisjoint(PurePath(file).parts)
+    return not (is_installed or file.startswith(_LIBRARY_FOLDERS))
 
 
 def _referents(value: object) -> Iterable[object]:

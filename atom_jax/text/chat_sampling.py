@@ -4,7 +4,7 @@ import dataclasses
 
 from atom_jax.config import Tokenizer
 from atom_jax.requests import SamplingParams
-from atom_jax.text.markup import END_THINK, Markup, phase_after, tool_format_of
+from atom_jax.text.markup import Markup, phase_after, thought_format_of, tool_format_of
 from atom_jax.text.prompts import RenderedChat
 
 
@@ -34,8 +34,9 @@ def stop_in_answer(
         return options
     template = str(chat_template or tokenizer.chat_template)
     markup = Markup()
-    if END_THINK in template and _is_shown(END_THINK, tokenizer, options):
-        markup = Markup(phase_after(prompt.text, prefill))
+    thought = thought_format_of(template)
+    if thought and _is_shown(thought.closer, tokenizer, options):
+        markup = Markup(phase_after(prompt.text, prefill, thought=thought), thought=thought)
     if tool_names and (form := tool_format_of(template)):
         markup = dataclasses.replace(markup, form=form, tools=dict.fromkeys(tool_names))
     return ChatSamplingParams(**vars(options), markup=markup)

@@ -7,7 +7,7 @@ written with them cannot tell how the text was cut up, so a streamed reply equal
 import enum
 import functools
 import re
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -105,10 +105,15 @@ class Cursor:
         self.position = start
         return mark
 
-    def seek(self, marks: tuple[str, ...], kind: Kind | None = None) -> Parsing[str | None]:
+    def seek(
+        self,
+        marks: tuple[str, ...],
+        kind: Kind | None = None,
+        decode: Callable[[str], str] | None = None,
+    ) -> Parsing[str | None]:
         """Move up to the next mark and return it, or to the reply's end and return `None`.
 
-        With a `kind`, what is passed over is labelled as it comes.
+        With a `kind`, what is passed over is labelled as it comes, and `decode` gives its value.
         """
         longest = max(map(len, marks))
         while True:
@@ -120,7 +125,7 @@ class Cursor:
             mark = match[0] if match and match.start() < certain else None
             self.position = match.start() if match and mark else certain
             if kind:
-                self.label(kind)
+                self.label(kind, decode and decode(self.text[self.labelled : self.position]))
             if mark or self.ended:
                 return mark
             yield

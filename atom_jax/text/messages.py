@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 Message = dict[str, Any]
+# Clients send an earlier thought under one of these names, and each template reads its own.
+_THOUGHT_FIELDS = "reasoning_content", "reasoning", "thinking"
 
 
 def split_conversations(messages: Any) -> list[Any]:
@@ -82,6 +84,9 @@ def _message(given: Any, label: str) -> Message:
     message = _without_nulls(given) | {"content": _text_of(given.get("content"), label)}
     if message["role"] == "developer":  # OpenAI's newer name, which templates do not know
         message["role"] = "system"
+    thoughts = [message[name] for name in _THOUGHT_FIELDS if isinstance(message.get(name), str)]
+    if thoughts:
+        message = dict.fromkeys(_THOUGHT_FIELDS, thoughts[0]) | message
     if calls := message.pop("tool_calls", None):
         if not isinstance(calls, list):
             raise TypeError(f"{label} must have a list of dicts as its 'tool_calls'.")

@@ -3,9 +3,10 @@
 The engine runs it to learn where stop strings apply, and the server to fill in a message.
 """
 
-from atom_jax.text.calls import CallReader
+from atom_jax.text.calls import reader_for
 from atom_jax.text.cursor import BLANKS, Cursor, Kind, Parsing, Span
-from atom_jax.text.markup import END_THINK, THINK, Markup, Phase
+from atom_jax.text.harmony import HarmonyReader
+from atom_jax.text.markup import Markup, Phase
 
 
 class ReplyParser:
@@ -13,9 +14,13 @@ class ReplyParser:
 
     def __init__(self, markup: Markup) -> None:
         self._form, self._cursor = markup.form, Cursor(markup.open_call)
-        self._calls = markup.form and CallReader(self._cursor, markup.form, markup.tools)
-        self._cut_short = False
-        self._steps = self._run(markup.phase)
+        self._thought_format, self._cut_short = markup.thought, False
+        self._harmony = self._calls = None
+        if markup.is_harmony:
+            self._harmony = HarmonyReader(self._cursor, markup)
+        elif markup.form:
+            self._calls = reader_for(self._cursor, markup.form, markup.tools)
+        self._steps = self._harmony.read() if self._harmony else self._run(markup.phase)
 
     def feed(self, text: str) -> list[Span]:
         """Add text, and return the spans that have become certain."""
@@ -31,7 +36,8 @@ class ReplyParser:
 
     @property
     def ended_in_arguments(self) -> bool:
-        return self._calls is not None and self._calls.ended_in_arguments
+        reader = self._harmony or self._calls
+        return reader is not None and reader.ended_in_arguments
 
     def _run(self, phase: Phase) -> Parsing[None]:
         transitions = {
@@ -45,7 +51,7 @@ class ReplyParser:
         yield from self._answer()
 
     def _start(self) -> Parsing[Phase]:
-        if not (yield from self._cursor.accept(THINK)):
+        if not (yield from self._cursor.accept(self._thought_format.heading)):
             return Phase.ANSWER
         self._cursor.label(Kind.MARKUP)
         return Phase.THOUGHT_OPENED
@@ -57,16 +63,16 @@ class ReplyParser:
 
     def _thought(self) -> Parsing[Phase]:
         """A call in a thought is a draft, unless the model ends without closing the thought."""
-        cursor = self._cursor
+        cursor, closer = self._cursor, self._thought_format.closer
         openers = (self._form.opener,) if self._form else ()
-        yield from cursor.seek((END_THINK, *openers), Kind.THOUGHT)
-        closed = yield from cursor.seek((END_THINK,))
+        yield from cursor.seek((closer, *openers), Kind.THOUGHT)
+        closed = yield from cursor.seek((closer,))
         if not closed and not self._cut_short:
             cursor.put_back()
             yield from self._up_to_a_call(Kind.THOUGHT)
             return Phase.ANSWER
         cursor.label(Kind.THOUGHT)
-        yield from cursor.accept(END_THINK)
+        yield from cursor.accept(closer)
         cursor.label(Kind.MARKUP)
         return Phase.THOUGHT_CLOSED
 
@@ -91,8 +97,8 @@ class ReplyParser:
 
 def open_call_in(prefill: str, markup: Markup) -> str:
     """The call that the final message of a prompt has begun and not finished, if any."""
-    form, answer = markup.form, prefill.rpartition(END_THINK)[2]
-    if form is None or markup.may_think:
+    form, answer = markup.form, prefill.rpartition(markup.thought.closer)[2]
+    if form is None or markup.may_think or markup.is_harmony:
         return ""
     _, opener, rest = answer.rpartition(form.opener)
     parser = ReplyParser(Markup(form=form, tools=markup.tools))

@@ -1,14 +1,20 @@
-"""The grammar of a whole reply: a free thought, and then valid calls or valid content."""
+"""The grammar of a whole reply: a free thought, and then valid calls or valid content.
+
+Enforced arguments are always JSON, which a schema can describe. So a model that has a syntax of its
+own for them is made to write JSON inside its tags, and every reader of calls takes that too.
+"""
 
 import json
 import re
 from collections.abc import Mapping
 
 from atom_jax.requests import StructuredOutputsParams
+from atom_jax.text import markup as tags
 from atom_jax.text.grammar import Definition, combine, definition_of, json_definition
-from atom_jax.text.markup import ARGS, END_THINK, LLAMA, MISTRAL, THINK, Markup, Phase
+from atom_jax.text.markup import ARGS, LLAMA, MISTRAL, Markup, Phase, Syntax
 
 _ANYTHING = "/(?s:.*)/"
+_FENCE, _END_FENCE = "\n```json\n", "\n```"
 
 
 def enforce(
@@ -26,23 +32,28 @@ def enforce(
     if not markup.may_think and not markup.form:
         return content
     lark, parts = _Lark(added_tokens), dict[str, Definition]()
+    for index, schema in enumerate(markup.tools.values() if markup.form else ()):
+        parts[f"tool{index}"] = json_definition(schema)
+    if content is not None and not markup.must_call:
+        parts["content"] = definition_of(content)
+    if markup.is_harmony:
+        start = lark.harmony(markup, "@content" if content else _ANYTHING)
+        return combine("\n".join([f"start: {start}", *lark.rules]), parts)
     replies = []
     if markup.form:
-        for index, schema in enumerate(markup.tools.values()):
-            parts[f"tool{index}"] = json_definition(schema)
         opener, rest = lark.calls(markup)
         replies.append(f"{lark.tag(opener)} {rest}" if opener else rest)
         if not markup.must_call and content is None and opener:
             replies = [f"{lark.up_to(opener)} {rest}", _ANYTHING]
         elif not markup.must_call and content is None:
             replies += [f"{lark.tag(LLAMA.opener)} {rest}", r"/\s*[^\s{](?s:.*)/"]
-    if content is not None and not markup.must_call:
-        parts["content"] = definition_of(content)
+    if "content" in parts:
         replies.append("@content")
     thought = ""
     if markup.may_think:
-        ending = rf"{lark.up_to(END_THINK)} /\s{{1,4}}/?"
-        thought = f"({lark.tag(THINK)} {ending})?" if markup.phase is Phase.START else ending
+        ending = rf"{lark.up_to(markup.thought.closer)} /\s{{1,4}}/?"
+        heading = lark.text(markup.thought.opener, markup.thought.label)
+        thought = f"({heading} {ending})?" if markup.phase is Phase.START else ending
     rules = f"start: {thought} ({' | '.join(replies)})", *lark.rules
     return combine("\n".join(rules), parts)
 
@@ -55,6 +66,30 @@ class _Lark:
 
     def tag(self, text: str) -> str:
         return f"<[{self.ids[text]}]>" if text in self.ids else json.dumps(text)
+
+    def text(self, *pieces: str) -> str:
+        """Tags and plain text, one after another. Only what begins with `<` may be a tag."""
+        return " ".join(
+            self.tag(piece) if piece.startswith("<") else json.dumps(piece)
+            for piece in pieces
+            if piece
+        )
+
+    def harmony(self, markup: Markup, answer: str) -> str:
+        """A reply in Harmony: a message of analysis, if any, and then the answer or one call."""
+        again = self.text(tags.START, "assistant")
+        replies = [
+            self.text(tags.CHANNEL, f"commentary to=functions.{name} ", tags.CONSTRAIN, "json")
+            + f" {self.tag(tags.MESSAGE)} @tool{index}"
+            for index, name in enumerate(markup.tools if markup.form else ())
+        ]
+        if not markup.may_think:  # the prompt has opened the answer
+            calls = f"{self.tag(tags.END)} {again} ({' | '.join(replies)})"
+            return calls if markup.must_call else answer
+        if not markup.must_call:
+            replies.append(f"{self.text(tags.CHANNEL, 'final', tags.MESSAGE)} {answer}")
+        thought = f"{self.text(tags.CHANNEL, 'analysis', tags.MESSAGE)} {self.up_to(tags.END)}"
+        return f"({thought} {again})? ({' | '.join(replies)})"
 
     def up_to(self, text: str) -> str:
         """A rule for any text, and then the tag."""
@@ -69,17 +104,31 @@ class _Lark:
         form, key = markup.form, "parameters" if markup.form == LLAMA else "arguments"
         assert form is not None
         by_name = form == MISTRAL and ARGS in self.ids  # as Mistral's newer tokenizers write them
-        calls = [
-            f"{json.dumps(name)} {self.tag(ARGS)} @tool{index}"
-            if by_name
-            else json.dumps(f'{{"name": {json.dumps(name)}, "{key}": ') + f' @tool{index} "}}"'
-            for index, name in enumerate(markup.tools)
-        ]
+
+        def call(name: str, arguments: str) -> str:
+            if by_name:
+                return f"{json.dumps(name)} {self.tag(ARGS)} {arguments}"
+            if form.syntax is Syntax.GEMMA:
+                return f"{json.dumps(f'call:{name}')} {arguments}"
+            if form.syntax is Syntax.DEEPSEEK_V31:
+                heading = self.text(tags.CALL_BEGIN, name, tags.SEPARATOR)
+                return f"{heading} {arguments} {self.tag(tags.CALL_END)}"
+            if form.syntax is Syntax.DEEPSEEK_V3:
+                heading = self.text(tags.CALL_BEGIN, "function", tags.SEPARATOR, name + _FENCE)
+                return f"{heading} {arguments} {self.text(_END_FENCE, tags.CALL_END)}"
+            return json.dumps(f'{{"name": {json.dumps(name)}, "{key}": ') + f' {arguments} "}}"'
+
+        calls = [call(name, f"@tool{index}") for index, name in enumerate(markup.tools)]
         self.rules.append(f"call: {' | '.join(calls)}")
 
         def several(one: str, between: str) -> str:
             return one if markup.one_call else f"{one} ({between} {one})*"
 
+        if form.opener == tags.CALLS_BEGIN:
+            between = r'"\n"' if form.syntax is Syntax.DEEPSEEK_V3 else ""
+            return form.opener, f"{several('call', between)} {self.tag(tags.CALLS_END)}"
+        if form.closer and form.syntax is Syntax.GEMMA:
+            return form.opener, several(f"call {self.tag(form.closer)}", self.tag(form.opener))
         if form.closer:
             one = rf'"\n" call "\n" {self.tag(form.closer)}'
             return form.opener, several(one, rf'"\n" {self.tag(form.opener)}')

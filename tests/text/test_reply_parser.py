@@ -9,7 +9,16 @@ from hypothesis import strategies as st
 
 from atom_jax.text.cursor import Kind
 from atom_jax.text.deltas import MessageBuilder
-from atom_jax.text.markup import HERMES, LLAMA, MISTRAL, Markup, Phase, phase_after, tool_format_of
+from atom_jax.text.markup import (
+    HERMES,
+    LLAMA,
+    MISTRAL,
+    QWEN_XML,
+    Markup,
+    Phase,
+    phase_after,
+    tool_format_of,
+)
 from atom_jax.text.reply import ReplyParser, open_call_in
 from atom_jax.text.stops import AnswerStopFinder, StopFinder
 
@@ -261,4 +270,4 @@ def test_only_what_may_begin_a_stop_is_held_back(stops, pieces):
 
 def test_a_template_shows_its_format():
     templates = ["<tool_call>", "Environment: ipython", "[TOOL_CALLS]", "<tool_call><function=", ""]
-    assert list(map(tool_format_of, templates)) == [HERMES, LLAMA, MISTRAL, None, None]
+    assert list(map(tool_format_of, templates)) == [HERMES, LLAMA, MISTRAL, QWEN_XML, None]

@@ -99,10 +99,10 @@ def _tool_markup(service: Preparer, request: protocol.Chat) -> Markup:
 def _resumed(markup: Markup, service: Preparer, request: protocol.Chat, prompt: Prompt) -> Markup:
     """`markup`, beginning where the prompt leaves off."""
     prefill = final_text(request.messages) if request.continue_final_message else ""
-    if service.splits_reasoning:
+    if thought := service.thought_format:
         always_thinks = service.settings.reasoning_parser == "deepseek_r1"
-        phase = phase_after(prompt.text or "", prefill, always_thinks)
-        markup = dataclasses.replace(markup, phase=phase)
+        phase = phase_after(prompt.text or "", prefill, always_thinks, thought)
+        markup = dataclasses.replace(markup, phase=phase, thought=thought)
     open_call = open_call_in(prefill, markup)
     if len(open_call) * request.n > _MAX_OPEN_CALL:
         raise ApiError(

@@ -13,7 +13,14 @@ from atom_jax.entrypoints.server.settings import Settings
 from atom_jax.entrypoints.server.transport import ApiError, Json
 from atom_jax.requests import SamplingParams
 from atom_jax.text.chat import chat_text
-from atom_jax.text.markup import END_THINK, TOOL_FORMATS, tool_format_of
+from atom_jax.text.markup import (
+    HARMONY,
+    HARMONY_THOUGHT,
+    THOUGHT_FORMATS,
+    TOOL_FORMATS,
+    thought_format_of,
+    tool_format_of,
+)
 from atom_jax.text.prompts import Prompt, check_text, encode, parse_prompt
 
 B = TypeVar("B", bound=protocol.Body)
@@ -49,7 +56,11 @@ class Preparer:
                 "template does not show. Name it with --tool-call-parser."
             )
         parser = settings.reasoning_parser
-        self.splits_reasoning = END_THINK in template if parser == "auto" else parser != "none"
+        self.thought_format = (
+            thought_format_of(template) if parser == "auto" else THOUGHT_FORMATS.get(parser)
+        )
+        if self.tool_format == HARMONY:  # its calls cannot be told from its thoughts otherwise
+            self.thought_format = HARMONY_THOUGHT
 
     def parse(self, kind: type[B], body: Json) -> B:
         limits.check_lengths(body)

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from atom_jax.checks import check_choice
 from atom_jax.entrypoints import flags
-from atom_jax.text.markup import TOOL_FORMATS
+from atom_jax.text.markup import THOUGHT_FORMATS, TOOL_FORMATS
 
 _CHOICES = {
     "tool_call_parser": ("auto", *TOOL_FORMATS),
-    "reasoning_parser": ("auto", "none", "qwen3", "deepseek_r1"),
+    "reasoning_parser": ("auto", "none", *THOUGHT_FORMATS),
     "generation_config": ("auto", "vllm"),
     "uvicorn_log_level": ("critical", "error", "warning", "info", "debug"),
 }

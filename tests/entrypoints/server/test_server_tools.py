@@ -11,6 +11,7 @@ import tiny
 from serving import user
 
 import atom_jax
+from atom_jax.text.markup import GEMMA, HARMONY_TAGS
 
 CITY = {"properties": {"city": {"enum": ["Oslo", "Köln"]}}, "required": ["city"]}
 CITY |= {"type": "object", "additionalProperties": False}
@@ -63,6 +64,12 @@ def parsed(calls):
             ["[TOOL_CALLS]"],
             "",
         ),
+        (
+            "gemma4",
+            ["<|tool_call>", "call:weather{city:", '<|"|>Oslo<|"|>}', "<tool_call|>"],
+            ["<|tool_call>", "<tool_call|>"],
+            "",
+        ),
     ],
 )  # fmt: skip
 def test_a_model_that_chooses_to_call(params, parser, pieces, special, content):
@@ -87,6 +94,11 @@ def test_a_model_that_chooses_to_call(params, parser, pieces, special, content):
         ("llama3_json", []),
         ("mistral", ["[TOOL_CALLS]"]),
         ("mistral", ["[TOOL_CALLS]", "[ARGS]"]),
+        ("qwen3_xml", ["<tool_call>", "</tool_call>"]),
+        tiny.slow("glm47", ["<tool_call>", "</tool_call>"]),
+        tiny.slow("gemma4", [*GEMMA.delimiters, *GEMMA.inner_tags]),
+        tiny.slow("deepseek_v3", []),
+        tiny.slow("deepseek_v31", []),
     ],
 )
 def test_required_and_named_calls_are_enforced(params, parser, tags):
@@ -135,6 +147,31 @@ def test_reasoning_is_split_from_the_content(params, special):
         assert (reasoning, parsed(calls)) == ("Hmm.", [("time", {})])
     with serving.on_a_thread(model, reasoning_parser="none") as server:
         assert "Hmm." in ask(server)[1]
+
+
+@pytest.mark.parametrize(
+    ("parsers", "pieces", "special"),
+    [
+        (
+            ("gemma4", "gemma4"),
+            ["<|channel>", "thought", "\nHmm.\n", "<channel|>", "Yes."],
+            ["<|channel>", "<channel|>", *GEMMA.delimiters],
+        ),
+        (
+            ("openai", "auto"),
+            ["<|channel|>", "analysis", "<|message|>", "Hmm.", "<|end|>", "<|start|>", "Yes."],
+            HARMONY_TAGS,
+        ),
+    ],
+)
+def test_a_grammar_follows_a_thought_in_another_format(params, parsers, pieces, special):
+    model, names = serving.saying(params, pieces, special), ("tool_call_parser", "reasoning_parser")
+    with serving.on_a_thread(model, **dict(zip(names, parsers, strict=True))) as server:
+        form = {"guided_choice": ["Maybe"]}
+        assert ask(server, extra_body=form, stop="Hmm") == ("Hmm.", "Maybe", [], "stop")
+        reasoning, said, calls, reason = ask(server, tools=[WEATHER, TIME], tool_choice=WEATHER)
+        assert (reasoning, said, reason) == ("Hmm.", "", "tool_calls")
+        jsonschema.validate(parsed(calls)[0][1], CITY)
 
 
 def test_a_thought_that_the_template_opens(params):

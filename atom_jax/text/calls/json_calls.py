@@ -2,19 +2,20 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Mapping
+from typing import Any
 
 from atom_jax.text.cursor import BLANKS, Cursor, Kind, Parsing
 from atom_jax.text.markup import ARGS, CALL_ID, ToolFormat
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _LABEL_KEYS = ("id", "type")  # some models copy these from OpenAI's calls
-_NAME = re.compile(r"[\w.-]*")
-_SCALAR = re.compile(r"[\w.+-]*")  # a number, true, false or null
+NAME = re.compile(r"[\w.-]*")
+SCALAR = re.compile(r"[\w.+-]*")  # a number, true, false or null
 _SPARE_BRACKETS = re.compile(r"[\s}\]]*")
 
 
-def _is_json(text: str) -> bool:
+def is_json(text: str) -> bool:
     try:
         json.loads(text, strict=False)  # models do write newlines in strings
     except (ValueError, RecursionError):
@@ -22,9 +23,14 @@ def _is_json(text: str) -> bool:
     return True
 
 
+def escaped(text: str) -> str:
+    """A part of a string, as it stands between JSON's quotes."""
+    return json.dumps(text, ensure_ascii=False)[1:-1]
+
+
 def _arguments_in(value: str) -> str:
     """The arguments that a JSON value stands for. Some models put them inside a string."""
-    if value.startswith('"') and _is_json(value):
+    if value.startswith('"') and is_json(value):
         value = json.loads(value, strict=False)
     return "{}" if value in ("", "null") else value
 
@@ -32,7 +38,7 @@ def _arguments_in(value: str) -> str:
 class CallReader:
     """Reads calls at a cursor. Text is labelled only once it is known to be a call."""
 
-    def __init__(self, cursor: Cursor, form: ToolFormat, tools: Collection[str]) -> None:
+    def __init__(self, cursor: Cursor, form: ToolFormat, tools: Mapping[str, Any]) -> None:
         self._cursor, self._form, self._tools = cursor, form, tools
         self.ended_in_arguments = False
 
@@ -40,7 +46,7 @@ class CallReader:
         """Read the calls that begin at the cursor. If there is none, nothing is taken."""
         cursor, form = self._cursor, self._form
         tagged = bool((yield from cursor.accept(form.opener)))
-        if tagged and ARGS in form.inner_tags and not (yield from cursor.peek("[", "{")):
+        if tagged and not (yield from cursor.peek("[", "{")):
             found = yield from self._named_call()
         else:
             found = (tagged or form.bare) and (yield from self._objects(tagged))
@@ -61,12 +67,17 @@ class CallReader:
         cursor.label(Kind.GAP)
 
     def _named_call(self) -> Parsing[bool]:
-        """Parse `name[ARGS]{...}`, as Mistral's newer models write a call."""
+        """Parse a call that is no JSON object: here `name[ARGS]{...}`, as newer Mistrals write.
+
+        The readers of other syntaxes override this.
+        """
         cursor = self._cursor
+        if ARGS not in self._form.inner_tags:
+            return False
         yield from cursor.skip(BLANKS)
-        name = yield from cursor.skip(_NAME)
+        name = yield from cursor.skip(NAME)
         if (yield from cursor.accept(CALL_ID)):
-            yield from cursor.skip(_NAME)
+            yield from cursor.skip(NAME)
         yield from cursor.accept(ARGS)
         if not name or not (yield from cursor.peek("{")):
             return False
@@ -150,7 +161,7 @@ class CallReader:
         if not (yield from self._cursor.peek('"')):
             return None
         text = yield from self._value()
-        return json.loads(text, strict=False) if text and _is_json(text) else None
+        return json.loads(text, strict=False) if text and is_json(text) else None
 
     def _value(self, kind: Kind | None = None) -> Parsing[str | None]:
         """The text of one JSON value, or `None` if a tag or the reply's end comes before its end.
@@ -161,7 +172,7 @@ class CallReader:
         cursor, tags = self._cursor, self._form.delimiters
         yield from cursor.skip(BLANKS)
         if not (yield from cursor.peek("{", "[", '"')):
-            return (yield from cursor.skip(_SCALAR)) or None
+            return (yield from cursor.skip(SCALAR)) or None
 
         start, depth, in_string = cursor.position, 0, False
         value = first_tag = None
@@ -178,7 +189,7 @@ class CallReader:
             if not in_string and not depth:
                 value = cursor.text[start : cursor.position]
 
-        if first_tag is not None and not (value and _is_json(value)):
+        if first_tag is not None and not (value and is_json(value)):
             cursor.position = first_tag
             return None
         return value
