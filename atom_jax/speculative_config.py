@@ -7,7 +7,7 @@ from typing import Any
 
 from atom_jax.checks import check_choice, check_counts, check_switches, refuse_unknown
 
-METHODS = ("ngram", "draft_model", "eagle3", "dflash", "custom")
+METHODS = ("ngram", "draft_model", "eagle3", "dflash", "mtp", "custom")
 MOST_DRAFTS = 31  # each is a pass of the drafter, and a row of logits for every sequence
 NO_LENGTH = "speculative_config needs num_speculative_tokens, such as 4."
 _MOST_LOOKUP = 64
@@ -40,6 +40,8 @@ class SpeculativeConfig:
         if isinstance(self.model, str) and self.model in ("ngram", "[ngram]"):  # as vLLM allows
             object.__setattr__(self, "method", self.method or "ngram")
             object.__setattr__(self, "model", None)
+        if self.method in ("qwen3_5_mtp", "qwen3_next_mtp"):  # as in vLLM
+            object.__setattr__(self, "method", "mtp")
         if self.method is None and self.proposer is not None:
             object.__setattr__(self, "method", "custom")
         check_switches(enable_adaptive_verification=self.enable_adaptive_verification)
@@ -58,7 +60,7 @@ class SpeculativeConfig:
         if self.method is not None:
             check_choice("speculative_config's method", self.method, METHODS)
         has_checkpoint = self.method not in ("ngram", "custom")
-        if has_checkpoint and self.model is None:
+        if has_checkpoint and self.model is None and self.method != "mtp":
             raise ValueError(
                 "speculative_config needs a model (the drafter's Hub id or folder), "
                 "method='ngram', or a proposer of your own."
@@ -82,7 +84,7 @@ class SpeculativeConfig:
             prompt_lookup_max=self.prompt_lookup_max,
         )
         drafts = self.num_speculative_tokens
-        if drafts is None and (self.model is None or self.method == "draft_model"):
+        if drafts is None and (self.model is None or self.method in ("draft_model", "mtp")):
             raise ValueError(NO_LENGTH)
         if drafts is not None and drafts > MOST_DRAFTS:
             raise ValueError(f"num_speculative_tokens must be at most {MOST_DRAFTS}; got {drafts}")

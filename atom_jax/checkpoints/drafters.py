@@ -1,4 +1,4 @@
-"""`load_drafter`: from a published EAGLE-3 or DFlash checkpoint to `DrafterParams`."""
+"""`load_drafter`: from a published EAGLE-3, DFlash or MTP checkpoint to `DrafterParams`."""
 
 import dataclasses
 import os
@@ -8,15 +8,17 @@ from typing import Any, NamedTuple, get_args
 import jax
 import numpy as np
 
-from atom_jax.checkpoints import drafter_configs, dummy, reading
+from atom_jax.checkpoints import drafter_configs, dummy, mtp, reading
 from atom_jax.checkpoints.errors import CheckpointError
 from atom_jax.checkpoints.files import ModelFiles, read_json
+from atom_jax.checkpoints.model import StoredModel
 from atom_jax.checkpoints.tensors import StoredTensors
 from atom_jax.checks import check_choice
 from atom_jax.config import LoadOptions, ParallelOptions
 from atom_jax.models import Params, paths
 from atom_jax.models.drafters import DrafterConfig, DrafterParams, check_fit, fitting
 from atom_jax.models.drafters.config import Method
+from atom_jax.models.drafters.mtp import MtpConfig
 from atom_jax.models.families import Source, llama
 from atom_jax.models.paths import Path, Shape
 from atom_jax.models.sharded import placed
@@ -130,12 +132,17 @@ def read_drafter(
     """
     load_format = LoadOptions(load_format=load_format).load_format
     files = ModelFiles(model, revision)
-    config = _read_config(files, method, target)
+    config = (
+        MtpConfig.beside(target.config) if method == "mtp" else _read_config(files, method, target)
+    )
     # Until its tensors are known, it is not asked whether the target's could stand in for them.
     complete = dataclasses.replace(config, own_embeddings=True, tied_embeddings=False)
     check_fit(complete, target, files.name)
     if load_format == "dummy":
         source = _WeightSource(config, dummy.random_weights(config), np.arange(config.vocab_size))
+    elif isinstance(config, MtpConfig):
+        stored_model = StoredModel.open(model, LoadOptions(revision=revision))
+        source = _WeightSource(config, mtp.stored_weights(stored_model, config), np.arange(0))
     else:
         source = _stored_weights(files, config, load_format)
     check_fit(source.config, target, files.name)
@@ -166,12 +173,13 @@ def load_drafter(
     load_format: str = "auto",
     revision: str | None = None,
 ) -> DrafterParams:
-    """Load an EAGLE-3 or a DFlash drafter, with the dtype and the mesh of its target.
+    """Load an EAGLE-3, DFlash or MTP drafter, with the dtype and the mesh of its target.
 
     Args:
         model: A Hub id or a folder, as SpecForge, EAGLE, DFlash or speculators wrote it.
+            For MTP it is the target's own checkpoint.
         target: The model that it drafts for, from `atom_jax.load`.
-        method: "eagle3" or "dflash". It is needed only if the config does not tell.
+        method: "eagle3", "dflash" or "mtp". The config usually tells of the first two.
         load_format: "dummy" draws random weights, and needs only a config.
         revision: A branch, tag or commit on the Hub.
 

@@ -79,12 +79,15 @@ class Reader:
             elif not self._packed.keys().isdisjoint(source.tensors):
                 widened.append(paths.dotted(path))
         if widened:
-            logger.warning(
-                "%d weights, such as %s, are dequantised: their layers take only plain weights, "
-                "or they fuse tensors that are quantised in different ways.",
-                len(widened),
-                widened[0],
-            )
+            self._warn_of_widened(widened)
+
+    def _warn_of_widened(self, widened: list[str]) -> None:
+        logger.warning(
+            "%d weights, such as %s, are dequantised: their layers take only plain weights, "
+            "or they fuse tensors that are quantised in different ways.",
+            len(widened),
+            widened[0],
+        )
 
     def _source(self, path: Path, shape: Shape) -> Source:
         config, found = self._config.unpadded, self._stored.entries.keys()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import os
 from typing import Any
 
 import jax
@@ -27,15 +28,19 @@ from atom_jax.speculative_config import MOST_DRAFTS, NO_LENGTH, SpeculativeConfi
 
 logger = logging.getLogger("atom_jax")
 
-_PROPOSERS = {"eagle3": Eagle3Proposer, "dflash": DFlashProposer}
+_PROPOSERS = {"eagle3": Eagle3Proposer, "dflash": DFlashProposer, "mtp": Eagle3Proposer}
 
 
 def drafter_for(
-    config: SpeculativeConfig | None, target: Params, loading: LoadOptions | None = None
+    config: SpeculativeConfig | None,
+    target: Params,
+    loading: LoadOptions | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> Drafter | None:
     """The drafter that `config` names. The target's weights may still be shapes.
 
     `loading` holds the options that the target was loaded with: a dummy target has a dummy drafter.
+    `checkpoint` is where it was loaded from, which holds its MTP layer too.
     """
     if config is None:
         return None
@@ -57,6 +62,14 @@ def drafter_for(
         return _own_function(config.proposer, target, _num_drafts(config))
     loading = loading or LoadOptions()
     load_format = "dummy" if loading.load_format == "dummy" else "auto"
+    if config.method == "mtp" and config.model is None:
+        if checkpoint is None:
+            raise ValueError(
+                "Params do not hold a checkpoint's MTP layer. Name the checkpoint as "
+                "speculative_config's model, or pass it to LLM in place of the Params."
+            )
+        revision = config.revision or loading.revision
+        config = dataclasses.replace(config, model=checkpoint, revision=revision)
     if _reads_features(config):
         return _feature_drafter(config, target, load_format)
     options = LoadOptions(
@@ -77,7 +90,7 @@ def _num_drafts(config: SpeculativeConfig, default: int | None = None) -> int:
 
 
 def _reads_features(config: SpeculativeConfig) -> bool:
-    """Whether the drafter is an EAGLE-3 or a DFlash one, and not a whole model."""
+    """Whether the drafter is an EAGLE-3, DFlash or MTP one, and not a whole model."""
     if isinstance(config.model, Params | DrafterParams):
         found = config.model.config.method if isinstance(config.model, DrafterParams) else None
         if config.method not in (None, found or "draft_model"):

@@ -79,7 +79,8 @@ def start_engine(
             "pipeline_parallel_size or data_parallel_size to the hosts' devices."
         )
 
-    drafter = drafter_for(running.speculative_config, params, loading)
+    checkpoint = None if isinstance(model, Params) else model
+    drafter = drafter_for(running.speculative_config, params, loading, checkpoint)
     spec = runner_spec(params, running, None, drafter)
     engine = make_engine(spec, running, params.weights, drafter, streaming=streaming)
     with engine.lock:

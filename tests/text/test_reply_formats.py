@@ -1,5 +1,6 @@
 """The replies of Qwen3.5, GLM, Gemma 4, DeepSeek and gpt-oss, however their text is cut."""
 
+import dataclasses
 import json
 
 import pytest
@@ -10,6 +11,7 @@ from test_reply_parser import CUTS, pieces_of, spans_of
 from atom_jax.text import markup as tags
 from atom_jax.text.deltas import MessageBuilder
 from atom_jax.text.markup import Markup, Phase, phase_after, thought_format_of, tool_format_of
+from atom_jax.text.reply_grammar import enforce
 
 STRING = {"type": "string"}
 PROPERTIES = {"city": STRING, "zip": {"$ref": "#/$defs/Zip"}, "days": {"type": "integer"}}
@@ -226,3 +228,24 @@ def test_where_gemmas_prompt_leaves_off():
     endings = "", "<|channel>thought\n", "<|channel>thought\n<channel|>"
     phases = [phase_after(f"<|turn>model\n{end}", thought=tags.GEMMA_THOUGHT) for end in endings]
     assert phases == [Phase.START, Phase.THOUGHT_OPENED, Phase.ANSWER]
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "deepseek_v31", "openai"])
+def test_a_required_call_is_enforced_as_the_model_would_write_it(name):
+    """On bytes alone: the tiny tokenizer takes the bars in DeepSeek's tags for spaces."""
+    from llguidance import LLMatcher, LLTokenizer
+
+    markup = dataclasses.replace(markup_of(name), tools={"f": {"const": {"a": 1}}}, must_call=True)
+    grammar, tokenizer = enforce(markup, None, False, {}).grammar, LLTokenizer("byte")
+
+    def is_accepted(arguments):
+        text = FORMATS[name][1]([arguments]).removesuffix(tags.END_CALL)
+        text = text.replace("<|start|>assistant<|channel|>commentary<|message|>So.<|end|>", "")
+        matcher = LLMatcher(tokenizer, grammar, log_level=0)
+        return (
+            matcher.consume_tokens(list(text.replace("So.", "").encode()))
+            and matcher.is_accepting()
+        )
+
+    assert is_accepted({"a": 1})
+    assert not is_accepted({"a": 2})

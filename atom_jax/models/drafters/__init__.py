@@ -1,4 +1,4 @@
-"""Drafters that read a target model's hidden states: EAGLE-3 and DFlash."""
+"""Drafters that read a target model's hidden states: EAGLE-3, DFlash and MTP."""
 
 from atom_jax.models.drafters.config import DrafterConfig
 from atom_jax.models.drafters.dense import target_features

@@ -5,7 +5,7 @@ from typing import Literal
 
 from atom_jax.models.config import ModelConfig
 
-Method = Literal["eagle3", "dflash"]
+Method = Literal["eagle3", "dflash", "mtp"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -24,7 +24,7 @@ class DrafterConfig(ModelConfig):
     num_speculative_tokens: int | None = None  # what its checkpoint recommends
     norm_before_fc: bool = False  # one norm over all the features
     fc_norm: bool = False  # a norm for each feature
-    # EAGLE-3
+    # EAGLE-3 and MTP
     norm_before_residual: bool = False  # the residual stream starts from the normed hidden state
     norm_output: bool = False  # the next pass reads the hidden state after the final norm
     # DFlash

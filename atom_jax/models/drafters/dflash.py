@@ -95,7 +95,7 @@ def forward(
     x = model.embed(blocks.ravel(), before)
     for index, layer in enumerate(model.layers):
         attention = layer.attention
-        _, keys_values = model.heads(index, attention.qkv(projected, before), before).finish()
+        _, keys_values = attention.heads(attention.qkv(projected, before), before).finish()
         cache = keys_values.reshape(batch, length, *keys_values.shape[1:])
         visible = _visible(anchors, size, length, attention.window, index in config.causal_layers)
         masked = MaskedBatch(anchors.shape[1] * size, visible)

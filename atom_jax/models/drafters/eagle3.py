@@ -11,6 +11,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from atom_jax.cache import Cache, CacheSpec
+from atom_jax.kernels.rope_cache import Heads
 from atom_jax.models.context import Context
 from atom_jax.models.decoder import Decoder
 from atom_jax.models.dense import DENSE_OPS
@@ -44,6 +45,11 @@ class Eagle3Layer(nnx.Module):
     def attention_input(self, embedded: Hidden, hidden: Hidden) -> Float[Array, "tokens 2*embed"]:
         """What an entry's query, key and value are projected from."""
         return jnp.concatenate([self.attention_norm(embedded), self.hidden_norm(hidden)], axis=-1)
+
+    def heads(self, embedded: Hidden, hidden: Hidden, context: Context) -> Heads:
+        """An entry's query, key and value."""
+        qkv = self.attention.qkv(self.attention_input(embedded, hidden), context)
+        return self.attention.heads(qkv, context)
 
     def __call__(
         self, embedded: Hidden, hidden: Hidden, cache: Cache, context: Context

@@ -7,17 +7,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from atom_jax.kernels.rope_cache import Heads
 from atom_jax.models.context import Context
 from atom_jax.models.drafters.config import DrafterConfig
 from atom_jax.models.graph import Weights, graph_of
-from atom_jax.models.layers import QKV, Hidden, Logits
+from atom_jax.models.layers import Hidden, Logits
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class DrafterParams:
-    """An EAGLE-3 or DFlash drafter, as `atom_jax.load_drafter` returns it.
+    """An EAGLE-3, DFlash or MTP drafter, as `atom_jax.load_drafter` returns it.
 
     Attributes:
         weights: Laid out as those of `Params`. These are what training changes.
@@ -53,14 +52,6 @@ class BoundDrafter:
 
     def embed(self, tokens: Int[Array, " tokens"], context: Context) -> Hidden:
         return self.inputs(tokens, self._target_weights["embed"]["tokens"], context)
-
-    def heads(self, layer: int, qkv: QKV, context: Context) -> Heads:
-        """A layer's projections, with the head norms and the rotation that are due to them."""
-        attention = self.layers[layer].attention
-        norms = None
-        if attention.q_norm is not None:
-            norms = attention.q_norm.operands(), attention.k_norm.operands()
-        return Heads(qkv, context.rotation(attention.rope), norms)
 
     def logits(self, x: Hidden, context: Context) -> Logits:
         """Float32 logits over the drafter's own vocabulary."""

@@ -14,6 +14,8 @@ import numpy as np
 from flax import nnx
 
 from atom_jax.cache import Cache
+from atom_jax.kernels.paged_attention.layout import Queries
+from atom_jax.kernels.rope_cache import Heads
 from atom_jax.models.config import ExpertsConfig, ModelConfig
 from atom_jax.models.context import Context
 from atom_jax.models.decoder import Decoder, DecoderLayer
@@ -117,11 +119,16 @@ class GatedAttention(Attention):
         residual: Hidden | None = None,
     ) -> tuple[Hidden, Cache]:
         with jax.named_scope("attention"):
-            projected = self.project(x, context, norm)
-            queries, gates = projected[:, :, 0:-2:2], projected[:, :, 1:-2:2]
-            heads = self._heads(jnp.concatenate([queries, projected[:, :, -2:]], axis=2), context)
+            heads, gates = self.heads_and_gates(x, context, norm)
             attended, cache = context.attend(heads, cache, self.variant())
             return project_out(self.out, attended * jax.nn.sigmoid(gates), context, residual), cache
+
+    def heads_and_gates(
+        self, x: Hidden, context: Context, norm: AnyNorm | None
+    ) -> tuple[Heads, Queries]:
+        projected = self.project(x, context, norm)
+        queries, gates = projected[:, :, 0:-2:2], projected[:, :, 1:-2:2]
+        return self.heads(jnp.concatenate([queries, projected[:, :, -2:]], axis=2), context), gates
 
 
 class GatedSharedMoE(MoE):

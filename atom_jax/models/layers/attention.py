@@ -86,7 +86,7 @@ class Attention(nnx.Module):
     ) -> tuple[Hidden, Cache]:
         """`residual + attention(norm(x))`, and the cache with these tokens in it."""
         with jax.named_scope("attention"):
-            heads = self._heads(self.project(x, context, norm), context)
+            heads = self.heads(self.project(x, context, norm), context)
             attended, cache = context.attend(heads, cache, self.variant())
             return project_out(self.out, attended, context, residual), cache
 
@@ -105,8 +105,8 @@ class Attention(nnx.Module):
             sinks=None if self.sinks is None else self.sinks[...].astype(jnp.float32),
         )
 
-    def _heads(self, qkv: QKV, context: Context) -> Heads:
-        """The norms and RoPE are left to the kernel that writes the cache, where it can do them."""
+    def heads(self, qkv: QKV, context: Context) -> Heads:
+        """`qkv` with its norms and RoPE, which are left to the cache's kernel if it can do them."""
         rotation = None if self.rope is None else context.rotation(self.rope)
         if self.q_norm is None or self.k_norm is None:
             return Heads(qkv, rotation, None)

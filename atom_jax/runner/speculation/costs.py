@@ -86,7 +86,7 @@ class Speculation:
             is_adaptive=config.enable_adaptive_verification,
             forced_length=config.synthetic_acceptance_length,
             target=Work.of(read, len(model.layers), ways, share),
-            drafter=Work.of(drafted_with, len(proposer.cache_specs), ways, expert_share=1.0),
+            drafter=Work.of(drafted_with, len(proposer.cache_specs), ways, share),
             drafter_bytes=placing.device_bytes(drafter.weights),
         )
 

@@ -1,4 +1,4 @@
-"""EAGLE-3 as a proposer. `models/drafters/eagle3.py` has the model, and explains its entries.
+"""EAGLE-3 and MTP as a proposer. `models/drafters/eagle3.py` explains their entries.
 
 Entry i needs token i + 1. So a step's last entry waits for the next step, and the features of each
 sequence's latest tokens are kept until then.
@@ -52,8 +52,7 @@ class Eagle3Proposer(FeatureProposer):
         slots = jnp.where(seen.is_real & (is_kept | ~is_first), slots, -1)
 
         (layer,), (pages,) = model.layers, state.kv_cache
-        both = layer.attention_input(model.embed(seen.tokens, context), hidden)
-        heads = model.heads(0, layer.attention.qkv(both, context), context)
+        heads = layer.heads(model.embed(seen.tokens, context), hidden, context)
         pages = PagedBatch(ragged, slots).store(heads, pages, context.ops)
 
         (num_slots, ring), following = latest.following.shape, seen.positions + 1

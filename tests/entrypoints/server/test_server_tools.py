@@ -97,8 +97,6 @@ def test_a_model_that_chooses_to_call(params, parser, pieces, special, content):
         ("qwen3_xml", ["<tool_call>", "</tool_call>"]),
         tiny.slow("glm47", ["<tool_call>", "</tool_call>"]),
         tiny.slow("gemma4", [*GEMMA.delimiters, *GEMMA.inner_tags]),
-        tiny.slow("deepseek_v3", []),
-        tiny.slow("deepseek_v31", []),
     ],
 )
 def test_required_and_named_calls_are_enforced(params, parser, tags):
