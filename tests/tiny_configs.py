@@ -37,6 +37,17 @@ _DELTA_NET |= {"linear_key_head_dim": 8, "linear_value_head_dim": 12, "num_hidde
 _DELTA_NET |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
 _QWEN_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 16}
 _QWEN_EXPERTS |= {"shared_expert_intermediate_size": 24}
+# With many heads in the indexer, no two blocks tie at a score of zero.
+_QWEN4 = _DELTA_NET | {
+    "hc_count": 3,
+    "hc_lowrank": 8,
+    "indexer_n_heads": 24,
+    "indexer_head_dim": 24,
+}
+_QWEN4 |= {
+    "indexer_budget": 16,
+    "rope_parameters": {"rope_theta": 500.0, "partial_rotary_factor": 0.5},
+}
 _GEMMA4 = _WIDE | _UNTIED | {"model_type": "gemma4_text", "head_dim": 8, "global_head_dim": 16}
 _GEMMA4 |= {"sliding_window": 11, "hidden_size_per_layer_input": 0}
 _GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"]}
@@ -161,6 +172,13 @@ CONFIGS = {
     "qwen3-next": _DELTA_NET
     | _QWEN_EXPERTS
     | {"model_type": "qwen3_next", "mlp_only_layers": [0], "norm_topk_prob": False},
+    "qwen4": _QWEN4
+    | {"model_type": "qwen4_text", "indexer_compress_ratio": 3, "indexer_budget": 12}
+    | {"output_gate_type": "sigmoid"},
+    "qwen4-moe": _QWEN4
+    | _QWEN_EXPERTS
+    | {"model_type": "qwen4_moe_text", "ple_layer_ids": [1, 3], "heads_per_ngram": 2}
+    | {"ngram_vocab_size_base": 90, "split_ngram_parts": 5, "eos_token_id": [9, 2]},
     "gemma4-small": _GEMMA4
     | {"num_hidden_layers": 4, "layer_types": _GEMMA4["layer_types"] * 2, "num_kv_shared_layers": 2}
     | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 48}

@@ -3,10 +3,12 @@
 from atom_jax.cache.layout import CacheLayout, cache_layout, with_states
 from atom_jax.cache.specs import (
     Cache,
+    Caches,
     CacheSpec,
     Paged,
     PagedKV,
     PagedLatent,
+    PartSpec,
     RecurrentState,
     SharedKV,
 )
@@ -15,9 +17,11 @@ __all__ = [
     "Cache",
     "CacheLayout",
     "CacheSpec",
+    "Caches",
     "Paged",
     "PagedKV",
     "PagedLatent",
+    "PartSpec",
     "RecurrentState",
     "SharedKV",
     "cache_layout",

@@ -8,6 +8,8 @@ A model whose layers are all alike has one group, and an array for each layer.
 
 Recurrent layers are dealt to the same arrays. A sequence holds a fixed number of pages for them,
 which a page table of their own lists, after those of the groups.
+
+A layer with several caches counts here as that many layers; see `ModelGraph.cache_parts`.
 """
 
 import collections
@@ -18,7 +20,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from atom_jax.cache.specs import CacheSpec, Paged, PagedKV, RecurrentState, SharedKV
+from atom_jax.cache.specs import Paged, PagedKV, PartSpec, RecurrentState, SharedKV
 from atom_jax.sharding import Split
 
 _MOST_GROUPS = 8  # each has a page table, and costs the scheduler as much as the first
@@ -58,7 +60,7 @@ class CacheLayout:
 
 
 def cache_layout(
-    specs: Sequence[CacheSpec],
+    specs: Sequence[PartSpec],
     stages: Sequence[range],
     context_length: int,
     drafter: Sequence[Paged] = (),
@@ -94,7 +96,7 @@ def cache_layout(
 
 
 def _deal(
-    specs: Sequence[CacheSpec],
+    specs: Sequence[PartSpec],
     stages: Sequence[range],
     windows: dict[int, int | None],
     group_size: int,
@@ -136,7 +138,7 @@ def _check_same_stage(layer: int, spec: SharedKV, stage: range) -> None:
 
 def with_states(
     layout: CacheLayout,
-    specs: Sequence[CacheSpec],
+    specs: Sequence[PartSpec],
     stages: Sequence[range],
     *,
     page_size: int,

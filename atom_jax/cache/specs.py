@@ -4,6 +4,7 @@ import dataclasses
 import math
 from typing import TypeAlias
 
+import jax
 import jax.numpy as jnp
 
 from atom_jax.kernels.paged_attention.layout import Pages, pages_shape
@@ -85,6 +86,30 @@ class RecurrentState:
 
 
 Paged: TypeAlias = PagedKV | PagedLatent
-CacheSpec: TypeAlias = Paged | SharedKV | RecurrentState | None  # `None` keeps nothing
+PartSpec: TypeAlias = Paged | SharedKV | RecurrentState | None  # `None` keeps nothing
+CacheSpec: TypeAlias = PartSpec | tuple[PartSpec, ...]
 # What a layer is handed, and hands back: the array in which its state lies, if there is one yet.
 Cache: TypeAlias = "Pages | None"
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Caches:
+    """The cache of a layer whose `cache_spec` is a tuple. Its parts may lie in one array.
+
+    Example:
+        y, updated = self.attention(x, caches[1], context.part(1))
+        caches = caches.set(1, updated)
+    """
+
+    arrays: tuple[Cache, ...]
+    array_of: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # each part's
+
+    def __getitem__(self, part: int) -> Cache:
+        return self.arrays[self.array_of[part]]
+
+    def set(self, part: int, cache: Cache) -> "Caches":
+        """These caches with that part's updated. Take each part out only when it is needed."""
+        arrays = list(self.arrays)
+        arrays[self.array_of[part]] = cache
+        return Caches(tuple(arrays), self.array_of)

@@ -44,7 +44,9 @@ def write(
     folder: FilePath, config: ModelConfig, weights: Iterable[tuple[Path, np.ndarray]]
 ) -> None:
     """Write the weights as one safetensors file, or as several with an index."""
-    shard = kv_scale_tensors(config)
+    family = FAMILIES[config.model_type]
+    constants = {family.prefix + name: value for name, value in family.constants(config).items()}
+    shard = kv_scale_tensors(config) | constants
     file_of: dict[str, str] = {}
     files: list[str] = []
     total = held = sum(scale.nbytes for scale in shard.values())

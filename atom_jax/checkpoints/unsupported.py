@@ -27,9 +27,8 @@ _NO_PARTIAL_ROPE = "gemma2", "gemma3_text", "granite", "ministral3", "olmo2", "o
 # What no built-in family has, and the fields of a config that call for it.
 _MISSING_BY_FIELD = {
     "state-space (Mamba) layers": ("mamba_d_state", "state_size"),
-    "sparse attention with an indexer": ("index_topk", "indexer_budget"),
+    "sparse attention by tokens": ("index_topk",),
     "chunked attention": ("attention_chunk_size",),
-    "several residual streams": ("hc_count",),
     "an encoder": ("is_encoder_decoder",),
 }
 # What may differ between the layers of the families that read a `per_layer_config`.

@@ -27,6 +27,12 @@ _LAYER = re.compile(r"(?:^|\.)(\d+)\.")
 
 def refuse_unused(model: StoredModel, stored: StoredTensors) -> None:
     """Refuse tensors that are left over, once all that the config needs is checked in `stored`."""
+    for name, value in FAMILIES[model.config.model_type].constants(model.config).items():
+        if (
+            name in stored.entries
+            and (stored.check(name, value.shape, ("int64",)).view() != value).any()
+        ):
+            raise stored.error(name, "is not what the config gives for it")
     unused = [name for name in stored.entries if name not in stored.checked]
     unused = [name for name in unused if not _is_harmless(name, stored)]
     passes_over = FAMILIES[model.config.model_type].passes_over

@@ -15,6 +15,7 @@ class TextModel(NamedTuple):
     model_type: str
     class_name: str
     unread_fields: tuple[str, ...] = ()  # which that class applies, and the multimodal one does not
+    own_fields: tuple[str, ...] = ()  # that bear on its maths, so the wrapper's do not replace them
 
 
 # By the checkpoint's `model_type`, and then by that of its `text_config`.
@@ -32,6 +33,10 @@ WRAPPERS = {
     },
     "qwen3_5": {"qwen3_5_text": TextModel("qwen3_5_text", "Qwen3_5ForCausalLM")},
     "qwen3_5_moe": {"qwen3_5_moe_text": TextModel("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM")},
+    "qwen4": {"qwen4_text": TextModel("qwen4_text", "Qwen4ForCausalLM")},
+    "qwen4_moe": {
+        "qwen4_moe_text": TextModel("qwen4_moe_text", "Qwen4MoeForCausalLM", (), ("eos_token_id",)),
+    },
     "qwen3_vl": {
         "qwen3_vl_text": TextModel(
             "qwen3", "Qwen3ForCausalLM", ("layer_types", "sliding_window", "use_sliding_window")
@@ -66,7 +71,8 @@ def text_fields(outer: Fields, model: str) -> dict[str, Any]:
             f"inside {outer['model_type']} only {' or '.join(text_models)} is supported."
         )
     fields = metadata.without(wrapper.text_config.to_diff_dict(), *text_model.unread_fields)
-    fields |= {name: outer[name] for name in _OUTER_FIELDS if outer.get(name) is not None}
+    stated = metadata.without(outer, *text_model.own_fields)
+    fields |= {name: stated[name] for name in _OUTER_FIELDS if stated.get(name) is not None}
     fields["rope_parameters"] = metadata.without(fields["rope_parameters"], *_MROPE_KEYS)
     fields["model_type"] = text_model.model_type
     fields["tie_word_embeddings"] = bool(wrapper.tie_word_embeddings)  # the head is the wrapper's

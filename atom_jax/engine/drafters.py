@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from atom_jax.cache import RecurrentState, SharedKV
+from atom_jax.cache import Paged
 from atom_jax.checkpoints import open_model
 from atom_jax.checkpoints.drafters import drafter_method, read_drafter
 from atom_jax.config import LoadOptions, ParallelOptions
@@ -157,7 +157,7 @@ def _draft_model(model: Any, target: Params, options: LoadOptions, drafts: int) 
 def _graph_of_draft(draft: Params) -> ModelGraph:
     graph = graph_of(draft.config)
     specs = [layer.cache_spec for layer in graph.layers]
-    if graph.has_layer_inputs or any(isinstance(each, RecurrentState | SharedKV) for each in specs):
+    if graph.has_layer_inputs or any(not isinstance(each, Paged | None) for each in specs):
         raise ValueError(
             "A draft model cannot have recurrent layers, shared caches or an input for each "
             f"layer, as this {draft.config.model_type} does. Choose another, or method='ngram'."

@@ -131,7 +131,7 @@ def hooks_of(
             point, at = getattr(hook, "point", LOGITS), getattr(hook, "layers", None)
             numbers = {*_layers(point, at, graph, label).values()} if at else ()
             value = value_at(point, config, dtype)
-            most_gathered = _MOST_GATHERED * max(value.size, config.hidden_size)
+            most_gathered = _MOST_GATHERED * max(value.size, config.residual_size)
             try:
                 arrays = [reader.array(arg) for arg in hook.args]
                 function, arguments = reader.function(hook.function, value, arrays, most_gathered)

@@ -1,4 +1,4 @@
-"""The kinds of batch in which a layer reaches other tokens: paged, and dense with no cache."""
+"""The batches of an engine's step, in which a layer reaches other tokens through the pages."""
 
 import dataclasses
 import functools
@@ -11,11 +11,13 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from atom_jax.cache import Cache
+from atom_jax.kernels import sparse_attention
 from atom_jax.kernels.paged_attention import AttentionVariant, RaggedBatch, paged_attention
 from atom_jax.kernels.paged_attention.fused_decode import can_fuse, fused_decode
 from atom_jax.kernels.paged_attention.layout import Pages, Queries, holds_fp8, write_pages
-from atom_jax.kernels.recurrence import Inputs, Outputs, Rule, StateRows, recur, recur_from_start
+from atom_jax.kernels.recurrence import Inputs, Outputs, Rule, StateRows, recur
 from atom_jax.kernels.rope_cache import Heads, rope_cache
+from atom_jax.kernels.sparse_attention import ChosenBlocks, Indexer
 from atom_jax.models.ops import Ops
 
 KVScales = Float[Array, " 2"]  # of the keys and of the values
@@ -37,13 +39,14 @@ class PagedBatch:
         variant: AttentionVariant,
         ops: Ops,
         kv_scales: KVScales | None,
+        chosen: ChosenBlocks | None = None,
     ) -> tuple[Queries, Pages]:
-        """Write the step's keys and values, then attend to the pages."""
+        """Write the step's keys and values, then attend to the pages: all, or the `chosen`."""
         pages = _required(pages)
         if kv_scales is None or not holds_fp8(pages):
-            return self._attend_on_each_device(heads, pages, variant, ops)
+            return self._attend_on_each_device(heads, pages, variant, ops, chosen)
         heads = _scaled_for_storage(heads, kv_scales)
-        attended, pages = self._attend_on_each_device(heads, pages, variant, ops)
+        attended, pages = self._attend_on_each_device(heads, pages, variant, ops, chosen)
         return (attended * kv_scales[1]).astype(attended.dtype), pages
 
     def attend_shared(
@@ -82,6 +85,17 @@ class PagedBatch:
         run = ops.split.on_shards(attend, (whole, by_head, whole, whole), (by_head, whole))
         return run(self, queries, latents, _required(cache))
 
+    def choose_blocks(self, indexer: Indexer, cache: Cache, ops: Ops) -> tuple[ChosenBlocks, Pages]:
+        """Every device holds all of an indexer's keys, and chooses for all the tokens."""
+        queries, keys = map(ops.split.constrain, (indexer.queries, indexer.keys))
+        chosen, pages = sparse_attention.choose_in_pages(
+            indexer._replace(queries=queries, keys=keys),
+            _required(cache),
+            self.ragged,
+            self.slot_mapping,
+        )
+        return chosen, ops.split.constrain(pages)
+
     def recur(self, rule: Rule, inputs: Inputs, cache: Cache, ops: Ops) -> tuple[Outputs, Pages]:
         raise TypeError("Only a layer whose cache_spec is a RecurrentState can recur.")
 
@@ -100,28 +114,51 @@ class PagedBatch:
         return split.on_shards(store, in_specs, by_head)(heads, pages, self.slot_mapping)
 
     def _attend_on_each_device(
-        self, heads: Heads, pages: Pages, variant: AttentionVariant, ops: Ops
+        self,
+        heads: Heads,
+        pages: Pages,
+        variant: AttentionVariant,
+        ops: Ops,
+        chosen: ChosenBlocks | None,
     ) -> tuple[Queries, Pages]:
         """Run attention under `shard_map`: a device needs only its own heads."""
         kernels, split = ops.kernels, ops.split
 
         def attend(
-            batch: PagedBatch, heads: Heads, pages: Pages, variant: AttentionVariant
+            batch: PagedBatch,
+            heads: Heads,
+            pages: Pages,
+            variant: AttentionVariant,
+            chosen: ChosenBlocks | None,
         ) -> tuple[Queries, Pages]:
-            if kernels.rope_cache == "auto" and can_fuse(
-                heads, pages, batch.ragged, variant, kernels.attention, kernels.device
+            if (
+                chosen is None
+                and kernels.rope_cache == "auto"
+                and can_fuse(heads, pages, batch.ragged, variant, kernels.attention, kernels.device)
             ):
                 with jax.named_scope("paged_attention"):
                     return fused_decode(heads, pages, batch.slot_mapping, batch.ragged, variant)
             queries, pages = rope_cache(
                 heads, pages, batch.slot_mapping, backend=kernels.rope_cache, device=kernels.device
             )
-            return _with_kernels(ops)(queries, pages, batch.ragged, variant), pages
+            to_all = functools.partial(_with_kernels(ops), queries, pages, batch.ragged, variant)
+            if chosen is None:
+                return to_all(), pages
+            to_chosen = functools.partial(
+                sparse_attention.attend_in_pages,
+                queries,
+                pages,
+                batch.ragged,
+                chosen,
+                variant.scale,
+            )
+            sees_all = batch.ragged.context_lens.max() <= chosen.longest_whole
+            return lax.cond(sees_all, to_all, to_chosen), pages
 
         whole, by_head = split.spec(), split.spec(None, "cache_heads")
         heads_specs = Heads(by_head, whole, whole)  # type: ignore[arg-type]
-        in_specs = whole, heads_specs, by_head, split.spec("cache_heads")
-        return split.on_shards(attend, in_specs, by_head)(self, heads, pages, variant)
+        in_specs = whole, heads_specs, by_head, split.spec("cache_heads"), whole
+        return split.on_shards(attend, in_specs, by_head)(self, heads, pages, variant, chosen)
 
 
 @jax.tree_util.register_dataclass
@@ -166,73 +203,3 @@ def _scaled_for_storage(heads: Heads, kv_scales: KVScales) -> Heads:
     queries, keys_values = heads.finish()
     parts = queries * kv_scales[0], keys_values / kv_scales[:, None]
     return Heads(jnp.concatenate(parts, axis=-2).astype(queries.dtype), None, None)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class DenseBatch:
-    """The differentiable pass: whole sequences of one length, one after another."""
-
-    length: int = dataclasses.field(metadata={"static": True})
-
-    def attend(
-        self,
-        heads: Heads,
-        cache: Cache,
-        variant: AttentionVariant,
-        ops: Ops,
-        kv_scales: KVScales | None,
-    ) -> tuple[Queries, Cache]:
-        """Attention within each sequence. The cache that comes back is for `attend_shared`."""
-        queries, keys_values = heads.finish()
-        return self.attend_shared(queries, keys_values, variant, ops, kv_scales), keys_values
-
-    def attend_latents(
-        self,
-        queries: LatentQueries,
-        latents: Array,
-        cache: Cache,
-        variant: AttentionVariant,
-        ops: Ops,
-    ) -> tuple[LatentQueries, Cache]:
-        attended = self.attend_shared(queries[:, None], latents[:, None, None], variant, ops, None)
-        return attended[:, 0], cache
-
-    def recur(self, rule: Rule, inputs: Inputs, cache: Cache, ops: Ops) -> tuple[Outputs, Cache]:
-        outputs = recur_from_start(rule, inputs.reshape(-1, self.length, *inputs.shape[1:]))
-        return outputs.reshape(len(inputs), *outputs.shape[2:]), cache
-
-    def attend_shared(
-        self,
-        flat_queries: Queries,
-        cache: Cache,
-        variant: AttentionVariant,
-        ops: Ops,
-        kv_scales: KVScales | None,
-    ) -> Queries:
-        """Attention as it is defined, with a score for every pair of a sequence's tokens."""
-        keys_values = _required(cache)
-        queries = flat_queries.reshape(-1, self.length, *flat_queries.shape[1:])
-        keys_values = keys_values.reshape(-1, self.length, *keys_values.shape[1:])
-        keys, values = keys_values[..., 0, :], keys_values[..., -1, :]
-
-        # A GPU would otherwise round float32 operands to TF32.
-        precision = lax.Precision.HIGHEST if queries.dtype == jnp.float32 else None
-        products = jnp.einsum(
-            "bqhgd,bkhd->bhgqk",
-            queries,
-            keys,
-            precision=precision,
-            preferred_element_type=jnp.float32,
-        )
-        positions = jnp.arange(self.length)
-        variant = variant.map_heads(lambda x: x[..., None, None])
-        visible = variant.visible(positions[:, None], positions)
-        scores = jnp.where(visible, variant.scores(products, positions), -jnp.inf)
-        weights = jax.nn.softmax(scores)
-        if variant.sinks is not None:  # the share that the sink leaves to the keys
-            weights *= jax.nn.sigmoid(jax.nn.logsumexp(scores, -1, keepdims=True) - variant.sinks)
-        attended = jnp.einsum(
-            "bhgqk,bkhd->bqhgd", weights.astype(values.dtype), values, precision=precision
-        )
-        return attended.reshape(flat_queries.shape)

@@ -107,6 +107,11 @@ class ModelConfig:
         return self.num_heads // self.num_kv_heads
 
     @property
+    def residual_size(self) -> int:
+        """The width of what one layer hands to the next."""
+        return self.hidden_size
+
+    @property
     def unpadded(self) -> "ModelConfig":
         """The config as the checkpoint has it, without a mesh's copies and padding."""
         heads = self.num_kv_heads // self.kv_copies

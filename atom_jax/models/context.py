@@ -1,6 +1,7 @@
 """`Context`: all that a layer is told of the pass that it is part of."""
 
 import dataclasses
+import functools
 
 import jax
 from jaxtyping import Array, Float, Int, Shaped
@@ -11,7 +12,9 @@ from atom_jax.kernels.paged_attention.layout import Queries
 from atom_jax.kernels.recurrence import Inputs, Outputs, Rule
 from atom_jax.kernels.recurrence.xla import state_size
 from atom_jax.kernels.rope_cache import Heads, Rotation
-from atom_jax.models.batches import DenseBatch, LatentQueries, PagedBatch
+from atom_jax.kernels.sparse_attention import ChosenBlocks, Indexer
+from atom_jax.models.batches import LatentQueries, PagedBatch
+from atom_jax.models.dense_batch import DenseBatch
 from atom_jax.models.hooks import Hooks, LayerHooks
 from atom_jax.models.ops import Ops
 from atom_jax.models.rope import Rope
@@ -24,6 +27,11 @@ class AttentionLog:
     spec: CacheSpec = None  # the layer's
     windows: list[int | None] = dataclasses.field(default_factory=list)
 
+    @functools.cached_property
+    def parts(self) -> list["AttentionLog"]:
+        """A log for each part, if the spec is a tuple."""
+        return [AttentionLog(part) for part in self.spec] if isinstance(self.spec, tuple) else []
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +40,7 @@ class Context:
 
     The pass's tokens lie flat, and belong to several sequences. So a layer may compute anything on
     each token alone, but reaches other tokens only through `attend`, `attend_shared`,
-    `attend_latents` or `recur`: whichever suits its `cache_spec`.
+    `attend_latents`, `recur` and their kin: whichever suits its `cache_spec`.
 
     Attributes:
         ops: Matmuls and lookups, with the engine's kernels and the mesh's collectives.
@@ -47,14 +55,14 @@ class Context:
     ops: Ops = dataclasses.field(metadata={"static": True})
     positions: Int[Array, " tokens"]
     lengths: Int[Array, " tokens"]
-    batch: PagedBatch | DenseBatch | None = None
+    batch: PagedBatch | tuple[PagedBatch, ...] | DenseBatch | None = None  # a tuple by cache part
     hooks: Hooks = dataclasses.field(default=Hooks(LayerHooks()), metadata={"static": True})
     # The rotations that the model's layers use, worked out once for all of them.
     ropes: tuple[Rope, ...] = dataclasses.field(default=(), metadata={"static": True})
     rotations: tuple[Rotation, ...] = ()
     kv_scales: Float[Array, " 2"] | None = None  # this layer's, for an FP8 cache
     output_rows: Int[Array, " rows"] | None = None  # see `output_rows_of`
-    layer_input: Float[Array, "tokens size"] | None = None
+    layer_input: Shaped[Array, "tokens ..."] | None = None
     log: AttentionLog | None = dataclasses.field(default=None, metadata={"static": True})
 
     def with_rotations(self, ropes: tuple[Rope, ...]) -> "Context":
@@ -67,6 +75,13 @@ class Context:
         if rope in self.ropes:
             return self.rotations[self.ropes.index(rope)]
         return rope.rotation(self.positions, self.lengths)
+
+    def part(self, index: int) -> "Context":
+        """The context for one part of a layer's cache, whose `cache_spec` is a tuple."""
+        if self.log is None or not self.log.parts:
+            raise TypeError("Only a layer whose cache_spec is a tuple has parts.")
+        batch = self.batch[index] if isinstance(self.batch, tuple) else self.batch
+        return dataclasses.replace(self, batch=batch, log=self.log.parts[index])
 
     def attend(
         self, heads: Heads, cache: Cache, variant: AttentionVariant
@@ -91,6 +106,17 @@ class Context:
         batch = self._batch_for(PagedLatent, variant.window)
         return batch.attend_latents(queries, latents, cache, variant, self.ops)
 
+    def choose_blocks(self, indexer: Indexer, cache: Cache) -> tuple[ChosenBlocks, Cache]:
+        """Store an indexer's keys, as latents, and pick the earlier blocks that each token sees."""
+        return self._batch_for(PagedLatent, None).choose_blocks(indexer, cache, self.ops)
+
+    def attend_to_blocks(
+        self, heads: Heads, chosen: ChosenBlocks, cache: Cache, scale: float
+    ) -> tuple[Queries, Cache]:
+        """`attend`, to the chosen blocks and to a token's own unfinished one."""
+        batch = self._batch_for(PagedKV, None)
+        return batch.attend(heads, cache, AttentionVariant(scale), self.ops, self.kv_scales, chosen)
+
     def recur(self, rule: Rule, inputs: Inputs, cache: Cache) -> tuple[Outputs, Cache]:
         """Take each sequence's state through its tokens. See `kernels.recurrence.Rule`."""
         batch, (_, heads, input_size) = self._batch_for(RecurrentState, None), inputs.shape
@@ -103,6 +129,8 @@ class Context:
         """The batch, for a call that needs that kind of cache."""
         if self.batch is None or self.log is None:
             raise ValueError("Only a layer can attend: the embedding and the head have no batch.")
+        if isinstance(self.batch, tuple) or self.log.parts:
+            raise TypeError("This layer's cache has several parts. Use context.part(index).")
         if self.log.spec is not None and not isinstance(self.log.spec, kind):
             raise TypeError(
                 f"This call needs a {kind.__name__} as cache_spec, not {self.log.spec}."

@@ -14,8 +14,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from atom_jax.cache import SharedKV
 from atom_jax.kernels import Kernels
 from atom_jax.models import paths, placing, transformer
-from atom_jax.models.batches import DenseBatch
 from atom_jax.models.context import Context
+from atom_jax.models.dense_batch import DenseBatch
 from atom_jax.models.graph import ModelGraph, graph_of
 from atom_jax.models.hooks import LayerHooks
 from atom_jax.models.ops import Ops
@@ -57,9 +57,9 @@ def unembed(params: Params, residual: Float[ArrayLike, "... embed"]) -> Float[Ar
     """
     check_one_program(params)
     x = jnp.asarray(residual, params.dtype)
-    if x.shape[-1:] != (params.config.hidden_size,):
+    if x.shape[-1:] != (params.config.residual_size,):
         raise ValueError(
-            f"residual must be [..., {params.config.hidden_size}]; got shape {x.shape}"
+            f"residual must be [..., {params.config.residual_size}]; got shape {x.shape}"
         )
     return run_on_mesh(functools.partial(logits_of, graph=graph_of(params.config)), params, x)
 

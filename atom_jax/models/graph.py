@@ -4,13 +4,15 @@ Modules are put together again only while a function is traced, so no step walks
 """
 
 import dataclasses
+import functools
+import itertools
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from flax import nnx, traverse_util
 
-from atom_jax.cache import CacheSpec, Paged, PagedKV, SharedKV
+from atom_jax.cache import CacheSpec, Paged, PagedKV, PartSpec, RecurrentState, SharedKV
 from atom_jax.models.config import ModelConfig
 from atom_jax.models.context import Context
 from atom_jax.models.decoder import Decoder, DecoderLayer
@@ -51,6 +53,11 @@ class ModuleGraph:
     cache_spec: CacheSpec
     attention_features: tuple[str, ...]  # `AttentionVariant.features`, of all its attention
 
+    @property
+    def cache_parts(self) -> tuple[PartSpec, ...]:
+        """`cache_spec` as a tuple. Most layers have one part."""
+        return _parts_of(self.cache_spec)
+
     def bind(self, weights: Weights) -> Any:
         """The Flax module, with these weights in it."""
         return nnx.merge(self.graphdef, weights)
@@ -88,7 +95,24 @@ class ModelGraph:
     @property
     def cache_specs(self) -> tuple[Paged, ...]:
         """Those of the layers that keep something for each token, in order."""
-        return tuple(spec for layer in self.layers if isinstance(spec := layer.cache_spec, Paged))
+        return tuple(spec for spec in self.cache_parts if isinstance(spec, Paged))
+
+    @functools.cached_property
+    def cache_parts(self) -> tuple[PartSpec, ...]:
+        """All the layers' parts, in order. Here a `SharedKV` counts parts, not layers."""
+        parts = (part for layer in self.layers for part in layer.cache_parts)
+        return tuple(
+            SharedKV(self._first_parts[part.layer]) if isinstance(part, SharedKV) else part
+            for part in parts
+        )
+
+    def parts_of(self, layers: range) -> range:
+        """Where these layers' parts are among `cache_parts`."""
+        return range(self._first_parts[layers.start], self._first_parts[layers.stop])
+
+    @functools.cached_property
+    def _first_parts(self) -> list[int]:
+        return [0, *itertools.accumulate(len(layer.cache_parts) for layer in self.layers)]
 
     @property
     def has_layer_inputs(self) -> bool:
@@ -121,6 +145,10 @@ class _Built(NamedTuple):
 
 
 _built: dict[ModelConfig, _Built] = {}
+
+
+def _parts_of(spec: CacheSpec) -> tuple[PartSpec, ...]:
+    return spec if isinstance(spec, tuple) else (spec,)
 
 
 def architecture_of(config: ModelConfig) -> type[nnx.Module]:
@@ -198,7 +226,7 @@ def _check_model(model: Any, config: ModelConfig) -> None:
             f"{len(config.layers)}. Make one for each."
         )
     for index, layer in enumerate(model.layers):
-        spec = getattr(layer, "cache_spec", "missing")
+        spec: Any = getattr(layer, "cache_spec", "missing")
         if isinstance(spec, SharedKV) and not (
             0 <= spec.layer < index and isinstance(model.layers[spec.layer].cache_spec, PagedKV)
         ):
@@ -206,7 +234,8 @@ def _check_model(model: Any, config: ModelConfig) -> None:
                 f"Layer {index} has the cache_spec {spec}, but that is no earlier layer with keys "
                 "and values of its own."
             )
-        if not isinstance(spec, CacheSpec):
+        kinds = Paged | RecurrentState if isinstance(spec, tuple) else PartSpec
+        if spec == () or not all(isinstance(part, kinds) for part in _parts_of(spec)):
             raise TypeError(
                 f"{type(layer).__name__} needs a cache_spec: its attention's, or None if it keeps "
                 "nothing between steps."

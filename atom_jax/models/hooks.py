@@ -29,6 +29,7 @@ def value_at(point: str, config: ModelConfig, dtype: DTypeLike) -> jax.ShapeDtyp
     types = {LOGITS: (config.vocab_size, jnp.float32)}
     if experts := config.experts:
         types |= {"router": (experts.total, jnp.float32), "experts": (experts.chosen, jnp.int32)}
+    types["residual"] = config.residual_size, dtype
     size, dtype = types.get(point, (config.hidden_size, dtype))
     return jax.ShapeDtypeStruct((size,), dtype)
 

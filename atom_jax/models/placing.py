@@ -24,7 +24,7 @@ _VOCAB_ALIGNMENT = 8  # of each device's part of a padded vocabulary, for the te
 
 def extents(config: ModelConfig) -> dict[str, tuple[int, str]]:
     """KV heads can be copied and a vocabulary padded; these sizes must divide as they are."""
-    caches = [layer.cache_spec for layer in graph_of(config).layers]
+    caches = graph_of(config).cache_parts
     recurrent = [cache.num_heads for cache in caches if isinstance(cache, RecurrentState)]
     all_heads = math.gcd(config.num_heads, *recurrent)
     heads = dict.fromkeys(("kv_heads", "cache_heads", "heads"), (all_heads, "attention heads"))

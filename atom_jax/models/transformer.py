@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from atom_jax.cache import Cache, CacheSpec, Paged, SharedKV
+from atom_jax.cache import Cache, Caches, CacheSpec, Paged, SharedKV
 from atom_jax.models.context import AttentionLog, Context
 from atom_jax.models.graph import ModelGraph, ModuleGraph, Weights
 from atom_jax.models.hooks import Activations, Hooks, LayerHooks
@@ -20,7 +20,7 @@ __all__ = ["LayerOutput", "Weights", "embed", "head", "layer_inputs", "run_layer
 
 class LayerOutput(NamedTuple):
     x: Hidden
-    cache: Cache
+    cache: Any  # a `Cache`, or `Caches`
     captured: dict[str, Activations]  # by hook point
 
 
@@ -48,7 +48,7 @@ def layer_inputs(
 def run_layer(
     weights: Weights,
     x: Hidden,
-    cache: Cache,
+    cache: "Cache | Caches",
     context: Context,
     layer_hooks: LayerHooks,
     *,
@@ -59,10 +59,13 @@ def run_layer(
     own_rows = rows if layer.takes_output_rows else None
     name, log = type(module).__name__, AttentionLog(layer.cache_spec)
     context = dataclasses.replace(context, hooks=hooks, output_rows=own_rows, log=log)
-    result = module(x, cache, context)
     updated = None if isinstance(layer.cache_spec, SharedKV) else cache
+    if cache is None and (parts := len(log.parts)):
+        cache = Caches((None,) * parts, tuple(range(parts)))
+    result = module(x, cache, context)
     _check_result(name, result, context.output_rows_of(x), updated)
-    _check_attention(name, log, layer.cache_spec)
+    for each in log.parts or [log]:
+        _check_attention(name, each, each.spec)
     # A layer's float32 constants would otherwise widen the rest of the model.
     y = hooks("residual", result[0].astype(x.dtype))
     if missed := hooks.missed():
@@ -72,7 +75,7 @@ def run_layer(
     return LayerOutput(y, result[1], hooks.captured)
 
 
-def _check_result(name: str, result: object, x: Hidden, cache: Cache) -> None:
+def _check_result(name: str, result: object, x: Hidden, cache: object) -> None:
     if not isinstance(result, tuple) or len(result) != 2:
         raise TypeError(f"{name}.__call__ must return (x, cache); got {result!r:.60}")
     if jnp.shape(result[0]) != x.shape:

@@ -61,7 +61,7 @@ class CostModel:
         self.spec = option.spec
         share = options.gpu_memory_utilization
         self.num_pages, _ = planner.pool_of(option, self.card.memory_bytes, share)
-        specs = (layer.cache_spec for layer in self.spec.graph.layers)
+        specs = self.spec.graph.cache_parts
         caches = collections.Counter(timing.pages_read(self.spec, each) for each in specs)
         self._attention = [
             _Attention(layers, cache.window, *timing.attention_rates(self.spec, cache, self.card))
@@ -70,9 +70,8 @@ class CostModel:
         ]
         self._one_read_serves = max(_MATMUL_ROWS // self.spec.config.group, 1)
         self._but_attention: dict[int, float] = {}  # by the step's tokens
-        states = (layer.cache_spec for layer in self.spec.graph.layers)
         self._state_seconds = sum(
-            timing.state_seconds(self.spec, each, self.card) for each in states
+            timing.state_seconds(self.spec, each, self.card) for each in specs
         )
 
     def __call__(self, step: Step) -> float:

@@ -130,7 +130,7 @@ def _collectives(found: ByKind, option: Candidate, stage: int) -> list[Collectiv
         counts.update(collective for collective in own if collective.part in IN_EVERY_LAYER)
     if stage < last:
         rows = spec.buckets.for_tokens(option.batch.tokens).tokens // layout.split.ways("tokens")
-        shape = rows, spec.config.hidden_size
+        shape = rows, spec.config.residual_size
         counts[Collective("hand-over", "hidden", shape, str(spec.dtype), 2)] = 1
     elif last:
         counts[Collective("hand-over", "tokens", (spec.max_num_seqs + 1,), "int32", 2)] = 1

@@ -1,12 +1,13 @@
 """A step's predicted time: a roofline for each matmul and for attention, and fixed costs."""
 
+import collections
 import functools
 import math
 from typing import NamedTuple
 
 import jax
 
-from atom_jax.cache import CacheSpec, Paged, RecurrentState, SharedKV
+from atom_jax.cache import Paged, PartSpec, RecurrentState, SharedKV
 from atom_jax.kernels.quantized import BITS
 from atom_jax.models.graph import ModuleGraph
 from atom_jax.models.paths import Forms
@@ -47,9 +48,9 @@ def _rates(spec: RunnerSpec, card: Card, fit: Calibration) -> tuple[float, float
     return card.bytes_per_s * fit.read_share, card.flops_per_s * fit.matmul_share / slower
 
 
-def pages_read(spec: RunnerSpec, cache: CacheSpec) -> Paged | None:
-    """What a layer with this cache attends to: its own pages, another layer's, or none."""
-    owned = spec.graph.layers[cache.layer].cache_spec if isinstance(cache, SharedKV) else cache
+def pages_read(spec: RunnerSpec, cache: PartSpec) -> Paged | None:
+    """What one of `graph.cache_parts` attends to: its own pages, another layer's, or none."""
+    owned = spec.graph.cache_parts[cache.layer] if isinstance(cache, SharedKV) else cache
     return owned if isinstance(owned, Paged) else None
 
 
@@ -67,12 +68,12 @@ def attention_rates(spec: RunnerSpec, cache: Paged, card: Card) -> tuple[float, 
     return size / bandwidth, operations / arithmetic
 
 
-def state_seconds(spec: RunnerSpec, cache: CacheSpec, card: Card) -> float:
+def state_seconds(spec: RunnerSpec, cache: PartSpec, card: Card) -> float:
     """The seconds to read and write one sequence's recurrent state in a layer, if it has one."""
     return _state_bytes(spec, cache) / _rates(spec, card, Calibration())[0]
 
 
-def _state_bytes(spec: RunnerSpec, cache: CacheSpec) -> float:
+def _state_bytes(spec: RunnerSpec, cache: PartSpec) -> float:
     if not isinstance(cache, RecurrentState):
         return 0
     return 2 * cache.bytes_a_sequence(max_pending=0) / spec.layout.split.ways("cache_heads")
@@ -112,7 +113,7 @@ def compute_seconds(
         free = set(split.mesh_axes("tokens")).difference(*map(split.mesh_axes, axes))
         return bucket.tokens / math.prod(layout.mesh.shape[name] for name in free)
 
-    def attention(cache: CacheSpec) -> float:
+    def attention(cache: PartSpec) -> float:
         if (pages := pages_read(spec, cache)) is None:  # a recurrence's arithmetic is left out
             return (
                 (batch.decodes + (batch.prompt_tokens > 0)) * _state_bytes(spec, cache) / bandwidth
@@ -145,10 +146,12 @@ def compute_seconds(
     @functools.cache
     def whole_layer(layer: ModuleGraph, sparse: bool) -> float:
         fixed = fit.one_row_layer_s if bucket.tokens == 1 else fit.layer_s
-        return fixed + projections(layer) + attention(layer.cache_spec) + (sparse and experts())
+        return fixed + projections(layer) + (sparse and experts())
 
     layers = layout.stages[stage]
     total = sum(whole_layer(spec.graph.layers[at], config.layers[at].sparse) for at in layers)
+    parts = collections.Counter(spec.graph.cache_parts[at] for at in spec.graph.parts_of(layers))
+    total += sum(count * attention(part) for part, count in parts.items())
     if stage == len(layout.stages) - 1:
         draw = bucket.rows * config.vocab_size * 4 / bandwidth
         total += matmul("vocab", config.vocab_size, bucket.rows) + draw

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from atom_jax.cache import RecurrentState, SharedKV
+from atom_jax.cache import Cache, Caches, SharedKV
+from atom_jax.cache.layout import Place
 from atom_jax.hooks import Site, Token
 from atom_jax.kernels.paged_attention import RaggedBatch
 from atom_jax.kernels.paged_attention.layout import Pages
@@ -82,13 +83,13 @@ def forward(
 
     kv_cache, captured, features = list(state.kv_cache), Captured(), {}
     for index in model.layers:
-        place = model.cache.places[index]
+        cache, arrays = _cache_of(index, kv_cache, model)
         with jax.named_scope(f"layer_{index}"):
             output: transformer.LayerOutput = call(
                 transformer.run_layer,
                 weights["layers"][index],
                 x,
-                None if place is None else kv_cache[place.array],
+                cache,
                 _context_of(index, prepared, model, bucket),
                 hooks_of.get(index, LayerHooks()),
                 layer=model.graph.layers[index],
@@ -96,8 +97,8 @@ def forward(
         x = output.x
         if model.proposer is not None and index in model.proposer.feature_layers:
             features[index] = x
-        if place is not None and output.cache is not None:
-            kv_cache[place.array] = output.cache
+        for array, pages in zip(arrays, jax.tree.leaves(output.cache), strict=False):
+            kv_cache[array] = pages
         captured |= {(point, index): rows for point, rows in output.captured.items()}
 
     assert x is not None
@@ -130,24 +131,43 @@ def _show_proposer(
     return call(proposer.observe, held, state, seen, proposer=model.proposer)
 
 
+def _places_of(layer: int, model: StageModel) -> list[Place]:
+    """Where each part of a layer's cache lies."""
+    places = (model.cache.places[part] for part in model.graph.parts_of(range(layer, layer + 1)))
+    return [place for place in places if place is not None]
+
+
+def _cache_of(
+    layer: int, kv_cache: list[Pages], model: StageModel
+) -> tuple["Cache | Caches", list[int]]:
+    """What a layer is handed as its cache, and which of the pool's arrays that is."""
+    by_part = [place.array for place in _places_of(layer, model)]
+    arrays = list(dict.fromkeys(by_part))
+    held = tuple(kv_cache[array] for array in arrays)
+    if isinstance(model.graph.layers[layer].cache_spec, tuple):
+        return Caches(held, tuple(map(arrays.index, by_part))), arrays
+    return held[0] if held else None, arrays
+
+
 def _context_of(layer: int, prepared: Prepared, model: StageModel, bucket: Bucket) -> Context:
-    place, spec = model.cache.places[layer], model.graph.layers[layer].cache_spec
-    batch: PagedBatch = prepared.batches[0 if place is None else place.group]
-    if place is not None and isinstance(spec, RecurrentState):
-        first_page: Any = np.int32(place.first)
+    def batch_at(place: Place) -> PagedBatch:
+        batch, first_page = prepared.batches[place.group], cast(Array, np.int32(place.first))
+        if place.group < len(model.cache.windows):
+            return batch
         pending, has_drafts = model.cache.max_pending, bucket.drafts > 0
-        batch = StateBatch(batch.ragged, batch.slot_mapping, first_page, pending, has_drafts)
+        return StateBatch(batch.ragged, batch.slot_mapping, first_page, pending, has_drafts)
+
+    spec = model.graph.layers[layer].cache_spec
+    batches = tuple(map(batch_at, _places_of(layer, model))) or prepared.batches[:1]
     output_rows = None
     if bucket.row_ends_only and layer == len(model.graph.layers) - 1:
-        output_rows = batch.ragged.query_starts + batch.ragged.query_lens - 1
-    scales, owner = (
-        model.graph.config.kv_scales,
-        spec.layer if isinstance(spec, SharedKV) else layer,
-    )
+        output_rows = batches[0].ragged.query_starts + batches[0].ragged.query_lens - 1
+    scales = model.graph.config.kv_scales
+    owner = spec.layer if isinstance(spec, SharedKV) else layer
     kv_scales: Any = np.array(scales[owner], np.float32) if scales else None
     return dataclasses.replace(
         prepared.context,
-        batch=batch,
+        batch=batches if isinstance(spec, tuple) else batches[0],
         output_rows=output_rows,
         kv_scales=kv_scales,
         layer_input=prepared.layer_inputs[layer] if prepared.layer_inputs else None,

@@ -92,7 +92,7 @@ def workspace_bytes(spec: RunnerSpec, weights: Weights) -> int:
     config, split = spec.config, spec.layout.split
     qkv = (config.num_heads + 2 * config.num_kv_heads) * config.head_dim // split.ways("kv_heads")
     inner = config.intermediate_size // split.ways("mlp")
-    per_token = 4 * config.hidden_size + max(3 * inner, 4 * qkv, _other_values_a_token(spec))
+    per_token = 4 * config.residual_size + max(3 * inner, 4 * qkv, _other_values_a_token(spec))
     if experts := config.experts:  # each choice's results, in tiles of up to twice the rows
         per_token += 4 * experts.chosen * (config.hidden_size + experts.width)
     total = spec.max_num_batched_tokens * per_token * spec.dtype.itemsize + GIB // 4
@@ -114,8 +114,8 @@ def workspace_bytes(spec: RunnerSpec, weights: Weights) -> int:
 def _other_values_a_token(spec: RunnerSpec) -> int:
     """What the layers that have no plain keys and values hold at once, in 16-bit numbers."""
     most = 0
-    for module in spec.graph.modules:
-        if isinstance(cache := module.cache_spec, RecurrentState):
+    for cache in set(spec.graph.cache_parts):
+        if isinstance(cache, RecurrentState):
             most = max(most, 4 * cache.num_heads * cache.input_size)
         elif isinstance(cache, PagedLatent):  # each head's query and result are as wide as a latent
             most = max(most, 6 * spec.config.num_heads * cache.size)
@@ -124,8 +124,7 @@ def _other_values_a_token(spec: RunnerSpec) -> int:
 
 def _recurrence_bytes(spec: RunnerSpec) -> int:
     """The states that a recurrent layer works on at once, in each of their stages."""
-    caches = (module.cache_spec for module in spec.graph.modules)
-    states = (cache for cache in caches if isinstance(cache, RecurrentState))
+    states = (cache for cache in spec.graph.cache_parts if isinstance(cache, RecurrentState))
     largest = max((each.bytes_a_sequence(spec.cache.max_pending) for each in states), default=0)
     return 8 * ROWS_AT_ONCE * largest // spec.layout.split.ways("cache_heads")
 

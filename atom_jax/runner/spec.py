@@ -82,13 +82,13 @@ class RunnerSpec:
 
     @functools.cached_property
     def cache(self) -> CacheLayout:
-        specs = [layer.cache_spec for layer in self.graph.layers]
+        specs, stages = self.graph.cache_parts, list(map(self.graph.parts_of, self.layout.stages))
         drafter = self.proposer.cache_specs if self.proposer else ()
-        layout = cache_layout(specs, self.layout.stages, self.config.context_length, drafter)
+        layout = cache_layout(specs, stages, self.config.context_length, drafter)
         return with_states(
             layout,
             specs,
-            self.layout.stages,
+            stages,
             page_size=self.page_size,
             dtype=self.cache_dtype,
             max_pending=self.speculation.max_drafts + 1 if self.speculation else 0,
@@ -130,7 +130,8 @@ class RunnerSpec:
     def backends(self) -> dict[str, str]:
         """Each op's backend for this model; where steps differ, their names joined by a plus."""
         device, dtype, config, fp8 = self.device, self.dtype, self.config, self.fp8_cache
-        attending = [(m.cache_spec, m.attention_features) for m in self.graph.modules]
+        # A layer's later parts, such as an indexer's keys, are not the attention op's.
+        attending = [(m.cache_parts[0], m.attention_features) for m in self.graph.modules]
         attention = [
             paged_attention.Problem(
                 device=device,

@@ -113,7 +113,7 @@ def allocate_stage(
     whole, pool_pages = layout.sharding(), num_pages * len(cache.windows)
     stored = pages_dtype(spec.cache_dtype, spec.device.platform)
     entries = slots * page_table_width(spec, num_pages)
-    hidden = spec.buckets.token_counts[-1], spec.config.hidden_size
+    hidden = spec.buckets.token_counts[-1], spec.config.residual_size
 
     def pages(array: Paged) -> Pages:
         shape = array.shape(pool_pages, spec.page_size)

@@ -14,8 +14,8 @@ from oracle import oracle
 import atom_jax
 from atom_jax import Intervention, SamplingParams
 
-KINDS = "qwen3.5", tiny.slow("gemma4-small"), tiny.slow("deepseek-v3")
-OTHERS = "qwen3.5-moe", "gemma4-moe", "gpt-oss", "deepseek-v2"
+KINDS = "qwen3.5", tiny.slow("gemma4-small"), tiny.slow("deepseek-v3"), tiny.slow("qwen4-moe")
+OTHERS = "qwen3.5-moe", "gemma4-moe", "gpt-oss", "deepseek-v2", "qwen4"
 ALL = *KINDS, *map(tiny.slow, OTHERS)
 ROOMY = {"num_gpu_blocks_override": 128}
 PROMPT = tiny.prompt_of("qwen3.5")[0][:70]  # the same for all of these
@@ -145,12 +145,17 @@ def test_a_gpus_programs_with_several_steps_a_launch(name, model, fused, plans):
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        *((name, {"tensor_parallel_size": 4}) for name in ("qwen3.5", "gemma4-small", *OTHERS)),
+        *(
+            (name, {"tensor_parallel_size": 4})
+            for name in ("qwen3.5", "gemma4-small", "qwen4-moe", *OTHERS)
+        ),
         ("qwen3.5", {"pipeline_parallel_size": 3}),  # two stages have no keys and values
         (
             "qwen3.5",
             {"tensor_parallel_size": 2, "data_parallel_size": 2, "rules": "weight-gathered"},
         ),
+        ("qwen4", {"pipeline_parallel_size": 2}),
+        ("qwen4-moe", {"tensor_parallel_size": 2, "rules": "sequence-parallel"}),
         ("deepseek-v3", {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}),
         ("gpt-oss", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
         ("gemma4-moe", {"tensor_parallel_size": 2, "rules": "sequence-parallel"}),

@@ -294,7 +294,7 @@ def test_hf_gets_transformers_own_tensors(name, tmp_path):
         *("gemma3-caps-nested-rope", "gpt-neox", "gpt-neox-sequential-tied", "granite"),
         *("ministral3", "olmo2", "olmo3", "phi3-longrope", "smollm3"),
         *("qwen3.5", "qwen3.5-moe", "qwen3-next", "gemma4-small", "gemma4-moe", "gemma4-unified"),
-        *("gpt-oss", "deepseek-v2", "deepseek-v3", "glm4-moe-lite"),
+        *("gpt-oss", "deepseek-v2", "deepseek-v3", "glm4-moe-lite", "qwen4", "qwen4-moe"),
     ],
 )
 def test_transformers_loads_it(name, tmp_path, monkeypatch):

@@ -22,6 +22,8 @@ WRAPPED = {
     "gemma4-unified": ("gemma4_unified", {}),
     "qwen3.5": ("qwen3_5", {}),
     "qwen3.5-moe": ("qwen3_5_moe", {}),
+    "qwen4": ("qwen4", {}),
+    "qwen4-moe": ("qwen4_moe", {}),
     "ministral3": ("mistral3", {}),
     "mistral-window": ("mistral3", {}),
     "qwen3": (
@@ -160,7 +162,7 @@ def test_it_matches_transformers_multimodal_model_which_reads_the_export(name, t
     import transformers
 
     vision = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 14}
-    if name.startswith("qwen3"):
+    if name.startswith("qwen"):
         vision |= {"depth": 1, "num_heads": 2, "deepstack_visual_indexes": [0]}
     elif name == "gemma4-unified":
         vision = {"mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 8}

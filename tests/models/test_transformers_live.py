@@ -83,7 +83,7 @@ def test_scaled_embeddings_round_in_bfloat16_as_transformers_do(model_type, fiel
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen3.5-moe", "gemma4-small", "gemma4-moe", "gpt-oss", "deepseek-v3"]
+    "name", ["qwen3.5-moe", "gemma4-small", "gemma4-moe", "gpt-oss", "deepseek-v3", "qwen4-moe"]
 )
 def test_gradients_are_pytorchs_on_a_mesh_that_copies_heads(name, tmp_path):
     import jax

@@ -29,6 +29,7 @@ def published_parameters(model):
     """The model's parameters and saved buffers, under the names that its checkpoints have."""
     head = "embed_out" if model.config.model_type == "gpt_neox" else "lm_head"
     buffers = [each for each in model.named_buffers() if each[0] in model.state_dict()]
+    buffers = [each for each in buffers if each[1].is_floating_point()]  # the rest are constants
     saved = [*model.named_parameters(), *buffers]
     return [(name.replace("lm_head", head), value) for name, value in saved]
 

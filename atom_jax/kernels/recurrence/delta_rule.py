@@ -20,6 +20,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from atom_jax.kernels.recurrence.convolution import CausalConv, Recent
+
 _NORM_EPS = 1e-6
 _matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)  # and not TF32
 
@@ -28,7 +30,7 @@ class DeltaState(NamedTuple):
     """One key head's state."""
 
     memory: Float[Array, "value_heads key_dim value_dim"]
-    recent: Float[Array, "taps_less_1 channels"]  # the convolution's last inputs
+    recent: Recent
 
 
 @jax.tree_util.register_dataclass
@@ -46,17 +48,16 @@ class GatedDeltaRule:
     key_dim: int = dataclasses.field(metadata={"static": True})
 
     def initial(self) -> DeltaState:
-        (channels, taps), (value_heads,) = self.conv.shape, self.log_rate.shape
+        channels, value_heads = len(self.conv), len(self.log_rate)
         value_dim = (channels - 2 * self.key_dim) // value_heads
         memory = jnp.zeros((value_heads, self.key_dim, value_dim), jnp.float32)
-        return DeltaState(memory, jnp.zeros((taps - 1, channels), jnp.float32))
+        return DeltaState(memory, CausalConv(self.conv).initial())
 
     def __call__(
         self, state: DeltaState, inputs: Float[Array, "block input_size"], count: Int[Array, ""]
     ) -> tuple[DeltaState, Float[Array, "block value_heads_times_dim"]]:
-        (channels, taps), block = self.conv.shape, len(inputs)
-        window = jnp.concatenate([state.recent, inputs[:, :channels]])
-        mixed = sum(window[tap : tap + block] * self.conv[:, tap] for tap in range(taps))
+        channels, block = len(self.conv), len(inputs)
+        recent, mixed = CausalConv(self.conv)(state.recent, inputs[:, :channels], count)
         q, k, v = jnp.split(jax.nn.silu(mixed), [self.key_dim, 2 * self.key_dim], axis=1)
         q, k = _unit(q) * self.key_dim**-0.5, _unit(k)
         v = v.reshape(block, len(state.memory), -1)
@@ -68,7 +69,6 @@ class GatedDeltaRule:
 
         each_value_head = jax.vmap(_delta_rule, in_axes=(0, None, None, 1, 1, 1), out_axes=(0, 1))
         memory, outputs = each_value_head(state.memory, q, k, v, beta, log_decay)
-        recent = lax.dynamic_slice_in_dim(window, count, taps - 1)
         return DeltaState(memory, recent), outputs.reshape(block, -1)
 
 

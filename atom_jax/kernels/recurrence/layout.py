@@ -32,7 +32,7 @@ class Rule(Protocol):
         """The state before the first token: a pytree of float32 arrays."""
 
     def __call__(
-        self, state: Any, inputs: Float[Array, "block input_size"], count: Int[Array, ""]
+        self, state: Any, inputs: Float[Array, "block input_size"], count: Int[Array, ""], /
     ) -> tuple[Any, Float[Array, "block output_size"]]:
         """The state after a block's first `count` tokens, and their outputs. The rest are zeros."""
 

@@ -13,9 +13,11 @@ from atom_jax.cache import Cache
 from atom_jax.kernels.paged_attention import AttentionVariant
 from atom_jax.kernels.paged_attention.layout import Queries
 from atom_jax.kernels.rope_cache import Heads
-from atom_jax.models.batches import DenseBatch, KVScales, PagedBatch
+from atom_jax.kernels.sparse_attention import ChosenBlocks
+from atom_jax.models.batches import KVScales, PagedBatch
 from atom_jax.models.context import AttentionLog, Context
 from atom_jax.models.dense import layer_outputs
+from atom_jax.models.dense_batch import DenseBatch
 from atom_jax.models.graph import graph_of
 from atom_jax.models.ops import Ops
 from atom_jax.models.params import Params
@@ -62,6 +64,7 @@ class MaskedBatch(DenseBatch):
         variant: AttentionVariant,
         ops: Ops,
         kv_scales: KVScales | None,
+        chosen: ChosenBlocks | None = None,
     ) -> tuple[Queries, KeysValues]:
         flat_queries, own = heads.finish()
         queries = flat_queries.reshape(-1, self.length, *flat_queries.shape[1:])

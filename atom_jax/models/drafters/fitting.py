@@ -20,10 +20,10 @@ from atom_jax.sharding import Axes, Layout
 def check_fit(config: DrafterConfig, target: Params, name: str = "The drafter") -> None:
     """Refuse a drafter that was made for another model."""
     model, remedy = target.config, "Use a drafter that was trained for this model."
-    if config.target_hidden_size != model.hidden_size:
+    if config.target_hidden_size != model.residual_size:
         raise ValueError(
             f"{name} reads hidden states of size {config.target_hidden_size}, but the model's "
-            f"hidden size is {model.hidden_size}. {remedy}"
+            f"hidden size is {model.residual_size}. {remedy}"
         )
     if config.target_vocab_size != model.vocab_size:
         raise ValueError(

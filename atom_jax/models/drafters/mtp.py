@@ -6,6 +6,7 @@ hidden state, after the final norm.
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
@@ -33,7 +34,7 @@ class MtpConfig(DrafterConfig, qwen3_5.Qwen35Config):
                 "Use another method, such as 'ngram'."
             )
         layer = target.layers[-1]._replace(recurrent=False, sparse=target.experts is not None)
-        changes = {
+        changes: dict[str, Any] = {
             "layers": (layer,),
             "kv_scales": (),
             "architecture": Mtp,

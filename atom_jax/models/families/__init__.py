@@ -25,6 +25,7 @@ from atom_jax.models.families import (
     qwen3_5,
     qwen3_moe,
     qwen3_next,
+    qwen4,
     smollm3,
     stablelm,
 )
@@ -59,6 +60,8 @@ _BUILT_IN: dict[str, Family] = {
     "qwen3_5_text": qwen3_5.FAMILY,
     "qwen3_moe": qwen3_moe.FAMILY,
     "qwen3_next": qwen3_next.FAMILY,
+    "qwen4_moe_text": qwen4.MOE_FAMILY,
+    "qwen4_text": qwen4.FAMILY,
     "smollm3": smollm3.FAMILY,
     "stablelm": stablelm.FAMILY,
 }

@@ -45,6 +45,8 @@ class Family(NamedTuple):
     layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")  # that it can run
     # Whether a stored tensor, by its name, is one that the model is meant to leave unread.
     passes_over: Callable[[HFConfig, str], bool] = lambda hf, name: False
+    # Stored tensors that the config determines, by name. They must agree, and are saved again.
+    constants: Callable[[ModelConfig], Mapping[str, np.ndarray]] = lambda config: {}
 
     def with_architecture(self, architecture: type[nnx.Module]) -> "Family":
         """This family's config and tensor names, for another model."""

@@ -1,6 +1,6 @@
 """Gated DeltaNet: linear attention, with a state of fixed size in place of keys and values."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,7 @@ class DeltaNetConfig(NamedTuple):
     key_dim: int
     value_dim: int
     conv_taps: int
+    gate: Literal["silu", "sigmoid"] = "silu"  # of the output
 
     @property
     def group(self) -> int:
@@ -87,5 +88,6 @@ class GatedDeltaNet(nnx.Module):
 
             by_value_head = *read.shape[:2], self.sizes.group, self.sizes.value_dim
             normed = self.norm(read.reshape(by_value_head)).reshape(gate.shape)
-            gated = (normed * jax.nn.silu(gate.astype(jnp.float32))).astype(x.dtype)
+            activate = jax.nn.silu if self.sizes.gate == "silu" else jax.nn.sigmoid
+            gated = (normed * activate(gate.astype(jnp.float32))).astype(x.dtype)
             return project_out(self.out, gated, context, residual), cache

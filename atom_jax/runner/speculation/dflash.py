@@ -43,7 +43,7 @@ class DFlashProposer(FeatureProposer):
         """Store each layer's keys and values of the step's features."""
         model, context = self.bind(weights), context_at(seen.positions, None, seen.target.ops)
         features, kv_cache = model.inputs.project(seen.features, context), []
-        for index, (layer, pages) in enumerate(zip(model.layers, state.kv_cache, strict=True)):
+        for layer, pages in zip(model.layers, state.kv_cache, strict=True):
             heads = layer.attention.heads(layer.attention.qkv(features, context), context)
             kv_cache.append(seen.batch.store(heads, pages, context.ops))
         return state._replace(kv_cache=kv_cache)
