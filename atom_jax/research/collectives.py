@@ -33,13 +33,13 @@ _KINDS = "all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute"
 _INSTRUCTION = re.compile(rf" = (?P<result>.+?) (?P<kind>{_KINDS})(?:-start)?\((?P<rest>.*)")
 _ARRAY = re.compile(r"([a-z]+)\d*\[([\d,]*)\]")
 # An op's name has its scopes, or the path of the weight that it moves.
-_SCOPES = re.compile(r"\b(embed|attention|mlp|experts|head|logits)[/\\']")
-IN_EVERY_LAYER = "attention", "mlp", "experts"
+_SCOPES = re.compile(r"\b(embed|attention|delta_net|mlp|experts|head|logits)[/\\']")
+IN_EVERY_LAYER = "attention", "delta_net", "mlp", "experts"
 
 
 class Collective(NamedTuple):
     kind: str
-    part: str  # embed, attention, mlp, experts, head, logits, or hidden for its output
+    part: str  # embed, one of IN_EVERY_LAYER, head, logits, or hidden for its output
     shape: tuple[int, ...]  # on one device: before or after, whichever is larger
     dtype: str
     devices: int
@@ -48,6 +48,11 @@ class Collective(NamedTuple):
     @property
     def bytes(self) -> int:
         return math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
+
+
+def kind_of(layer: LayerConfig) -> LayerConfig:
+    """A layer, less what its collectives do not depend on."""
+    return layer._replace(scale=1.0, window=None)
 
 
 class Step(NamedTuple):
@@ -61,15 +66,13 @@ class Step(NamedTuple):
 
     @classmethod
     def of(
-        cls, config: ModelConfig, dtype: str, layout: Layout, bucket: Bucket, sparse: bool
+        cls, config: ModelConfig, dtype: str, layout: Layout, bucket: Bucket, layer: LayerConfig
     ) -> "Step":
         rules = tuple(rule for rule in layout.rules if rule[0] not in ("replicas", "layers"))
         used = {name for _, names in rules for name in names}
         mesh = tuple(axis for axis in layout.mesh.shape.items() if axis[0] in used)
-        one = (LayerConfig(1.0, sparse=sparse),)
-        return cls(
-            dataclasses.replace(config, layers=one, kv_scales=()), dtype, mesh, rules, bucket
-        )
+        one_layer = dataclasses.replace(config, layers=(layer,), kv_scales=())
+        return cls(one_layer, dtype, mesh, rules, bucket)
 
     @property
     def devices(self) -> int:
@@ -118,7 +121,7 @@ def _compile(step: Step) -> list[Collective]:
     # These two stay within a device, and would take most of the time to compile.
     kernels = dataclasses.replace(
         spec.kernels,
-        attention=Backend("none", lambda queries, *_, **__: queries),
+        attention=Backend("xla", lambda queries, *_, **__: queries),  # a name that runs any model
         draw=Backend("none", lambda logits, *_, **__: logits.argmax(1)),
     )
     traces: list[Any] = []

@@ -15,10 +15,10 @@ import jax.numpy as jnp
 from atom_jax.checkpoints.model import StoredModel
 from atom_jax.checks import check_counts, is_count, refuse_unknown
 from atom_jax.config import EngineOptions, LoadOptions, ParallelOptions, parse_options
-from atom_jax.models import ModelConfig, Params, paths, placing
+from atom_jax.models import LayerConfig, ModelConfig, Params, paths, placing
 from atom_jax.models.paths import Forms
 from atom_jax.research import timing
-from atom_jax.research.collectives import IN_EVERY_LAYER, Collective, Step, collectives_of
+from atom_jax.research.collectives import IN_EVERY_LAYER, Collective, Step, collectives_of, kind_of
 from atom_jax.research.hardware import CARDS, INTERCONNECTS, Card, Interconnect, look_up
 from atom_jax.research.plans import Job, Ranking, ShardingPlan, StagePlan
 from atom_jax.runner import RunnerSpec, memory, runner_spec
@@ -26,7 +26,7 @@ from atom_jax.sharding import RULES, Rules, abstract_layout
 from atom_jax.sharding.rules import name_of
 
 Model = str | os.PathLike[str] | Params
-ByKind = dict[bool, list[Collective]]  # by whether the layer has experts
+ByKind = dict[LayerConfig, list[Collective]]  # by `kind_of` a layer
 
 OPTIONS = (
     "dtype",
@@ -126,7 +126,7 @@ def _collectives(found: ByKind, option: Candidate, stage: int) -> list[Collectiv
         at_its_end = stage == (0 if collective.part == "embed" else last)
         counts[collective] += at_its_end and collective.part not in IN_EVERY_LAYER
     for index in layout.stages[stage]:
-        own = found[spec.config.layers[index].sparse]
+        own = found[kind_of(spec.config.layers[index])]
         counts.update(collective for collective in own if collective.part in IN_EVERY_LAYER)
     if stage < last:
         rows = spec.buckets.for_tokens(option.batch.tokens).tokens // layout.split.ways("tokens")
@@ -148,6 +148,15 @@ def pool_of(
         device = memory.DeviceMemory(total, total - placing.device_bytes(weights), cap=total)
         budgets.append(memory.budget_of(spec, stage, weights, device, share))
     return memory.pool_pages(spec, min(budget.pages for budget in budgets)), budgets
+
+
+def _needed_tokens(job: Job, spec: RunnerSpec) -> int:
+    """The room that a replica's step takes in its pool."""
+    config, replicas = spec.scheduler_config(num_pages=0), spec.layout.replicas
+    pages = math.ceil(job.batch / replicas) * config.peak_pages(job.context)
+    if prompt := math.ceil(job.prompt_tokens / replicas):  # one chunk, so no window frees a page
+        pages += config.pages_for(prompt) * len(config.windows) + config.state_pages
+    return math.ceil(pages / len(config.windows)) * spec.page_size
 
 
 def _evaluate(job: Job, option: Candidate, found: ByKind, share: float) -> ShardingPlan:
@@ -178,11 +187,12 @@ def _evaluate(job: Job, option: Candidate, found: ByKind, share: float) -> Shard
         batches=option.batches,
         stages=tuple(stages),
         kv_cache_tokens=pages * spec.page_size,
+        needed_tokens=_needed_tokens(job, spec),
     )
 
 
 def _plans(job: Job, candidates: list[Candidate], share: float) -> Iterator[ShardingPlan]:
-    steps, kinds = [], sorted({layer.sparse for layer in candidates[0].spec.config.layers})
+    steps, kinds = [], dict.fromkeys(map(kind_of, candidates[0].spec.config.layers))
     for spec, batch, *_ in candidates:
         bucket = spec.buckets.for_tokens(batch.tokens)._replace(row_ends_only=False)
         steps += [

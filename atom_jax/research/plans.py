@@ -59,6 +59,7 @@ class ShardingPlan:
     batches: int  # into which a pipeline divides a replica's step
     stages: tuple[StagePlan, ...]
     kv_cache_tokens: int  # in each replica's pool
+    needed_tokens: int  # of them, for the step: fewer with windows, more with recurrent states
 
     @property
     def step_seconds(self) -> float:
@@ -69,13 +70,6 @@ class ShardingPlan:
     @property
     def tokens_per_second(self) -> float:
         return (self.job.batch + self.job.prompt_tokens) / self.step_seconds
-
-    @property
-    def needed_tokens(self) -> int:
-        job, replicas = self.job, self.replicas
-        return math.ceil(job.batch / replicas) * job.context + math.ceil(
-            job.prompt_tokens / replicas
-        )
 
     @property
     def fits(self) -> bool:

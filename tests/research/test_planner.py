@@ -74,6 +74,28 @@ def test_ranking_llama_2_70b_from_the_command_line():
     assert any(re.match(r"data 4 +128\.48 .*does not fit", row) for row in rows[6:])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma4-moe", "gpt-oss", "deepseek-v3", "qwen4"])
+def test_each_kind_of_layer_has_its_own_collectives(name, tmp_path, fused):
+    folder, sizes = tiny.write_checkpoint(tmp_path, name), {"max_num_batched_tokens": 16}
+    llm = fused(tiny.load(folder), tensor_parallel_size=2, num_gpu_blocks_override=64, **sizes)
+    vocab = llm.params.config.vocab_size + llm.params.config.vocab_padding
+    compiled = collections.Counter(collectives.parse(tiny.compiled_step(llm), "float16", 2, vocab))
+    step = {"batch": 4, "prompt_tokens": 12, "context": 9, "max_num_seqs": 4, "dtype": "float16"}
+    (stage,) = atom_jax.plan(folder, {"tensor": 2}, **step, **sizes).stages
+    assert {one._replace(times=1): one.times for one in stage.collectives} == compiled
+
+
+def test_a_step_needs_room_for_recurrent_states_and_none_behind_windows():
+    hybrid = atom_jax.plan(benchmark.CONFIGS / "qwen3.5-9b", batch=10)
+    # 24 layers have 32 float32 matrices of 128 by 128; a token has 8 layers of 4 heads of 256.
+    state_in_tokens = (24 * 32 * 128 * 128 * 4) / (8 * 2 * 4 * 256 * 2)
+    assert 1 < hybrid.needed_tokens / (10 * (1024 + state_in_tokens)) < 1.05
+    # Half of gpt-oss's layers keep 128 tokens.
+    windowed = atom_jax.plan(benchmark.CONFIGS / "gpt-oss-20b", batch=10)
+    assert 1 < windowed.needed_tokens / (10 * (1024 + 128) / 2) < 1.05
+
+
 def test_pipelines_and_replicas_need_no_compilation(capsys, monkeypatch):
     monkeypatch.setattr(collectives, "_compile_elsewhere", None)
     model = benchmark.CONFIGS / "llama-2-70b"
