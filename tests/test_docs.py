@@ -3,8 +3,12 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
+import tiny
 
+import atom_jax
+from atom_jax.models import Decoder
 from atom_jax.models.families import FAMILIES
 
 ROOT = Path(__file__).parents[1]
@@ -34,3 +38,13 @@ def test_the_examples_of_new_models_run(folder, tmp_path, monkeypatch):
     monkeypatch.setitem(FAMILIES, "phi3", FAMILIES["phi3"])  # the page replaces it
     exec(source.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(folder)), names := {})
     assert FAMILIES["phi3"].configure is names["configure"]
+
+    class Averaged(Decoder):
+        layer_class = names["Averaging"]
+
+    params = atom_jax.with_architecture(names["params"], Averaged)
+    llm = tiny.engine(params, max_num_batched_tokens=7, num_gpu_blocks_override=32)
+    prompt = list(range(5, 25))
+    (tokens,) = tiny.ids(tiny.run(llm, [prompt], max_tokens=8))
+    logits = atom_jax.forward(params, np.array([prompt + tokens]))
+    assert logits[0, 19:-1].argmax(-1).tolist() == tokens

@@ -106,6 +106,11 @@ class ModelGraph:
             for part in parts
         )
 
+    def pages_read(self, part: PartSpec) -> Paged | None:
+        """What one of `cache_parts` attends to: its own pages, another layer's, or none."""
+        owned = self.cache_parts[part.layer] if isinstance(part, SharedKV) else part
+        return owned if isinstance(owned, Paged) else None
+
     def parts_of(self, layers: range) -> range:
         """Where these layers' parts are among `cache_parts`."""
         return range(self._first_parts[layers.start], self._first_parts[layers.stop])

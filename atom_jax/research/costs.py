@@ -62,7 +62,7 @@ class CostModel:
         share = options.gpu_memory_utilization
         self.num_pages, _ = planner.pool_of(option, self.card.memory_bytes, share)
         specs = self.spec.graph.cache_parts
-        caches = collections.Counter(timing.pages_read(self.spec, each) for each in specs)
+        caches = collections.Counter(map(self.spec.graph.pages_read, specs))
         self._attention = [
             _Attention(layers, cache.window, *timing.attention_rates(self.spec, cache, self.card))
             for cache, layers in caches.items()

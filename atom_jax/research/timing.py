@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import jax
 
-from atom_jax.cache import Paged, PartSpec, RecurrentState, SharedKV
+from atom_jax.cache import Paged, PartSpec, RecurrentState
 from atom_jax.kernels.quantized import BITS
 from atom_jax.models.graph import ModuleGraph
 from atom_jax.models.paths import Forms
@@ -46,12 +46,6 @@ def _rates(spec: RunnerSpec, card: Card, fit: Calibration) -> tuple[float, float
     """Bytes and operations a second."""
     slower = 1 if spec.dtype.itemsize == 2 else 16  # no tensor cores
     return card.bytes_per_s * fit.read_share, card.flops_per_s * fit.matmul_share / slower
-
-
-def pages_read(spec: RunnerSpec, cache: PartSpec) -> Paged | None:
-    """What one of `graph.cache_parts` attends to: its own pages, another layer's, or none."""
-    owned = spec.graph.cache_parts[cache.layer] if isinstance(cache, SharedKV) else cache
-    return owned if isinstance(owned, Paged) else None
 
 
 def _attention_work(spec: RunnerSpec, cache: Paged) -> tuple[float, float]:
@@ -114,7 +108,7 @@ def compute_seconds(
         return bucket.tokens / math.prod(layout.mesh.shape[name] for name in free)
 
     def attention(cache: PartSpec) -> float:
-        if (pages := pages_read(spec, cache)) is None:  # a recurrence's arithmetic is left out
+        if (pages := spec.graph.pages_read(cache)) is None:  # a recurrence's arithmetic is left out
             return (
                 (batch.decodes + (batch.prompt_tokens > 0)) * _state_bytes(spec, cache) / bandwidth
             )

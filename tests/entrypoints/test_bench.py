@@ -57,10 +57,22 @@ def test_the_limit_agrees_with_figures_that_were_worked_out_apart(bench):
     assert limits(report) == pytest.approx(llama, rel=0.005)
 
 
+@pytest.mark.parametrize(
+    ("model", "gigabytes"),
+    [
+        # The makers' counts of active weights, which leave out the table of embeddings.
+        ("qwen3-30b-a3b", 2 * (3.35 - 0.31)),
+        ("gpt-oss-20b", 2 * (0.64 + 0.58) + 4.5 / 8 * 19.12 * 4 / 32),
+    ],
+)
+def test_the_limit_of_one_request_is_that_of_reading_its_experts(bench, model, gigabytes):
+    report, _ = bench(model, "--workload", "latency")
+    assert limits(report)["latency"] == pytest.approx(2960 / gigabytes, rel=0.03)
+
+
 def test_no_limit_is_given_where_its_formula_does_not_hold(bench):
-    for model, *flags in [("qwen3-0.6b", "-q", "fp8"), ("qwen3-30b-a3b",)]:
-        report, _ = bench(model, *flags, "--workload", "batch-2")
-        assert limits(report) == {"batch-2": None}
+    report, _ = bench("qwen3-0.6b", "-q", "fp8", "--workload", "batch-2")
+    assert limits(report) == {"batch-2": None}
 
 
 def test_a_sweep_takes_any_batch_size(bench, capsys):

@@ -11,11 +11,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
+
 from atom_jax.checkpoints.model import StoredModel
 from atom_jax.config import parse_options
 from atom_jax.entrypoints import flags
 from atom_jax.entrypoints.bench.engines import CONTENDERS
-from atom_jax.entrypoints.bench.limit import CEILINGS, limit_tokens_per_s
+from atom_jax.entrypoints.bench.limit import CEILINGS, has_limit, limit_tokens_per_s
 from atom_jax.entrypoints.bench.summary import is_acceptance_forced, printed_table
 from atom_jax.entrypoints.bench.workloads import (
     NAMED,
@@ -102,13 +104,16 @@ def _measure(name: str, task: dict[str, Any]) -> dict[str, Any] | None:
 def _add_limits(ours: dict[str, Any], task: dict[str, Any], stored: StoredModel) -> None:
     """Put the card's limit beside each of our results for which it is known."""
     card = CEILINGS.get(ours["device"])
-    is_dense_16_bit = not (stored.config.experts or stored.settings or ours["dtype"] == "float32")
-    if card is None or not is_dense_16_bit or _CHANGE_THE_LIMIT & task["options"].keys():
+    is_changed = ours["dtype"] == "float32" or _CHANGE_THE_LIMIT & task["options"].keys()
+    if card is None or is_changed or not has_limit(stored.config):
+        return
+    forms = stored.likely_forms(jnp.dtype(ours["dtype"]))
+    if any(form.scaled_by_row for form in forms.values()):  # FP8 matmuls are twice as fast
         return
     for title, result in ours["workloads"].items():
         if title in _WITH_A_LIMIT or batch_size_of(title):
             workload = make_workload(title, task["vocab_size"], task["scale"])
-            limit = limit_tokens_per_s(stored.config, workload, card)
+            limit = limit_tokens_per_s(stored.config, forms, workload, card)
             result["limit_tokens_per_s"] = round(limit, 1)
 
 
