@@ -34,6 +34,7 @@ class Case:
     alibi: bool = False
     soft_cap: float | None = None
     with_sinks: bool = False
+    latent: bool = False  # pages hold only keys, which are the values too
 
     @property
     def scale(self):
@@ -81,6 +82,8 @@ class Case:
             kv, at = np.concatenate([kv[: common * self.page_size], own]), np.arange(length)
             if seq == self.poisoned:
                 kv[-1, :, 1] = np.nan
+            if self.latent:
+                kv[:, :, 0] = kv[:, :, 1]
             page_ids[start : start + common] = page_ids[before : before + common]
             pages[page_ids[start + at // self.page_size], :, :, at % self.page_size] = kv
             expected[row : row + count] = self.dense(queries[row : row + count], kv)
@@ -88,6 +91,7 @@ class Case:
         for start, (count, length) in zip(page_starts, self.sequences, strict=False):
             behind_window = max(length - count + 1 - (self.window or length), 0)
             page_ids[start : start + behind_window // self.page_size] = 0  # they have been freed
+        pages = pages[:, :, :1] if self.latent else pages
         columns = query_lens, context_lens, page_starts, page_ids
         hint = jnp.asarray(shared * self.page_size, jnp.int32) if shared.any() else None
         batch = RaggedBatch(*(jnp.asarray(x, jnp.int32) for x in columns), decode_only, hint)
@@ -167,6 +171,15 @@ CASES = {
     "every-feature-group19": Case(
         ((1, 300), (9, 150)), group=19, window=40, alibi=True, soft_cap=30.0, with_sinks=True
     ),
+}
+
+# Mosaic takes none of these.
+WIDE_CASES = {
+    "head512-group16": Case(SHORT[:3], group=16, head_dim=512, poisoned=0),
+    "head512-fp8": Case(DECODES[2:], kv_heads=2, group=8, head_dim=512, fp8=True),
+    "latent-group20": Case(SHORT[:3], group=20, head_dim=576, latent=True, poisoned=0),
+    "latent-group40-fp8": Case(DECODES[2:], group=40, head_dim=576, latent=True, fp8=True),
+    "latent-shared": Case(((1, 161), (9, 200)), head_dim=96, latent=True, shared_pages=(10,)),
 }
 
 # Too slow for the interpreter. Between them they fill a card, with and without split contexts.

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tiny
-from attention_cases import CASES, LARGE_CASES, Case
+from attention_cases import CASES, LARGE_CASES, WIDE_CASES, Case
 
 from atom_jax.kernels import Backend, rope_cache
 from atom_jax.kernels.paged_attention import (
@@ -103,6 +103,25 @@ def test_triton_in_the_interpreter(case, monkeypatch):
 
     monkeypatch.setattr(triton, "multiprocessors", lambda: 5)
     case.check(triton.attend, tiles=triton.NARROW if case.window or case.group == 7 else None)
+
+
+@pytest.mark.parametrize("case", WIDE_CASES.values(), ids=WIDE_CASES)
+def test_wide_heads_and_latents(case, monkeypatch):
+    from atom_jax.kernels.paged_attention import triton
+
+    monkeypatch.setattr(triton, "multiprocessors", lambda: 5)
+    case.check(triton.attend)
+    dataclasses.replace(case, dtype="float32").check(paged_attention, backend="xla")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", WIDE_CASES.values(), ids=WIDE_CASES)
+def test_wide_heads_and_latents_on_the_card(case):
+    from atom_jax.kernels.paged_attention import triton
+
+    case.check(paged_attention, backend="triton")
+    case.check(triton.attend, tiles=triton.NARROW)
+    dataclasses.replace(case, sequences=LARGE_CASES["many-prefills"].sequences).check(triton.attend)
 
 
 @pytest.mark.gpu

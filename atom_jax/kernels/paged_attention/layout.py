@@ -18,6 +18,7 @@ Queries = Float[Array, "tokens kv_heads group head_dim"]
 
 NARROW_ROWS = 16  # query rows in a matmul, in steps that would leave most of the usual 64 idle
 WIDE_HEAD = 128  # past this size, a kernel runs short of registers and shared memory
+WIDEST_HEAD = 256  # of most kernels. Triton's also takes Gemma 4's 512, and latents of 576
 # What kernels multiply FP8 pages in. A card widens to it in one instruction, and to bfloat16 in
 # four. It holds a bfloat16 query exactly from 2**-17 to 65,504.
 WIDENED = jnp.dtype(jnp.float16)

@@ -71,8 +71,8 @@ def _mosaic_obstacle(problem: Problem) -> str | None:
 
 
 def _triton_obstacle(problem: Problem) -> str | None:
-    if problem.head_dim not in range(16, 257, 16):
-        return f"it needs a head size of 16 to 256 in steps of 16, not {problem.head_dim}"
+    if problem.head_dim not in (*range(16, 257, 16), 512, 576):
+        return f"it needs heads of 16 to 256 in steps of 16, 512 or 576, not {problem.head_dim}"
     if problem.fp8 and problem.head_dim == 16:
         return "with FP8 pages it needs a head size of at least 32"
     return triton_obstacle(problem.device, problem.dtype, int(problem.fp8))  # read in pairs
@@ -82,7 +82,7 @@ class _AttentionOp(Op[Problem]):
     """A backend supports the features of a variant that its function takes as keywords."""
 
     def obstacle(self, backend: Backend[Problem], problem: Problem) -> str | None:
-        if problem.latent and backend.name != "xla":
+        if problem.latent and backend.name not in ("triton", "xla"):
             return "the model's cache holds latents, not keys and values"
         for feature in problem.features:
             if not backend.takes(feature):

@@ -1,7 +1,8 @@
 """The portable backend, for NVIDIA cards from Ampere on. Each program is a worker of `work_items`.
 
 Triton would feed FP8 to the tensor cores byte by byte. So such pages are read as 16-bit pairs, and
-a head is two parts: its even and its odd numbers.
+a head is two parts: its even and its odd numbers. A latent of 576 is also cut, into spans of 512
+and 64, so as not to be padded to 1,024.
 """
 
 import dataclasses
@@ -13,15 +14,17 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
 from atom_jax.kernels.backends import multiprocessors
-from atom_jax.kernels.paged_attention.columns import columns, within
+from atom_jax.kernels.paged_attention.columns import spans, within
 from atom_jax.kernels.paged_attention.layout import (
     NARROW_ROWS,
     WIDE_HEAD,
     WIDENED,
+    WIDEST_HEAD,
     Pages,
     Queries,
     RaggedBatch,
     holds_fp8,
+    holds_latents,
     saturated,
 )
 from atom_jax.kernels.paged_attention.partials import EMPTY_MAX, LOG2_E, partial_types
@@ -40,7 +43,7 @@ from atom_jax.kernels.triton_call import Ref, load, triton_call, widen_fp8
 class _Softmax(NamedTuple):
     """The online softmax's state, in base 2."""
 
-    accs: list[Float[Array, "rows width"]]  # one for each part of a head
+    accs: list[Float[Array, "rows width"]]  # one for each part of each span of a head
     row_max: Float[Array, " rows"]
     row_sum: Float[Array, " rows"]
 
@@ -62,7 +65,10 @@ class Tiles:
             context *= 2
         if pages.shape[-1] > WIDE_HEAD:
             rows, context = min(rows, 32), context // 2
-        return dataclasses.replace(self, rows=rows, context=context)
+        fitted = dataclasses.replace(self, rows=rows, context=context)
+        if pages.shape[-1] <= WIDEST_HEAD:
+            return fitted
+        return dataclasses.replace(fitted, context=max(context // 2, 16), warps=rows // 4, stages=2)
 
 
 NARROW = Tiles(rows=NARROW_ROWS, stages=3, workers_per_multiprocessor=3)
@@ -82,8 +88,9 @@ def attend(
 ) -> Queries:
     """Paged attention as two Triton kernels. `fields` are those of an `AttentionVariant`."""
     variant = AttentionVariant(**fields)
-    tiles = (tiles or (NARROW if batch.narrow else Tiles())).fitted(pages)
     given_group, page_size = queries.shape[2], pages.shape[3]
+    is_narrow = batch.narrow and given_group <= NARROW_ROWS  # all heads share a latent
+    tiles = (tiles or (NARROW if is_narrow else Tiles())).fitted(pages)
     block = QueryBlock.fit(tiles.rows, given_group, token_multiple=1)
     queries = block.pad_group(queries, axis=2)
     tokens, kv_heads, group, head_dim = queries.shape
@@ -92,20 +99,23 @@ def attend(
     plan = plan_work(batch, tokens, block, tiles.context, workers, variant.window)
     if fp8 := holds_fp8(pages):
         pages = lax.bitcast_convert_type(pages.reshape(*pages.shape[:-1], -1, 2), jnp.uint16)
-    parts, width = 2 if fp8 else 1, pages.shape[-1]
+    parts, head_spans = 2 if fp8 else 1, spans(pages.shape[-1], may_pad=head_dim <= WIDEST_HEAD)
 
     def kernel(q: Ref, pages: Ref, page_ids: Ref, *rest: Ref) -> None:
         segments, last_visibles, shares, blocks, slopes, partial, lse = rest
         head_set, worker = pl.program_id(0), pl.program_id(1)
         kv_head = lax.div(head_set, group // block.heads)
         share = Share(*(shares[worker, column] for column in range(shares.shape[1])))
-        row, dims = jnp.arange(block.rows), columns(width)
+        row = jnp.arange(block.rows)
         row_slopes = None if slopes is None else slopes[head_set, :][:, None]
         row_variant = dataclasses.replace(variant, slopes=row_slopes)
 
         def read_head(page: Array, half: int, slot: Array) -> list[Array]:
-            head = load(pages.at[page, kv_head, half, slot, dims], within(width))
-            return [widen_fp8(head, part) for part in range(parts)] if fp8 else [head]
+            stored = [
+                load(pages.at[page, kv_head, half, slot, span.columns], within(span.size))
+                for span in head_spans
+            ]
+            return [widen_fp8(each, part) for each in stored for part in (0, 1)] if fp8 else stored
 
         def attend_segment(qs: list[Array], segment: Array, state: _Softmax) -> _Softmax:
             last_visible = last_visibles[segment, :][:, None]
@@ -124,7 +134,8 @@ def attend(
                     read = jnp.maximum(read, window_start)
                 page = page_ids[page_start + lax.div(read, page_size)][:, None]
                 slot = lax.rem(read, page_size)[:, None]
-                keys, values = (read_head(page, half, slot) for half in range(2))
+                keys = read_head(page, 0, slot)
+                values = keys if holds_latents(pages) else read_head(page, 1, slot)
 
                 visible = variant.visible(last_visible, positions)
                 products = [_dot(q, part.T) for q, part in zip(qs, keys, strict=True)]
@@ -154,7 +165,11 @@ def attend(
             head = lax.div(row, block.tokens)[:, None]
             real = (token < tokens) & (head < block.heads)
             qs = [
-                load(q.at[token, head_set, head, dims * parts + part], within(width, real))
+                load(
+                    q.at[token, head_set, head, span.columns * parts + part],
+                    within(span.size, real),
+                )
+                for span in head_spans
                 for part in range(parts)
             ]
             qs = [saturated(part, WIDENED) for part in qs] if fp8 else qs
@@ -169,22 +184,25 @@ def attend(
                 return segment + 1, attend_segment(qs, segment, state)
 
             zeros = jnp.zeros(block.rows, jnp.float32)
-            accs = [jnp.zeros(qs[0].shape, jnp.float32)] * parts
+            accs = [jnp.zeros(part.shape, jnp.float32) for part in qs]
             empty = _Softmax(accs, row_max=zeros + EMPTY_MAX, row_sum=zeros)
             segment, state = lax.while_loop(has_items, next_segment, (segment, empty))
-            acc = jnp.stack(state.accs, -1).reshape(block.rows, -1) if fp8 else state.accs[0]
-            result = acc / jnp.maximum(state.row_sum, 1e-30)[:, None]
-            partial[worker + index, head_set] = result.astype(partial.dtype)
+            for at, span in enumerate(head_spans):
+                accs = state.accs[at * parts : (at + 1) * parts]
+                acc = jnp.stack(accs, -1).reshape(block.rows, -1) if fp8 else accs[0]
+                result = acc / jnp.maximum(state.row_sum, 1e-30)[:, None]
+                place = pl.ds(span.start * parts, span.padded * parts)
+                partial[worker + index, head_set, :, place] = result.astype(partial.dtype)
             lse[worker + index, head_set] = state.row_max + jnp.log(state.row_sum) * LOG2_E
             return segment
 
         lax.fori_loop(share.first_block, share.end_block, attend_block, share.first_segment)
 
     rows = queries.reshape(tokens, head_sets, block.heads, head_dim)
-    slots = workers + len(plan.blocks)
+    slots, width = workers + len(plan.blocks), parts * sum(span.padded for span in head_spans)
     partial, lse = triton_call(
         kernel,
-        partial_types(slots, head_sets, block, pl.next_power_of_2(head_dim), queries.dtype),
+        partial_types(slots, head_sets, block, width, queries.dtype),
         name="paged_attention",
         grid=(head_sets, workers),
         warps=tiles.warps,

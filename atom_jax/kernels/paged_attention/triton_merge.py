@@ -8,13 +8,13 @@ from jax.experimental.pallas import triton as plt
 from jaxtyping import Array, Float, Int
 
 from atom_jax.kernels.paged_attention.columns import columns, within
-from atom_jax.kernels.paged_attention.layout import Queries
+from atom_jax.kernels.paged_attention.layout import WIDEST_HEAD, Queries
 from atom_jax.kernels.paged_attention.partials import EMPTY_MAX, sink_score
 from atom_jax.kernels.paged_attention.variant import PerHead
 from atom_jax.kernels.paged_attention.work_items import BlockColumn, QueryBlock
 from atom_jax.kernels.triton_call import Ref, load, own_rows, triton_call
 
-_LOADED_AT_ONCE = 64  # rows times slots
+_LOADED_AT_ONCE = 64  # rows times slots; fewer past `WIDEST_HEAD`, or registers would spill
 
 _State = tuple[Array, Array, Array]  # the online softmax's accumulator, row maximum and row sum
 
@@ -35,9 +35,10 @@ def merge(
     # Only a batch of less than one block has rows to leave out.
     live_tokens = min(tokens, block.tokens)
     live_rows = block.heads * live_tokens
+    loaded = _LOADED_AT_ONCE // pl.cdiv(pl.next_power_of_2(head_dim), WIDEST_HEAD)
     # The fewer the blocks, the more workers share each.
-    slots = min(max(pl.next_power_of_2(len(partial) // len(blocks)), 4), _LOADED_AT_ONCE)
-    at_once = _LOADED_AT_ONCE // slots
+    slots = min(max(pl.next_power_of_2(len(partial) // len(blocks)), 4), loaded)
+    at_once = loaded // slots
 
     def kernel(partial: Ref, lse: Ref, blocks: Ref, sinks: Ref | None, out: Ref) -> None:
         index, head_set = pl.program_id(0), pl.program_id(2)
