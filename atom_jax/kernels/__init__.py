@@ -11,11 +11,14 @@ from atom_jax.kernels.draw import DRAW
 from atom_jax.kernels.experts import EXPERTS
 from atom_jax.kernels.linear import LINEAR
 from atom_jax.kernels.paged_attention import ATTENTION
+from atom_jax.kernels.recurrence import DELTA_RULE
 from atom_jax.kernels.rope_cache import ROPE_CACHE
 
 __all__ = ["OPS", "Backend", "Kernels", "register_attention_backend", "register_backend"]
 
-OPS: dict[str, Op] = {op.name: op for op in (ATTENTION, LINEAR, EXPERTS, ROPE_CACHE, DRAW)}
+OPS: dict[str, Op] = {
+    op.name: op for op in (ATTENTION, DELTA_RULE, LINEAR, EXPERTS, ROPE_CACHE, DRAW)
+}
 
 
 def _op(name: str) -> Op:
@@ -28,7 +31,7 @@ def register_backend(op: str, name: str, run: Callable[..., Any]) -> None:
     """Add a backend of your own to an op, for `kernel_backends={op: name}`.
 
     Args:
-        op: "attention", "linear", "experts", "rope_cache" or "draw".
+        op: "attention", "delta_rule", "linear", "experts", "rope_cache" or "draw".
         name: Any name but a built-in backend's. Using it again replaces the backend in engines
             that are made later.
         run: A function that is called as the op's reference in its `xla.py` is.
@@ -62,6 +65,7 @@ class Kernels:
 
     device: jax.Device | None = None
     attention: str | Backend = "auto"
+    delta_rule: str | Backend = "auto"
     linear: str | Backend = "auto"
     experts: str | Backend = "auto"
     rope_cache: str | Backend = "auto"

@@ -180,7 +180,8 @@ class StateBatch(PagedBatch):
         rows = StateRows(ragged, self.first_page, active, self.max_pending, self.has_drafts)
         by_head = split.spec(None, "cache_heads")
         in_specs = split.spec("cache_heads"), by_head, by_head, split.spec()
-        return split.on_shards(recur, in_specs, by_head)(rule, inputs, _required(cache), rows)
+        run = functools.partial(recur, backend=ops.kernels.delta_rule, device=ops.kernels.device)
+        return split.on_shards(run, in_specs, by_head)(rule, inputs, _required(cache), rows)
 
 
 def _required(cache: Cache) -> Pages:

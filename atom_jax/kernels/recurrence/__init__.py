@@ -3,13 +3,16 @@
 from atom_jax.kernels.recurrence.convolution import CausalConv
 from atom_jax.kernels.recurrence.delta_rule import GatedDeltaRule
 from atom_jax.kernels.recurrence.layout import Inputs, Outputs, Rule, StateRows
-from atom_jax.kernels.recurrence.xla import recur, recur_from_start
+from atom_jax.kernels.recurrence.op import DELTA_RULE, Problem, recur
+from atom_jax.kernels.recurrence.xla import recur_from_start
 
 __all__ = [
+    "DELTA_RULE",
     "CausalConv",
     "GatedDeltaRule",
     "Inputs",
     "Outputs",
+    "Problem",
     "Rule",
     "StateRows",
     "recur",

@@ -47,10 +47,12 @@ class GatedDeltaRule:
     step_bias: Float[Array, "*heads value_heads"]
     key_dim: int = dataclasses.field(metadata={"static": True})
 
+    @property
+    def value_dim(self) -> int:
+        return (self.conv.shape[-2] - 2 * self.key_dim) // self.log_rate.shape[-1]
+
     def initial(self) -> DeltaState:
-        channels, value_heads = len(self.conv), len(self.log_rate)
-        value_dim = (channels - 2 * self.key_dim) // value_heads
-        memory = jnp.zeros((value_heads, self.key_dim, value_dim), jnp.float32)
+        memory = jnp.zeros((len(self.log_rate), self.key_dim, self.value_dim), jnp.float32)
         return DeltaState(memory, CausalConv(self.conv).initial())
 
     def __call__(
@@ -58,18 +60,23 @@ class GatedDeltaRule:
     ) -> tuple[DeltaState, Float[Array, "block value_heads_times_dim"]]:
         channels, block = len(self.conv), len(inputs)
         recent, mixed = CausalConv(self.conv)(state.recent, inputs[:, :channels], count)
-        q, k, v = jnp.split(jax.nn.silu(mixed), [self.key_dim, 2 * self.key_dim], axis=1)
-        q, k = _unit(q) * self.key_dim**-0.5, _unit(k)
-        v = v.reshape(block, len(state.memory), -1)
-
-        beta, step = jnp.split(inputs[:, channels:], 2, axis=1)
-        log_decay = -jnp.exp(self.log_rate) * jax.nn.softplus(step + self.step_bias)
+        q, k, v, beta, log_decay = self.split(mixed, inputs[:, channels:])
         is_real = jnp.arange(block)[:, None] < count
-        beta, log_decay = is_real * jax.nn.sigmoid(beta), is_real * log_decay
+        beta, log_decay = is_real * beta, is_real * log_decay
 
         each_value_head = jax.vmap(_delta_rule, in_axes=(0, None, None, 1, 1, 1), out_axes=(0, 1))
         memory, outputs = each_value_head(state.memory, q, k, v, beta, log_decay)
         return DeltaState(memory, recent), outputs.reshape(block, -1)
+
+    def split(
+        self, mixed: Float[Array, "block channels"], logits: Float[Array, "block gates"]
+    ) -> tuple[Array, Array, Array, Array, Array]:
+        """Queries, keys, values, `beta` and log decays, from the convolved inputs and the rest."""
+        q, k, v = jnp.split(jax.nn.silu(mixed), [self.key_dim, 2 * self.key_dim], axis=1)
+        q, k = _unit(q) * self.key_dim**-0.5, _unit(k)
+        beta, step = jnp.split(logits.astype(jnp.float32), 2, axis=1)
+        log_decay = -jnp.exp(self.log_rate) * jax.nn.softplus(step + self.step_bias)
+        return q, k, v.reshape(len(v), -1, self.value_dim), jax.nn.sigmoid(beta), log_decay
 
 
 def _unit(x: Float[Array, "block dim"]) -> Float[Array, "block dim"]:

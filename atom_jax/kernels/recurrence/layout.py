@@ -20,6 +20,9 @@ from atom_jax.kernels.paged_attention.layout import Pages, RaggedBatch
 Inputs = Float[Array, "tokens heads input_size"]
 Outputs = Float[Array, "tokens heads output_size"]
 Stored = Float[Array, "rows heads stored_size"]
+Pending = Float[Array, "rows max_pending heads input_size"]
+
+_ALIGNMENT = 128  # numbers; pending inputs are padded to it, so that kernels find whole lines
 
 
 class Rule(Protocol):
@@ -57,16 +60,32 @@ class StateRows:
 
 def stored_size(state_size: int, input_size: int, max_pending: int) -> int:
     """A head's numbers: its state, any pending inputs, and the position of the first of those."""
-    return state_size + (max_pending * input_size + 1 if max_pending else 0)
+    pending = max_pending * input_size + 1 if max_pending else 0
+    return state_size + pending + -pending % _ALIGNMENT
 
 
-def _floats_a_page(pages: Pages) -> float:
+def pack_pending(inputs: Pending, since: Int[Array, " rows"]) -> Stored:
+    """What is stored after a state: the inputs of the tokens from position `since` on."""
+    rows, most, heads, input_size = inputs.shape
+    flat = inputs.swapaxes(1, 2).reshape(rows, heads, -1)
+    rest = rows, heads, stored_size(0, input_size, most) - flat.shape[-1]
+    position = jnp.broadcast_to(since[:, None, None], rest)
+    return jnp.concatenate([flat.astype(jnp.float32), position.astype(jnp.float32)], axis=-1)
+
+
+def unpack_pending(stored: Stored, most: int, input_size: int) -> tuple[Pending, Array]:
+    """The arguments of `pack_pending`."""
+    inputs = stored[..., : most * input_size].reshape(*stored.shape[:2], most, input_size)
+    return inputs.swapaxes(1, 2), stored[:, 0, -1].astype(jnp.int32)
+
+
+def floats_a_page(pages: Pages) -> float:
     return math.prod(pages.shape[1:]) * pages.dtype.itemsize / 4
 
 
 def pages_for(pages: Pages, heads: int, size: int) -> int:
     """The pages that hold `size` numbers for each head."""
-    return math.ceil(heads * size / _floats_a_page(pages))
+    return math.ceil(heads * size / floats_a_page(pages))
 
 
 def read_states(pages: Pages, ids: Int[Array, "rows count"], heads: int, size: int) -> Stored:

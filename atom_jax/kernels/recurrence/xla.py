@@ -77,9 +77,8 @@ class _Step(NamedTuple):
         initial = _initial(self.rule, heads)
         states, rest = jnp.split(stored, [initial.shape[1]], axis=-1)
         if most := self.rows.max_pending:
-            pending = rest[..., :-1].reshape(len(stored), heads, most, input_size).swapaxes(1, 2)
-            accepted = starts - rest[:, 0, -1].astype(jnp.int32)
-            states, _ = _advance(self.rule, states, pending, accepted.clip(0, most))
+            pending, since = layout.unpack_pending(rest, most, input_size)
+            states, _ = _advance(self.rule, states, pending, (starts - since).clip(0, most))
         # A new sequence's pages hold what others left.
         return jnp.where(starts[:, None, None] == 0, initial, states)
 
@@ -87,37 +86,23 @@ class _Step(NamedTuple):
         """The states, with the inputs of the tokens from position `since` on."""
         if not self.rows.max_pending:
             return states
-        rows, heads, _ = states.shape
-        size = self.rows.max_pending * self.inputs.shape[2]
-        inputs = jnp.zeros((rows, heads, size)) if pending is None else pending.swapaxes(1, 2)
-        position = jnp.broadcast_to(since[:, None, None], (rows, heads, 1))
-        parts = states, inputs.reshape(rows, heads, size), position
-        return jnp.concatenate(parts, axis=-1, dtype=jnp.float32)
+        if pending is None:
+            pending = jnp.zeros((len(states), self.rows.max_pending, *self.inputs.shape[1:]))
+        return jnp.concatenate([states, layout.pack_pending(pending, since)], axis=-1)
 
 
 def recur(rule: Rule, inputs: Inputs, pages: Pages, rows: StateRows) -> tuple[Outputs, Pages]:
-    """Take each sequence's state through its tokens of this step.
-
-    Args:
-        rule: The recurrence, with its weights.
-        inputs: One sequence's tokens after another's.
-        pages: The array that holds this layer's states. Donate it, and it is updated in place.
-        rows: Each sequence's lengths and state pages.
-
-    Returns:
-        Each token's outputs, with zeros for padding; and the updated pages.
-    """
+    """The reference for `op.recur`."""
     step, lens = _Step(rule, inputs, rows), rows.ragged.query_lens
     states, no_tokens = _initial(rule, inputs.shape[1])[None], jnp.zeros(1, jnp.int32)
     _, one = jax.eval_shape(_advance, rule, states, inputs[None, :1], no_tokens)
     done = jnp.zeros((len(inputs), *one.shape[2:]), inputs.dtype), pages
 
     few, at_once = rows.max_pending if rows.has_drafts else 1, min(ROWS_AT_ONCE, len(lens))
-    with jax.named_scope("recurrence"):
-        done = _run(step, done, rows.active & (lens <= few), at_once, few, one_block=True)
-        if rows.ragged.decode_only or rows.has_drafts:
-            return done
-        return _run(step, done, rows.active & (lens > few), 1, min(BLOCK, len(inputs)))
+    done = _run(step, done, rows.active & (lens <= few), at_once, few, one_block=True)
+    if rows.ragged.decode_only or rows.has_drafts:
+        return done
+    return _run(step, done, rows.active & (lens > few), 1, min(BLOCK, len(inputs)))
 
 
 def _run(
