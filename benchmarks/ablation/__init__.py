@@ -12,6 +12,7 @@ import jax
 
 from atom_jax.kernels import OPS
 from benchmarks.ablation.attention import Attention
+from benchmarks.ablation.delta_rule import DeltaRule
 from benchmarks.ablation.end_to_end import Switch, default_model, run_end_to_end, scale
 from benchmarks.ablation.experts import Experts
 from benchmarks.ablation.ops import run_ops
@@ -19,7 +20,18 @@ from benchmarks.ablation.plots import plot
 from benchmarks.ablation.small_ops import Draw, Linear, RopeCache
 from benchmarks.ablation.timing import measure_ceilings
 
-__all__ = ["PARTS", "Attention", "Draw", "Experts", "Linear", "RopeCache", "Switch", "plot", "run"]
+__all__ = [
+    "PARTS",
+    "Attention",
+    "DeltaRule",
+    "Draw",
+    "Experts",
+    "Linear",
+    "RopeCache",
+    "Switch",
+    "plot",
+    "run",
+]
 
 PARTS = (*OPS, "end-to-end")
 

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from atom_jax.cache import PagedLatent
 from atom_jax.kernels.paged_attention import AttentionVariant, Problem, RaggedBatch, pages_shape
-from atom_jax.kernels.paged_attention.layout import WIDE_HEAD
+from atom_jax.kernels.paged_attention.layout import WIDE_HEAD, WIDEST_HEAD
 from benchmarks.ablation.case import CACHE_BYTES, Case, Run
 from benchmarks.ablation.timing import on_gpu, random_array
 
@@ -50,14 +51,16 @@ class Attention(Case):
     alibi: bool = False
     soft_cap: float | None = None
     sinks: bool = False
+    latent: bool = False
     op = "attention"
     calls = 16
 
     def __post_init__(self) -> None:
         self.queries, self.contexts = np.array(self.sequences, np.int32).T
         stored = int(self.contexts.sum()) - self.shared * (len(self.contexts) - 1)
-        per_head = stored * (1 if self.fp8 else 2) + int(self.queries.sum()) * self.group * 2
-        self.bytes = 2 * per_head * self.kv_heads * self.head_dim
+        in_pages = stored * (1 if self.fp8 else 2) * (1 if self.latent else 2)
+        per_head = in_pages + 4 * int(self.queries.sum()) * self.group
+        self.bytes = per_head * self.kv_heads * self.head_dim
         pairs = (self.queries * (self.contexts - (self.queries - 1) / 2)).sum()
         self.flops = float(4 * pairs * self.kv_heads * self.group * self.head_dim)
 
@@ -75,8 +78,8 @@ class Attention(Case):
         )
 
     def problem(self) -> Problem:
-        device, features = jax.devices()[0], self.variant.features
-        return Problem(device, jnp.bfloat16, self.head_dim, PAGE, fp8=self.fp8, features=features)
+        problem = Problem(jax.devices()[0], jnp.bfloat16, self.head_dim, PAGE, fp8=self.fp8)
+        return problem._replace(features=self.variant.features, latent=self.latent)
 
     def inputs(self) -> tuple[Any, ...]:
         counts, common = -(-self.contexts // PAGE), self.shared // PAGE
@@ -88,6 +91,8 @@ class Attention(Case):
         batch = RaggedBatch(self.queries, self.contexts, starts, table.ravel(), False, hint)
 
         shape = pages_shape(table.size, self.kv_heads, PAGE, self.head_dim)
+        if self.latent:
+            shape = PagedLatent(self.head_dim).shape(table.size, PAGE)
         copies = min(CACHE_BYTES // self.bytes + 1, self.calls)
         dtype = jnp.float8_e4m3fn if self.fp8 else jnp.bfloat16
         pages = [random_array(seed, shape).astype(dtype) for seed in range(copies)]
@@ -132,7 +137,7 @@ class Attention(Case):
             shape = len(table), -1, self.kv_heads, self.head_dim
             return queries, [[x[table.ravel()].reshape(shape) for x in kv] for kv in halves], None
 
-        if self.fp8 or self.variant.features:
+        if self.fp8 or self.variant.features or self.latent or self.head_dim > WIDEST_HEAD:
             return {}
         if on_gpu() and self.queries.max() == 1:
             return {"cuDNN": (_cudnn_paged, paged)}
@@ -156,6 +161,8 @@ def cases(small: bool) -> list[Case]:
         "FP8": {"fp8": True},
         "heads of 80": {"group": 1, "kv_heads": 32, "head_dim": 80},
         "heads of 256": {"group": 2, "head_dim": 256},
+        "heads of 512": {"group": 16, "kv_heads": 1, "head_dim": 512},
+        "latents, 20 heads": {"group": 20, "kv_heads": 1, "head_dim": 576, "latent": True},
         "group of 71": {"group": 71, "kv_heads": 1, "head_dim": 64},
         "ALiBi": {"group": 1, "kv_heads": 32, "head_dim": 64, "alibi": True},
         "soft cap": {"soft_cap": 50.0},

@@ -13,6 +13,7 @@ from oracle import oracle
 
 import atom_jax
 from atom_jax import Intervention, SamplingParams
+from atom_jax.kernels.recurrence import DELTA_RULE
 
 KINDS = "qwen3.5", tiny.slow("gemma4-small"), tiny.slow("deepseek-v3"), tiny.slow("qwen4-moe")
 OTHERS = "qwen3.5-moe", "gemma4-moe", "gpt-oss", "deepseek-v2", "qwen4"
@@ -199,3 +200,22 @@ def test_what_cannot_be_split_or_drafted_with_is_refused_by_name(model):
     atom_jax.register_attention_backend("keys-and-values", lambda *arrays, **variant: None)
     with pytest.raises(ValueError, match="holds latents"):
         tiny.engine(model("deepseek-v3"), attention_backend="keys-and-values")
+
+
+@pytest.mark.slow
+def test_the_delta_rules_kernels_in_an_engine_with_drafts_on_a_mesh(tmp_path, fused):
+    sizes = {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+    folder = tiny.write_checkpoint(tmp_path, "qwen3.5")
+    params = tiny.load(folder, load_format="dummy", hf_overrides=sizes)
+    prompts, sampling = [PROMPT[:40], PROMPT[:1], PROMPT[:40]], {"max_tokens": 9, "logprobs": 0}
+    expected = tiny.run(tiny.engine(params, **ROOMY), prompts, **sampling)
+
+    atom_jax.register_backend("delta_rule", "interpreted", DELTA_RULE.named("triton").run)
+    options = {"speculative_config": oracle(expected, wrong=0.3), "tensor_parallel_size": 2}
+    llm = fused(params, kernel_backends={"delta_rule": "interpreted"}, **options, **ROOMY)
+    ours = tiny.run(llm, prompts, **sampling)
+    assert tiny.ids(ours) == tiny.ids(expected)
+    totals = [[output.outputs[0].cumulative_logprob for output in run] for run in (ours, expected)]
+    np.testing.assert_allclose(*totals, atol=1e-4)
+    assert ours[0].metrics.speculation.num_accepted_tokens > 0
+    assert ours[2].num_cached_tokens == 32

@@ -32,7 +32,7 @@ class Tiles:
 
 
 BY_TOKEN = Tiles(block=1)
-BY_CHUNK = Tiles(block=64, warps=8, lanes=4)
+BY_CHUNK = Tiles(block=32, warps=8, lanes=4)
 
 
 class Tokens(NamedTuple):

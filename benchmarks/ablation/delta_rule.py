@@ -1,0 +1,97 @@
+"""The shapes of `delta_rule`."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from atom_jax.kernels.paged_attention import RaggedBatch, pages_shape
+from atom_jax.kernels.recurrence import GatedDeltaRule, Problem, StateRows, layout
+from benchmarks.ablation.case import Case, Run
+from benchmarks.ablation.timing import random_array
+
+_PAGE = jax.ShapeDtypeStruct(pages_shape(1, 4, 16, 256), jnp.bfloat16)  # Qwen3.5-9B's
+_TAPS = 4
+
+
+@dataclasses.dataclass
+class DeltaRule(Case):
+    """A step of Gated DeltaNet, such as `DeltaRule("8 decodes", [1] * 8)`.
+
+    Each call is a layer, with states of its own in the one array of pages.
+    """
+
+    name: str
+    query_lens: list[int]
+    heads: int = 16
+    group: int = 2
+    head_dim: int = 128
+    op = "delta_rule"
+
+    def __post_init__(self) -> None:
+        self.tokens, self.channels = sum(self.query_lens), (2 + self.group) * self.head_dim
+        memory = self.group * self.head_dim**2
+        state_size = memory + (_TAPS - 1) * self.channels
+        self.pages_a_layer = layout.pages_for(_PAGE, self.heads, state_size)  # type: ignore[arg-type]
+        moved_a_token = 2 * (self.channels + self.group * self.head_dim)
+        self.bytes = self.heads * (
+            8 * state_size * len(self.query_lens) + moved_a_token * self.tokens
+        )
+        self.flops = 6.0 * self.heads * memory * self.tokens  # a memory is read twice, and updated
+
+    def problem(self) -> Problem:
+        floats = layout.floats_a_page(_PAGE)  # type: ignore[arg-type]
+        return Problem(jax.devices()[0], jnp.bfloat16, self.head_dim, self.head_dim, floats)
+
+    def inputs(self) -> tuple[Any, ...]:
+        lens, each = np.array(self.query_lens, np.int32), self.calls * self.pages_a_layer
+        page_ids = np.random.default_rng(0).permutation(len(lens) * each).astype(np.int32)
+        table = np.arange(len(lens), dtype=np.int32) * each, page_ids
+        batch = RaggedBatch(lens, lens + 100, *table, decode_only=bool(lens.max() == 1))  # type: ignore[arg-type]
+        shape = len(page_ids), *_PAGE.shape[1:-1], _PAGE.shape[-1] // 2
+        pages = random_array(0, shape, 0.1).astype(jnp.float32).view(jnp.bfloat16)
+
+        conv = random_array(1, (self.heads, self.channels, _TAPS), 0.5)
+        by_value_head = jnp.zeros((self.heads, self.group))
+        rule = GatedDeltaRule(conv, by_value_head - 3, by_value_head, self.head_dim)
+        shape = self.tokens, self.heads, self.channels + 2 * self.group
+        inputs = [random_array(2 + call, shape) for call in range(self.calls)]
+        return pages, rule, inputs, jax.device_put(batch)
+
+    def program(self, run: Run, calls: int, *inputs: Any) -> list[Any]:
+        (pages, rule, tokens, batch), outputs, layer = inputs, [], jax.jit(run)
+        for call in range(calls):
+            rows = StateRows(batch, jnp.int32(call * self.pages_a_layer), batch.query_lens > 0)
+            read, pages = layer(rule, tokens[call], pages, rows)
+            outputs.append(read)
+        return [*outputs, pages]
+
+    def tile_settings(self, backend: str) -> dict[str, dict[str, Any]]:
+        from atom_jax.kernels.recurrence.triton_memory import BY_CHUNK, BY_TOKEN
+
+        if backend != "triton":
+            return {}
+        keyword, default = "by_token", BY_TOKEN
+        changes: list[dict[str, int]] = [{"columns": 32}, {"columns": 128, "warps": 8}]
+        if max(self.query_lens) > 1:
+            keyword, default = "by_chunk", BY_CHUNK
+            changes = [{"block": 64}, {"columns": 32}, {"block": 16, "columns": 32, "warps": 4}]
+        return {
+            ",".join(f"{key}={value}" for key, value in change.items()): {
+                keyword: dataclasses.replace(default, **change)
+            }
+            for change in changes
+        }
+
+
+def cases(small: bool) -> list[Case]:
+    if small:
+        return [DeltaRule("mixed", [1, 1, 20], heads=2, head_dim=16)]
+    return [
+        *(DeltaRule(f"decode {rows}", [1] * rows) for rows in (1, 16, 256)),
+        DeltaRule("mixed 128 + 896", [1] * 128 + [896]),
+        DeltaRule("prefill 4 x 2,048", [2048] * 4),
+        DeltaRule("prefill 1 x 8,192", [8192]),
+    ]
