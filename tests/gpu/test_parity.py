@@ -53,6 +53,13 @@ LONGROPE = {
 }
 MULTIPLIERS = {"embedding_multiplier": 12.0, "residual_multiplier": 0.22}
 MULTIPLIERS |= {"attention_multiplier": 0.1, "logits_scaling": 0.5}
+DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 256}
+DELTA_NET |= {"layer_types": ["linear_attention", "full_attention"]}
+SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 128}
+INDEXER = {"indexer_budget": 128, "hc_lowrank": 32}
+GEMMA4 = SLIDING | {"vocab_size_per_layer_input": 1024, "hidden_size_per_layer_input": 64}
+GPT_OSS = SLIDING | {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 256}
+LATENTS = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
 FAMILIES = {
     "gemma2-head256-caps": ("bfloat16", "gemma2", 4, 2, SLIDING | CAPS),
     "gemma3-head256": ("bfloat16", "gemma3_text", 4, 1, SLIDING | LINEAR),
@@ -63,6 +70,12 @@ FAMILIES = {
     "smollm3": ("bfloat16", "smollm3", 4, 1, {"no_rope_layer_interval": 2}),
     "granite": ("bfloat16", "granite", 4, 1, MULTIPLIERS),
     "ministral3-head128": ("bfloat16", "ministral3", 4, 1, GROWING),
+    "qwen3.5": ("bfloat16", "qwen3_5_text", 4, 1, DELTA_NET),
+    "qwen3.5-moe": ("bfloat16", "qwen3_5_moe_text", 4, 1, DELTA_NET | SHARED_EXPERT),
+    "qwen4": ("bfloat16", "qwen4_text", 4, 1, DELTA_NET | INDEXER),
+    "gemma4-head512": ("bfloat16", "gemma4_text", 4, 1, GEMMA4),
+    "gpt-oss": ("bfloat16", "gpt_oss", 8, 1, GPT_OSS),
+    "glm-latents": ("bfloat16", "glm4_moe_lite", 5, 5, LATENTS),
     "sinks": ("bfloat16", "mistral", 8, 1, {"sliding_window": 128, "sinks": [1.0, 4.0] * 4}),
 }
 
@@ -230,7 +243,7 @@ def test_a_family_on_the_fast_kernels(name, tmp_path):
     print(json.dumps({name: backend, **found}))
     assert np.less_equal(ours, 2 * theirs).all()
     assert cut_short > 4 * theirs[0]  # so the bound has teeth
-    assert backend == "mosaic+triton"
+    assert backend == ("triton" if "latents" in name else "mosaic+triton")
 
 
 @pytest.fixture(scope="module")
