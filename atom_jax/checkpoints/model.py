@@ -31,7 +31,7 @@ class StoredModel:
     root: ModelFiles
     files: ModelFiles  # of the config and the tokenizer
     manifest: Manifest | None  # if `save` wrote it
-    is_wrapped: bool  # whether the model lies inside a multimodal one
+    is_wrapped: bool  # whether its tensors may be named as inside a multimodal model
     original_fields: dict[str, Any]  # of config.json
     fields: dict[str, Any]  # the same, with the overrides
     settings: Settings | None  # its `quantization_config`
@@ -53,6 +53,8 @@ class StoredModel:
             original = wrapped.text_fields(original, files.name)
             overrides = wrapped.text_overrides(options.hf_overrides)
             options = dataclasses.replace(options, hf_overrides=overrides)
+        elif is_wrapped := wrapped.is_unwrapped(original):
+            original = wrapped.with_text_class(original)
         fields = apply_overrides(original, options.hf_overrides, files.name)
         settings = fields.pop("quantization_config", None)
         hf_config = metadata.parse_config(fields, files.name)

@@ -43,6 +43,13 @@ WRAPPERS = {
         ),
     },
 }
+# Those that exist only as a part of a multimodal model, or as that part saved by itself.
+_TEXT_ONLY = {
+    model.model_type: model
+    for inside in WRAPPERS.values()
+    for model in inside.values()
+    if model.model_type.endswith("_text")
+}
 # What the top level of config.json says of the whole checkpoint, and so of the text model too.
 _OUTER_FIELDS = "auto_map", "eos_token_id", "quantization_config", "transformers_weights"
 # Qwen's multimodal models give a token three positions, which in text are equal.
@@ -78,11 +85,27 @@ def text_fields(outer: Fields, model: str) -> dict[str, Any]:
     fields["tie_word_embeddings"] = bool(wrapper.tie_word_embeddings)  # the head is the wrapper's
     if dtype := outer.get("dtype") or outer.get("torch_dtype"):
         fields["dtype"] = dtype
-    # Any other class, such as a classifier, is left to be refused by its name.
-    classes = [str(name) for name in outer.get("architectures") or ()]
+    return fields | {"architectures": _text_classes(outer, text_model)}
+
+
+def is_unwrapped(fields: Fields) -> bool:
+    """Whether config.json is of a text model that may have been saved out of a multimodal one.
+
+    transformers then writes the wrapper's tensor names, and some versions its class too.
+    """
+    return isinstance(model_type := fields.get("model_type"), str) and model_type in _TEXT_ONLY
+
+
+def with_text_class(fields: Fields) -> dict[str, Any]:
+    """The config.json of a model that `is_unwrapped`, naming the text model's own class."""
+    return {**fields, "architectures": _text_classes(fields, _TEXT_ONLY[fields["model_type"]])}
+
+
+def _text_classes(fields: Fields, text_model: TextModel) -> list[str]:
+    """Any other class, such as a classifier, is left to be refused by its name."""
+    classes = [str(name) for name in fields.get("architectures") or ()]
     generates = not classes or any(name.endswith("ForConditionalGeneration") for name in classes)
-    fields["architectures"] = [text_model.class_name] if generates else classes
-    return fields
+    return [text_model.class_name] if generates else classes
 
 
 def text_overrides(overrides: Fields | None) -> Fields | None:

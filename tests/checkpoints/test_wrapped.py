@@ -68,6 +68,14 @@ def test_it_loads_as_the_text_model_alone_does(name, prefixes, tmp_path):
     assert_same_model(tiny.load(write_wrapped(tmp_path / "wrapped", name, prefixes)), alone)
 
 
+def test_a_text_model_that_was_saved_with_its_wrappers_names_and_class(tmp_path):
+    alone = tiny.load(tiny.write_checkpoint(tmp_path / "alone", "qwen3.5-moe"))
+    folder = write_wrapped(tmp_path / "tuned", "qwen3.5-moe", IN_TRANSFORMERS)
+    fields = tiny.CONFIGS["qwen3.5-moe"] | {"architectures": ["Qwen3_5MoeForConditionalGeneration"]}
+    (folder / "config.json").write_text(json.dumps(fields))
+    assert_same_model(tiny.load(folder), alone)
+
+
 @pytest.mark.parametrize("format", ["orbax", "hf"])
 def test_it_is_saved_as_a_text_model(format, tmp_path):
     params = tiny.load(write_wrapped(tmp_path / "in", "gemma3", eos_token_id=[1, 7]))
@@ -183,6 +191,10 @@ def test_it_matches_transformers_multimodal_model_which_reads_the_export(name, t
         model.save_pretrained(folder, max_shard_size="40KB", save_original_format=as_published)
         params = tiny.load(folder)
         np.testing.assert_allclose(atom_jax.forward(params, ids), expected, atol=1e-3, rtol=0)
+
+    if name.startswith(("qwen3.5", "qwen4")):  # as a script that tunes the text model saves it
+        transformers.AutoModelForCausalLM.from_pretrained(folder).save_pretrained(tmp_path / "text")
+        assert_same_model(tiny.load(tmp_path / "text"), params)
 
     atom_jax.save(params, tmp_path / "out", format="hf")
     text_model, report = transformers.AutoModelForCausalLM.from_pretrained(
