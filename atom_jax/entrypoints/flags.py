@@ -24,7 +24,7 @@ PARALLEL: Table = {
     "enable_expert_parallel": (bool, "give each tensor-parallel device whole experts"),
     "pipeline_layers": (integers, "each stage's layers, such as 15,13 (even)"),
     "mesh": (json.loads, "JSON object of mesh axes and their sizes, in place of the three sizes"),
-    "rules": (name_or_json, "megatron, sequence-parallel, weight-gathered, or a JSON object"),
+    "rules": (name_or_json, "megatron, sequence-parallel, weight-gathered, all-to-all, or JSON"),
 }
 
 ENGINE: Table = {

@@ -18,6 +18,7 @@ from atom_jax.kernels.linear import linear
 from atom_jax.kernels.linear.xla import finish
 from atom_jax.kernels.norm import Norm
 from atom_jax.kernels.quantized import Matrix, Quantized
+from atom_jax.models.dispatch import by_all_to_all
 from atom_jax.sharding import Axes, Split
 
 Names = tuple[str, ...]  # of mesh axes
@@ -139,18 +140,20 @@ class Ops:
         """The sum of each token's experts, with the shares and choices of `route(*by_token)`.
 
         A device runs its own experts, or its part of each, on all the tokens that chose them.
+        It has every token, unless the rule for "dispatch" sends it only those.
         """
         split, (up, down, activation, gated, biases) = self.split, mlps
         run = functools.partial(experts, backend=self.kernels.experts, device=self.kernels.device)
         each, inner = split.assign(("experts", "mlp"))
-        tokens, summed = split.mesh_axes(split.rows(len(x))), each + inner
+        tokens = split.mesh_axes(split.rows(len(x)))
+        dispatches = bool(tokens and split.mesh_axes("dispatch"))
+        summed = inner if dispatches else each + inner
         kept = tuple(name for name in tokens if name not in summed)
         scattered = tuple(name for name in tokens if name in summed)
 
-        def local(
-            x: Array, by_token: Any, route: Partial, up: Matrix, down: Matrix, biases: Any
+        def own_experts(
+            up: Matrix, down: Matrix, biases: Any, x: Array, shares: Array, chosen: Array
         ) -> Array:
-            shares, chosen = route(*by_token)
             if each:
                 chosen -= lax.axis_index(each) * up.shape[0]
             if isinstance(activation, str):
@@ -162,7 +165,18 @@ class Ops:
             results = run(_inputs_for(down, hidden, inner), down, chosen)
             if biases:  # only one of the devices that share an expert adds it
                 results += _bias_of(biases[1], chosen) * (not inner or lax.axis_index(inner) == 0)
-            return _sum((results * shares[..., None]).sum(1).astype(x.dtype), summed, scattered)
+            return (results * shares[..., None]).sum(1).astype(x.dtype)
+
+        def local(
+            x: Array, by_token: Any, route: Partial, up: Matrix, down: Matrix, biases: Any
+        ) -> Array:
+            shares, chosen = route(*by_token)
+            mix = functools.partial(own_experts, up, down, biases)
+            if dispatches:
+                mixed = by_all_to_all(mix, x, shares, chosen, up.shape[0], each)
+            else:
+                mixed = mix(x, shares, chosen)
+            return _sum(mixed, summed, scattered)
 
         halves = [()] * gated
         matrices = _matrix_spec(up, each, *halves, inner, ()), _matrix_spec(down, each, (), inner)

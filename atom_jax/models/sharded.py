@@ -29,7 +29,7 @@ def shard(
 
     Args:
         mesh: A `jax.sharding.Mesh`. Given no mesh and no size, the weights keep theirs.
-        rules: A name from `atom_jax.RULES`, or a table from logical axes to mesh axes.
+        rules: A name from `atom_jax.RULES`, "all-to-all", or a table from logical to mesh axes.
         tensor_parallel_size: As in vLLM. The sizes make a mesh, in place of `mesh`.
         pipeline_layers: How many layers each pipeline stage holds.
 

@@ -23,7 +23,7 @@ from atom_jax.research.hardware import CARDS, INTERCONNECTS, Card, Interconnect,
 from atom_jax.research.plans import Job, Ranking, ShardingPlan, StagePlan
 from atom_jax.runner import RunnerSpec, memory, runner_spec
 from atom_jax.sharding import RULES, Rules, abstract_layout
-from atom_jax.sharding.rules import name_of
+from atom_jax.sharding.rules import ALL_TO_ALL, name_of
 
 Model = str | os.PathLike[str] | Params
 ByKind = dict[LayerConfig, list[Collective]]  # by `kind_of` a layer
@@ -262,8 +262,9 @@ def rank_plans(
     job = _job(planned, card, interconnect, batch, context, prompt_tokens)
     running, candidates, refusals = parse_options(options).running, [], []
     divisors = [n for n in range(1, devices + 1) if devices % n == 0]
-    switches = (False, True) if planned.config.experts else (False,)
-    strategies = list(itertools.product(RULES, switches))
+    strategies = [(rules, False) for rules in RULES]
+    if planned.config.experts:
+        strategies += [(rules, True) for rules in (*RULES, ALL_TO_ALL)]
     for tensor, pipeline in itertools.product(divisors, repeat=2):
         data, rest = divmod(devices, tensor * pipeline)
         mesh = {"data": data, "pipeline": pipeline, "tensor": tensor}

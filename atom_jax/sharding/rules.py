@@ -23,6 +23,7 @@ _MEGATRON = {
     "heads": "tensor",  # the inputs of attention's output projection
     "mlp": "tensor",
     "experts": None,  # if split, whole experts; "mlp" otherwise splits each of them
+    "dispatch": None,  # if split as "experts" is, tokens reach their experts by all-to-all
     "embed": None,  # a layer's matrices are stored split along it, and gathered for use
     "tokens": None,  # a step's activations, where a matmul does not need them all
 }
@@ -35,13 +36,21 @@ RULES: Mapping[str, Rules] = MappingProxyType(
         "weight-gathered": MappingProxyType(_MEGATRON | _GATHERED),
     }
 )
+# Only for a model with experts; to any other these are "sequence-parallel".
+ALL_TO_ALL = "all-to-all"
+_NAMED = {
+    **RULES,
+    ALL_TO_ALL: {**RULES["sequence-parallel"], "experts": "tensor", "dispatch": "tensor"},
+}
 
 
 def _named(rules: str | Rules | None) -> Rules:
     if rules is None or isinstance(rules, str):
-        if (rules or "megatron") not in RULES:
-            raise ValueError(f"Unknown rules {rules!r}; choose {', '.join(RULES)}, or pass a dict.")
-        return RULES[rules or "megatron"]
+        if (rules or "megatron") not in _NAMED:
+            raise ValueError(
+                f"Unknown rules {rules!r}; choose {', '.join(_NAMED)}, or pass a dict."
+            )
+        return _NAMED[rules or "megatron"]
     if not isinstance(rules, Mapping):
         raise TypeError(f"rules must be a name, or a dict of logical to mesh axes; got {rules!r}")
     refuse_unknown([str(axis) for axis in rules], _MEGATRON, "logical axis")
@@ -53,7 +62,7 @@ def with_expert_parallel(rules: str | Rules | None, enabled: bool | None) -> Rul
     named = _named(rules)
     if enabled is None or (enabled and named.get("experts")):
         return named
-    return {**named, "experts": "tensor" if enabled else None}
+    return {**named, "experts": "tensor" if enabled else None, "dispatch": None}
 
 
 def resolve(rules: str | Rules | None, shape: Mapping[str, int], experts: bool = False) -> Table:
@@ -71,6 +80,14 @@ def resolve(rules: str | Rules | None, shape: Mapping[str, int], experts: bool =
             table[axis] = splitting
     if not experts:
         table.pop("experts", None)
+        table.pop("dispatch", None)
+    if (over := table.get("dispatch")) and (
+        over != table.get("experts") or not set(over) <= set(table.get("tokens", ()))
+    ):
+        raise ValueError(
+            "The rule for 'dispatch' must be that for 'experts', and 'tokens' must be split over "
+            "those mesh axes too."
+        )
     used = [name for names in table.values() for name in names]
     for name, size in shape.items():
         if size > 1 and name not in used:
@@ -86,8 +103,8 @@ def resolve(rules: str | Rules | None, shape: Mapping[str, int], experts: bool =
 
 def name_of(table: Table, shape: Mapping[str, int]) -> str:
     """The name of the built-in rules that give this table, or "own"."""
-    for name, enabled in itertools.product(RULES, (False, True)):
+    for name, enabled in [*itertools.product(RULES, (False, True)), (ALL_TO_ALL, True)]:
         with contextlib.suppress(ValueError):
             if resolve(with_expert_parallel(name, enabled), shape, enabled) == table:
-                return name + " + experts" * enabled
+                return name + " + experts" * (enabled and name in RULES)
     return "own"
