@@ -34,8 +34,8 @@ def apply_overrides(stored: Fields, overrides: Fields | None, model: str) -> dic
     for name, value in list(changes.items()):
         spellings = [key for key in stored if aliases.get(key, key) == aliases.get(name, name)]
         changes |= dict.fromkeys(spellings, value)
-    if fields.get("layer_types") and is_integer(changes.get("num_hidden_layers")):
-        changes.setdefault("layer_types", fields["layer_types"][: changes["num_hidden_layers"]])
+    if is_integer(count := changes.get("num_hidden_layers")):
+        fields = _of_first_layers(fields, count)
     fields = _merged(fields, changes)
 
     known = {*stored, *_COMMON_KEYS, *aliases, *(vars(defaults) if defaults else ())}
@@ -44,6 +44,18 @@ def apply_overrides(stored: Fields, overrides: Fields | None, model: str) -> dic
     if not known.issuperset(overrides):
         refuse_unknown(overrides, known | _keys_read(fields, model), "hf_overrides key")
     return fields
+
+
+def _of_first_layers(fields: Fields, count: Any) -> dict[str, Any]:
+    """The fields without what they say of the layers from `count` on."""
+    kept = dict(fields)
+    if kinds := fields.get("layer_types"):
+        kept["layer_types"] = kinds[:count]
+    if by_layer := fields.get("per_layer_config"):
+        kept["per_layer_config"] = {at: own for at, own in by_layer.items() if int(at) < count}
+    if with_ngrams := fields.get("ple_layer_ids"):  # Qwen4's, which count from 1
+        kept["ple_layer_ids"] = [number for number in with_ngrams if number <= count]
+    return kept
 
 
 def _kind(fields: Fields) -> str | None:

@@ -52,6 +52,7 @@ _TEXT_ONLY = {
 }
 # What the top level of config.json says of the whole checkpoint, and so of the text model too.
 _OUTER_FIELDS = "auto_map", "eos_token_id", "quantization_config", "transformers_weights"
+_PER_LAYER_SOURCES = "global_head_dim", "num_global_key_value_heads"  # Gemma 4's
 # Qwen's multimodal models give a token three positions, which in text are equal.
 _MROPE_KEYS = "mrope_section", "mrope_interleaved"
 
@@ -78,6 +79,11 @@ def text_fields(outer: Fields, model: str) -> dict[str, Any]:
             f"inside {outer['model_type']} only {' or '.join(text_models)} is supported."
         )
     fields = metadata.without(wrapper.text_config.to_diff_dict(), *text_model.unread_fields)
+    given = outer.get("text_config") or {}
+    if "per_layer_config" in fields and "per_layer_config" not in given:
+        # transformers has worked it out from other fields, which `hf_overrides` may yet change.
+        del fields["per_layer_config"]
+        fields |= {name: given[name] for name in _PER_LAYER_SOURCES if name in given}
     stated = metadata.without(outer, *text_model.own_fields)
     fields |= {name: stated[name] for name in _OUTER_FIELDS if stated.get(name) is not None}
     fields["rope_parameters"] = metadata.without(fields["rope_parameters"], *_MROPE_KEYS)

@@ -108,12 +108,29 @@ def in_gptq(name, matrix):
     return tensors, ((codes - 8) * scales.astype("f4").repeat(8, 0)).T.astype("f4", order="C")
 
 
+def in_awq(name, matrix):
+    """In groups of 8, with zero points. A word holds eight outputs, the even ones first."""
+    outputs, inputs = matrix.shape
+    rng, stem = np.random.RandomState(0), name.removesuffix("weight")
+    codes, zeros = (rng.randint(0, 16, (rows, outputs)) for rows in (inputs, inputs // 8))
+    scales = rng.rand(*zeros.shape).astype("f2")
+
+    def pack(levels):
+        in_order = levels.reshape(len(levels), -1, 8)[..., [0, 2, 4, 6, 1, 3, 5, 7]]
+        return (in_order << 4 * np.arange(8)).sum(-1).astype("u4").view("i4")
+
+    tensors = {f"{stem}qweight": pack(codes), f"{stem}qzeros": pack(zeros), f"{stem}scales": scales}
+    values = (codes - zeros.repeat(8, 0)) * scales.astype("f4").repeat(8, 0)
+    return tensors, values.T.astype("f4", order="C")
+
+
 @pytest.mark.parametrize("name", ["qwen3.5-moe", "qwen3-next", "gemma4-moe", "deepseek-v3"])
 @pytest.mark.parametrize(
     ("pack", "settings"),
     [
         (in_fp8_blocks, {"quant_method": "fp8", "weight_block_size": [8, 8]}),
         tiny.slow(in_gptq, {"quant_method": "gptq", "bits": 4, "group_size": 8}),
+        tiny.slow(in_awq, {"quant_method": "awq", "bits": 4, "group_size": 8, "version": "gemm"}),
     ],
 )
 def test_fused_weights_are_put_together_from_packed_tensors(name, pack, settings, tmp_path):

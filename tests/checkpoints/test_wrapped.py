@@ -129,6 +129,30 @@ def test_other_maths_is_refused_by_name(name, changes, message, tmp_path):
         tiny.load(write_wrapped(tmp_path, name, **changes))
 
 
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [
+        ("gemma4-unified", {"attention_k_eq_v": False}),
+        ("gemma4-unified", {"global_head_dim": 32}),
+        ("gemma4-small", {"num_hidden_layers": 2, "num_kv_shared_layers": 0}),
+        ("qwen4-moe", {"num_hidden_layers": 2}),
+    ],
+)
+def test_overrides_reach_what_differs_by_layer(name, overrides, tmp_path):
+    options = LoadOptions(hf_overrides=overrides)
+    alone = StoredModel.open(tiny.write_checkpoint(tmp_path / "alone", name), options)
+    assert (
+        StoredModel.open(write_wrapped(tmp_path / "wrapped", name), options).config == alone.config
+    )
+
+
+def test_fewer_layers_keep_their_own_per_layer_configs(tmp_path):
+    changes = {"per_layer_config": {"1": {"head_dim": 32}, "3": {"head_dim": 32}}}
+    folder = tiny.write_checkpoint(tmp_path, "gemma4-small", num_kv_shared_layers=0, **changes)
+    config = StoredModel.open(folder, LoadOptions(hf_overrides={"num_hidden_layers": 2})).config
+    assert [shape.head_dim for shape in config.shapes] == [8, 32]
+
+
 def test_a_text_tensor_that_is_left_over_is_refused(tmp_path):
     tensors = tiny.tensors_of("qwen3") | {"model.layers.0.mlp.up_proj.bias": np.ones(80)}
     with pytest.raises(atom_jax.CheckpointError, match=r"up_proj\.bias .*no use for"):
