@@ -204,8 +204,12 @@ CONFIGS = {
     "glm4-moe-lite": _LATENT
     | {"model_type": "glm4_moe_lite", "n_group": 1, "topk_group": 1, "rope_interleave": False},
 }
-# These vary a family only in ways that paging does not touch, so they need no engine.
+# These vary a family only in ways that paging does not touch, or get an engine on a mesh elsewhere.
 FORWARD_ONLY = (
+    "deepseek-v2",
+    "gemma4-moe",
+    "qwen3.5-moe",
+    "qwen4",
     "deepseek-v2-lite",
     "gemma4-unified",
     "glm4-moe-lite",

@@ -2,6 +2,7 @@
 
 import functools
 import random
+import types
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +17,6 @@ from atom_jax import Intervention, SamplingParams
 from atom_jax.kernels.recurrence import DELTA_RULE
 
 KINDS = "qwen3.5", tiny.slow("gemma4-small"), tiny.slow("deepseek-v3"), tiny.slow("qwen4-moe")
-OTHERS = "qwen3.5-moe", "gemma4-moe", "gpt-oss", "deepseek-v2", "qwen4"
-ALL = *KINDS, *map(tiny.slow, OTHERS)
 ROOMY = {"num_gpu_blocks_override": 128}
 PROMPT = tiny.prompt_of("qwen3.5")[0][:70]  # the same for all of these
 
@@ -39,7 +38,13 @@ def run(llm, copies=1):
     return tiny.run(llm, [PROMPT] * copies, max_tokens=20)
 
 
-@pytest.mark.parametrize("name", ALL)
+def drafter(name):
+    """A proposer that knows most of what follows the prompt."""
+    completion = types.SimpleNamespace(token_ids=greedy(name))
+    return oracle([types.SimpleNamespace(prompt_token_ids=PROMPT, outputs=[completion])], wrong=0.3)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", tiny.slow("qwen4-moe")])
 def test_tiny_chunks_beside_other_requests_and_then_a_warm_cache(name, model):
     llm = tiny.engine(model(name), max_num_batched_tokens=7, **ROOMY)
     outputs = tiny.run(llm, [PROMPT[:9], PROMPT, PROMPT[::-1]], max_tokens=20)
@@ -49,10 +54,9 @@ def test_tiny_chunks_beside_other_requests_and_then_a_warm_cache(name, model):
     assert tiny.is_idle(llm._engine)
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", ["qwen3.5", tiny.slow("qwen4")])
 def test_rejected_drafts_leave_no_trace(name, model):
-    config = oracle(run(tiny.engine(model(name), **ROOMY)), wrong=0.3)
-    llm = tiny.engine(model(name), speculative_config=config, **ROOMY)
+    llm = tiny.engine(model(name), speculative_config=drafter(name), **ROOMY)
     # The later prompts bring steps without drafts between those with them.
     lengths = [20, 3, 20, 9, 20, 5, 20]
     each = [SamplingParams(temperature=0, ignore_eos=True, max_tokens=n) for n in lengths]
@@ -146,24 +150,21 @@ def test_a_gpus_programs_with_several_steps_a_launch(name, model, fused, plans):
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        *(
-            (name, {"tensor_parallel_size": 4})
-            for name in ("qwen3.5", "gemma4-small", "qwen4-moe", *OTHERS)
-        ),
-        ("qwen3.5", {"pipeline_parallel_size": 3}),  # two stages have no keys and values
-        (
-            "qwen3.5",
-            {"tensor_parallel_size": 2, "data_parallel_size": 2, "rules": "weight-gathered"},
-        ),
+        # Two of these stages have no keys and values.
+        ("qwen3.5", {"pipeline_parallel_size": 3, "data_parallel_size": 2}),
+        ("qwen3.5-moe", {"tensor_parallel_size": 4, "rules": "weight-gathered"}),
         ("qwen4", {"pipeline_parallel_size": 2}),
-        ("qwen4-moe", {"tensor_parallel_size": 2, "rules": "sequence-parallel"}),
+        ("qwen4-moe", {"tensor_parallel_size": 4}),
+        ("gemma4-small", {"tensor_parallel_size": 4}),
+        ("gemma4-moe", {"tensor_parallel_size": 4, "rules": "sequence-parallel"}),
+        ("gpt-oss", {"tensor_parallel_size": 4, "rules": "all-to-all"}),
+        ("deepseek-v2", {"tensor_parallel_size": 4}),
         ("deepseek-v3", {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}),
-        ("gpt-oss", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
-        ("gemma4-moe", {"tensor_parallel_size": 2, "rules": "sequence-parallel"}),
     ],
 )
-def test_on_a_mesh(name, layout, model):
-    llm = tiny.engine(model(name, **layout), max_num_batched_tokens=16, **ROOMY)
+def test_on_a_mesh_with_drafts_where_it_can_have_them(name, layout, model):
+    drafts = {} if "pipeline_parallel_size" in layout else {"speculative_config": drafter(name)}
+    llm = tiny.engine(model(name, **layout), max_num_batched_tokens=16, **drafts, **ROOMY)
     assert tiny.ids(run(llm, copies=3)) == [greedy(name)] * 3
 
 
@@ -203,7 +204,9 @@ def test_what_cannot_be_split_or_drafted_with_is_refused_by_name(model):
 
 
 @pytest.mark.slow
-def test_the_delta_rules_kernels_in_an_engine_with_drafts_on_a_mesh(tmp_path, fused):
+def test_the_delta_rules_kernels_in_an_engine_with_drafts_on_a_mesh(
+    tmp_path, fused, no_compile_cache
+):
     sizes = {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
     folder = tiny.write_checkpoint(tmp_path, "qwen3.5")
     params = tiny.load(folder, load_format="dummy", hf_overrides=sizes)

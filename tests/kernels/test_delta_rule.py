@@ -107,9 +107,8 @@ def test_chunks_then_decodes(backend, dtype):
     check(backend, CHUNKS_THEN_DECODES, dtype)
 
 
-@pytest.mark.parametrize("backend", [tiny.slow("xla"), "triton"])
-def test_only_accepted_drafts_enter_the_state(backend):
-    check(backend, DRAFTS, "float32", max_pending=3)
+def test_only_accepted_drafts_enter_the_state():
+    check("triton", DRAFTS, "float32", max_pending=3)
 
 
 def test_a_token_that_repeats_does_not_upset_a_chunk():

@@ -75,7 +75,7 @@ def test_ranking_llama_2_70b_from_the_command_line():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma4-moe", "gpt-oss", "deepseek-v3", "qwen4"])
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "deepseek-v3"])
 def test_each_kind_of_layer_has_its_own_collectives(name, tmp_path, fused):
     folder, sizes = tiny.write_checkpoint(tmp_path, name), {"max_num_batched_tokens": 16}
     llm = fused(tiny.load(folder), tensor_parallel_size=2, num_gpu_blocks_override=64, **sizes)

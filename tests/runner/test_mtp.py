@@ -64,8 +64,9 @@ def test_its_logits_are_those_of_transformers_layers_wired_as_in_vllm(name, tmp_
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "mesh"), [("qwen3.5", {}), tiny.slow("qwen3.5-moe", {"tensor_parallel_size": 4})]
+    ("name", "mesh"), [("qwen3.5", {}), ("qwen3.5-moe", {"tensor_parallel_size": 4})]
 )
 def test_the_engine_drafts_what_the_dense_pass_does(name, mesh, tmp_path, monkeypatch):
     from atom_jax.runner import Runner

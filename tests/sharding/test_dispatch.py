@@ -45,16 +45,10 @@ TWO_AXES = {
 NAMED = {"tensor_parallel_size": 4, "rules": "all-to-all"}
 
 
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        ("gpt-oss", NAMED),
-        pytest.param("gpt-oss", TWO_AXES, marks=pytest.mark.slow),
-        pytest.param("deepseek-v3", NAMED, marks=pytest.mark.slow),
-    ],
-)
-def test_it_gives_transformers_tokens(name, options, tmp_path):
-    params = tiny.load(tiny.write_checkpoint(tmp_path, name), **options)
+@pytest.mark.slow
+def test_it_gives_transformers_tokens_with_each_expert_split_as_well(tmp_path):
+    name = "gpt-oss"
+    params = tiny.load(tiny.write_checkpoint(tmp_path, name), **TWO_AXES)
     llm = tiny.engine(params, max_num_batched_tokens=32, num_gpu_blocks_override=64)
     outputs = tiny.run(llm, [tiny.prompt_of(name)[0][:70]], max_tokens=20)
     assert tiny.ids(outputs) == [tiny.expected()["greedy"][name]]

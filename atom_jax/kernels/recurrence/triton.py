@@ -99,9 +99,9 @@ def _advance(
 
     by_head = jax.vmap(GatedDeltaRule.split, in_axes=(0, 1, 1), out_axes=1)
     q, k, v, beta, log_decay = by_head(rule, mixed, batch.inputs[..., channels:])
+    q, k, v = (each.astype(batch.inputs.dtype) for each in (q, k, v))
     v = v.reshape(tokens, -1, rule.value_dim)
-    narrow = (each.astype(batch.inputs.dtype) for each in (q, k, v))
-    given = Tokens(*narrow, beta.reshape(tokens, -1), log_decay.reshape(tokens, -1))  # type: ignore[call-arg]
+    given = Tokens(q, k, v, beta.reshape(tokens, -1), log_decay.reshape(tokens, -1))
 
     read = jnp.zeros_like(given.values)
     for chosen, tiles in passes:
