@@ -38,9 +38,14 @@ class Rope:
                 f"RoPE type {kind!r} is not supported; the known ones are {', '.join(known)}. "
                 "To run without scaling, pass hf_overrides={'rope_scaling': None}."
             )
+        share = parameters.get("partial_rotary_factor") or 1
+        if isinstance(share, str) or not np.isfinite(share):
+            raise ValueError(
+                f"partial_rotary_factor must be a finite number; got {share!r}. Check config.json."
+            )
         if kind == "proportional":
             return cls._proportional(parameters, head_dim)
-        turned = int(head_dim * (share := parameters.get("partial_rotary_factor") or 1))
+        turned = int(head_dim * share)
         if turned % 2 or not 0 < turned <= head_dim:
             raise ValueError(
                 f"RoPE turns pairs, but a partial_rotary_factor of {share} makes {turned} of a "
