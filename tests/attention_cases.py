@@ -35,6 +35,7 @@ class Case:
     soft_cap: float | None = None
     with_sinks: bool = False
     latent: bool = False  # pages hold only keys, which are the values too
+    value_dim: int | None = None
 
     @property
     def scale(self):
@@ -95,7 +96,9 @@ class Case:
         columns = query_lens, context_lens, page_starts, page_ids
         hint = jnp.asarray(shared * self.page_size, jnp.int32) if shared.any() else None
         batch = RaggedBatch(*(jnp.asarray(x, jnp.int32) for x in columns), decode_only, hint)
-        return (jnp.asarray(queries, self.dtype), jnp.asarray(pages, stored), batch), expected
+        return (jnp.asarray(queries, self.dtype), jnp.asarray(pages, stored), batch), expected[
+            ..., : self.value_dim
+        ]
 
     def dense(self, queries, kv):
         behind = np.arange(len(kv) - len(queries), len(kv))[:, None] - np.arange(len(kv))
@@ -117,6 +120,7 @@ class Case:
         options |= {"slopes": self.slopes} if self.alibi else {}
         options |= {"soft_cap": self.soft_cap} if self.soft_cap else {}
         options |= {"sinks": self.sinks} if self.with_sinks else {}
+        options |= {"value_dim": self.value_dim} if self.value_dim else {}
         return jax.jit(functools.partial(attend, scale=self.scale, window=self.window, **options))
 
     def check(self, attend, **options):
@@ -177,9 +181,17 @@ CASES = {
 WIDE_CASES = {
     "head512-group16": Case(SHORT[:3], group=16, head_dim=512, poisoned=0),
     "head512-fp8": Case(DECODES[2:], kv_heads=2, group=8, head_dim=512, fp8=True),
-    "latent-group20": Case(SHORT[:3], group=20, head_dim=576, latent=True, poisoned=0),
+    "latent-group20": Case(
+        SHORT[:3], group=20, head_dim=576, latent=True, poisoned=0, value_dim=512
+    ),
     "latent-group40-fp8": Case(DECODES[2:], group=40, head_dim=576, latent=True, fp8=True),
     "latent-shared": Case(((1, 161), (9, 200)), head_dim=96, latent=True, shared_pages=(10,)),
+}
+
+# Those that the Mosaic prefill kernel gives to two consumers at once.
+TWIN_CASES = {
+    "head512": Case(((1, 70), (20, 50), (50, 75)), head_dim=512, poisoned=0),
+    "latent-window": Case(((70, 131), (3, 3)), head_dim=576, latent=True, value_dim=512, window=40),
 }
 
 # Too slow for the interpreter. Between them they fill a card, with and without split contexts.

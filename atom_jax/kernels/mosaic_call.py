@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -13,6 +14,7 @@ from jaxtyping import Array, Int
 
 ROWS = 64  # the height of a wgmma
 WGMMA = plgpu.Layout.WGMMA
+SHARED_BYTES = 224 << 10  # that a block's tiles may take
 
 Ref = Any  # a kernel's view of memory, or a pytree of them
 Scalar = Int[Array, ""]
@@ -34,9 +36,18 @@ def wait_for_inputs() -> None:
     plgpu.griddepcontrol_launch_dependents()
 
 
-def shared_tile(shape: tuple[int, ...], dtype: DTypeLike) -> pl.MemoryRef:
-    """Shared memory in the swizzled layout that the tensor cores read."""
-    width = math.gcd(shape[-1], 64)
+def input_type() -> plgpu.RefType:
+    """A kernel's input, for `inline_mgpu`. From 0.12 on, JAX must be told that it is only read."""
+    read_only: dict[str, Any] = {"write": False} if jax.__version_info__ >= (0, 12) else {}
+    return plgpu.RefType(**read_only)
+
+
+def shared_tile(shape: tuple[int, ...], dtype: DTypeLike, widest: int = 64) -> pl.MemoryRef:
+    """Shared memory in the swizzled layout that the tensor cores read.
+
+    A wgmma sums over a multiple of the swizzle's width, which is at most `widest`.
+    """
+    width = math.gcd(shape[-1], widest)
     transforms = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(2 * width)
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 

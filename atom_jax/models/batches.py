@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,8 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from atom_jax.cache import Cache
-from atom_jax.kernels import sparse_attention
+from atom_jax.kernels import latent_attention, sparse_attention
+from atom_jax.kernels.latent_attention import Expansion, LatentQueries, Results
 from atom_jax.kernels.paged_attention import AttentionVariant, RaggedBatch, paged_attention
 from atom_jax.kernels.paged_attention.fused_decode import can_fuse, fused_decode
 from atom_jax.kernels.paged_attention.layout import Pages, Queries, holds_fp8, write_pages
@@ -21,7 +21,6 @@ from atom_jax.kernels.sparse_attention import ChosenBlocks, Indexer
 from atom_jax.models.ops import Ops
 
 KVScales = Float[Array, " 2"]  # of the keys and of the values
-LatentQueries = Float[Array, "tokens heads size"]
 
 
 @jax.tree_util.register_dataclass
@@ -71,19 +70,24 @@ class PagedBatch:
         self,
         queries: LatentQueries,
         latents: Float[Array, "tokens size"],
+        expansion: Expansion,
         cache: Cache,
         variant: AttentionVariant,
         ops: Ops,
-    ) -> tuple[LatentQueries, Pages]:
+    ) -> tuple[Results, Pages]:
         """Every device writes all the step's latents, and attends to them with its own heads."""
 
-        def attend(batch: PagedBatch, queries: Array, latents: Array, pages: Pages) -> Any:
+        def attend(
+            batch: PagedBatch, queries: Array, latents: Array, expansion: Expansion, pages: Pages
+        ) -> tuple[Results, Pages]:
             pages = write_pages(pages, latents[:, None, None], batch.slot_mapping)
-            return _with_kernels(ops)(queries[:, None], pages, batch.ragged, variant)[:, 0], pages
+            given = queries, pages, batch.ragged, variant, expansion
+            return latent_attention.attend_in_pages(_with_kernels(ops), *given), pages
 
         whole, by_head = ops.split.spec(), ops.split.spec(None, "cache_heads")
-        run = ops.split.on_shards(attend, (whole, by_head, whole, whole), (by_head, whole))
-        return run(self, queries, latents, _required(cache))
+        in_specs = whole, by_head, whole, ops.split.spec("cache_heads"), whole
+        run = ops.split.on_shards(attend, in_specs, (by_head, whole))
+        return run(self, queries, latents, expansion, _required(cache))
 
     def choose_blocks(self, indexer: Indexer, cache: Cache, ops: Ops) -> tuple[ChosenBlocks, Pages]:
         """Every device holds all of an indexer's keys, and chooses for all the tokens."""

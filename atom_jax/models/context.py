@@ -7,13 +7,14 @@ import jax
 from jaxtyping import Array, Float, Int, Shaped
 
 from atom_jax.cache import Cache, CacheSpec, PagedKV, PagedLatent, RecurrentState, SharedKV
+from atom_jax.kernels.latent_attention import Expansion, LatentQueries, Results
 from atom_jax.kernels.paged_attention import AttentionVariant
 from atom_jax.kernels.paged_attention.layout import Queries
 from atom_jax.kernels.recurrence import Inputs, Outputs, Rule
 from atom_jax.kernels.recurrence.xla import state_size
 from atom_jax.kernels.rope_cache import Heads, Rotation
 from atom_jax.kernels.sparse_attention import ChosenBlocks, Indexer
-from atom_jax.models.batches import LatentQueries, PagedBatch
+from atom_jax.models.batches import PagedBatch
 from atom_jax.models.dense_batch import DenseBatch
 from atom_jax.models.hooks import Hooks, LayerHooks
 from atom_jax.models.ops import Ops
@@ -99,12 +100,13 @@ class Context:
         self,
         queries: LatentQueries,
         latents: Float[Array, "tokens size"],
+        expansion: Expansion,
         cache: Cache,
         variant: AttentionVariant,
-    ) -> tuple[LatentQueries, Cache]:
-        """Store the latents, and attend to them as both keys and values, in every head."""
+    ) -> tuple[Results, Cache]:
+        """Store the latents, and attend to the keys and values that they expand into."""
         batch = self._batch_for(PagedLatent, variant.window)
-        return batch.attend_latents(queries, latents, cache, variant, self.ops)
+        return batch.attend_latents(queries, latents, expansion, cache, variant, self.ops)
 
     def choose_blocks(self, indexer: Indexer, cache: Cache) -> tuple[ChosenBlocks, Cache]:
         """Store an indexer's keys, as latents, and pick the earlier blocks that each token sees."""

@@ -9,12 +9,13 @@ from jaxtyping import Array, Float
 
 from atom_jax.cache import Cache
 from atom_jax.kernels import sparse_attention
+from atom_jax.kernels.latent_attention import Expansion, LatentQueries, Results
 from atom_jax.kernels.paged_attention import AttentionVariant
 from atom_jax.kernels.paged_attention.layout import Queries
 from atom_jax.kernels.recurrence import Inputs, Outputs, Rule, recur_from_start
 from atom_jax.kernels.rope_cache import Heads
 from atom_jax.kernels.sparse_attention import ChosenBlocks, Indexer
-from atom_jax.models.batches import KVScales, LatentQueries
+from atom_jax.models.batches import KVScales
 from atom_jax.models.ops import Ops
 
 
@@ -56,11 +57,13 @@ class DenseBatch:
         self,
         queries: LatentQueries,
         latents: Array,
+        expansion: Expansion,
         cache: Cache,
         variant: AttentionVariant,
         ops: Ops,
-    ) -> tuple[LatentQueries, Cache]:
-        return self._attend(queries[:, None], latents[:, None, None], variant)[:, 0], cache
+    ) -> tuple[Results, Cache]:
+        attended = self._attend(expansion.padded(queries), expansion.expand(latents), variant)
+        return attended[:, :, 0, : expansion.to_values.shape[1]], cache
 
     def recur(self, rule: Rule, inputs: Inputs, cache: Cache, ops: Ops) -> tuple[Outputs, Cache]:
         outputs = recur_from_start(rule, inputs.reshape(-1, self.length, *inputs.shape[1:]))

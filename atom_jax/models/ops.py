@@ -156,10 +156,11 @@ class Ops:
         ) -> Array:
             if each:
                 chosen -= lax.axis_index(each) * up.shape[0]
+            run_up = functools.partial(run, x[:, None], up, chosen, zeros_elsewhere=False)
             if isinstance(activation, str):
-                hidden = run(x[:, None], up, chosen, activation=activation, gated=gated)
+                hidden = run_up(activation=activation, gated=gated)
             else:
-                hidden = run(x[:, None], up, chosen).astype(jnp.float32)
+                hidden = run_up().astype(jnp.float32)
                 hidden += _bias_of(biases[0], chosen) if biases else 0
                 hidden = activation(hidden).astype(x.dtype)
             results = run(_inputs_for(down, hidden, inner), down, chosen)

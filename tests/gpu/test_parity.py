@@ -140,7 +140,8 @@ def transformers_logprobs(folder, dtype, sequences):
     import torch
     import transformers
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype))
+    options = {"dtype": getattr(torch, dtype), "use_kernels": False}  # those are on the Hub
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
     model, rows = with_reference_attention(model), []
     with torch.no_grad():
         for ids in (torch.tensor([sequence], device=DEVICE) for sequence in sequences):

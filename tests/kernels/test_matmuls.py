@@ -90,7 +90,8 @@ def experts_case(kind, tokens, inputs, outputs, groups, dtype, parts):
         y[chosen == expert] = np.tensordot(each[chosen == expert], values[expert], (1, -1))
     y = y[:, :, 0] * expit(y[:, :, 0]) * y[:, :, 1] if gated else y
     static = {"activation": "silu" if gated else None, "gated": gated}
-    run = functools.partial(experts, backend=unchecked("experts", "triton"), **static)
+    backend = unchecked("experts", "mosaic" if "mosaic" in parts else "triton")
+    run = functools.partial(experts, backend=backend, **static)
     return run, (x, kernel, chosen.astype(np.int32)), y
 
 
@@ -122,6 +123,10 @@ HOPPER = [
     (linear_case, "plain", 8, 1024, 128, 1, "bfloat16", "mosaic norm offset gated bias prefetch"),
     (linear_case, "plain", 5, 192, 64, 1, "float16", "mosaic norm residual"),
     (linear_case, "plain", 32, 1280, 64, 1, "bfloat16", "mosaic residual bias"),
+    (experts_case, "plain", 3, 384, 192, 1, "bfloat16", "mosaic gated"),
+    (experts_case, "plain", 40, 64, 256, 1, "float16", "mosaic skewed"),
+    (experts_case, "mxfp4", 9, 256, 320, 8, "bfloat16", "mosaic"),
+    (experts_case, "int4", 2, 256, 128, 1, "float16", "mosaic gated ordered"),
 ]
 LARGE = [
     (linear_case, "plain", 24, 14336, 1024, 1, "bfloat16", "mosaic residual prefetch"),
@@ -135,6 +140,12 @@ LARGE = [
     ),
     (linear_case, "fp8", 256, 14336, 1024, 1, "bfloat16", "residual w8a8"),
     *((experts_case, "plain", n, 768, 512, 1, "bfloat16", "all gated") for n in (1, 256, 2048)),
+    *(
+        (experts_case, kind, tokens, 768, 512, groups, "bfloat16", f"mosaic all {parts}")
+        for kind, groups, parts in (("plain", 1, "gated"), ("fp8", 6, "gated"), ("int8", 1, ""))
+        for tokens in (16, 2048)
+    ),
+    *((experts_case, "mxfp4", n, 2880, 2880, 90, "bfloat16", "mosaic") for n in (5, 30, 900)),
 ]
 
 
@@ -196,8 +207,10 @@ def test_a_matrix_is_unpacked_in_a_kernel_where_that_beats_a_copy(kind, rows, pa
 @pytest.mark.mosaic
 @pytest.mark.parametrize("case", HOPPER, ids=name)
 def test_mosaic_in_the_interpreter(case, interpreted_mosaic, monkeypatch):
+    from atom_jax.kernels.experts import mosaic_matmul
     from atom_jax.kernels.linear import mosaic_decode, mosaic_quantized
 
+    monkeypatch.setattr(mosaic_matmul, "multiprocessors", lambda: 2)
     monkeypatch.setattr(mosaic_quantized, "multiprocessors", lambda: 2)  # several tiles for each
     monkeypatch.setattr(mosaic_decode, "multiprocessors", lambda: 0.5)  # it has no clusters
     check(*case)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tiny
-from attention_cases import CASES, LARGE_CASES, WIDE_CASES, Case
+from attention_cases import CASES, LARGE_CASES, TWIN_CASES, WIDE_CASES, Case
 
 from atom_jax.kernels import Backend, rope_cache
 from atom_jax.kernels.paged_attention import (
@@ -115,13 +115,15 @@ def test_wide_heads_and_latents(case, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", WIDE_CASES.values(), ids=WIDE_CASES)
+@pytest.mark.parametrize("case", (WIDE_CASES | TWIN_CASES).values(), ids=WIDE_CASES | TWIN_CASES)
 def test_wide_heads_and_latents_on_the_card(case):
     from atom_jax.kernels.paged_attention import triton
 
     case.check(paged_attention, backend="triton")
+    case.check(paged_attention)
     case.check(triton.attend, tiles=triton.NARROW)
-    dataclasses.replace(case, sequences=LARGE_CASES["many-prefills"].sequences).check(triton.attend)
+    large = {"sequences": LARGE_CASES["many-prefills"].sequences, "shared_pages": ()}
+    dataclasses.replace(case, **large, poisoned=None).check(paged_attention)
 
 
 @pytest.mark.gpu
@@ -178,6 +180,16 @@ def test_mosaic_in_the_interpreter(name, prefill_above, monkeypatch, interpreted
     for kernel in (mosaic_prefill, mosaic_stream):
         monkeypatch.setattr(kernel, "multiprocessors", lambda: 2 + len(name) % 2)
     CASES[name].check(mosaic.attend, tiles=mosaic.Tiles(prefill_above=prefill_above))
+
+
+@pytest.mark.mosaic
+@pytest.mark.parametrize("case", TWIN_CASES.values(), ids=TWIN_CASES)
+def test_twin_consumers_in_the_interpreter(case, monkeypatch, interpreted_mosaic):
+    from atom_jax.kernels.paged_attention import mosaic, mosaic_prefill, triton
+
+    for kernel in (mosaic_prefill, triton):
+        monkeypatch.setattr(kernel, "multiprocessors", lambda: 2)
+    case.check(mosaic.attend)
 
 
 @pytest.mark.mosaic

@@ -4,13 +4,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from atom_jax.kernels.backends import Backend, Op, lazily
+from atom_jax.kernels.backends import Backend, Op, lazily, mosaic_obstacle
 from atom_jax.kernels.experts import xla
 from atom_jax.kernels.linear.op import Problem, matmul_obstacle
 from atom_jax.kernels.quantized import Quantized, without_order
 
-EXPERTS = Op(
+EXPERTS = Op[Problem](
     "experts",
+    Backend(
+        "mosaic",
+        lazily("experts.mosaic", "experts"),
+        lambda problem: mosaic_obstacle(problem.device) or matmul_obstacle(problem),
+    ),
     Backend("triton", lazily("experts.triton", "experts"), matmul_obstacle),
     Backend("xla", xla.experts),
 )
@@ -23,12 +28,14 @@ def experts(
     *,
     activation: str | None = None,
     gated: bool = False,
+    zeros_elsewhere: bool = True,
     backend: str | Backend = "auto",
     device: jax.Device | None = None,
 ) -> Float[Array, "tokens choices outputs"]:
     """Run `linear` with `kernel[chosen]`, for each token and choice. No other expert is read.
 
-    A choice outside the kernel's experts gives zeros: that expert lies on another device.
+    A choice outside the kernel's experts is of one on another device, and gives zeros. Without
+    `zeros_elsewhere` it may give anything, which saves a pass over the results.
     """
     kernel, order = without_order(kernel)
     if order is not None:
@@ -36,4 +43,6 @@ def experts(
     problem = Problem.of(x, kernel, activation, device)
     with jax.named_scope("grouped_matmul"):
         run = EXPERTS.choose(backend, problem).run
-        return run(x, kernel, chosen, activation=activation, gated=gated)
+        y = run(x, kernel, chosen, activation=activation, gated=gated)
+    is_here = (chosen >= 0) & (chosen < kernel.shape[0])
+    return jnp.where(is_here[..., None], y, 0) if zeros_elsewhere else y

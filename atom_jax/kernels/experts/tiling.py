@@ -16,12 +16,18 @@ class Tiling(NamedTuple):
     pairs: Int[Array, "tiles rows"]  # flat indices; the number of pairs, for a spare row
 
 
+def num_tiles(chosen: Int[Array, "tokens choices"], experts: int, rows: int) -> int:
+    """The most tiles that any choices can need."""
+    used = min(experts, chosen.size)
+    return used + (chosen.size - used) // rows
+
+
 def tile_pairs(chosen: Int[Array, "tokens choices"], experts: int, rows: int) -> Tiling:
-    flat, used = chosen.ravel(), min(experts, chosen.size)
-    flat = jnp.where(flat < 0, experts, flat)
+    """Sort the pairs into tiles of this many rows. Choices outside the experts are left out."""
+    flat = jnp.where(chosen < 0, experts, chosen).ravel()
     counts = (flat == jnp.arange(experts)[:, None]).sum(1)
     needed = -(-counts // rows)
-    ends, tiles = jnp.cumsum(needed), jnp.arange(used + (len(flat) - used) // rows)
+    ends, tiles = jnp.cumsum(needed), jnp.arange(num_tiles(chosen, experts, rows))
     expert = (ends <= tiles[:, None]).sum(1)
     within = (tiles - (ends - needed)[expert])[:, None] * rows + jnp.arange(rows)
     pairs = jnp.argsort(flat)[(jnp.cumsum(counts) - counts)[expert, None] + within]
@@ -32,3 +38,8 @@ def tile_pairs(chosen: Int[Array, "tokens choices"], experts: int, rows: int) ->
 def usual_share(chosen: Int[Array, "tokens choices"], experts: int) -> int:
     """How many pairs an expert gets if all are chosen equally, rounded up to a power of two."""
     return 1 << (-(-chosen.size // experts) - 1).bit_length()
+
+
+def tile_height(chosen: Int[Array, "tokens choices"], experts: int) -> int:
+    """A GPU tile's rows. Twice the even share keeps most experts to one tile, and to one read."""
+    return min(max(2 * usual_share(chosen, experts), 16), 128)

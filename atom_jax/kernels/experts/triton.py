@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from atom_jax.kernels.experts.tiling import tile_pairs, usual_share
+from atom_jax.kernels.experts.tiling import tile_height
+from atom_jax.kernels.experts.triton_tiling import tile_pairs
 from atom_jax.kernels.linear.triton_row import by_row
-from atom_jax.kernels.linear.triton_tiles import LEAST_ROWS, MOST_ROWS, by_tile
+from atom_jax.kernels.linear.triton_tiles import by_tile
 from atom_jax.kernels.linear.triton_unpack import can_unpack
 from atom_jax.kernels.linear.xla import Epilogue, finish
 from atom_jax.kernels.quantized import Quantized, dense_beside
@@ -31,8 +31,6 @@ def experts(
         return by_row(rows, kernel, chosen.ravel(), tiles=tiles, **epilogue).reshape(
             *chosen.shape, -1
         )
-    # Room for twice the even share keeps most experts to one tile, and so to one read.
-    height = min(max(2 * usual_share(chosen, count), LEAST_ROWS), MOST_ROWS)
-    y = by_tile(rows, kernel, *tile_pairs(chosen, count, height), chosen.size, tiles)
-    y = finish(y.reshape(*chosen.shape, *kernel.shape[1:-1]), **epilogue)
-    return jnp.where(((chosen >= 0) & (chosen < count))[..., None], y, 0)
+    tiling = tile_pairs(chosen, count, tile_height(chosen, count))
+    y = by_tile(rows, kernel, *tiling, chosen.size, tiles)
+    return finish(y.reshape(*chosen.shape, *kernel.shape[1:-1]), **epilogue)

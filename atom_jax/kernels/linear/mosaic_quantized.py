@@ -17,9 +17,16 @@ from jaxtyping import Array, Float
 
 from atom_jax.kernels import mosaic_call
 from atom_jax.kernels.backends import multiprocessors
-from atom_jax.kernels.linear.mosaic_unpack import CHUNK, can_unpack, staged_codes, strip_values
+from atom_jax.kernels.linear.mosaic_unpack import (
+    CHUNK,
+    can_unpack,
+    shared_codes,
+    staged_codes,
+    strip_values,
+)
 from atom_jax.kernels.mosaic_call import (
     ROWS,
+    SHARED_BYTES,
     Ref,
     Scalar,
     div,
@@ -32,7 +39,6 @@ from atom_jax.kernels.quantized import Quantized
 UNPACK_UP_TO = 2048  # rows; more pay for a plain copy of the matrix
 _WARPGROUPS, _STRIPS = 2, 2
 _WIDTH = _WARPGROUPS * _STRIPS * ROWS
-_SHARED_BYTES = 224 << 10
 
 
 class Tiles(NamedTuple):
@@ -62,7 +68,7 @@ def matmul(
     codes = staged_codes(kernel)
     words = codes.shape[1] * CHUNK // inputs  # of a chunk
     row_bytes = words * codes.dtype.itemsize
-    room = _SHARED_BYTES - _WARPGROUPS * height * ROWS * 2
+    room = SHARED_BYTES - _WARPGROUPS * height * ROWS * 2
     stages = min(tiles.stages, room // (height * CHUNK * 2 + _WIDTH * row_bytes))
     across, down = pl.cdiv(count, height), outputs // _WIDTH
     splits = tiles.splits or _best_splits(across * down, inputs // CHUNK)
@@ -152,10 +158,9 @@ def matmul(
 
         lax.cond(warpgroup < _WARPGROUPS, consume, produce)
 
-    swizzled = plgpu.TilingTransform((8, words)), plgpu.SwizzleTransform(row_bytes)
     buffers = (
         shared_tile((stages, height, CHUNK), dtype),
-        plgpu.SMEM((stages, _WIDTH, words), codes.dtype, transforms=swizzled),
+        shared_codes(stages, _WIDTH, row_bytes, codes.dtype),
         shared_tile((_WARPGROUPS, height, ROWS), dtype),
         plgpu.Barrier(num_arrivals=2, num_barriers=stages),
         plgpu.Barrier(num_arrivals=_WARPGROUPS, num_barriers=stages),

@@ -5,7 +5,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from atom_jax.kernels.backends import Backend, lazily, multiprocessors
-from atom_jax.kernels.paged_attention.layout import NARROW_ROWS, Pages, RaggedBatch
+from atom_jax.kernels.paged_attention.layout import NARROW_ROWS, WIDEST_HEAD, Pages, RaggedBatch
 from atom_jax.kernels.paged_attention.op import ATTENTION, Problem
 from atom_jax.kernels.paged_attention.variant import AttentionVariant
 from atom_jax.kernels.rope_cache import Heads
@@ -32,7 +32,7 @@ def can_fuse(
     return (
         batch.decode_only
         and tokens <= MOST_ROWS
-        and head_dim % 64 == 0
+        and head_dim in range(64, WIDEST_HEAD + 1, 64)
         and width - 2 <= NARROW_ROWS
         and not problem.fp8
         and set(variant.features) <= {"soft_cap"}

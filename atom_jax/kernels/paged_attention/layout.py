@@ -1,6 +1,7 @@
 """How a ragged batch and a layer's KV pages lie in memory."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,8 @@ Queries = Float[Array, "tokens kv_heads group head_dim"]
 
 NARROW_ROWS = 16  # query rows in a matmul, in steps that would leave most of the usual 64 idle
 WIDE_HEAD = 128  # past this size, a kernel runs short of registers and shared memory
-WIDEST_HEAD = 256  # of most kernels. Triton's also takes Gemma 4's 512, and latents of 576
+WIDEST_HEAD = 256  # of most kernels
+WIDER_HEADS = 512, 576  # Gemma 4's, and DeepSeek's latents
 # What kernels multiply FP8 pages in. A card widens to it in one instruction, and to bfloat16 in
 # four. It holds a bfloat16 query exactly from 2**-17 to 65,504.
 WIDENED = jnp.dtype(jnp.float16)
@@ -27,6 +29,20 @@ WIDENED = jnp.dtype(jnp.float16)
 def sum_before(counts: Int[Array, " items"], keys: Array, limits: Array) -> Array:
     """For each limit, the sum of the counts with a lower key. Unlike a scan, it is one kernel."""
     return jnp.where(keys < limits[:, None], counts, 0).sum(1)
+
+
+def unless_dropped(rows: Int[Array, "*shape"], wanted: Array, size: int) -> Int[Array, "*shape"]:
+    """Rows of an array of this size to write to, with the unwanted ones moved past its end.
+
+    Each gets a place of its own: a GPU needs atomic writes unless the places are known to differ.
+    """
+    return jnp.where(wanted, rows, size + jnp.arange(rows.size).reshape(rows.shape))
+
+
+def set_rows(array: Array, rows: Int[Array, "*shape"], values: Array, wanted: Array) -> Array:
+    """`array[rows] = values`, where `wanted`. The wanted rows must all differ."""
+    places = array.at[unless_dropped(rows, wanted, len(array))]
+    return places.set(values, mode="drop", unique_indices=True)
 
 
 @jax.tree_util.register_dataclass
@@ -79,6 +95,24 @@ class RaggedBatch:
         positions = jnp.where(real, (self.context_lens - self.query_lens)[seq] + offset, 0)
         pages = self.page_ids[self.page_starts[seq] + positions // page_size]
         return positions, jnp.where(real, pages * page_size + positions % page_size, -1)
+
+
+def with_decodes(
+    prefilled: Float[Array, "tokens ..."],
+    attend: Callable[[Array, RaggedBatch], Array],
+    queries: Float[Array, "tokens ..."],
+    batch: RaggedBatch,
+) -> Float[Array, "tokens ..."]:
+    """Fill in the rows of the sequences of one query, which `attend` gets as a batch of decodes."""
+    decoding, rows = batch.query_lens == 1, batch.query_starts
+    decodes = dataclasses.replace(
+        batch,
+        query_lens=jnp.ones_like(rows),
+        context_lens=jnp.where(decoding, batch.context_lens, 0),
+        decode_only=True,
+    )
+    decoded = attend(queries.at[rows].get(mode="clip"), decodes)
+    return set_rows(prefilled, rows, decoded, wanted=decoding)
 
 
 def is_narrow(
@@ -139,9 +173,7 @@ def write_pages(
 ) -> Pages:
     """Store each token's key and value in its slot. A negative slot stores nothing."""
     num_pages, kv_heads, halves, page_size, _ = pages.shape
-    # Padding goes past the end, each token to a page of its own: JAX would wrap a negative index,
-    # and a GPU needs atomic writes unless the places are known to differ.
-    page = jnp.where(slots < 0, num_pages + jnp.arange(len(slots)), slots // page_size)
+    page = unless_dropped(slots // page_size, slots >= 0, num_pages)
     # XLA writes in place only if every leading axis is indexed. It would transpose the pool around
     # a sliced axis, and copy it to reshape it if an axis has size one.
     head, half = jnp.arange(kv_heads)[:, None], jnp.arange(halves)

@@ -1,21 +1,26 @@
 """The Hopper backend, in Pallas's Mosaic GPU: which of its two kernels takes which sequences."""
 
-import dataclasses
 import functools
 from typing import Unpack
 
 import jax
-import jax.numpy as jnp
 
-from atom_jax.kernels.paged_attention.layout import Pages, Queries, RaggedBatch
+from atom_jax.kernels.paged_attention import triton
+from atom_jax.kernels.paged_attention.layout import (
+    WIDEST_HEAD,
+    Pages,
+    Queries,
+    RaggedBatch,
+    with_decodes,
+)
 from atom_jax.kernels.paged_attention.mosaic_parts import Tiles
-from atom_jax.kernels.paged_attention.mosaic_prefill import prefill
+from atom_jax.kernels.paged_attention.mosaic_prefill import prefill, takes_values
 from atom_jax.kernels.paged_attention.mosaic_stream import stream
 from atom_jax.kernels.paged_attention.variant import AttentionVariant, VariantFields
 
 
 # Jitted, so that it is lowered once for all equal layers.
-@functools.partial(jax.jit, static_argnames=("scale", "window", "soft_cap", "tiles"))
+@functools.partial(jax.jit, static_argnames=("scale", "window", "soft_cap", "value_dim", "tiles"))
 def attend(
     queries: Queries,
     pages: Pages,
@@ -27,20 +32,17 @@ def attend(
     """Paged attention on Hopper. `fields` are those of an `AttentionVariant`.
 
     The stream kernel takes a step whole if it is small or its queries are short. Of any other
-    step it takes only the decodes.
+    step it takes only the decodes. For heads that are too wide for it, Triton's stands in.
     """
-    variant = AttentionVariant(**fields)
-    if batch.decode_only or batch.short_queries or len(queries) <= tiles.prefill_above:
+    variant, head_dim = AttentionVariant(**fields), queries.shape[-1]
+    is_too_wide = head_dim > WIDEST_HEAD
+
+    def by_stream(queries: Queries, batch: RaggedBatch) -> Queries:
+        if is_too_wide:
+            return triton.attend(queries, pages, batch, **fields)
         return stream(queries, pages, batch, variant, tiles)
-    out = prefill(queries, pages, batch, variant, tiles)
-    decoding, rows = batch.query_lens == 1, batch.query_starts
-    decodes = dataclasses.replace(
-        batch,
-        query_lens=jnp.ones_like(rows),
-        context_lens=jnp.where(decoding, batch.context_lens, 0),
-        decode_only=True,
-    )
-    first_queries = queries.at[rows].get(mode="clip")
-    decoded = stream(first_queries, pages, decodes, variant, tiles)
-    rows = jnp.where(decoding, rows, len(out) + jnp.arange(len(rows)))
-    return out.at[rows].set(decoded, mode="drop", unique_indices=True)
+
+    is_small = len(queries) <= tiles.prefill_above // (16 if is_too_wide else 1)
+    if batch.decode_only or batch.short_queries or is_small or not takes_values(head_dim, variant):
+        return by_stream(queries, batch)
+    return with_decodes(prefill(queries, pages, batch, variant, tiles), by_stream, queries, batch)

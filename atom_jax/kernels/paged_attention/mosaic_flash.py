@@ -48,6 +48,8 @@ class Flash(NamedTuple):
     values: Pipeline
     cleared: Ref  # a barrier for all the consumers
     warpgroup: Scalar
+    first_row: Scalar  # of its queries, in the work item
+    columns: pl.Slice  # of the values that it weighs
     segment: Segment
     tile_offset: Scalar  # from a tile's index to its place among all that the worker fetches
     variant: AttentionVariant  # with this head's slope and sink, as scalars
@@ -55,7 +57,7 @@ class Flash(NamedTuple):
     def run(self) -> Float[Array, "rows head_dim"]:
         first, end = self.segment.first_tile, self.segment.end_tile
         sink = None if self.variant.sinks is None else sink_score(self.variant.sinks)
-        carry = self._attend_tile(first, (Softmax.initial(self.queries.shape[-1], sink), None))
+        carry = self._attend_tile(first, (Softmax.initial(self.columns.size, sink), None))
         if self.variant.window:
             first_values = self.values.tiles.at[self._stage(first)]
             self._clear_stale(first_values, first, is_first=True)
@@ -64,7 +66,7 @@ class Flash(NamedTuple):
         stage = self._stage(end - 1)
         values = self.values.tiles.at[stage]
         self._clear_stale(values, end - 1, is_first=False)
-        weigh = pl.run_state(lambda acc: plgpu.wgmma(acc, probs, values))
+        weigh = pl.run_state(lambda acc: plgpu.wgmma(acc, probs, values.at[:, self.columns]))
         state = state._replace(acc=weigh(plgpu.ACC.init(state.acc)))
         plgpu.barrier_arrive(self.values.used.at[stage])
         return state.result()
@@ -89,7 +91,7 @@ class Flash(NamedTuple):
         """The mask and ALiBi's bias, which the scores start from. Adding them later would spill."""
         tile, window, slope = self.keys.tiles.shape[1], self.variant.window, self.variant.slopes
         # How far the warpgroup's first query is ahead of the tile's first key.
-        lead = self.segment.position + self.warpgroup * ROWS - index * tile
+        lead = self.segment.position + self.first_row - index * tile
 
         def masked() -> Array:
             distance = iota((ROWS, tile), 0) + lead - iota((ROWS, tile), 1)
@@ -115,7 +117,9 @@ class Flash(NamedTuple):
             products, acc, results = refs
             plgpu.wgmma(products, self.queries, keys.transpose((1, 0)))
             if not is_first:
-                plgpu.wgmma(acc, earlier_probs, self.values.tiles.at[earlier_stage])
+                plgpu.wgmma(
+                    acc, earlier_probs, self.values.tiles.at[earlier_stage, :, self.columns]
+                )
             scores = plgpu.wgmma_accumulator_load(products, wait_n=0 if is_first else 1)
             plgpu.barrier_arrive(self.keys.used.at[stage])
             if self.variant.soft_cap:  # the mask is in the scores already, and tanh would undo it

@@ -12,7 +12,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from atom_jax.kernels.mosaic_call import ROWS, WGMMA, Ref, Scalar, along_rows, div, iota, rem
+from atom_jax.kernels.mosaic_call import ROWS, WGMMA, Ref, Scalar, along_rows, div, rem
+from atom_jax.kernels.mosaic_rows import BY_ROW
 from atom_jax.kernels.paged_attention.layout import WIDE_HEAD, Pages
 from atom_jax.kernels.paged_attention.partials import EMPTY_MAX, LOG2_E
 
@@ -64,9 +65,11 @@ class PagedHead(NamedTuple):
 
     def fetch(self, address: TileAddress, half: int, target: Ref, ready: Ref) -> None:
         """Start copying keys (`half` 0) or values (1). Each subpage signals `ready` once."""
-        size = self.subpages.shape[-2]
+        _, _, halves, _, size, _ = self.subpages.shape  # latents have one half, which is both
         for i, (page, subpage) in enumerate(address):
-            source = self.subpages.at[page, self.kv_head, half, subpage]
+            source = self.subpages.at[
+                page, self.kv_head, half % halves, subpage, :, : target.shape[1]
+            ]
             plgpu.copy_gmem_to_smem(source, target.at[pl.ds(i * size, size)], ready)
 
 
@@ -107,7 +110,8 @@ class LiveRows(NamedTuple):
         for rows, columns in itertools.product(slices(tile.shape[0], ROWS), strips(tile.shape[1])):
             part = tile.at[rows, columns]
             zero = jnp.zeros((), part.dtype)
-            row = iota(part.shape, 0)
+            layout = WGMMA if part.shape[0] == ROWS else BY_ROW
+            row = plgpu.broadcasted_iota(jnp.int32, part.shape, 0, layout=layout)
             live = row < self.end - rows.start
             if self.first is not None:
                 live &= row >= self.first - rows.start

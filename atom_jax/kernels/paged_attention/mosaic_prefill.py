@@ -4,6 +4,9 @@ A work item is one query head of a block of adjacent tokens. It attends each seq
 turn, so queries are read and written where they lie. The kernel is persistent: a worker stays on
 its multiprocessor and takes one item in each wave. Its producer warpgroup fetches keys and values,
 and each consumer warpgroup attends 64 tokens, by way of `mosaic_flash`.
+
+The results of a head of 512 would not fit a warpgroup's registers. There two consumers are *twins*:
+both score the same 64 tokens, and each weighs half of the values' columns.
 """
 
 import dataclasses
@@ -22,6 +25,7 @@ from atom_jax.kernels.backends import multiprocessors
 from atom_jax.kernels.mosaic_call import ROWS, Ref, Scalar, div, iota, rem, shared_tile
 from atom_jax.kernels.paged_attention.layout import (
     WIDE_HEAD,
+    WIDEST_HEAD,
     Pages,
     Queries,
     RaggedBatch,
@@ -29,7 +33,7 @@ from atom_jax.kernels.paged_attention.layout import (
 )
 from atom_jax.kernels.paged_attention.mosaic_flash import Flash, Pipeline, Segment
 from atom_jax.kernels.paged_attention.mosaic_fp8 import Staging
-from atom_jax.kernels.paged_attention.mosaic_parts import PagedHead, Tiles, as_subpages
+from atom_jax.kernels.paged_attention.mosaic_parts import PagedHead, Tiles, as_subpages, slices
 from atom_jax.kernels.paged_attention.variant import AttentionVariant
 
 # A thread's registers, by the number of consumer warpgroups.
@@ -65,6 +69,11 @@ def _blocks_by_cost(batch: RaggedBatch, blocks: int, height: int) -> Int[Array, 
     return jnp.stack([index, *spans], axis=1)[order]
 
 
+def takes_values(head_dim: int, variant: AttentionVariant) -> bool:
+    """Whether one consumer, or a pair of twins, can hold a head's results."""
+    return head_dim <= WIDEST_HEAD or (variant.value_dim or head_dim) == 2 * WIDEST_HEAD
+
+
 def prefill(
     queries: Queries, pages: Pages, batch: RaggedBatch, variant: AttentionVariant, tiles: Tiles
 ) -> Queries:
@@ -72,11 +81,14 @@ def prefill(
     tokens, kv_heads, group, head_dim = queries.shape
     dtype, stages, window = queries.dtype, tiles.prefill_stages, variant.window
     fp8, wide = holds_fp8(pages), head_dim > WIDE_HEAD
-    tile = tiles.prefill_context or (64 if wide else 128)
+    twins = head_dim > WIDEST_HEAD
+    value_dim = 2 * WIDEST_HEAD if twins else head_dim
+    tile = tiles.prefill_context or (32 if twins else 64 if wide else 128)
     consumers = tiles.prefill_warpgroups or (3 if head_dim <= 64 and not fp8 else 2)
     in_place = fp8 or wide  # whether results overwrite their queries, to save shared memory
     slots = 1 if wide else 2  # for each consumer's queries
-    height = consumers * ROWS
+    teams = 1 if twins else consumers  # of consumers that have the same queries
+    height = teams * ROWS
     heads, blocks = kv_heads * group, pl.cdiv(tokens, height)
     workers = min(multiprocessors(), blocks * heads)
     flat = jnp.pad(queries.reshape(tokens, -1), ((0, -tokens % ROWS), (0, 0)))
@@ -87,6 +99,13 @@ def prefill(
         sequences, order, slopes, sinks, out, buffers = rest
         worker, warpgroup = lax.axis_index("worker"), lax.axis_index("warpgroup")
         pipelines = buffers.keys, buffers.values
+        team = jnp.int32(0) if twins else warpgroup
+        own_columns = pl.ds(warpgroup * WIDEST_HEAD, WIDEST_HEAD) if twins else pl.ds(0, head_dim)
+
+        def wait_for_twin() -> None:
+            if twins:
+                plgpu.barrier_arrive(buffers.cleared)
+                plgpu.barrier_wait(buffers.cleared)
 
         def item_in(wave: Scalar) -> Scalar:
             """This worker's item. Waves go back and forth, which evens out the falling costs."""
@@ -139,21 +158,28 @@ def prefill(
             return for_segments(item_in(wave), done, fetch_segment)
 
         def first_token(wave: Scalar) -> Scalar:
-            return order[div(item_in(wave), heads), _BLOCK] * height + warpgroup * ROWS
+            return order[div(item_in(wave), heads), _BLOCK] * height + team * ROWS
 
-        def place(wave: Scalar) -> tuple[pl.Slice, pl.Slice]:
+        def place(wave: Scalar, size: int, columns: pl.Slice) -> tuple[pl.Slice, pl.Slice]:
             """Where a consumer's queries and results lie. Past the end, it reads earlier ones."""
             first = lax.min(first_token(wave), jnp.int32(len(flat) - ROWS))
-            return pl.ds(first, ROWS), pl.ds(rem(item_in(wave), heads) * head_dim, head_dim)
+            first_column = rem(item_in(wave), heads) * size + columns.start
+            return pl.ds(first, ROWS), pl.ds(first_column, columns.size)
 
         def fetch_queries(wave: Scalar) -> None:
-            slot = warpgroup * slots + rem(wave, slots)
-            ready = buffers.queries_ready.at[slot]
-            plgpu.copy_gmem_to_smem(q.at[place(wave)], buffers.queries.at[slot], ready)
+            slot, source = (
+                team * slots + rem(wave, slots),
+                place(wave, head_dim, pl.ds(0, head_dim)),
+            )
+            target, ready = buffers.queries.at[slot], buffers.queries_ready.at[slot]
+            wait_for_twin()
+            pl.when(warpgroup == team)(lambda: plgpu.copy_gmem_to_smem(q.at[source], target, ready))
 
         def attend_item(wave: Scalar, done: Scalar) -> Scalar:
-            slot = warpgroup * slots + rem(wave, slots)
-            results = buffers.queries.at[slot] if in_place else buffers.results.at[warpgroup]
+            slot = team * slots + rem(wave, slots)
+            results = (
+                buffers.queries.at[slot, :, own_columns] if in_place else buffers.results.at[team]
+            )
             if in_place:
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             pl.when(wave + (slots - 1) < waves)(lambda: fetch_queries(wave + (slots - 1)))
@@ -163,9 +189,10 @@ def prefill(
 
             def attend_segment(segment: Segment, tile_offset: Scalar) -> None:
                 refs = buffers.queries.at[slot], *pipelines, buffers.cleared
-                flash = Flash(*refs, warpgroup, segment, tile_offset, head_variant)
+                share = warpgroup, team * ROWS, own_columns
+                flash = Flash(*refs, *share, segment, tile_offset, head_variant)
                 result = flash.run().astype(dtype)
-                row = iota(result.shape, 0) + warpgroup * ROWS
+                row = iota(result.shape, 0) + team * ROWS
                 ours = (row >= segment.first_row) & (row < segment.end_row)
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
                 if in_place:  # all but padding, since later sequences still need their queries
@@ -175,9 +202,11 @@ def prefill(
                 else:
                     kept = row < (tile_offset + segment.first_tile - done) * height  # none at first
                 others = jnp.where(kept, results[...], jnp.zeros((), dtype))
+                wait_for_twin()  # which may still be reading these queries
                 results[...] = jnp.where(ours, result, others)
                 if in_place:
                     plgpu.commit_smem()
+                wait_for_twin()
 
             after = for_segments(item_in(wave), done, attend_segment)
 
@@ -188,7 +217,13 @@ def prefill(
 
             plgpu.commit_smem()
             inside = first_token(wave) < len(flat)
-            pl.when(inside)(lambda: plgpu.copy_smem_to_gmem(results, out.at[place(wave)]))
+            target = out.at[place(wave, value_dim, own_columns)]
+
+            @pl.when(inside)
+            def store() -> None:
+                for rows in slices(ROWS, 8 if twins else ROWS):  # a copy's source is contiguous
+                    plgpu.copy_smem_to_gmem(results.at[rows], target.at[rows])
+
             return after
 
         def for_stages(signal: Callable[[Ref], None]) -> None:
@@ -221,11 +256,13 @@ def prefill(
         plgpu.Barrier(num_arrivals=consumers, num_barriers=stages),
     )
     buffers = _Buffers(
-        queries=shared_tile((slots * consumers, ROWS, head_dim), dtype),
+        queries=shared_tile((slots * teams, ROWS, head_dim), dtype),
         results=None if in_place else shared_tile((consumers, ROWS, head_dim), dtype),
-        queries_ready=plgpu.Barrier(num_barriers=slots * consumers),
+        queries_ready=plgpu.Barrier(num_barriers=slots * teams),
         keys=pipeline,
-        values=pipeline,
+        values=pipeline._replace(
+            tiles=shared_tile((stages, tile, value_dim), dtype, min(tile, 64))
+        ),
         cleared=plgpu.Barrier(num_arrivals=consumers),
         staging=Staging.allocate(tile, head_dim, copies) if fp8 else None,
     )
@@ -233,11 +270,11 @@ def prefill(
     per_head = variant.map_heads(lambda x: x.ravel().astype(jnp.float32))
     out = mosaic_call.kernel(
         prefill_attention,
-        out_type=jax.ShapeDtypeStruct(flat.shape, dtype),
+        out_type=jax.ShapeDtypeStruct((len(flat), heads * value_dim), dtype),
         grid=(workers,),
         grid_names=("worker",),
         num_threads=consumers + 1,
         thread_name="warpgroup",
         scratch_types=(buffers,),
     )(flat, subpages, batch.page_ids, *tables, per_head.slopes, per_head.sinks)
-    return out[:tokens].reshape(queries.shape)
+    return out[:tokens].reshape(tokens, kv_heads, group, value_dim)[..., : variant.value_dim]

@@ -247,4 +247,4 @@ def stream(
         scratch_types=(buffers,),
     )(flat, subpages, batch.page_ids, *plan, block.by_row(variant.slopes))
     merged = merge(partial, lse, plan.blocks, block, queries.shape, variant.sinks)
-    return merged[:, :, :given_group]
+    return merged[:, :, :given_group, : variant.value_dim]

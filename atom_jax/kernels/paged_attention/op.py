@@ -16,6 +16,7 @@ from atom_jax.kernels.backends import (
 )
 from atom_jax.kernels.paged_attention import xla
 from atom_jax.kernels.paged_attention.layout import (
+    WIDER_HEADS,
     Pages,
     Queries,
     RaggedBatch,
@@ -63,15 +64,20 @@ def _mosaic_obstacle(problem: Problem) -> str | None:
     device, size = problem.device, problem.page_size
     if obstacle := mosaic_obstacle(device):
         return obstacle
-    if problem.head_dim not in range(64, 257, 16):
-        return f"it needs a head size of 64 to 256 in steps of 16, not {problem.head_dim}"
+    if problem.head_dim in WIDER_HEADS:
+        if problem.fp8:
+            return "with FP8 pages it needs a head size of at most 256"
+    elif problem.latent:
+        return f"it needs latents of 512 or 576, not {problem.head_dim}"
+    elif problem.head_dim not in range(64, 257, 16):
+        return f"it needs heads of 64 to 256 in steps of 16, 512 or 576, not {problem.head_dim}"
     if size not in (8, 16, 32) and size % 64:
         return f"it needs a block_size of 8, 16, 32 or a multiple of 64, not {size}"
     return dtype_obstacle(problem.dtype)
 
 
 def _triton_obstacle(problem: Problem) -> str | None:
-    if problem.head_dim not in (*range(16, 257, 16), 512, 576):
+    if problem.head_dim not in (*range(16, 257, 16), *WIDER_HEADS):
         return f"it needs heads of 16 to 256 in steps of 16, 512 or 576, not {problem.head_dim}"
     if problem.fp8 and problem.head_dim == 16:
         return "with FP8 pages it needs a head size of at least 32"
@@ -82,7 +88,7 @@ class _AttentionOp(Op[Problem]):
     """A backend supports the features of a variant that its function takes as keywords."""
 
     def obstacle(self, backend: Backend[Problem], problem: Problem) -> str | None:
-        if problem.latent and backend.name not in ("triton", "xla"):
+        if problem.latent and backend.name not in ("mosaic", "triton", "xla"):
             return "the model's cache holds latents, not keys and values"
         for feature in problem.features:
             if not backend.takes(feature):
@@ -128,7 +134,7 @@ def paged_attention(
         **fields: The variant's fields as keywords, such as `scale=0.125, window=512`.
 
     Returns:
-        An array like `queries`, with zeros for padding tokens.
+        An array like `queries`, cut to any `value_dim`, with zeros for padding tokens.
     """
     if variant is None:
         variant = AttentionVariant(**fields)

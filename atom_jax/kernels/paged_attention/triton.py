@@ -209,4 +209,4 @@ def attend(
         stages=tiles.stages,
     )(rows, pages, batch.page_ids, *plan, block.by_row(variant.slopes))
     merged = merge(partial, lse, plan.blocks, block, queries.shape, variant.sinks)
-    return merged[:, :, :given_group]
+    return merged[:, :, :given_group, : variant.value_dim]

@@ -13,7 +13,7 @@ from atom_jax.kernels.paged_attention.alibi import alibi_bias
 PerHead = Float[Array, "kv_heads group"]
 
 # Every backend takes `scale` and `window`. It is passed these only when a layer uses them.
-OPTIONAL_FIELDS = ("soft_cap", "slopes", "sinks")
+OPTIONAL_FIELDS = ("soft_cap", "slopes", "sinks", "value_dim")
 
 
 class VariantFields(TypedDict):
@@ -24,6 +24,7 @@ class VariantFields(TypedDict):
     soft_cap: NotRequired[float | None]
     slopes: NotRequired[PerHead | None]
     sinks: NotRequired[PerHead | None]
+    value_dim: NotRequired[int | None]
 
 
 @jax.tree_util.register_dataclass
@@ -38,6 +39,7 @@ class AttentionVariant:
         slopes: ALiBi's slope for each query head. As in Falcon, the bias comes before the scale.
         sinks: One more logit for each query head in the softmax's denominator, as in gpt-oss.
             It is neither scaled nor capped.
+        value_dim: Only the first so many numbers of a value count, as in DeepSeek's latents.
 
     Example:
         gemma2 = AttentionVariant(scale=256**-0.5, window=4096, soft_cap=50.0)
@@ -49,6 +51,7 @@ class AttentionVariant:
     soft_cap: float | None = dataclasses.field(default=None, metadata={"static": True})
     slopes: PerHead | None = None
     sinks: PerHead | None = None
+    value_dim: int | None = dataclasses.field(default=None, metadata={"static": True})
 
     def __post_init__(self) -> None:
         if self.window is not None and self.window < 1:

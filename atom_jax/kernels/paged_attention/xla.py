@@ -88,9 +88,9 @@ def attend(
         state = _flash(inputs, queries[None], last, batch.page_starts[:1], jnp.int32(0), start)
         state = jax.tree.map(lambda x: x[0], state)
     out = _attend_blocks(inputs, queries, state, shared, jnp.zeros_like(queries), 1)
-    if batch.decode_only:
-        return out
-    return _attend_blocks(inputs, queries, state, shared, out, QUERY_BLOCK)
+    if not batch.decode_only:
+        out = _attend_blocks(inputs, queries, state, shared, out, QUERY_BLOCK)
+    return out[..., : variant.value_dim]
 
 
 def _count_shared_tiles(inputs: _Inputs) -> Int[Array, ""]:

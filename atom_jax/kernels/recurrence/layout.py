@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from atom_jax.kernels.paged_attention.layout import Pages, RaggedBatch
+from atom_jax.kernels.paged_attention.layout import Pages, RaggedBatch, set_rows
 
 Inputs = Float[Array, "tokens heads input_size"]
 Outputs = Float[Array, "tokens heads output_size"]
@@ -100,9 +100,4 @@ def write_states(
     """Store the `wanted` rows' states in their pages."""
     words = states.reshape(len(ids), -1).view(pages.dtype)
     padded = jnp.pad(words, ((0, 0), (0, ids.shape[1] * pages[0].size - words.shape[1])))
-    # The others go past the end, each to a page of its own, so that no write need be atomic.
-    nowhere = len(pages) + jnp.arange(ids.size).reshape(ids.shape)
-    places = pages.at[jnp.where(wanted[:, None], ids, nowhere)]
-    return places.set(
-        padded.reshape(*ids.shape, *pages.shape[1:]), mode="drop", unique_indices=True
-    )
+    return set_rows(pages, ids, padded.reshape(*ids.shape, *pages.shape[1:]), wanted[:, None])

@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from atom_jax.kernels.paged_attention.layout import Pages
+from atom_jax.kernels.paged_attention.layout import Pages, unless_dropped
 from atom_jax.kernels.recurrence.layout import StateRows, pages_for
 
 
@@ -40,9 +40,7 @@ class StateLines(NamedTuple):
     ) -> "StateLines":
         """The states with these numbers from `start` on, in the `wanted` sequences."""
         page, line = self._places(start, numbers.shape[-1])
-        # The others go past the end, each to a page of its own, so that no write need be atomic.
-        nowhere = len(self.lines) + jnp.arange(page.size).reshape(page.shape)
-        places = self.lines.at[jnp.where(wanted[:, None, None], page, nowhere), line]
+        places = self.lines.at[unless_dropped(page, wanted[:, None, None], len(self.lines)), line]
         lines = places.set(numbers.reshape(*page.shape, -1), mode="drop", unique_indices=True)
         return self._replace(lines=lines)
 

@@ -1,14 +1,14 @@
-"""Multi-head latent attention (MLA), with a cache that holds the latents and never expands them."""
+"""Multi-head latent attention (MLA), with a cache of latents in place of keys and values."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 from jaxtyping import Array, Float
 
 from atom_jax.cache import Cache, PagedLatent
+from atom_jax.kernels.latent_attention import Expansion
 from atom_jax.kernels.paged_attention import AttentionVariant
 from atom_jax.kernels.rope_cache import rotate
 from atom_jax.models.config import ModelConfig
@@ -35,8 +35,7 @@ class LatentConfig(NamedTuple):
 class LatentAttention(nnx.Module):
     """DeepSeek's attention. All heads' keys and values are linear in one latent vector a token.
 
-    So the key's matrix is applied to the query instead, and the value's to the result. The heads
-    then attend to the latents themselves, each with a key of its position after it.
+    The cache holds only that, and then the part of the key that has RoPE, which all heads share.
     """
 
     hook_points = ("attention",)
@@ -77,22 +76,18 @@ class LatentAttention(nnx.Module):
     ) -> tuple[Hidden, Cache]:
         """`residual + attention(norm(x))`, and the cache with these tokens in it."""
         sizes = self.sizes
-        precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
         with jax.named_scope("attention"):
-            to_keys, to_values = jnp.split(self.kv_up[...].astype(x.dtype), [sizes.plain_dim], 1)
             plain, turned = jnp.split(self._queries(x, context, norm), [sizes.plain_dim], axis=-1)
-            absorbed = jnp.einsum("thd,hdr->thr", plain, to_keys, precision=precision)
-            queries = jnp.concatenate([absorbed, self._turn(turned, context)], axis=-1)
+            queries = jnp.concatenate([plain, self._turn(turned, context)], axis=-1)
 
             latent, key = jnp.split(self.kv_down(x, context, norm=norm), [sizes.latent_rank], -1)
             key = self._turn(key[:, None], context)[:, 0]
             latents = jnp.concatenate([self.kv_norm(latent), key], axis=-1)
 
+            expansion = Expansion(*jnp.split(self.kv_up[...], [sizes.plain_dim], axis=1))
             variant = AttentionVariant(scale=self.scale)
-            attended, cache = context.attend_latents(queries, latents, cache, variant)
-            attended = attended[..., : sizes.latent_rank]
-            values = jnp.einsum("thr,hdr->thd", attended, to_values, precision=precision)
-            return project_out(self.out, values, context, residual), cache
+            attended, cache = context.attend_latents(queries, latents, expansion, cache, variant)
+            return project_out(self.out, attended, context, residual), cache
 
     def _queries(
         self, x: Hidden, context: Context, norm: AnyNorm | None

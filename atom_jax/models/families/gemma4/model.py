@@ -99,8 +99,10 @@ class Gemma4Attention(Attention):
 
     def project(self, x: Hidden, context: Context, norm: AnyNorm | None) -> QKV:
         projected = self.qkv(x, context, norm=norm)
-        queries_and_key = projected if self.projections == "qk" else projected[:, :, :-1]
-        return jnp.concatenate([queries_and_key, self.v_norm(projected[:, :, -1:])], axis=2)
+        values = self.v_norm(projected[:, :, -1:])
+        if self.projections == "qk":
+            return jnp.concatenate([projected, values], axis=2)
+        return projected.at[:, :, -1:].set(values)
 
 
 class SharedAttention(Gemma4Attention):
