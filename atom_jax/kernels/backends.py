@@ -94,6 +94,11 @@ def multiprocessors() -> int:
     return getattr(jax.local_devices()[0], "core_count", 132)
 
 
+def is_roomy() -> bool:
+    """Whether a block may have the shared memory of an A100 or an H100, and not just 99 KiB."""
+    return getattr(jax.local_devices()[0], "shared_memory_per_block_optin", 0) >= 160 << 10
+
+
 def dtype_obstacle(dtype: DTypeLike) -> str | None:
     """What keeps a kernel for 16-bit numbers from taking this dtype."""
     is_16_bit = dtype in (jnp.bfloat16, jnp.float16)

@@ -15,7 +15,7 @@ from atom_jax.kernels.latent_attention import Expansion, LatentQueries, Results
 from atom_jax.kernels.paged_attention import AttentionVariant, RaggedBatch, paged_attention
 from atom_jax.kernels.paged_attention.fused_decode import can_fuse, fused_decode
 from atom_jax.kernels.paged_attention.layout import Pages, Queries, holds_fp8, write_pages
-from atom_jax.kernels.recurrence import Inputs, Outputs, Rule, StateRows, recur
+from atom_jax.kernels.recurrence import InputParts, Inputs, Outputs, Rule, StateRows, recur
 from atom_jax.kernels.rope_cache import Heads, rope_cache
 from atom_jax.kernels.sparse_attention import ChosenBlocks, Indexer
 from atom_jax.models.ops import Ops
@@ -100,7 +100,9 @@ class PagedBatch:
         )
         return chosen, ops.split.constrain(pages)
 
-    def recur(self, rule: Rule, inputs: Inputs, cache: Cache, ops: Ops) -> tuple[Outputs, Pages]:
+    def recur(
+        self, rule: Rule, inputs: Inputs | InputParts, cache: Cache, ops: Ops
+    ) -> tuple[Outputs, Pages]:
         raise TypeError("Only a layer whose cache_spec is a RecurrentState can recur.")
 
     def store(self, heads: Heads, pages: Pages, ops: Ops) -> Pages:
@@ -177,13 +179,16 @@ class StateBatch(PagedBatch):
     max_pending: int = dataclasses.field(metadata={"static": True})
     has_drafts: bool = dataclasses.field(metadata={"static": True})
 
-    def recur(self, rule: Rule, inputs: Inputs, cache: Cache, ops: Ops) -> tuple[Outputs, Pages]:
+    def recur(
+        self, rule: Rule, inputs: Inputs | InputParts, cache: Cache, ops: Ops
+    ) -> tuple[Outputs, Pages]:
         """Run the recurrence under `shard_map`: a device has its own heads' states."""
         ragged, split = self.ragged, ops.split
         active = (ragged.query_lens > 0) & (self.slot_mapping[ragged.query_starts] >= 0)
         rows = StateRows(ragged, self.first_page, active, self.max_pending, self.has_drafts)
         by_head = split.spec(None, "cache_heads")
-        in_specs = split.spec("cache_heads"), by_head, by_head, split.spec()
+        rule_specs = jax.tree.map(lambda x: split.spec("cache_heads" if len(x) > 1 else None), rule)
+        in_specs = rule_specs, by_head, by_head, split.spec()
         run = functools.partial(recur, backend=ops.kernels.delta_rule, device=ops.kernels.device)
         return split.on_shards(run, in_specs, by_head)(rule, inputs, _required(cache), rows)
 

@@ -10,7 +10,7 @@ from atom_jax.cache import Cache, CacheSpec, PagedKV, PagedLatent, RecurrentStat
 from atom_jax.kernels.latent_attention import Expansion, LatentQueries, Results
 from atom_jax.kernels.paged_attention import AttentionVariant
 from atom_jax.kernels.paged_attention.layout import Queries
-from atom_jax.kernels.recurrence import Inputs, Outputs, Rule
+from atom_jax.kernels.recurrence import InputParts, Inputs, Outputs, Rule, joined
 from atom_jax.kernels.recurrence.xla import state_size
 from atom_jax.kernels.rope_cache import Heads, Rotation
 from atom_jax.kernels.sparse_attention import ChosenBlocks, Indexer
@@ -119,9 +119,9 @@ class Context:
         batch = self._batch_for(PagedKV, None)
         return batch.attend(heads, cache, AttentionVariant(scale), self.ops, self.kv_scales, chosen)
 
-    def recur(self, rule: Rule, inputs: Inputs, cache: Cache) -> tuple[Outputs, Cache]:
+    def recur(self, rule: Rule, inputs: Inputs | InputParts, cache: Cache) -> tuple[Outputs, Cache]:
         """Take each sequence's state through its tokens. See `kernels.recurrence.Rule`."""
-        batch, (_, heads, input_size) = self._batch_for(RecurrentState, None), inputs.shape
+        batch, (_, heads, input_size) = self._batch_for(RecurrentState, None), joined(inputs).shape
         needed = RecurrentState(heads, state_size(rule, heads), input_size)
         if self.log is not None and self.log.spec != needed:
             raise TypeError(f"This recurrence needs the cache_spec {needed}, not {self.log.spec}.")

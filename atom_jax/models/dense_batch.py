@@ -12,7 +12,7 @@ from atom_jax.kernels import sparse_attention
 from atom_jax.kernels.latent_attention import Expansion, LatentQueries, Results
 from atom_jax.kernels.paged_attention import AttentionVariant
 from atom_jax.kernels.paged_attention.layout import Queries
-from atom_jax.kernels.recurrence import Inputs, Outputs, Rule, recur_from_start
+from atom_jax.kernels.recurrence import InputParts, Inputs, Outputs, Rule, joined, recur_from_start
 from atom_jax.kernels.rope_cache import Heads
 from atom_jax.kernels.sparse_attention import ChosenBlocks, Indexer
 from atom_jax.models.batches import KVScales
@@ -65,7 +65,10 @@ class DenseBatch:
         attended = self._attend(expansion.padded(queries), expansion.expand(latents), variant)
         return attended[:, :, 0, : expansion.to_values.shape[1]], cache
 
-    def recur(self, rule: Rule, inputs: Inputs, cache: Cache, ops: Ops) -> tuple[Outputs, Cache]:
+    def recur(
+        self, rule: Rule, inputs: Inputs | InputParts, cache: Cache, ops: Ops
+    ) -> tuple[Outputs, Cache]:
+        inputs = joined(inputs)
         outputs = recur_from_start(rule, inputs.reshape(-1, self.length, *inputs.shape[1:]))
         return outputs.reshape(len(inputs), *outputs.shape[2:]), cache
 

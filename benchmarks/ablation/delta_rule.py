@@ -35,7 +35,7 @@ class DeltaRule(Case):
         memory = self.group * self.head_dim**2
         state_size = memory + (_TAPS - 1) * self.channels
         self.pages_a_layer = layout.pages_for(_PAGE, self.heads, state_size)  # type: ignore[arg-type]
-        moved_a_token = 2 * (self.channels + self.group * self.head_dim)
+        moved_a_token = 2 * (self.channels + 2 * self.group * self.head_dim)
         self.bytes = self.heads * (
             8 * state_size * len(self.query_lens) + moved_a_token * self.tokens
         )
@@ -55,9 +55,13 @@ class DeltaRule(Case):
 
         conv = random_array(1, (self.heads, self.channels, _TAPS), 0.5)
         by_value_head = jnp.zeros((self.heads, self.group))
-        rule = GatedDeltaRule(conv, by_value_head - 3, by_value_head, self.head_dim)
-        shape = self.tokens, self.heads, self.channels + 2 * self.group
-        inputs = [random_array(2 + call, shape) for call in range(self.calls)]
+        gain = jnp.ones((1, self.head_dim), jnp.bfloat16)
+        rule = GatedDeltaRule(conv, by_value_head - 3, by_value_head, gain, self.head_dim)
+        sizes = self.channels + self.group * self.head_dim, 2 * self.group
+        inputs = [
+            tuple(random_array(2 + call, (self.tokens, self.heads, size)) for size in sizes)
+            for call in range(self.calls)
+        ]
         return pages, rule, inputs, jax.device_put(batch)
 
     def program(self, run: Run, calls: int, *inputs: Any) -> list[Any]:
@@ -69,21 +73,14 @@ class DeltaRule(Case):
         return [*outputs, pages]
 
     def tile_settings(self, backend: str) -> dict[str, dict[str, Any]]:
-        from atom_jax.kernels.recurrence.triton_memory import BY_CHUNK, BY_TOKEN
+        from atom_jax.kernels.recurrence.triton_by_chunk import Tiles
 
         if backend != "triton":
             return {}
-        keyword, default = "by_token", BY_TOKEN
-        changes: list[dict[str, int]] = [{"columns": 32}, {"columns": 128, "warps": 8}]
-        if max(self.query_lens) > 1:
-            keyword, default = "by_chunk", BY_CHUNK
-            changes = [{"block": 64}, {"columns": 32}, {"block": 16, "columns": 32, "warps": 4}]
-        return {
-            ",".join(f"{key}={value}" for key, value in change.items()): {
-                keyword: dataclasses.replace(default, **change)
-            }
-            for change in changes
-        }
+        if max(self.query_lens) == 1:
+            return {f"warps={warps}": {"warps": warps} for warps in (4, 16)}
+        changes = ("chunk", 32), ("solving_warps", 8), ("stages", 1)
+        return {f"{key}={value}": {"tiles": Tiles(**{key: value})} for key, value in changes}
 
 
 def cases(small: bool) -> list[Case]:

@@ -36,7 +36,8 @@ DRAFTS = [
 def random_rule(rng, key_dim, value_dim):
     conv = rng.normal(0, 0.6, (HEADS, 2 * key_dim + GROUP * value_dim, TAPS))
     rates = rng.normal(-3, 1, (HEADS, GROUP)), rng.normal(size=(HEADS, GROUP))
-    return GatedDeltaRule(*(np.float32(each) for each in (conv, *rates)), key_dim)
+    gain = rng.normal(1, 0.3, (1, value_dim))
+    return GatedDeltaRule(*(np.float32(each) for each in (conv, *rates, gain)), key_dim, eps=0.01)
 
 
 def by_the_book(rule, inputs):
@@ -48,12 +49,15 @@ def by_the_book(rule, inputs):
         mixed = np.einsum("thc,hct->hc", padded[at : at + TAPS], rule.conv)
         q, k, v = np.split(mixed * expit(mixed), [size, 2 * size], axis=1)
         q, k = (x / np.sqrt((x * x).sum(1, keepdims=True) + 1e-6) for x in (q, k))
-        beta, step = np.split(token[:, channels:], 2, axis=1)
+        beta, step = np.split(token[:, -2 * GROUP :], 2, axis=1)
         rate = np.exp(rule.log_rate) * np.logaddexp(0, step + rule.step_bias)
         memory *= np.exp(-rate)[..., None, None]
         error = v.reshape(HEADS, GROUP, -1) - np.einsum("hk,hgkv->hgv", k, memory)
         memory += np.einsum("hk,hgv->hgkv", k, expit(beta)[..., None] * error)
-        outputs.append(np.einsum("hk,hgkv->hgv", q / np.sqrt(size), memory).reshape(HEADS, -1))
+        read = np.einsum("hk,hgkv->hgv", q / np.sqrt(size), memory)
+        read *= rule.gain / np.sqrt((read * read).mean(-1, keepdims=True) + rule.eps)
+        gates = token[:, channels : -2 * GROUP]
+        outputs.append(read.reshape(HEADS, -1) * gates * expit(gates))
     return np.array(outputs)
 
 
@@ -65,13 +69,13 @@ def arguments_of(step, histories, page_ids, max_pending, has_drafts):
     rows = StateRows(ragged, jnp.int32(1), jnp.array(counts > 0), max_pending, has_drafts)
     inputs = np.concatenate([each[start:] for each, start in zip(histories, starts, strict=True)])
     padding = np.full((0 if decode_only else 3, *inputs.shape[1:]), np.nan, inputs.dtype)
-    return np.concatenate([inputs, padding]), rows
+    return tuple(np.split(np.concatenate([inputs, padding]), [-2 * GROUP], axis=-1)), rows
 
 
-def check(backend, steps, dtype, key_dim=16, value_dim=32, max_pending=0, repeats=False):
+def check(backend, steps, dtype, key_dim=16, value_dim=16, max_pending=0, repeats=False):
     rng, dtype = np.random.default_rng(0), jnp.dtype(dtype)
     rule = random_rule(rng, key_dim, value_dim)
-    input_size = rule.conv.shape[1] + 2 * GROUP
+    input_size = rule.conv.shape[1] + GROUP * (value_dim + 2)
     size = stored_size(state_size(rule, HEADS), input_size, max_pending)
     page = jax.ShapeDtypeStruct((1, 3, 2, 8, 64), dtype)  # no state fills a whole number of them
     count = 1 + pages_for(page, HEADS, size)  # the first is another layer's
@@ -104,7 +108,7 @@ def check(backend, steps, dtype, key_dim=16, value_dim=32, max_pending=0, repeat
 
 @pytest.mark.parametrize(("backend", "dtype"), [("xla", "float32"), ("triton", "bfloat16")])
 def test_chunks_then_decodes(backend, dtype):
-    check(backend, CHUNKS_THEN_DECODES, dtype)
+    check(backend, CHUNKS_THEN_DECODES, dtype, value_dim=32 if backend == "xla" else 16)
 
 
 def test_only_accepted_drafts_enter_the_state():
@@ -128,9 +132,9 @@ def test_on_the_card(backend, dtype):
 
 def test_triton_lowers_for_cuda(real_triton, fresh_traces):
     rule = random_rule(np.random.default_rng(0), 128, 128)
-    histories = [np.zeros((n, HEADS, 516), jnp.bfloat16) for _, n in CHUNKS_THEN_DECODES[0]]
+    histories = [np.zeros((n, HEADS, 772), jnp.bfloat16) for _, n in CHUNKS_THEN_DECODES[0]]
     inputs, rows = arguments_of(CHUNKS_THEN_DECODES[0], histories, np.zeros((4, 9)), 0, False)
     pages = jnp.zeros((9, 4, 2, 16, 256), jnp.bfloat16)
     with jax.sharding.use_abstract_mesh(tiny.an_h100()):
         traced = jax.jit(DELTA_RULE.named("triton").run).trace(rule, inputs, pages, rows)
-        assert traced.lower(lowering_platforms=("cuda",)).as_text().count("xla.gpu.triton") == 2
+        assert traced.lower(lowering_platforms=("cuda",)).as_text().count("xla.gpu.triton") == 3

@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 from jaxtyping import Array, Float, Int
 
-from atom_jax.kernels.backends import multiprocessors
+from atom_jax.kernels.backends import is_roomy, multiprocessors
 from atom_jax.kernels.linear.triton_unpack import Unpacker, as_stack, by_place
 from atom_jax.kernels.quantized import Matrix, Quantized, codes_a_word
 from atom_jax.kernels.triton_call import Ref, load, triton_call
@@ -36,8 +36,7 @@ class Tiles(NamedTuple):
             return cls()
         if packed:
             return cls(128, 128, 8, 2, 1)
-        roomy = getattr(jax.local_devices()[0], "shared_memory_per_block_optin", 0) >= 160 << 10
-        return cls(256 if roomy else 128, 64, 8, 3, 1)
+        return cls(256 if is_roomy() else 128, 64, 8, 3, 1)
 
 
 def by_tile(

@@ -2,7 +2,7 @@
 
 from atom_jax.kernels.recurrence.convolution import CausalConv
 from atom_jax.kernels.recurrence.delta_rule import GatedDeltaRule
-from atom_jax.kernels.recurrence.layout import Inputs, Outputs, Rule, StateRows
+from atom_jax.kernels.recurrence.layout import InputParts, Inputs, Outputs, Rule, StateRows, joined
 from atom_jax.kernels.recurrence.op import DELTA_RULE, Problem, recur
 from atom_jax.kernels.recurrence.xla import recur_from_start
 
@@ -10,11 +10,13 @@ __all__ = [
     "DELTA_RULE",
     "CausalConv",
     "GatedDeltaRule",
+    "InputParts",
     "Inputs",
     "Outputs",
     "Problem",
     "Rule",
     "StateRows",
+    "joined",
     "recur",
     "recur_from_start",
 ]

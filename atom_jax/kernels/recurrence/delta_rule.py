@@ -1,4 +1,4 @@
-"""The gated delta rule, with the short convolution before it: Gated DeltaNet's recurrence.
+"""The gated delta rule, with the convolution before it and the gate after: Gated DeltaNet's core.
 
 A head's memory is a matrix `S` from keys to values. Each token decays it, corrects it towards the
 token's own value, and reads it:
@@ -23,6 +23,7 @@ from jaxtyping import Array, Float, Int
 from atom_jax.kernels.recurrence.convolution import CausalConv, Recent
 
 _NORM_EPS = 1e-6
+GATES = {"silu": jax.nn.silu, "sigmoid": jax.nn.sigmoid}
 _matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)  # and not TF32
 
 
@@ -38,14 +39,20 @@ class DeltaState(NamedTuple):
 class GatedDeltaRule:
     """A `Rule` whose heads are the key heads, each with the value heads that share its keys.
 
-    A token's inputs are its query, its key and its values, which are the convolution's channels;
-    then a logit of `beta` for each value head, and one of the time step.
+    A token's inputs come in two parts. The first has its query, its key and its values, which are
+    the convolution's channels, and then a gate for each output. The second has a logit of `beta`
+    for each value head, and then one of the time step.
     """
 
     conv: Float[Array, "*heads channels taps"]
     log_rate: Float[Array, "*heads value_heads"]  # of the decay, in a unit of time
     step_bias: Float[Array, "*heads value_heads"]
+    gain: (
+        Float[Array, "*shared value_dim"] | None
+    )  # of the outputs' RMS norm; with none, no gate either
     key_dim: int = dataclasses.field(metadata={"static": True})
+    eps: float = dataclasses.field(default=_NORM_EPS, metadata={"static": True})
+    gate: str = dataclasses.field(default="silu", metadata={"static": True})
 
     @property
     def value_dim(self) -> int:
@@ -59,27 +66,30 @@ class GatedDeltaRule:
         self, state: DeltaState, inputs: Float[Array, "block input_size"], count: Int[Array, ""]
     ) -> tuple[DeltaState, Float[Array, "block value_heads_times_dim"]]:
         channels, block = len(self.conv), len(inputs)
-        recent, mixed = CausalConv(self.conv)(state.recent, inputs[:, :channels], count)
-        q, k, v, beta, log_decay = self.split(mixed, inputs[:, channels:])
-        is_real = jnp.arange(block)[:, None] < count
-        beta, log_decay = is_real * beta, is_real * log_decay
+        gates_end = channels + len(self.log_rate) * self.value_dim
+        unmixed, gates, logits = jnp.split(inputs, [channels, gates_end], axis=1)
+        recent, mixed = CausalConv(self.conv)(state.recent, unmixed, count)
+        q, k, v = jnp.split(jax.nn.silu(mixed), [self.key_dim, 2 * self.key_dim], axis=1)
+        q, k, v = unit(q) * self.key_dim**-0.5, unit(k), v.reshape(block, -1, self.value_dim)
+
+        is_real, (beta, step) = jnp.arange(block)[:, None] < count, jnp.split(logits, 2, axis=1)
+        beta = is_real * jax.nn.sigmoid(beta)
+        log_decay = is_real * -jnp.exp(self.log_rate) * jax.nn.softplus(step + self.step_bias)
 
         each_value_head = jax.vmap(_delta_rule, in_axes=(0, None, None, 1, 1, 1), out_axes=(0, 1))
-        memory, outputs = each_value_head(state.memory, q, k, v, beta, log_decay)
-        return DeltaState(memory, recent), outputs.reshape(block, -1)
+        memory, read = each_value_head(state.memory, q, k, v, beta, log_decay)
+        if self.gain is not None:
+            read = self.gated(read, gates.reshape(read.shape), self.gain)
+        return DeltaState(memory, recent), read.reshape(block, -1)
 
-    def split(
-        self, mixed: Float[Array, "block channels"], logits: Float[Array, "block gates"]
-    ) -> tuple[Array, Array, Array, Array, Array]:
-        """Queries, keys, values, `beta` and log decays, from the convolved inputs and the rest."""
-        q, k, v = jnp.split(jax.nn.silu(mixed), [self.key_dim, 2 * self.key_dim], axis=1)
-        q, k = _unit(q) * self.key_dim**-0.5, _unit(k)
-        beta, step = jnp.split(logits.astype(jnp.float32), 2, axis=1)
-        log_decay = -jnp.exp(self.log_rate) * jax.nn.softplus(step + self.step_bias)
-        return q, k, v.reshape(len(v), -1, self.value_dim), jax.nn.sigmoid(beta), log_decay
+    def gated(self, read: Float[Array, "... value_dim"], gates: Array, gain: Array) -> Array:
+        """The outputs, from what the queries have read. A kernel passes the gain that it loaded."""
+        mean_square = (read * read).sum(-1, keepdims=True) / read.shape[-1]
+        return read * lax.rsqrt(mean_square + self.eps) * gain * GATES[self.gate](gates)
 
 
-def _unit(x: Float[Array, "block dim"]) -> Float[Array, "block dim"]:
+def unit(x: Float[Array, "block dim"]) -> Float[Array, "block dim"]:
+    """Each row at length 1."""
     return x * lax.rsqrt((x * x).sum(-1, keepdims=True) + _NORM_EPS)
 
 

@@ -18,6 +18,7 @@ from jaxtyping import Array, Bool, Float, Int
 from atom_jax.kernels.paged_attention.layout import Pages, RaggedBatch, set_rows
 
 Inputs = Float[Array, "tokens heads input_size"]
+InputParts = tuple[Float[Array, "tokens heads _part"], ...]  # so that no copy need join them
 Outputs = Float[Array, "tokens heads output_size"]
 Stored = Float[Array, "rows heads stored_size"]
 Pending = Float[Array, "rows max_pending heads input_size"]
@@ -26,7 +27,7 @@ _ALIGNMENT = 128  # numbers; pending inputs are padded to it, so that kernels fi
 
 
 class Rule(Protocol):
-    """A recurrence, as a pytree whose arrays have a first axis of heads.
+    """A recurrence, as a pytree whose arrays have a first axis of heads, or of 1 if all share them.
 
     Its methods are written for one head and one sequence, and so see the arrays without that axis.
     """
@@ -56,6 +57,11 @@ class StateRows:
         """The first `count` of this layer's pages, for each of those sequences."""
         entries = self.ragged.page_starts[seqs, None] + self.first_page + jnp.arange(count)
         return self.ragged.page_ids[entries]
+
+
+def joined(inputs: Inputs | InputParts) -> Inputs:
+    """A rule's inputs as one array."""
+    return jnp.concatenate(inputs, axis=-1) if isinstance(inputs, tuple) else inputs
 
 
 def stored_size(state_size: int, input_size: int, max_pending: int) -> int:

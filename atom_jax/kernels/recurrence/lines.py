@@ -10,11 +10,13 @@ from jaxtyping import Array, Bool, Float, Int
 from atom_jax.kernels.paged_attention.layout import Pages, unless_dropped
 from atom_jax.kernels.recurrence.layout import StateRows, pages_for
 
+Lines = Float[Array, "pages lines_a_page width"]
+
 
 class StateLines(NamedTuple):
     """A view of one layer's states. Each head's is a run of lines, which may cross pages."""
 
-    lines: Float[Array, "pages lines_a_page width"]
+    lines: Lines
     page_ids: Int[Array, "seqs pages_a_sequence"]
     heads: int
     lines_a_head: int

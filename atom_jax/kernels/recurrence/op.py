@@ -9,7 +9,14 @@ from atom_jax.kernels.backends import Backend, Op, lazily, triton_obstacle
 from atom_jax.kernels.paged_attention.layout import Pages
 from atom_jax.kernels.recurrence import xla
 from atom_jax.kernels.recurrence.delta_rule import GatedDeltaRule
-from atom_jax.kernels.recurrence.layout import Inputs, Outputs, Rule, StateRows, floats_a_page
+from atom_jax.kernels.recurrence.layout import (
+    InputParts,
+    Inputs,
+    Outputs,
+    Rule,
+    StateRows,
+    floats_a_page,
+)
 
 _HEAD_SIZES = 16, 32, 64, 128
 
@@ -26,11 +33,8 @@ class Problem(NamedTuple):
 
 def _triton_obstacle(problem: Problem) -> str | None:
     _, _, key_dim, value_dim, floats = problem
-    if key_dim not in _HEAD_SIZES or value_dim not in _HEAD_SIZES or value_dim > 2 * key_dim:
-        return (
-            "it needs keys and values of 16, 32, 64 or 128, and values at most twice the keys; "
-            f"not {key_dim} and {value_dim}"
-        )
+    if key_dim not in _HEAD_SIZES or value_dim != key_dim:
+        return f"it needs keys and values both of 16, 32, 64 or 128, not {key_dim} and {value_dim}"
     if floats % value_dim:
         return f"a page must hold whole rows of {value_dim} float32 numbers"
     return triton_obstacle(problem.device, problem.dtype)
@@ -45,7 +49,7 @@ DELTA_RULE = Op(
 
 def recur(
     rule: Rule,
-    inputs: Inputs,
+    inputs: Inputs | InputParts,
     pages: Pages,
     rows: StateRows,
     *,
@@ -56,7 +60,7 @@ def recur(
 
     Args:
         rule: The recurrence, with its weights. Any but a `GatedDeltaRule` runs in plain JAX.
-        inputs: One sequence's tokens after another's.
+        inputs: One sequence's tokens after another's. A `GatedDeltaRule` takes its two parts.
         pages: The array that holds this layer's states. Donate it, and it is updated in place.
         rows: Each sequence's lengths and state pages.
         backend: Of `delta_rule`. "auto" takes the fastest that can run.
@@ -69,5 +73,5 @@ def recur(
         if type(rule) is not GatedDeltaRule:
             return xla.recur(rule, inputs, pages, rows)
         sizes = rule.key_dim, rule.value_dim, floats_a_page(pages)
-        problem = Problem(device or jax.devices()[0], inputs.dtype, *sizes)
+        problem = Problem(device or jax.devices()[0], inputs[0].dtype, *sizes)
         return DELTA_RULE.choose(backend, problem).run(rule, inputs, pages, rows)

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from atom_jax.kernels.paged_attention.layout import Pages
 from atom_jax.kernels.recurrence import layout
-from atom_jax.kernels.recurrence.layout import Inputs, Outputs, Rule, StateRows, Stored
+from atom_jax.kernels.recurrence.layout import InputParts, Inputs, Outputs, Rule, StateRows, Stored
 
 ROWS_AT_ONCE = 16
 BLOCK = 64
@@ -23,8 +23,13 @@ States = Float[Array, "rows heads state_size"]
 Block = Float[Array, "rows block heads size"]
 
 
+def _for_each_head(rule: Rule, heads: int) -> Rule:
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, (heads, *x.shape[1:])), rule)
+
+
 def _initial(rule: Rule, heads: int) -> Float[Array, "heads state_size"]:
-    return jax.vmap(lambda one: ravel_pytree(one.initial())[0], axis_size=heads)(rule)
+    initial = jax.vmap(lambda one: ravel_pytree(one.initial())[0], axis_size=heads)
+    return initial(_for_each_head(rule, heads))
 
 
 def _advance(
@@ -40,6 +45,7 @@ def _advance(
         return ravel_pytree(state)[0], outputs
 
     one_row = jax.vmap(one_head, in_axes=(0, 0, 1, None), out_axes=(0, 1))
+    rule = _for_each_head(rule, states.shape[1])
     return jax.vmap(one_row, in_axes=(None, 0, 0, 0))(rule, states, inputs, counts)
 
 
@@ -91,8 +97,11 @@ class _Step(NamedTuple):
         return jnp.concatenate([states, layout.pack_pending(pending, since)], axis=-1)
 
 
-def recur(rule: Rule, inputs: Inputs, pages: Pages, rows: StateRows) -> tuple[Outputs, Pages]:
+def recur(
+    rule: Rule, inputs: Inputs | InputParts, pages: Pages, rows: StateRows
+) -> tuple[Outputs, Pages]:
     """The reference for `op.recur`."""
+    inputs = layout.joined(inputs)
     step, lens = _Step(rule, inputs, rows), rows.ragged.query_lens
     states, no_tokens = _initial(rule, inputs.shape[1])[None], jnp.zeros(1, jnp.int32)
     _, one = jax.eval_shape(_advance, rule, states, inputs[None, :1], no_tokens)

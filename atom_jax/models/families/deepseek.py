@@ -20,7 +20,7 @@ from atom_jax.models.families.base import (
 )
 from atom_jax.models.families.experts import expert_names, shared_expert_names, with_experts
 from atom_jax.models.layers import LatentAttention, LatentConfig, MoE, param
-from atom_jax.models.layers.mlp import ByExpert, Chosen, Routes, Scores
+from atom_jax.models.layers.mlp import ByExpert, Chosen, Routes, Scores, top_k
 from atom_jax.models.rope import Rope, yarn_growth
 
 _LAYER = re.compile(r"layers\.(\d+)\.")
@@ -129,7 +129,7 @@ class GroupedMoE(MoE):
             affinities = jax.nn.sigmoid(scores)
             merits = affinities + by_expert
         if chosen is None:
-            _, chosen = jax.lax.top_k(self._in_best_groups(merits), self.routing.chosen)
+            chosen = top_k(self._in_best_groups(merits), self.routing.chosen)
         shares = jnp.take_along_axis(affinities, chosen, axis=1)
         if self.routing.renormalise:
             shares /= shares.sum(1, keepdims=True) + 1e-20

@@ -1,18 +1,19 @@
 """Gated DeltaNet: linear attention, with a state of fixed size in place of keys and values."""
 
+import dataclasses
 from typing import Literal, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from atom_jax.cache import Cache, RecurrentState
 from atom_jax.kernels.recurrence import GatedDeltaRule
+from atom_jax.kernels.recurrence.delta_rule import GATES
 from atom_jax.models.config import ModelConfig
 from atom_jax.models.context import Context
 from atom_jax.models.layers.attention import project_out
 from atom_jax.models.layers.linear import Linear
-from atom_jax.models.layers.norm import AnyNorm, RMSNorm
+from atom_jax.models.layers.norm import AnyNorm, RMSNorm, fusible
 from atom_jax.models.layers.param import Hidden, param
 
 
@@ -67,7 +68,7 @@ class GatedDeltaNet(nnx.Module):
         return RecurrentState(
             num_heads=sizes.key_heads,
             state_size=memory + (sizes.conv_taps - 1) * sizes.channels,
-            input_size=sizes.channels + 2 * sizes.group,
+            input_size=sizes.channels + sizes.group * (sizes.value_dim + 2),
         )
 
     def __call__(
@@ -81,13 +82,19 @@ class GatedDeltaNet(nnx.Module):
     ) -> tuple[Hidden, Cache]:
         """`residual + delta_net(norm(x))`, and the cache with the states after these tokens."""
         with jax.named_scope("delta_net"):
-            qkv, gate = jnp.split(self.qkvz(x, context, norm=norm), [self.sizes.channels], axis=-1)
-            inputs = jnp.concatenate([qkv, self.rates(x, context, norm=norm)], axis=-1)
-            weights = self.conv[...], self.log_rate[...], self.step_bias[...]
-            read, cache = context.recur(GatedDeltaRule(*weights, self.sizes.key_dim), inputs, cache)
+            inputs = self.qkvz(x, context, norm=norm), self.rates(x, context, norm=norm)
+            rule = self.rule()
+            outputs, cache = context.recur(rule, inputs, cache)
+            if rule.gain is None:
+                by_value_head = outputs.reshape(len(x), -1, self.sizes.value_dim)
+                gates = GATES[rule.gate](inputs[0][..., self.sizes.channels :])
+                outputs = self.norm(by_value_head).reshape(gates.shape) * gates
+            return project_out(self.out, outputs, context, residual), cache
 
-            by_value_head = *read.shape[:2], self.sizes.group, self.sizes.value_dim
-            normed = self.norm(read.reshape(by_value_head)).reshape(gate.shape)
-            activate = jax.nn.silu if self.sizes.gate == "silu" else jax.nn.sigmoid
-            gated = (normed * activate(gate.astype(jnp.float32))).astype(x.dtype)
-            return project_out(self.out, gated, context, residual), cache
+    def rule(self) -> GatedDeltaRule:
+        """The recurrence. It also norms and gates its outputs, unless the norm is a user's own."""
+        weights = self.conv[...], self.log_rate[...], self.step_bias[...]
+        rule = GatedDeltaRule(*weights, None, self.sizes.key_dim, gate=self.sizes.gate)
+        if (norm := fusible(self.norm)) is None or norm.bias is not None:
+            return rule
+        return dataclasses.replace(rule, gain=norm.gain(norm.scale)[None], eps=norm.eps)

@@ -19,6 +19,18 @@ Chosen = Int[Array, "tokens choices"]
 Routes = tuple[Float[Array, "tokens choices"], Chosen]  # each token's shares, and its experts
 ByExpert = Float[Array, " experts"] | None
 
+_MOST_COMPARISONS = 1 << 22
+
+
+def top_k(scores: Scores, count: int) -> Chosen:
+    """The experts that `lax.top_k` finds. For a decode step, counting ranks beats its sort."""
+    experts = jnp.arange(scores.shape[1])
+    if scores.size * len(experts) > _MOST_COMPARISONS:
+        return jax.lax.top_k(scores, count)[1]
+    ours, theirs = (jnp.nan_to_num(each) for each in (scores[:, :, None], scores[:, None]))
+    ranks = ((theirs > ours) | (theirs == ours) & (experts < experts[:, None])).sum(-1)
+    return jnp.where(ranks[:, None] == jnp.arange(count)[:, None], experts, 0).sum(-1)
+
 
 def _activation(config: ModelConfig) -> str:
     if config.activation not in ACTIVATIONS:
@@ -128,11 +140,8 @@ class MoE(nnx.Module):
 
     def route(self, scores: Scores, chosen: Chosen | None, by_expert: ByExpert) -> Routes:
         """Each token's shares and experts: the likeliest, unless a hook has `chosen` others."""
-        probabilities = jax.nn.softmax(scores)
         if chosen is None:
-            shares, chosen = jax.lax.top_k(probabilities, self.routing.chosen)
-        else:
-            shares = jnp.take_along_axis(probabilities, chosen, axis=1)
+            chosen = top_k(scores, self.routing.chosen)
         if self.routing.renormalise:
-            shares /= shares.sum(1, keepdims=True)
-        return shares, chosen
+            return jax.nn.softmax(jnp.take_along_axis(scores, chosen, axis=1)), chosen
+        return jnp.take_along_axis(jax.nn.softmax(scores), chosen, axis=1), chosen
