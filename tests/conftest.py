@@ -87,6 +87,7 @@ def fused(params, monkeypatch):
     plain = setup.runner_spec
     # A CPU cannot store again a program that came from the compile cache.
     monkeypatch.setattr("atom_jax.runner.store.folder", lambda: None)
+    monkeypatch.setattr("atom_jax.runner.lowering.num_workers", lambda buckets: 0)
 
     def engine(model=params, **options):
         with monkeypatch.context() as patch:
@@ -127,10 +128,9 @@ def plans(monkeypatch):
 @pytest.fixture
 def real_triton(monkeypatch):
     """Triton kernels as a Hopper card gets them, for lowering."""
-    from atom_jax.kernels import triton_call
+    from atom_jax.kernels import backends
 
-    monkeypatch.setattr(triton_call, "interpreted", lambda: False)
-    monkeypatch.setattr(triton_call, "_launches_early", lambda: True)
+    monkeypatch.setattr(backends, "_other_card", tiny.H100)
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import inspect
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -89,14 +89,42 @@ def lazily(module: str, function: str) -> Callable[..., Any]:
     return run
 
 
+class Card(NamedTuple):
+    """What the kernels need to know of a device, for a process that does not have it."""
+
+    platform: str
+    device_kind: str
+    compute_capability: str = ""
+    core_count: int = 132  # a CPU, which only interprets kernels, counts as an H100
+    shared_memory_per_block_optin: int = 0
+
+    @classmethod
+    def of(cls, device: Any) -> "Card":
+        return cls(**{name: getattr(device, name) for name in cls._fields if hasattr(device, name)})
+
+
+_other_card: Card | None = None
+
+
+def lower_for(other: Card | None) -> None:
+    """Have this process build kernels for a card that it does not have, or with `None` its own."""
+    global _other_card
+    _other_card = other
+
+
+def card() -> Card:
+    """The card that kernels are built for."""
+    return _other_card or Card.of(jax.local_devices()[0])
+
+
 def multiprocessors() -> int:
-    """The GPU's SM count. A CPU, which only interprets or lowers kernels, counts as an H100."""
-    return getattr(jax.local_devices()[0], "core_count", 132)
+    """The GPU's SM count."""
+    return card().core_count
 
 
 def is_roomy() -> bool:
     """Whether a block may have the shared memory of an A100 or an H100, and not just 99 KiB."""
-    return getattr(jax.local_devices()[0], "shared_memory_per_block_optin", 0) >= 160 << 10
+    return card().shared_memory_per_block_optin >= 160 << 10
 
 
 def dtype_obstacle(dtype: DTypeLike) -> str | None:

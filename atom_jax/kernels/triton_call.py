@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
+from atom_jax.kernels.backends import card
 from atom_jax.kernels.quantized import FP8
 
 Ref = Any  # a kernel's view of memory, or a pytree of them
@@ -19,7 +20,7 @@ warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
 
 def interpreted() -> bool:
     """Whether kernels run in Pallas's interpreter, for want of a GPU."""
-    return jax.default_backend() == "cpu"
+    return card().platform == "cpu"
 
 
 def own_rows(count: int, axis: int = 0) -> jax.Array:
@@ -28,7 +29,7 @@ def own_rows(count: int, axis: int = 0) -> jax.Array:
     XLA has each kernel wait for the one before to finish, so all that overlaps is the launch.
     """
     rows = pl.program_id(axis) * count + jnp.arange(count)
-    if interpreted() or not _launches_early():
+    if interpreted() or float(card().compute_capability) < 9:
         return rows
     # The rows pass through, because assembly whose result is unused would be dropped.
     (rows,) = plt.elementwise_inline_asm(
@@ -39,10 +40,6 @@ def own_rows(count: int, axis: int = 0) -> jax.Array:
         result_shape_dtypes=[jax.ShapeDtypeStruct(rows.shape, rows.dtype)],
     )
     return rows
-
-
-def _launches_early() -> bool:
-    return float(jax.local_devices()[0].compute_capability) >= 9
 
 
 def multiply_add(a: jax.Array, b: jax.Array, c: jax.Array) -> jax.Array:

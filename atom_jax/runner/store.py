@@ -38,17 +38,24 @@ def folder() -> Path | None:
     return Path(cache) / "atom_jax-programs"
 
 
-def file_name(spec: RunnerSpec, num_pages: int, traced: str) -> str:
-    """The name of an engine's stored programs, which changes with whatever they depend on."""
+def without_addresses(text: str) -> str:
+    """A text about objects, made the same in every process."""
+    return _ADDRESS.sub("", text)
+
+
+def path_for(spec: RunnerSpec, num_pages: int, sample_of_code: str | None) -> Path | None:
+    """Where a runner's programs are stored, if they may be. It changes with all they depend on."""
+    if sample_of_code is None or (parent := folder()) is None:
+        return None
     versions = [importlib.metadata.version(name) for name in ("jax", "jaxlib", "flax")]
     card = spec.device.device_kind, spec.device.client.platform_version
     flags = os.environ.get("XLA_FLAGS"), sorted(jax.config.values.items())
     model = dataclasses.astuple(spec.config)  # its repr leaves fields out
-    facts = repr((spec, model, num_pages, versions, card, flags, traced))
-    digest = hashlib.sha256(_ADDRESS.sub("", facts).encode())
+    facts = repr((spec, model, num_pages, versions, card, flags, sample_of_code))
+    digest = hashlib.sha256(without_addresses(facts).encode())
     for source in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(source.read_bytes())
-    return f"{digest.hexdigest()}.pickle"
+    return parent / f"{digest.hexdigest()}.pickle"
 
 
 def unfinished(path: Path) -> Path:

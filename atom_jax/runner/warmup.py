@@ -5,7 +5,6 @@ import functools
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,7 +12,7 @@ from jax.stages import Traced
 from jax.typing import DTypeLike
 
 from atom_jax.progress import progress_bar
-from atom_jax.runner import inputs, store
+from atom_jax.runner import inputs, lowering, store
 from atom_jax.runner.buckets import Bucket
 from atom_jax.runner.hooks import StepHooks
 from atom_jax.runner.runner import Compiled, Runner, StageWeights, program_key
@@ -86,8 +85,9 @@ class Tracer(Runner):
         num_pages: int,
         replica: int,
         take: Callable[[Hashable, Traced], None],
+        workers: lowering.Workers | None = None,
     ) -> None:
-        self._take = take
+        self._take, self._workers = take, workers
         super().__init__(spec, num_pages, replica)
 
     @staticmethod
@@ -98,10 +98,15 @@ class Tracer(Runner):
     def _hand_over(array: Any, target: Any) -> Any:
         return array.update(sharding=target)
 
+    def _trace(self, key: Hashable, program: Any, arrays: Any, static: dict[str, Any]) -> Traced:
+        stand_in = self._workers and self._workers.traced(key, static.get("bucket"), arrays)
+        return stand_in or program.trace(*arrays, **static)
+
     def _call(self, program: Any, *arrays: object, on: Stage | None = None, **static: Any) -> Any:
         static.pop("hooks", None)
-        stage, traced = on or self.stages[-1], program.trace(*arrays, **static)
+        stage = on or self.stages[-1]
         key = program_key(program, stage, arrays, static)
+        traced = self._trace(key, program, arrays, static)
         self._take(key if self.spec.fused else traced.jaxpr, traced)
         # Hidden states are split too, but they are handed over before they are used.
         drafters = stage.state.proposer.kv_cache if stage.state.proposer else []
@@ -112,24 +117,20 @@ class Tracer(Runner):
         )
 
 
-def _sample_of_code(spec: RunnerSpec, num_pages: int, weights: StageWeights) -> str:
-    """The text of one traced step. It shows changes made at run time, which no file does."""
+def sample_of_code(spec: RunnerSpec, num_pages: int, weights: StageWeights) -> str | None:
+    """The text of one traced step. It shows changes made at run time, which no file does.
+
+    With it, programs can pass between processes. They may not if it is `None`: a user's own code
+    can depend on what no text shows.
+    """
+    built_in = spec.kernels.built_in and spec.is_built_in
+    if not (spec.fused and spec.layout.mesh is None and built_in):
+        return None
     seen = [str(jax.tree.structure(weights))]  # NF4 and FP4 differ only in a constant
     tracer = Tracer(spec, num_pages, 0, lambda _, traced: seen.append(str(traced.jaxpr)))
     for bucket in [spec.buckets.for_tokens(1), *spec.buckets.with_drafts[:1]]:
         dummy_step(tracer, weights, bucket)
-    return "".join(seen)
-
-
-def store_path(spec: RunnerSpec, num_pages: int, weights: StageWeights) -> Path | None:
-    """Where a runner's programs are stored, if they may be.
-
-    A user's own code may depend on what the file's name does not see.
-    """
-    built_in = spec.kernels.built_in and spec.is_built_in
-    if not (spec.fused and spec.layout.mesh is None and built_in and (folder := store.folder())):
-        return None
-    return folder / store.file_name(spec, num_pages, _sample_of_code(spec, num_pages, weights))
+    return store.without_addresses("".join(seen))
 
 
 def compile_threads() -> ThreadPoolExecutor:
@@ -153,12 +154,18 @@ def compiling(
             futures[replica, key] = threads.submit(traced.lower().compile)
 
     def build() -> list[Compiled]:
-        path, on_mesh = store_path(spec, num_pages, weights[0]), spec.layout.mesh is not None
+        sample, on_mesh = sample_of_code(spec, num_pages, weights[0]), spec.layout.mesh is not None
+        path = store.path_for(spec, num_pages, sample)
         if path and (found := store.read(path, spec.device, threads)):
             return [found]
+        workers = None
+        if sample is not None:
+            workers = lowering.Workers(spec, num_pages, weights[0], sample)
+            at_the_end.callback(workers.close)
         # How the results of a mesh's separate parts lie is known only once they are compiled.
         for replica, held in enumerate(weights) if spec.fused or not on_mesh else ():
-            dummy_run(Tracer(spec, num_pages, replica, functools.partial(take, replica)), held)
+            tracer = Tracer(spec, num_pages, replica, functools.partial(take, replica), workers)
+            dummy_run(tracer, held)
         compiled: list[dict[Any, Any]] = [{} for _ in weights]
         for (replica, key), future in futures.items():
             compiled[replica][key] = future.result()
@@ -175,8 +182,7 @@ def compiling(
                 bar.update(sum(future.done() for future in started) - bar.n)
         return built.result()
 
-    try:
+    with contextlib.ExitStack() as at_the_end:
+        at_the_end.callback(threads.shutdown, wait=False, cancel_futures=True)
         built = threads.submit(build)
         yield finish
-    finally:
-        threads.shutdown(wait=False, cancel_futures=True)

@@ -79,7 +79,7 @@ class DeltaRule(Case):
             return {}
         if max(self.query_lens) == 1:
             return {f"warps={warps}": {"warps": warps} for warps in (4, 16)}
-        changes = ("chunk", 32), ("solving_warps", 8), ("stages", 1)
+        changes = ("chunk", 32), ("solving_warps", 4), ("stages", 1)
         return {f"{key}={value}": {"tiles": Tiles(**{key: value})} for key, value in changes}
 
 

@@ -17,12 +17,13 @@ from atom_jax import SamplingParams, StructuredOutputsParams
 from atom_jax.engine.hook_inputs import hooks_of
 from atom_jax.hooks import POINTS
 from atom_jax.kernels import OPS, Backend, Kernels
+from atom_jax.kernels.linear import ACTIVATIONS
 from atom_jax.kernels.paged_attention.layout import is_narrow
 from atom_jax.kernels.quantized import FP8
 from atom_jax.models import layers
 from atom_jax.models.graph import graph_of
 from atom_jax.models.ops import Ops
-from atom_jax.runner import Runner, buckets, inputs, programs
+from atom_jax.runner import Runner, buckets, inputs, lowering, programs
 from atom_jax.runner.hooks import HookInputs
 from atom_jax.sampling.metadata import blank_metadata
 from atom_jax.scheduler import Plan
@@ -278,6 +279,30 @@ def test_stored_programs_are_used_unless_damaged_or_the_model_was_edited(
         jax.clear_caches()
     assert compiled
     assert tokens != expected
+
+
+@pytest.mark.slow
+def test_workers_lower_the_steps_unless_the_code_was_edited(folder, fused, monkeypatch, caplog):
+    def start():
+        jax.clear_caches()
+        caplog.clear()
+        engine = fused(folder, max_num_batched_tokens=1, num_scheduler_steps=2, enforce_eager=False)
+        return tiny.ids(tiny.run(engine, [5, 6, 7], logprobs=None))
+
+    caplog.set_level("DEBUG", "atom_jax")
+    monkeypatch.setattr(lowering, "num_workers", lambda buckets: 1)
+    expected = tiny.ids(tiny.run(tiny.engine(folder), [5, 6, 7]))
+    with monkeypatch.context() as patch:  # only the workers can trace this program
+        patch.setattr(programs, "lax", None)
+        assert start() == expected
+    assert "without workers" not in caplog.text
+
+    monkeypatch.setitem(ACTIVATIONS, "silu", jax.nn.tanh)
+    try:
+        assert start() != expected
+    finally:
+        jax.clear_caches()
+    assert "has changed the code" in caplog.text
 
 
 @pytest.mark.slow

@@ -4,7 +4,9 @@ The states stay in the pages, and no loop waits for the host.
 """
 
 import dataclasses
+import functools
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
@@ -18,6 +20,7 @@ from atom_jax.kernels.recurrence.triton_head import Runs, Step
 from atom_jax.kernels.recurrence.xla import state_size
 
 
+@functools.partial(jax.jit, static_argnames=("warps", "tiles"))  # so that it is lowered once
 def recur(
     rule: GatedDeltaRule,
     inputs: InputParts,

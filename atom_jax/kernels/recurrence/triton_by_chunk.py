@@ -25,7 +25,7 @@ class Tiles(NamedTuple):
     """Settings that change the speed, and the result only by rounding."""
 
     chunk: int = 64  # tokens; a power of two from 16
-    solving_warps: int = 4
+    solving_warps: int = 8
     scanning_warps: int = 8
     stages: int = 2  # of the second kernel, if shared memory allows
 
