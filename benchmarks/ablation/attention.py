@@ -62,7 +62,8 @@ class Attention(Case):
         per_head = in_pages + 4 * int(self.queries.sum()) * self.group
         self.bytes = per_head * self.kv_heads * self.head_dim
         pairs = (self.queries * (self.contexts - (self.queries - 1) / 2)).sum()
-        self.flops = float(4 * pairs * self.kv_heads * self.group * self.head_dim)
+        both_sizes = self.head_dim + (self.variant.value_dim or self.head_dim)
+        self.flops = float(2 * pairs * self.kv_heads * self.group * both_sizes)
 
     @property
     def variant(self) -> AttentionVariant:
@@ -75,6 +76,7 @@ class Attention(Case):
             soft_cap=self.soft_cap,
             slopes=per_head(0.8, 2**-8) if self.alibi else None,
             sinks=per_head(10, 1) if self.sinks else None,
+            value_dim=min(self.head_dim, 512) if self.latent else None,
         )
 
     def problem(self) -> Problem:

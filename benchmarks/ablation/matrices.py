@@ -4,13 +4,19 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from atom_jax.kernels.quantized import Matrix
+from atom_jax.kernels.quantized import Matrix, Quantized
 from atom_jax.models import quantizing
 from benchmarks.ablation.timing import random_array
 
 
 def random_matrix(seed: int, shape: tuple[int, ...], quantization: str | None) -> Matrix:
+    if quantization == "mxfp4":  # which only checkpoints have
+        *outputs, inputs = shape
+        codes = jax.random.bits(jax.random.key(seed), (*outputs, inputs // 8))
+        scales = jnp.exp2(jnp.round(random_array(seed, (*outputs, inputs // 32))) - 7)
+        return Quantized(codes, scales, None, None, "mxfp4")
     matrix = random_array(seed, shape, shape[-1] ** -0.5)
     if quantization is None:
         return matrix
