@@ -15,7 +15,7 @@ from atom_jax.checkpoints.tensors import WEIGHTS_FIELD, StoredTensors
 from atom_jax.checkpoints.tokenizer import read_tokenizer
 from atom_jax.checkpoints.unused import refuse_unused
 from atom_jax.config import LoadOptions, ParallelOptions
-from atom_jax.models import ModelConfig, Params, paths, placing
+from atom_jax.models import ModelConfig, Params, host_memory, paths, placing
 from atom_jax.models.graph import Weights
 from atom_jax.models.paths import Forms, Path
 from atom_jax.models.quantizing import round_to
@@ -152,13 +152,20 @@ def open_model(
 
     def load_weights() -> Weights:
         wanted, done = paths.by_path(shapes), {}
-        arriving = source.read(paths.by_path(shapes_with(source.stored)))
+        as_read, device = paths.by_path(shapes_with(source.stored)), layout.devices[0]
+        on_host = host_memory.kept_on_the_host(source.config, layout, device.platform)
+        for path in on_host:
+            cpu = jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
+            as_read[path] = as_read[path].update(sharding=cpu)
+        arriving = source.read(as_read)
         with progress_bar(
             "Loading", _bytes(shapes), show=use_tqdm, unit="B", unit_scale=True
         ) as bar:
             for path, weight in zip(wanted, arriving, strict=True):
                 if form := source.rounded.get(path):
                     weight = round_to(weight, form, wanted[path])
+                if path in on_host:
+                    weight = host_memory.pinned_for(device, weight)
                 # Waiting keeps the host from reading ahead and holding many tensors.
                 done[path] = jax.block_until_ready(weight)
                 bar.update(_bytes(weight))

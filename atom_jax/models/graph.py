@@ -35,6 +35,7 @@ class WeightSpec:
     quantizable: bool
     float32: bool = False
     neutral: float | None = None
+    on_host: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -281,6 +282,7 @@ def _spec(value: nnx.Variable) -> WeightSpec:
         logical_axes=tuple(axes),
         quantizable=metadata.get("quantizable", False),
         float32=metadata.get("float32", False),
+        on_host=metadata.get("on_host", False),
         neutral=metadata.get("neutral"),
     )
 

@@ -145,7 +145,7 @@ def pool_of(
     total = int(memory_bytes)
     for stage in range(len(layout.stages)):
         weights = placing.shapes(spec.config, layout, spec.dtype, option.forms, stage)
-        device = memory.DeviceMemory(total, total - placing.device_bytes(weights), cap=total)
+        device = memory.DeviceMemory(total, total - memory.weight_bytes(spec, weights), cap=total)
         budgets.append(memory.budget_of(spec, stage, weights, device, share))
     return memory.pool_pages(spec, min(budget.pages for budget in budgets)), budgets
 

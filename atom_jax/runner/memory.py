@@ -12,7 +12,7 @@ from atom_jax.cache import PagedLatent, RecurrentState
 from atom_jax.kernels.backends import UNADDRESSABLE
 from atom_jax.kernels.quantized import FP8, Quantized, codes_a_word
 from atom_jax.kernels.recurrence.xla import ROWS_AT_ONCE
-from atom_jax.models import paths, placing
+from atom_jax.models import host_memory, paths, placing
 from atom_jax.models.graph import Weights
 from atom_jax.runner.spec import RunnerSpec
 from atom_jax.runner.state import proposer_shapes
@@ -34,20 +34,12 @@ class DeviceMemory(NamedTuple):
 
 def _driver_memory(device: jax.Device) -> tuple[int, int] | None:
     """Free and total bytes, from CUDA's driver: JAX sees neither the card nor its other users."""
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
     try:
-        cuda = ctypes.CDLL("libcuda.so.1")
+        with host_memory.cuda_driver(device) as cuda:
+            failed = cuda.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
     except OSError:
         return None
-    handle, context = ctypes.c_int(), ctypes.c_void_p()
-    free, total = ctypes.c_size_t(), ctypes.c_size_t()
-    if cuda.cuDeviceGet(ctypes.byref(handle), device.local_hardware_id):
-        return None
-    if cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), handle):
-        return None
-    cuda.cuCtxPushCurrent_v2(context)
-    failed = cuda.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
-    cuda.cuCtxPopCurrent_v2(ctypes.byref(context))
-    cuda.cuDevicePrimaryCtxRelease_v2(handle)
     return None if failed else (free.value, total.value)
 
 
@@ -79,6 +71,13 @@ def page_bytes(spec: RunnerSpec, stage: int) -> int:
     """What one of the pool's `num_pages` takes on each of a stage's devices."""
     token_bytes = spec.cache.bytes_a_token(stage, spec.cache_dtype, spec.layout.split)
     return max(token_bytes * spec.page_size, 1)  # a stage's layers may keep nothing
+
+
+def weight_bytes(spec: RunnerSpec, weights: Weights) -> int:
+    """What a stage's weights take of each of its devices' memory."""
+    on_host = host_memory.kept_on_the_host(spec.config, spec.layout, spec.device.platform)
+    held = (weight for path, weight in paths.by_path(weights).items() if path not in on_host)
+    return sum(map(placing.device_bytes, held))
 
 
 def _widened_values(path: paths.Path, matrix: Quantized) -> int:
@@ -201,7 +200,7 @@ def budget_of(
         memory=memory,
         page_bytes=page_bytes(spec, stage),
         workspace_bytes=workspace_bytes(spec, weights),
-        weight_bytes=placing.device_bytes(weights) + drafter_bytes,
+        weight_bytes=weight_bytes(spec, weights) + drafter_bytes,
         utilization=utilization,
     )
 

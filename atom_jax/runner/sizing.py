@@ -41,7 +41,7 @@ def local_budget(
         if (found := memory.read_device_memory(device)) is not None:
             if yet_to_load:
                 found = found._replace(
-                    available=found.available - placing.device_bytes(stages[stage])
+                    available=found.available - memory.weight_bytes(spec, stages[stage])
                 )
             budgets.append(memory.budget_of(spec, stage, stages[stage], found, utilization))
     return min(budgets, key=lambda budget: budget.pages, default=None)

@@ -3,6 +3,7 @@
 The `memory` tests take the whole card, so each is a process of its own and they run in turn.
 """
 
+import ctypes
 import dataclasses
 import json
 import re
@@ -22,6 +23,7 @@ from scipy.special import log_softmax
 import atom_jax
 from atom_jax.kernels import OPS
 from atom_jax.kernels.paged_attention import paged_attention, pages_shape, write_pages
+from atom_jax.models.host_memory import cuda_driver
 
 pytestmark = pytest.mark.gpu
 
@@ -38,6 +40,30 @@ def test_float32_is_not_tf32(folder):
     paged = [output.prompt_logprobs[at + 1][ids[at + 1]].logprob for at in positions]
     wanted = log_softmax(expected, axis=-1)[range(len(positions)), np.take(ids, positions + 1)]
     np.testing.assert_allclose(paged, wanted, atol=2e-4, rtol=0)
+
+
+def test_an_ngram_table_is_read_from_the_host(tmp_path):
+    folder, (ids, positions) = (
+        tiny.write_checkpoint(tmp_path, "qwen4-moe"),
+        tiny.prompt_of("qwen4-moe"),
+    )
+    params = tiny.load(folder, dtype="float32")
+    table = params.weights["layers"][0]["ngrams"]["table"]
+    memory_type, address = ctypes.c_uint(), ctypes.c_uint64(table.unsafe_buffer_pointer())
+    with cuda_driver(table.device) as cuda:
+        assert cuda.cuPointerGetAttribute(ctypes.byref(memory_type), 2, address) == 0
+    assert memory_type.value == 1  # CU_MEMORYTYPE_HOST
+
+    expected = tiny.expected_logits("qwen4-moe")
+    logits = atom_jax.forward(params, np.array([ids]))[0, positions]
+    np.testing.assert_allclose(logits, expected, atol=1e-3, rtol=0)
+    gradient = jax.grad(lambda p: atom_jax.forward(p, np.array([ids[:9]])).sum())(params)
+    assert gradient.weights["layers"][0]["ngrams"]["table"].any()
+    with atom_jax.LLM(params, level=0, num_gpu_blocks_override=2048, max_model_len=512) as llm:
+        (output,) = llm.generate([ids[: positions[1] + 1]], atom_jax.SamplingParams(temperature=0))
+    assert output["token_ids"][0] == expected[1].argmax()
+    halved = tiny.load(folder, dtype="bfloat16").weights["layers"][0]["ngrams"]["table"]
+    np.testing.assert_array_equal(halved + 0, table.astype(jnp.bfloat16))
 
 
 def test_filters_on_the_card(folder):

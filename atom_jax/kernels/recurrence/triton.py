@@ -39,7 +39,9 @@ def recur(
 
     positions = ragged.context_lens - lens
     runs = Runs(ragged.query_starts, lens, (positions == 0).astype(jnp.int32), ragged.page_starts)
-    step = Step(rule, *inputs, runs, ragged.page_ids, rows.first_page[None], states.lines_a_head)
+    step = Step(
+        rule, projections, logits, runs, ragged.page_ids, rows.first_page[None], states.lines_a_head
+    )
     lines = states.lines
     if most:
         accepted = _accepted(step, states.read(own_size, size - own_size), rows)

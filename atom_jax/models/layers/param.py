@@ -22,12 +22,14 @@ def param(
     quantizable: bool = False,
     float32: bool = False,
     neutral: float | None = None,
+    on_host: bool = False,
 ) -> nnx.Param:
     """An `nnx.Param` with named axes, such as `param(("mlp", 512), ("embed", 64), rngs=rngs)`.
 
     A `quantizable` one may be given a `Quantized` value, which only `context.ops` can multiply by.
     One that is `float32` stays so in a 16-bit model. `neutral` is a value that changes nothing,
-    such as a gain's: the weight starts with it, and has it among random weights.
+    such as a gain's: the weight starts with it, and has it among random weights. A table that is
+    `on_host` is loaded into the host's memory, where one GPU reads it as it needs its rows.
     """
     names = tuple(name for name, _ in axes)
     shape = tuple(size for _, size in axes)
@@ -37,6 +39,5 @@ def param(
         value = jnp.full(shape, neutral, jnp.float32)
     else:
         value = init(rngs.params(), shape, jnp.float32)
-    return nnx.Param(
-        value, logical_axes=names, quantizable=quantizable, float32=float32, neutral=neutral
-    )
+    traits = {"quantizable": quantizable, "float32": float32, "on_host": on_host}
+    return nnx.Param(value, logical_axes=names, neutral=neutral, **traits)

@@ -93,7 +93,7 @@ class NGramEmbedding(nnx.Module):
     def __init__(self, config: ModelConfig, sizes: NGramConfig, *, rngs: nnx.Rngs) -> None:
         self.sizes, width = sizes, (None, sizes.embedding_size)
         row = None, sizes.embedding_size // len(sizes.hash.sizes)
-        self.table = param(("vocab", sizes.hash.rows), row, rngs=rngs)
+        self.table = param(("vocab", sizes.hash.rows), row, on_host=True, rngs=rngs)
         self.key = Linear(width, (None, config.residual_size), rngs=rngs)
         self.value = Linear(width, ("embed", config.hidden_size), rngs=rngs)
         self.key_norm = StreamNorm(config, rngs=rngs)
