@@ -22,11 +22,9 @@ from atom_jax.kernels.quantized import Quantized
 from atom_jax.models import (
     Params,
     dequantize,
-    forward,
     quantize,
     register_model,
     shard,
-    unembed,
     with_architecture,
 )
 from atom_jax.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
@@ -36,10 +34,11 @@ from atom_jax.requests import (
     SamplingParams,
     StructuredOutputsParams,
 )
-from atom_jax.research import pack, plan, profile, rank_plans, record, score, score_packed, simulate
+from atom_jax.research import plan, profile, rank_plans, record, simulate
 from atom_jax.sharding import RULES
 from atom_jax.startup import cache_quick_compilations as _cache_quick_compilations
 from atom_jax.startup import take_over_memory_management as _take_over_memory_management
+from atom_jax.training import forward, pack, score, score_packed, unembed
 
 __version__ = "0.1.0"
 

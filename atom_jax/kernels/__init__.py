@@ -9,6 +9,7 @@ import jax
 from atom_jax.kernels.backends import Backend, Op
 from atom_jax.kernels.draw import DRAW
 from atom_jax.kernels.experts import EXPERTS
+from atom_jax.kernels.flash_attention import FLASH_ATTENTION
 from atom_jax.kernels.linear import LINEAR
 from atom_jax.kernels.paged_attention import ATTENTION
 from atom_jax.kernels.recurrence import DELTA_RULE
@@ -17,7 +18,8 @@ from atom_jax.kernels.rope_cache import ROPE_CACHE
 __all__ = ["OPS", "Backend", "Kernels", "register_attention_backend", "register_backend"]
 
 OPS: dict[str, Op] = {
-    op.name: op for op in (ATTENTION, DELTA_RULE, LINEAR, EXPERTS, ROPE_CACHE, DRAW)
+    op.name: op
+    for op in (ATTENTION, FLASH_ATTENTION, DELTA_RULE, LINEAR, EXPERTS, ROPE_CACHE, DRAW)
 }
 
 
@@ -31,7 +33,7 @@ def register_backend(op: str, name: str, run: Callable[..., Any]) -> None:
     """Add a backend of your own to an op, for `kernel_backends={op: name}`.
 
     Args:
-        op: "attention", "delta_rule", "linear", "experts", "rope_cache" or "draw".
+        op: "attention", "flash_attention", "delta_rule", "linear", "experts", "rope_cache" or "draw".
         name: Any name but a built-in backend's. Using it again replaces the backend in engines
             that are made later.
         run: A function that is called as the op's reference in its `xla.py` is.
@@ -65,15 +67,17 @@ class Kernels:
 
     device: jax.Device | None = None
     attention: str | Backend = "auto"
+    flash_attention: str | Backend = "auto"
     delta_rule: str | Backend = "auto"
     linear: str | Backend = "auto"
     experts: str | Backend = "auto"
     rope_cache: str | Backend = "auto"
     draw: str | Backend = "auto"
     prefetch: bool = False  # that of `linear`
+    differentiable: bool = False  # whether the matmuls must have gradients
 
     @classmethod
-    def named(cls, device: jax.Device, names: Mapping[str, str]) -> "Kernels":
+    def named(cls, device: jax.Device | None, names: Mapping[str, str]) -> "Kernels":
         """The choice of backends for `{op: backend name}`. Ops that it leaves out get "auto"."""
         ops = {_op(op): name for op, name in names.items()}
         chosen: dict[str, Any] = {op.name: op.named(n) for op, n in ops.items() if n != "auto"}

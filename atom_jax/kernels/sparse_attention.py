@@ -1,6 +1,6 @@
 """Attention to a few blocks of tokens, which an indexer picks for each query, as in Qwen4.
 
-It is plain JAX. The paged functions take some tokens at a time, and gather each one's own keys.
+It is plain JAX. The functions take some tokens at a time, and gather each one's own keys.
 
 An indexer's pages hold a key for each token. The last token of a block holds the whole block's
 instead, so a rejected draft or a shared prefix needs no other state.
@@ -61,6 +61,17 @@ class ChosenBlocks:
         rest = jnp.where(rest <= own[:, None], rest, -1)
         return jnp.concatenate([whole.reshape(len(own), -1), rest], axis=1)
 
+    def include(
+        self, own: Int[Array, " tokens"], others: Int[Array, " keys"], longest: int
+    ) -> Bool[Array, "tokens keys"]:
+        """Whether the tokens at these positions see their sequences' tokens at those."""
+        is_chosen = jnp.zeros((len(own), longest // self.size + 1), bool)
+        places = is_chosen.at[jnp.arange(len(own))[:, None], self.blocks]
+        is_chosen = places.set(True, mode="drop", wrap_negative_indices=False)
+        return is_chosen[:, others // self.size] | (
+            others >= (own[:, None] + 1) // self.size * self.size
+        )
+
 
 def _einsum(spec: str, a: Array, b: Array) -> Array:
     precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
@@ -69,30 +80,6 @@ def _einsum(spec: str, a: Array, b: Array) -> Array:
 
 def _block_keys(indexer: Indexer, members: Float[Array, "blocks size dim"], first: Array) -> Array:
     return indexer.finish(members.astype(jnp.float32).mean(1).astype(members.dtype), first)
-
-
-def choose_in_sequences(indexer: Indexer, length: int) -> ChosenBlocks:
-    """The blocks for whole sequences of one length, one after another."""
-    size, (_, heads, dim) = indexer.block_size, indexer.queries.shape
-    keys = jnp.pad(indexer.keys.reshape(-1, length, dim), ((0, 0), (0, -length % size), (0, 0)))
-    batch, blocks = len(keys), jnp.arange(keys.shape[1] // size)
-    keys = _block_keys(indexer, keys.reshape(-1, size, dim), jnp.tile(blocks * size, batch))
-    queries = indexer.queries.reshape(batch, length, heads, dim)
-    scores = jax.nn.relu(_einsum("bqhd,bkd->bqhk", queries, keys.reshape(batch, -1, dim))).sum(2)
-    is_whole = (blocks + 1) * size <= jnp.arange(length)[:, None] + 1
-    best, chosen = lax.top_k(
-        jnp.where(is_whole, scores, -jnp.inf), min(indexer.num_chosen, len(blocks))
-    )
-    return ChosenBlocks(jnp.where(best == -jnp.inf, -1, chosen).reshape(batch * length, -1), size)
-
-
-def visible_in_sequences(chosen: ChosenBlocks, length: int) -> Bool[Array, "batch query key"]:
-    """The mask that lets such sequences' tokens see what was chosen for them."""
-    tokens = jnp.arange(len(chosen.blocks))
-    seen = jnp.zeros((len(tokens), length), bool).at[
-        tokens[:, None], chosen.positions(tokens % length)
-    ]
-    return seen.set(True, mode="drop", wrap_negative_indices=False).reshape(-1, length, length)
 
 
 class _Tokens(NamedTuple):

@@ -3,7 +3,6 @@
 from atom_jax.models.config import ExpertsConfig, GenerationDefaults, LayerConfig, ModelConfig
 from atom_jax.models.context import Context
 from atom_jax.models.decoder import Decoder, DecoderLayer
-from atom_jax.models.dense import forward, unembed
 from atom_jax.models.families import register_model
 from atom_jax.models.params import Params
 from atom_jax.models.quantizing import dequantize, quantize
@@ -22,10 +21,8 @@ __all__ = [
     "Params",
     "Rope",
     "dequantize",
-    "forward",
     "quantize",
     "register_model",
     "shard",
-    "unembed",
     "with_architecture",
 ]

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from atom_jax.kernels.recurrence import InputParts, Inputs, Outputs, Rule, State
 from atom_jax.kernels.rope_cache import Heads, rope_cache
 from atom_jax.kernels.sparse_attention import ChosenBlocks, Indexer
 from atom_jax.models.ops import Ops
+from atom_jax.sharding import Split
 
 KVScales = Float[Array, " 2"]  # of the keys and of the values
 
@@ -187,10 +189,14 @@ class StateBatch(PagedBatch):
         active = (ragged.query_lens > 0) & (self.slot_mapping[ragged.query_starts] >= 0)
         rows = StateRows(ragged, self.first_page, active, self.max_pending, self.has_drafts)
         by_head = split.spec(None, "cache_heads")
-        rule_specs = jax.tree.map(lambda x: split.spec("cache_heads" if len(x) > 1 else None), rule)
-        in_specs = rule_specs, by_head, by_head, split.spec()
+        in_specs = rule_specs(rule, split), by_head, by_head, split.spec()
         run = functools.partial(recur, backend=ops.kernels.delta_rule, device=ops.kernels.device)
         return split.on_shards(run, in_specs, by_head)(rule, inputs, _required(cache), rows)
+
+
+def rule_specs(rule: Rule, split: Split) -> Any:
+    """How a rule's arrays are split: by heads, but for those that all heads share."""
+    return jax.tree.map(lambda x: split.spec("cache_heads" if len(x) > 1 else None), rule)
 
 
 def _required(cache: Cache) -> Pages:

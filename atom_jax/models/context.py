@@ -15,9 +15,9 @@ from atom_jax.kernels.recurrence.xla import state_size
 from atom_jax.kernels.rope_cache import Heads, Rotation
 from atom_jax.kernels.sparse_attention import ChosenBlocks, Indexer
 from atom_jax.models.batches import PagedBatch
-from atom_jax.models.dense_batch import DenseBatch
 from atom_jax.models.hooks import Hooks, LayerHooks
 from atom_jax.models.ops import Ops
+from atom_jax.models.packed_batch import PackedBatch
 from atom_jax.models.rope import Rope
 
 
@@ -56,7 +56,7 @@ class Context:
     ops: Ops = dataclasses.field(metadata={"static": True})
     positions: Int[Array, " tokens"]
     lengths: Int[Array, " tokens"]
-    batch: PagedBatch | tuple[PagedBatch, ...] | DenseBatch | None = None  # a tuple by cache part
+    batch: PagedBatch | tuple[PagedBatch, ...] | PackedBatch | None = None  # a tuple by cache part
     hooks: Hooks = dataclasses.field(default=Hooks(LayerHooks()), metadata={"static": True})
     # The rotations that the model's layers use, worked out once for all of them.
     ropes: tuple[Rope, ...] = dataclasses.field(default=(), metadata={"static": True})
@@ -127,7 +127,7 @@ class Context:
             raise TypeError(f"This recurrence needs the cache_spec {needed}, not {self.log.spec}.")
         return batch.recur(rule, inputs, cache, self.ops)
 
-    def _batch_for(self, kind: type, window: int | None) -> PagedBatch | DenseBatch:
+    def _batch_for(self, kind: type, window: int | None) -> PagedBatch | PackedBatch:
         """The batch, for a call that needs that kind of cache."""
         if self.batch is None or self.log is None:
             raise ValueError("Only a layer can attend: the embedding and the head have no batch.")

@@ -14,7 +14,9 @@ from jaxtyping import Array, Float, Int
 
 from atom_jax.kernels import Kernels
 from atom_jax.kernels.experts import experts
+from atom_jax.kernels.experts.gradient import differentiable_experts
 from atom_jax.kernels.linear import linear
+from atom_jax.kernels.linear.gradient import differentiable_linear
 from atom_jax.kernels.linear.xla import finish
 from atom_jax.kernels.norm import Norm
 from atom_jax.kernels.quantized import Matrix, Quantized
@@ -87,10 +89,13 @@ class Ops:
     ) -> Array:
         """The `linear` op on each device's part of `kernel`, whose logical axes are `axes`.
 
-        Without `split_tokens`, every device has all rows, whatever the rule for "tokens" says.
+        Without `split_tokens`, only a differentiable pass's data parallelism splits the rows.
         """
         run = functools.partial(
-            linear, out_dtype=out_dtype, backend=self.kernels.linear, device=self.kernels.device
+            differentiable_linear if self.kernels.differentiable else linear,
+            out_dtype=out_dtype,
+            backend=self.kernels.linear,
+            device=self.kernels.device,
         )
         whole_op = functools.partial(run, activation=activation, gated=gated)
         split = self.split
@@ -100,7 +105,7 @@ class Ops:
 
         # A matrix that is stored split along "embed" is gathered for use.
         *outputs, summed = split.assign(tuple(None if a == "embed" else a for a in axes))
-        rows = split.rows(len(x)) if split_tokens else None
+        rows = split.rows(len(x), "tokens" if split_tokens else "batch")
         tokens, taken = split.mesh_axes(rows), {n for names in (*outputs, summed) for n in names}
         kept = tuple(name for name in tokens if name not in taken)
         scattered = tuple(name for name in tokens if name in summed)
@@ -143,7 +148,11 @@ class Ops:
         It has every token, unless the rule for "dispatch" sends it only those.
         """
         split, (up, down, activation, gated, biases) = self.split, mlps
-        run = functools.partial(experts, backend=self.kernels.experts, device=self.kernels.device)
+        run = functools.partial(
+            differentiable_experts if self.kernels.differentiable else experts,
+            backend=self.kernels.experts,
+            device=self.kernels.device,
+        )
         each, inner = split.assign(("experts", "mlp"))
         tokens = split.mesh_axes(split.rows(len(x)))
         dispatches = bool(tokens and split.mesh_axes("dispatch"))
@@ -195,7 +204,8 @@ class Ops:
         """
         if (split := self.split).mesh is None:
             return table[ids]
-        entries, width = split.assign(axes)
+        _, entries, width = split.assign(("batch", *axes))
+        kept = split.mesh_axes("batch")
         scattered = tuple(name for name in split.mesh_axes("tokens") if name in entries)
 
         def local(table: Array, ids: Array) -> Array:
@@ -205,5 +215,7 @@ class Ops:
             inside = (ours >= 0) & (ours < len(table))
             return _sum(jnp.where(inside[:, None], table[ours], 0), entries, scattered)
 
-        found = split.on_shards(local, (_spec(entries, width), _spec()), _spec(scattered, width))
+        found = split.on_shards(
+            local, (_spec(entries, width), _spec(kept)), _spec(kept + scattered, width)
+        )
         return split.constrain(found(table, ids), "tokens")

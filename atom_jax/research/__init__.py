@@ -6,9 +6,9 @@ from atom_jax.research.planner import plan, rank_plans
 from atom_jax.research.plans import Ranking, ShardingPlan
 from atom_jax.research.recording import Recording, profile, record
 from atom_jax.research.runs import Run
-from atom_jax.research.scoring import Packed, Scores, pack, score, score_packed
 from atom_jax.research.simulation import simulate
 from atom_jax.research.traces import TraceRequest, read_trace
+from atom_jax.training import Packed, Scores, pack, score, score_packed
 
 __all__ = [
     "CARDS",

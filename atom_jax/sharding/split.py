@@ -46,9 +46,24 @@ class Split:
             parts.pop()
         return PartitionSpec(*parts)
 
-    def rows(self, count: int) -> str | None:
+    def rows(self, count: int, axis: str = "tokens") -> str | None:
         """The logical axis of that many tokens. Those picked out of a step may not divide."""
-        return None if count % self.ways("tokens") else "tokens"
+        return None if count % self.ways(axis) else axis
+
+    def for_whole_sequences(self) -> "Split":
+        """The rules of the differentiable pass, which is one program for all the replicas.
+
+        It has two more logical axes. Each part of the "batch" has sequences of its own: that is
+        the replicas, and any split of the tokens that attention does not need for its heads.
+        And its "logits" stay split as the vocabulary is.
+        """
+        tokens, heads = self.mesh_axes("tokens"), self.mesh_axes("cache_heads")
+        batch = self.mesh_axes("replicas") + tuple(name for name in tokens if name not in heads)
+        tokens = batch + tuple(name for name in tokens if name not in batch)
+        rules = dict(self.rules) | {"batch": batch, "tokens": tokens}
+        return Split(
+            self.mesh, tuple(sorted((rules | {"logits": self.mesh_axes("vocab")}).items()))
+        )
 
     def constrain(self, x: jax.Array, *axes: str | None) -> jax.Array:
         if self.mesh is None:

@@ -18,9 +18,10 @@ from atom_jax.config import Tokenizer, parse_options
 from atom_jax.engine import LLMEngine
 from atom_jax.entrypoints.batch.cells import plain
 from atom_jax.entrypoints.batch.tables import file_digest
-from atom_jax.models import Params, forward
+from atom_jax.models import Params
 from atom_jax.models.graph import graph_of
 from atom_jax.requests import StructuredOutputsParams
+from atom_jax.training import forward
 
 _TOKENIZER_FILES = ["tokenizer*", "vocab.json", "merges.txt", "tekken.json", "chat_template.*"]
 _TOKENIZER_FILES += ["special_tokens_map.json", "added_tokens.json"]

@@ -22,6 +22,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu_pytorch_tanh": jax.nn.gelu,
 }
 _FEW_ROWS = 128
+_BY_LAST_AXES = ((1,), (1,)), ((), ())
 
 
 class Epilogue(TypedDict):
@@ -32,6 +33,18 @@ class Epilogue(TypedDict):
     out_dtype: jnp.dtype
     bias: NotRequired[Float[Array, "*outputs"] | None]
     residual: NotRequired[Array | None]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _widening(rows: Array, matrix: Array, out_dtype: jnp.dtype) -> Array:
+    """A 16-bit matmul with wider results. Left to JAX, its gradient would widen the matrix."""
+    return lax.dot_general(rows, matrix, _BY_LAST_AXES, preferred_element_type=out_dtype)
+
+
+@_widening.defjvp
+def _widening_jvp(out_dtype: jnp.dtype, operands: tuple, tangents: tuple) -> tuple[Array, Array]:
+    narrow = functools.partial(lax.dot_general, dimension_numbers=_BY_LAST_AXES)
+    return _widening(*operands, out_dtype), jax.jvp(narrow, operands, tangents)[1].astype(out_dtype)
 
 
 def _matmul(
@@ -47,7 +60,9 @@ def _matmul(
     def plain(rows: Array, matrix: Array) -> Array:
         if len(rows) == 1 and out_dtype != x.dtype:  # a GPU would widen the whole matrix first
             return plain(jnp.pad(rows, ((0, 7), (0, 0))), matrix)[:1]
-        return lax.dot_general(rows, matrix, (((1,), (1,)), ((), ())), precision, out_dtype)
+        if out_dtype != x.dtype:
+            return _widening(rows, matrix, out_dtype)
+        return lax.dot_general(rows, matrix, _BY_LAST_AXES, precision)
 
     def weights_first(rows: Array, matrix: Array) -> Array:
         # A CPU repacks the right operand on every call, so that should be the small one. The

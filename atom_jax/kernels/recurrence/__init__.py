@@ -4,7 +4,7 @@ from atom_jax.kernels.recurrence.convolution import CausalConv
 from atom_jax.kernels.recurrence.delta_rule import GatedDeltaRule
 from atom_jax.kernels.recurrence.layout import InputParts, Inputs, Outputs, Rule, StateRows, joined
 from atom_jax.kernels.recurrence.op import DELTA_RULE, Problem, recur
-from atom_jax.kernels.recurrence.xla import recur_from_start
+from atom_jax.kernels.recurrence.packed import recur_packed
 
 __all__ = [
     "DELTA_RULE",
@@ -18,5 +18,5 @@ __all__ = [
     "StateRows",
     "joined",
     "recur",
-    "recur_from_start",
+    "recur_packed",
 ]

@@ -12,7 +12,6 @@ Hatamizadeh, "Gated Delta Networks", 2024).
 """
 
 import dataclasses
-import functools
 from typing import NamedTuple
 
 import jax
@@ -24,13 +23,40 @@ from atom_jax.kernels.recurrence.convolution import CausalConv, Recent
 
 _NORM_EPS = 1e-6
 GATES = {"silu": jax.nn.silu, "sigmoid": jax.nn.sigmoid}
-_matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)  # and not TF32
+
+Memory = Float[Array, "value_heads key_dim value_dim"]
+ByValueHead = Float[Array, "value_heads block _size"]
+
+
+def _matmul(a: Array, b: Array, is_exact: bool) -> Array:
+    """Unless it is exact, a GPU rounds the operands to TF32."""
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST if is_exact else None)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Solved:
+    """A block of tokens, as far as it can be taken without the memory."""
+
+    probes: ByValueHead  # the corrections are `fresh - probes @ memory`
+    fresh: ByValueHead
+    decay: Float[Array, "value_heads 1 1"]  # over the whole block
+    keys: ByValueHead  # decayed until its end
+    queries: ByValueHead  # decayed from its start
+    scores: ByValueHead  # of the queries with the block's keys
+    gates: ByValueHead
+    is_exact: bool = dataclasses.field(metadata={"static": True})
+
+    def advance(self, memory: Memory) -> tuple[Memory, ByValueHead]:
+        """The memory after the block, and its corrections."""
+        corrections = self.fresh - _matmul(self.probes, memory, self.is_exact)
+        return self.decay * memory + _matmul(self.keys.mT, corrections, self.is_exact), corrections
 
 
 class DeltaState(NamedTuple):
     """One key head's state."""
 
-    memory: Float[Array, "value_heads key_dim value_dim"]
+    memory: Memory
     recent: Recent
 
 
@@ -65,22 +91,59 @@ class GatedDeltaRule:
     def __call__(
         self, state: DeltaState, inputs: Float[Array, "block input_size"], count: Int[Array, ""]
     ) -> tuple[DeltaState, Float[Array, "block value_heads_times_dim"]]:
-        channels, block = len(self.conv), len(inputs)
-        gates_end = channels + len(self.log_rate) * self.value_dim
+        recent, solved = self.solve(state.recent, inputs, count)
+        memory, corrections = solved.advance(state.memory)
+        return DeltaState(memory, recent), self.outputs(solved, state.memory, corrections)
+
+    def solve(
+        self,
+        recent: Recent,
+        inputs: Float[Array, "block input_size"],
+        count: Int[Array, ""],
+        is_exact: bool = True,
+    ) -> tuple[Recent, Solved]:
+        """The convolution's next state, and all of a block's work that needs no memory."""
+        channels, block, group = len(self.conv), len(inputs), len(self.log_rate)
+        gates_end = channels + group * self.value_dim
         unmixed, gates, logits = jnp.split(inputs, [channels, gates_end], axis=1)
-        recent, mixed = CausalConv(self.conv)(state.recent, unmixed, count)
+        recent, mixed = CausalConv(self.conv)(recent, unmixed, count)
         q, k, v = jnp.split(jax.nn.silu(mixed), [self.key_dim, 2 * self.key_dim], axis=1)
-        q, k, v = unit(q) * self.key_dim**-0.5, unit(k), v.reshape(block, -1, self.value_dim)
+        q, k = unit(q) * self.key_dim**-0.5, unit(k)
+        v, gates = (each.reshape(block, group, -1).swapaxes(0, 1) for each in (v, gates))
 
         is_real, (beta, step) = jnp.arange(block)[:, None] < count, jnp.split(logits, 2, axis=1)
-        beta = is_real * jax.nn.sigmoid(beta)
+        beta = (is_real * jax.nn.sigmoid(beta)).T[..., None]
         log_decay = is_real * -jnp.exp(self.log_rate) * jax.nn.softplus(step + self.step_bias)
+        elapsed = jnp.cumsum(log_decay, axis=0).T[..., None]
+        between = jnp.exp(jnp.where(jnp.tri(block, dtype=bool), elapsed - elapsed.mT, -jnp.inf))
 
-        each_value_head = jax.vmap(_delta_rule, in_axes=(0, None, None, 1, 1, 1), out_axes=(0, 1))
-        memory, read = each_value_head(state.memory, q, k, v, beta, log_decay)
+        both = beta * jnp.concatenate([jnp.exp(elapsed) * k, v], axis=-1)
+        if block > 1:  # each correction also undoes what the earlier ones have added along its key
+            overlap = beta * _matmul(k, k.T, is_exact) * between
+            both = lax.linalg.triangular_solve(
+                overlap, both, left_side=True, lower=True, unit_diagonal=True
+            )
+        probes, fresh = jnp.split(both, [self.key_dim], axis=-1)
+        return recent, Solved(
+            probes=probes,
+            fresh=fresh,
+            decay=jnp.exp(elapsed[:, -1:]),
+            keys=k * between[:, -1, :, None],
+            queries=q * jnp.exp(elapsed),
+            scores=_matmul(q, k.T, is_exact) * between,
+            gates=gates,
+            is_exact=is_exact,
+        )
+
+    def outputs(
+        self, solved: Solved, memory: Memory, corrections: ByValueHead
+    ) -> Float[Array, "block value_heads_times_dim"]:
+        """A block's outputs, from the memory before it."""
+        read = _matmul(solved.queries, memory, solved.is_exact)
+        read += _matmul(solved.scores, corrections, solved.is_exact)
         if self.gain is not None:
-            read = self.gated(read, gates.reshape(read.shape), self.gain)
-        return DeltaState(memory, recent), read.reshape(block, -1)
+            read = self.gated(read, solved.gates, self.gain)
+        return read.swapaxes(0, 1).reshape(read.shape[1], -1)
 
     def gated(self, read: Float[Array, "... value_dim"], gates: Array, gain: Array) -> Array:
         """The outputs, from what the queries have read. A kernel passes the gain that it loaded."""
@@ -91,26 +154,3 @@ class GatedDeltaRule:
 def unit(x: Float[Array, "block dim"]) -> Float[Array, "block dim"]:
     """Each row at length 1."""
     return x * lax.rsqrt((x * x).sum(-1, keepdims=True) + _NORM_EPS)
-
-
-def _delta_rule(
-    memory: Float[Array, "key_dim value_dim"],
-    q: Float[Array, "block key_dim"],
-    k: Float[Array, "block key_dim"],
-    v: Float[Array, "block value_dim"],
-    beta: Float[Array, " block"],
-    log_decay: Float[Array, " block"],
-) -> tuple[Float[Array, "key_dim value_dim"], Float[Array, "block value_dim"]]:
-    """One value head's memory after a block of tokens, and their outputs."""
-    elapsed, is_causal = jnp.cumsum(log_decay), jnp.tri(len(q), dtype=bool)
-    from_start = jnp.exp(elapsed)[:, None]
-    between = jnp.exp(jnp.where(is_causal, elapsed[:, None] - elapsed, -jnp.inf))
-
-    corrections = beta[:, None] * (v - from_start * _matmul(k, memory))
-    if len(q) > 1:  # each also undoes what the earlier ones have added along its key
-        overlap = beta[:, None] * _matmul(k, k.T) * between
-        corrections = lax.linalg.triangular_solve(
-            overlap, corrections, left_side=True, lower=True, unit_diagonal=True
-        )
-    outputs = from_start * _matmul(q, memory) + _matmul(_matmul(q, k.T) * between, corrections)
-    return from_start[-1] * memory + _matmul(k.T * between[-1], corrections), outputs

@@ -1,10 +1,10 @@
-"""Any recurrence in plain JAX: over a step's ragged batch, or over whole sequences.
+"""Any recurrence in plain JAX, over a step's ragged batch.
 
 A step takes two passes, as attention's reference does: the sequences of few tokens, several at a
 time, and then each longer one, a block of tokens at a time.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,20 +19,22 @@ from atom_jax.kernels.recurrence.layout import InputParts, Inputs, Outputs, Rule
 ROWS_AT_ONCE = 16
 BLOCK = 64
 
+RuleT = TypeVar("RuleT", bound=Rule)
 States = Float[Array, "rows heads state_size"]
 Block = Float[Array, "rows block heads size"]
 
 
-def _for_each_head(rule: Rule, heads: int) -> Rule:
+def for_each_head(rule: RuleT, heads: int) -> RuleT:
+    """The rule with a copy, for each head, of the arrays that all share."""
     return jax.tree.map(lambda x: jnp.broadcast_to(x, (heads, *x.shape[1:])), rule)
 
 
-def _initial(rule: Rule, heads: int) -> Float[Array, "heads state_size"]:
+def initial_states(rule: Rule, heads: int) -> Float[Array, "heads state_size"]:
     initial = jax.vmap(lambda one: ravel_pytree(one.initial())[0], axis_size=heads)
-    return initial(_for_each_head(rule, heads))
+    return initial(for_each_head(rule, heads))
 
 
-def _advance(
+def advance(
     rule: Rule, states: States, inputs: Block, counts: Int[Array, " rows"]
 ) -> tuple[States, Block]:
     """Apply the rule to each row and head, for the row's first `counts` tokens."""
@@ -45,29 +47,13 @@ def _advance(
         return ravel_pytree(state)[0], outputs
 
     one_row = jax.vmap(one_head, in_axes=(0, 0, 1, None), out_axes=(0, 1))
-    rule = _for_each_head(rule, states.shape[1])
+    rule = for_each_head(rule, states.shape[1])
     return jax.vmap(one_row, in_axes=(None, 0, 0, 0))(rule, states, inputs, counts)
 
 
 def state_size(rule: Rule, heads: int) -> int:
     """The numbers in one head's state."""
-    return jax.eval_shape(lambda rule: _initial(rule, heads), rule).shape[1]
-
-
-def recur_from_start(rule: Rule, inputs: Block) -> Block:
-    """The outputs for whole sequences of one length. It is differentiable."""
-    rows, length, heads, _ = inputs.shape
-    block = min(BLOCK, length)
-    padded = jnp.pad(inputs, ((0, 0), (0, -length % block), (0, 0), (0, 0)))
-    blocks = padded.reshape(rows, -1, block, *inputs.shape[2:]).swapaxes(0, 1)
-
-    def next_block(states: States, block_inputs: Block) -> tuple[States, Block]:
-        return _advance(rule, states, block_inputs, jnp.full(rows, block))
-
-    first = jnp.tile(_initial(rule, heads), (rows, 1, 1))
-    _, outputs = lax.scan(jax.checkpoint(next_block), first, blocks)
-    outputs = outputs.swapaxes(0, 1).reshape(rows, -1, *outputs.shape[3:])
-    return outputs[:, :length].astype(inputs.dtype)
+    return jax.eval_shape(lambda rule: initial_states(rule, heads), rule).shape[1]
 
 
 class _Step(NamedTuple):
@@ -80,11 +66,11 @@ class _Step(NamedTuple):
     def resume(self, stored: Stored, starts: Int[Array, " rows"]) -> States:
         """The states just before these positions."""
         _, heads, input_size = self.inputs.shape
-        initial = _initial(self.rule, heads)
+        initial = initial_states(self.rule, heads)
         states, rest = jnp.split(stored, [initial.shape[1]], axis=-1)
         if most := self.rows.max_pending:
             pending, since = layout.unpack_pending(rest, most, input_size)
-            states, _ = _advance(self.rule, states, pending, (starts - since).clip(0, most))
+            states, _ = advance(self.rule, states, pending, (starts - since).clip(0, most))
         # A new sequence's pages hold what others left.
         return jnp.where(starts[:, None, None] == 0, initial, states)
 
@@ -103,8 +89,8 @@ def recur(
     """The reference for `op.recur`."""
     inputs = layout.joined(inputs)
     step, lens = _Step(rule, inputs, rows), rows.ragged.query_lens
-    states, no_tokens = _initial(rule, inputs.shape[1])[None], jnp.zeros(1, jnp.int32)
-    _, one = jax.eval_shape(_advance, rule, states, inputs[None, :1], no_tokens)
+    states, no_tokens = initial_states(rule, inputs.shape[1])[None], jnp.zeros(1, jnp.int32)
+    _, one = jax.eval_shape(advance, rule, states, inputs[None, :1], no_tokens)
     done = jnp.zeros((len(inputs), *one.shape[2:]), inputs.dtype), pages
 
     few, at_once = rows.max_pending if rows.has_drafts else 1, min(ROWS_AT_ONCE, len(lens))
@@ -140,7 +126,7 @@ def _run(
         def next_block(number: Any, carried: tuple[States, Outputs]) -> tuple[States, Outputs]:
             (states, outputs), places = carried, places_of(number)
             inputs, left = step.inputs.at[places].get(mode="clip"), counts - number * block
-            states, new = _advance(step.rule, states, inputs, left.clip(0, block))
+            states, new = advance(step.rule, states, inputs, left.clip(0, block))
             return states, outputs.at[places].set(new.astype(outputs.dtype), mode="drop")
 
         ids = step.rows.page_ids(seqs, layout.pages_for(pages, heads, size))

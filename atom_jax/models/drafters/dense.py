@@ -10,27 +10,29 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from atom_jax.cache import Cache
+from atom_jax.kernels import Kernels
 from atom_jax.kernels.paged_attention import AttentionVariant
 from atom_jax.kernels.paged_attention.layout import Queries
 from atom_jax.kernels.rope_cache import Heads
 from atom_jax.kernels.sparse_attention import ChosenBlocks
 from atom_jax.models.batches import KVScales, PagedBatch
 from atom_jax.models.context import AttentionLog, Context
-from atom_jax.models.dense import layer_outputs
-from atom_jax.models.dense_batch import DenseBatch
-from atom_jax.models.graph import graph_of
+from atom_jax.models.differentiable import Pass
 from atom_jax.models.ops import Ops
 from atom_jax.models.params import Params
 
 Feature = Float[Array, "batch tokens target_embed"]  # the output of one of the target's layers
 KeysValues = Float[Array, "batch keys kv_heads 2 head_dim"]
 
+# XLA's own ops have gradients, and XLA splits them over a mesh by itself.
+DENSE_OPS = Ops(Kernels(linear="xla", experts="xla"))
+
 
 def context_at(
-    positions: Int[Array, " tokens"], batch: PagedBatch | DenseBatch | None, ops: Ops
+    positions: Int[Array, " tokens"], batch: "PagedBatch | MaskedBatch | None", ops: Ops
 ) -> Context:
     """The context of a drafter's layers, for tokens at these positions."""
-    return Context(ops, positions, lengths=positions + 1, batch=batch, log=AttentionLog())
+    return Context(ops, positions, lengths=positions + 1, batch=batch, log=AttentionLog())  # type: ignore[arg-type]
 
 
 def target_features(
@@ -41,20 +43,21 @@ def target_features(
     Example:
         features = target_features(target, tokens, drafter.config.feature_layers)
     """
-    lengths = jnp.full(len(tokens), tokens.shape[1])
-    every = layer_outputs(target, tokens, lengths, graph=graph_of(target.config))
+    how = Pass.of(target, tokens)
+    every = how.layer_outputs(target.weights, how.whole_rows(tokens))
     _embeddings, *outputs = itertools.islice(every, max(layers) + 2)
-    return tuple(outputs[index] for index in layers)
+    return tuple(how.as_rows(outputs[index], *tokens.shape) for index in layers)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class MaskedBatch(DenseBatch):
-    """A dense batch whose queries see what a mask allows, of earlier keys and of their own.
+class MaskedBatch:
+    """Rows of one length, whose queries see what a mask allows, of earlier keys and of their own.
 
     A layer's cache is the earlier `KeysValues`, or `None`. The batch's own are added at its end.
     """
 
+    length: int = dataclasses.field(metadata={"static": True})
     visible: Bool[Array, "#batch queries keys"]
 
     def attend(

@@ -13,9 +13,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from atom_jax.models.context import Context
 from atom_jax.models.decoder import Decoder, DecoderLayer
-from atom_jax.models.dense import DENSE_OPS
 from atom_jax.models.drafters.config import DrafterConfig
-from atom_jax.models.drafters.dense import Feature, MaskedBatch, context_at
+from atom_jax.models.drafters.dense import DENSE_OPS, Feature, MaskedBatch, context_at
 from atom_jax.models.drafters.inputs import DrafterInputs
 from atom_jax.models.drafters.params import BoundDrafter, DrafterParams
 from atom_jax.models.layers import Hidden, make_norm

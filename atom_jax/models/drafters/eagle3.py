@@ -14,9 +14,8 @@ from atom_jax.cache import Cache, CacheSpec
 from atom_jax.kernels.rope_cache import Heads
 from atom_jax.models.context import Context
 from atom_jax.models.decoder import Decoder
-from atom_jax.models.dense import DENSE_OPS
 from atom_jax.models.drafters.config import DrafterConfig
-from atom_jax.models.drafters.dense import Feature, MaskedBatch, context_at
+from atom_jax.models.drafters.dense import DENSE_OPS, Feature, MaskedBatch, context_at
 from atom_jax.models.drafters.inputs import DrafterInputs
 from atom_jax.models.drafters.params import BoundDrafter, DrafterParams
 from atom_jax.models.layers import MLP, Attention, Hidden, Linear, Logits, make_norm

@@ -70,5 +70,8 @@ class LMHead(nnx.Module):
                 norm=norm,
                 out_dtype=jnp.dtype("float32"),
             )
-            # Every device gets all of them, and so draws the same token.
-            return context.ops.split.constrain(logits)[:, : self.vocab_size]
+            # In an engine every device gets all of them, and so draws the same token.
+            split = context.ops.split
+            return split.constrain(logits, split.rows(len(x), "batch"), "logits")[
+                :, : self.vocab_size
+            ]

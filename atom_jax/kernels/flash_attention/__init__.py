@@ -1,0 +1,5 @@
+"""Attention over whole packed sequences, with a gradient, in memory that is linear in the length."""
+
+from atom_jax.kernels.flash_attention.op import FLASH_ATTENTION, flash_attention
+
+__all__ = ["FLASH_ATTENTION", "flash_attention"]

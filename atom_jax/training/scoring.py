@@ -1,0 +1,252 @@
+"""`score`: the logprobs of given completions, as a differentiable function of the weights."""
+
+import functools
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from atom_jax.checks import check_counts
+from atom_jax.models import Params
+from atom_jax.models.differentiable import Flat, Pass, final_hidden, in_parts
+from atom_jax.models.graph import Weights
+from atom_jax.models.layers import Hidden
+from atom_jax.training import arguments
+from atom_jax.training.arguments import PassOptions
+from atom_jax.training.packed import Packed, pack, rounded
+from atom_jax.training.sharing import Room, Sharing, room_for
+
+_CHUNK = 512
+
+ByToken = Float[Array, "batch width"]
+
+
+class Scores(NamedTuple):
+    """Column `i` is the completion's token `i`."""
+
+    logprobs: ByToken  # zero at padding
+    mask: Bool[Array, "batch width"]
+
+
+class ScoresWithEntropies(NamedTuple):
+    """`Scores`, and the entropy of the distribution that each token was scored under."""
+
+    logprobs: ByToken
+    mask: Bool[Array, "batch width"]
+    entropies: ByToken
+
+
+def score(
+    params: Params,
+    prompts: Any,
+    completions: Any,
+    *,
+    temperature: float = 1.0,
+    remat: bool = False,
+    chunk_size: int = _CHUNK,
+    entropies: bool = False,
+    dtype: Any = None,
+    kernel_backends: Mapping[str, str] | None = None,
+) -> Any:
+    """The logprob of each token of each completion, after its prompt. It is differentiable.
+
+    Padding is not computed, and a prompt that several completions share is computed once.
+
+    Args:
+        prompts: Texts or token ids.
+        completions: Texts or token ids, one for each prompt.
+        remat: A gradient recomputes each layer, and keeps only its input.
+        chunk_size: How many tokens' logits exist at a time.
+        entropies: Return `ScoresWithEntropies` in place of `Scores`.
+        dtype: The type to compute in, such as "bfloat16" for float32 master weights.
+        kernel_backends: The backend of "flash_attention" or "experts". "xla" works in forward mode.
+
+    Example:
+        logprobs, mask = atom_jax.score(params, ["Rivers flow"], [" to the sea."])
+        loss = -logprobs.sum() / mask.sum()
+    """
+    tokens, starts, mask = map(np.asarray, pack(params, prompts, completions))
+    width = mask.shape[1]
+    padded = np.pad(mask, ((0, 0), (0, rounded(width, tokens.shape[1]) - width)))
+    scores = score_packed(
+        params,
+        Packed(tokens, starts, padded),
+        temperature=temperature,
+        remat=remat,
+        chunk_size=chunk_size,
+        entropies=entropies,
+        dtype=dtype,
+        kernel_backends=kernel_backends,
+    )
+    return jax.tree.map(lambda each: each[:, :width], scores)._replace(mask=jnp.asarray(mask))
+
+
+def score_packed(
+    params: Params,
+    packed: Packed,
+    *,
+    temperature: float | Float[Array, ""] = 1.0,
+    remat: bool = False,
+    chunk_size: int = _CHUNK,
+    entropies: bool = False,
+    dtype: Any = None,
+    kernel_backends: Mapping[str, str] | None = None,
+) -> Any:
+    """`score` on arrays, for use under `jax.jit`. `packed` is from `pack`, or any such triple.
+
+    Example:
+        packed = atom_jax.pack(params, prompts, completions, length=256, width=64)
+        logprobs, mask = jax.jit(atom_jax.score_packed)(params, packed)
+    """
+    arguments.check_one_program(params)
+    check_counts(chunk_size=chunk_size)
+    if isinstance(temperature, numbers.Real) and not 0 < float(temperature) < math.inf:
+        raise ValueError(f"temperature must be above 0; got {temperature}. The sampler's use 1.")
+    options, arrays = PassOptions(remat, dtype, kernel_backends), _checked(packed, params)
+    values = jax.device_get(arrays) if all(map(arguments.is_readable, arrays)) else None
+
+    def run(params: Params, tokens: Array, starts: Array, mask: Array, temperature: Array) -> Any:
+        how = options.pass_for(params, tokens)
+        room = _room(how, Packed(tokens, starts, mask), getattr(packed, "room", None), values)
+        # These are three programs, so that a new size compiles only those that it changes.
+        flat, wanted = _lay_out(tokens, starts, mask, how=how, room=room)
+        hidden = final_hidden(params, flat, how=how)
+        ends = {name: params.weights[name] for name in ("embed", "head")}
+        static: dict[str, Any] = {"chunk_size": chunk_size, "entropies": bool(entropies)}
+        found = _score_tokens(ends, hidden, wanted, temperature, how=how, **static)
+        return (ScoresWithEntropies if entropies else Scores)(
+            found[0], jnp.asarray(mask), *found[1:]
+        )
+
+    return arguments.run_on_mesh(run, params, *arrays, temperature)
+
+
+def _checked(packed: Packed, params: Params) -> tuple[Array, Array, Array]:
+    tokens, starts, mask = (x if isinstance(x, jax.Array) else np.asarray(x) for x in packed)
+    if (tokens.ndim, mask.ndim) != (2, 2) or not starts.shape == mask.shape[:1] == tokens.shape[:1]:
+        raise ValueError(
+            "packed must be tokens [batch, length], starts [batch] and mask [batch, width]; got "
+            f"{tokens.shape}, {starts.shape} and {mask.shape}. atom_jax.pack makes them."
+        )
+    tokens, mask = arguments.as_token_ids(tokens, params), mask.astype(bool)
+    if arguments.is_readable(starts) and arguments.is_readable(mask):
+        ends = (np.asarray(mask) * np.arange(1, mask.shape[1] + 1)).max(axis=1, initial=0)
+        before_padding = np.arange(tokens.shape[1]) < (np.asarray(starts) + ends)[:, None]
+        arguments.check_in_vocabulary(tokens, params, before_padding)
+    return tokens, starts, mask  # type: ignore[return-value]
+
+
+def _room(how: Pass, packed: Packed, stated: Room | None, values: Any) -> Room:
+    """The room for a batch: what `pack` stated, what its values need, or else all of it."""
+    (batch, length), width = np.shape(packed.tokens), np.shape(packed.mask)[1]
+    rows = -(-batch // how.parts)
+    room = Room(rows * length, rows * width, (how.parts, rows, length))
+    known = stated if stated is not None and stated.holds_for(room.shape) else room
+    if values is not None:
+        needed = room_for(how.graph, values, how.parts)
+        is_enough = (
+            known is stated and known.tokens >= needed.tokens and known.scored >= needed.scored
+        )
+        known = known if is_enough else needed.rounded()
+    tokens, scored = min(known.tokens, room.tokens), min(known.scored, room.scored)
+    return room._replace(tokens=how.divisible(tokens), scored=max(scored, 1))
+
+
+class _Wanted(NamedTuple):
+    """The tokens that are scored, in each part of the batch."""
+
+    sources: Int[Array, "parts scored"]  # the flat index of the token before
+    targets: Int[Array, "parts scored"]
+    places: Int[Array, "batch width"]  # where among those each result lies, or 0
+    factors: ByToken  # 1; 0 for padding; NaN for what cannot be scored
+
+
+@functools.partial(jax.jit, static_argnames=("how", "room"))
+def _lay_out(
+    tokens: Int[Array, "batch length"],
+    starts: Int[Array, " batch"],
+    mask: Bool[Array, "batch width"],
+    *,
+    how: Pass,
+    room: Room,
+) -> tuple[Flat, _Wanted]:
+    (batch, length), width = tokens.shape, mask.shape[1]
+    tokens, starts, mask = (in_parts(each, how.parts) for each in (tokens, starts, mask))
+    sharing = Sharing.of(how.graph, tokens, starts, mask)
+    is_invalid = (tokens < 0) | (tokens >= how.graph.config.vocab_size)
+    flat, origins = Flat.of(jnp.where(is_invalid, 0, tokens), *sharing, size=room.tokens)
+
+    at = starts[..., None] + jnp.arange(width)
+    targets, spoiled = (
+        jnp.take_along_axis(each, at, axis=2, mode="clip")
+        for each in (tokens, is_invalid.cumsum(2))
+    )
+    ranks = mask.reshape(how.parts, -1).cumsum(1)
+    fits = ((sharing.ends - sharing.skipped).sum(1) <= room.tokens) & (
+        ranks[:, -1:].sum(1) <= room.scored
+    )
+    exists = (at > 0) & (at < length) & (spoiled == 0) & fits[:, None, None]
+
+    def of_the_scored(each: Array) -> Array:
+        places = jnp.where(mask.reshape(ranks.shape), ranks - 1, room.scored)
+        compact = jnp.zeros((how.parts, room.scored), jnp.int32)
+        values = jnp.where(exists, each, 0).reshape(ranks.shape).astype(jnp.int32)
+        return compact.at[jnp.arange(how.parts)[:, None], places].set(values, mode="drop")
+
+    places = (ranks - 1).clip(0, room.scored - 1) + jnp.arange(how.parts)[:, None] * room.scored
+    factors = jnp.where(mask, jnp.where(exists, 1.0, jnp.nan), 0.0)
+    by_row = (
+        each.reshape(mask.shape[0] * mask.shape[1], width)[:batch] for each in (places, factors)
+    )
+    return flat, _Wanted(
+        of_the_scored(origins[..., None] + at - 1), of_the_scored(targets), *by_row
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("how", "chunk_size", "entropies"))
+def _score_tokens(
+    weights: Weights,
+    hidden: Hidden,
+    wanted: _Wanted,
+    temperature: Float[Array, ""],
+    *,
+    how: Pass,
+    chunk_size: int,
+    entropies: bool,
+) -> list[ByToken]:
+    """The logprobs, and then the entropies if they are asked for."""
+    ends, (parts, scored) = how.ends(weights), wanted.sources.shape
+    count = -(-scored // chunk_size)
+    size = -(-scored // count)
+
+    def in_chunks(x: Array) -> Array:
+        """Each chunk has an equal share of each part."""
+        padded = jnp.pad(x, [(0, 0), (0, count * size - scored)] + [(0, 0)] * (x.ndim - 2))
+        by_chunk = padded.reshape(parts, count, size, *x.shape[2:]).swapaxes(0, 1)
+        return how.ops.split.constrain(by_chunk.reshape(count, -1, *x.shape[2:]), None, "batch")
+
+    @jax.checkpoint  # or the gradient would keep every chunk's logits
+    def score_chunk(chunk: tuple[Hidden, Array]) -> list[Float[Array, " chunk"]]:
+        logits = how.logits(ends, chunk[0]) / temperature
+        logprobs = logits - jax.nn.logsumexp(logits, axis=1, keepdims=True)
+        # A sum, since a gather's gradient would be one more array of that size.
+        chosen = jnp.where(jnp.arange(logits.shape[1]) == chunk[1][:, None], logprobs, 0).sum(1)
+        return [chosen, -(jnp.exp(logprobs) * logprobs).sum(1)] if entropies else [chosen]
+
+    def by_token(found: Float[Array, "chunks chunk"]) -> ByToken:
+        flat = (
+            found.reshape(count, parts, size).swapaxes(0, 1).reshape(parts, -1)[:, :scored].ravel()
+        )
+        return jnp.where(wanted.factors == 0, 0, flat[wanted.places]) * wanted.factors
+
+    by_part = hidden.reshape(parts, -1, hidden.shape[-1])
+    sources = jnp.take_along_axis(by_part, wanted.sources[..., None], axis=1, mode="clip")
+    return list(
+        map(by_token, lax.map(score_chunk, (in_chunks(sources), in_chunks(wanted.targets))))
+    )
