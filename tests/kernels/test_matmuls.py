@@ -12,7 +12,7 @@ from test_paged_attention import Card
 from test_small_kernels import drawer, exact, normed
 
 from atom_jax.kernels import OPS, Backend
-from atom_jax.kernels.experts import experts
+from atom_jax.kernels.experts import experts, gradient
 from atom_jax.kernels.linear import LINEAR, Problem, linear
 from atom_jax.kernels.linear.triton_tiles import Tiles
 from atom_jax.kernels.norm import Norm
@@ -168,6 +168,37 @@ def test_in_the_interpreter(case):
 @pytest.mark.parametrize("case", SMALL + HOPPER + LARGE, ids=name)
 def test_on_the_card(case):
     check(*case)
+
+
+@pytest.mark.parametrize(
+    ("backend", "sizes"),
+    [
+        ("xla", (21, 40, 24)),
+        ("triton", (21, 160, 72)),
+        pytest.param("mosaic", (700, 768, 512), marks=pytest.mark.gpu),
+    ],
+)
+@pytest.mark.parametrize("parts", ["gated", ""])
+def test_the_gradient_of_experts(backend, sizes, parts, monkeypatch):
+    _, (x, kernel, chosen), expected = experts_case("plain", *sizes, 1, "bfloat16", parts)
+    kernel, weights = jnp.nan_to_num(kernel), drawer("float32")(*expected.shape)
+    static = {"activation": "silu" if parts else None, "gated": bool(parts)}
+    if backend == "triton":
+        monkeypatch.setattr(gradient, "matmul_obstacle", lambda problem: None)
+    own = Backend("own", OPS["experts"].named(backend).run)
+
+    def ours(x, kernel):
+        y = gradient.differentiable_experts(x, kernel, chosen, backend=own, **static)
+        return (y * weights).sum()
+
+    def by_every_expert(x, kernel):
+        is_chosen = jax.nn.one_hot(chosen, len(kernel))
+        y = jnp.einsum("tci,e...oi,tce->tc...o", x, kernel, is_chosen, precision="highest")
+        return ((jax.nn.silu(y[:, :, 0]) * y[:, :, 1] if parts else y) * weights).sum()
+
+    wanted = jax.jit(jax.grad(by_every_expert, (0, 1)))(jnp.float32(x), jnp.float32(kernel))
+    for a, b in zip(jax.jit(jax.grad(ours, (0, 1)))(x, kernel), wanted, strict=True):
+        np.testing.assert_allclose(exact(a), b, atol=0.02 * np.abs(b).max(), rtol=0)
 
 
 @pytest.mark.gpu
