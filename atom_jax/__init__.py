@@ -1,6 +1,6 @@
 """Paged, continuously batched LLM inference in JAX."""
 
-from atom_jax.checkpoints import CheckpointError, load, load_drafter, save
+from atom_jax.checkpoints import CheckpointError, load, load_drafter, load_lora, save, save_lora
 from atom_jax.engine import (
     LLM,
     AsyncEngineArgs,
@@ -27,10 +27,12 @@ from atom_jax.models import (
     shard,
     with_architecture,
 )
+from atom_jax.models.adapter import Adapter, init_lora, merge_lora
 from atom_jax.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
 from atom_jax.requests import (
     GuidedDecodingParams,
     GuidedDecodingRequest,
+    LoRARequest,
     SamplingParams,
     StructuredOutputsParams,
 )
@@ -38,13 +40,14 @@ from atom_jax.research import plan, profile, rank_plans, record, simulate
 from atom_jax.sharding import RULES
 from atom_jax.startup import cache_quick_compilations as _cache_quick_compilations
 from atom_jax.startup import take_over_memory_management as _take_over_memory_management
-from atom_jax.training import forward, pack, score, score_packed, unembed
+from atom_jax.training import forward, pack, pack_rollouts, score, score_packed, unembed
 
 __version__ = "0.1.0"
 
 __all__ = [
     "LLM",
     "RULES",
+    "Adapter",
     "AsyncEngineArgs",
     "AsyncEngineDeadError",
     "AsyncLLMEngine",
@@ -57,6 +60,7 @@ __all__ = [
     "HostLostError",
     "Intervention",
     "LLMEngine",
+    "LoRARequest",
     "LogitsProcessor",
     "Logprob",
     "OfflineChat",
@@ -72,9 +76,13 @@ __all__ = [
     "destroy_model_parallel",
     "forward",
     "generate",
+    "init_lora",
     "load",
     "load_drafter",
+    "load_lora",
+    "merge_lora",
     "pack",
+    "pack_rollouts",
     "plan",
     "profile",
     "quantize",
@@ -87,6 +95,7 @@ __all__ = [
     "release",
     "run_batch",
     "save",
+    "save_lora",
     "score",
     "score_packed",
     "shard",

@@ -157,6 +157,13 @@ class EngineOptions:
     prefetch_weights: bool | None = None
     num_scheduler_steps: int | None = None
     speculative_config: SpeculativeConfig | None = None
+    enable_lora: bool = False
+    max_loras: int = 1
+    max_lora_rank: int = 16
+    max_cpu_loras: int = 32
+    batch_invariant: bool | None = None
+    logprobs_mode: str = "raw_logprobs"
+    enable_sleep_mode: bool = True  # vLLM must be told; here any engine can sleep
     reorder_offline: bool = True
     scheduling_policy: str | Callable[..., Any] = "fcfs"
     enforce_eager: bool | None = None
@@ -177,6 +184,9 @@ class EngineOptions:
             "block_size",
             "num_gpu_blocks_override",
             "num_scheduler_steps",
+            "max_loras",
+            "max_lora_rank",
+            "max_cpu_loras",
         ):
             check_counts(**{name: getattr(self, name)})
         for name in (
@@ -186,11 +196,16 @@ class EngineOptions:
             "disable_cascade_attn",
             "enable_command_buffers",
             "reorder_offline",
+            "enable_lora",
+            "enable_sleep_mode",
         ):
             check_switches(**{name: getattr(self, name)})
         if self.prefetch_weights is not None:
             check_switches(prefetch_weights=self.prefetch_weights)
         check_choice("kv_cache_dtype", self.kv_cache_dtype, _KV_CACHE_DTYPES)
+        check_choice("logprobs_mode", self.logprobs_mode, ("raw_logprobs", "processed_logprobs"))
+        if speculation and self.logprobs_mode != "raw_logprobs":
+            raise ValueError("Steps with drafts give raw logprobs only. Leave out logprobs_mode.")
         if not isinstance(self.kernel_backends, Mapping):
             raise TypeError("kernel_backends must be a dict, such as {'linear': 'xla'}")
         if "attention" in self.kernel_backends and self.attention_backend != "auto":

@@ -78,6 +78,8 @@ class CompletionOutput:
     activations: dict[tuple[str, int], Any] | None = dataclasses.field(
         default=None, repr=False, compare=False
     )
+    # With `logprobs`, that of each of `token_ids` alone.
+    token_logprobs: list[float] | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def finished(self) -> bool:
         return self.finish_reason is not None

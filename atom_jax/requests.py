@@ -234,6 +234,32 @@ class SamplingParams:
         return dataclasses.replace(self)
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class LoRARequest:
+    """An adapter for a request, as vLLM names one.
+
+    Attributes:
+        lora_name, lora_int_id: For your own use. The engine knows an adapter by what it holds.
+        lora_path: A folder in PEFT's format, a Hub id, or an `Adapter`.
+
+    Example:
+        llm = LLM(model, enable_lora=True, max_loras=4)
+        llm.generate(prompts, lora_request=LoRARequest("sql", 1, "sql-adapter"))
+    """
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class RequestAdapter:
+    """An engine's own copy of an adapter."""
+
+    id: int  # no other copy ever has it
+    value: Any = dataclasses.field(compare=False, repr=False)  # an `Adapter` of NumPy arrays
+
+
 class Request(NamedTuple):
     """One sample of one prompt. A prompt with `n=4` becomes four of these."""
 
@@ -251,3 +277,9 @@ class Request(NamedTuple):
     sampling: SamplingParams = SamplingParams()  # the scheduler only carries these three
     key: tuple[int, int] = (0, 0)  # addresses the request's random draws
     hooks: RequestHooks | None = None
+    adapter: RequestAdapter | None = None  # the scheduler reads only its id
+
+    @property
+    def adapter_id(self) -> int:
+        """That of its adapter, or 0 for the base model."""
+        return 0 if self.adapter is None else self.adapter.id

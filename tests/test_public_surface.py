@@ -59,10 +59,10 @@ def test_the_public_surface():
         "ShardingPlan Step TraceRequest pack plan profile rank_plans read_trace record score "
         "score_packed simulate"
     )
-    scoring = "temperature remat chunk_size"
+    scoring = "temperature remat chunk_size adapter entropies dtype kernel_backends batch_invariant"
     assert arguments(atom_jax.score) == f"params prompts completions {scoring}"
     assert arguments(atom_jax.score_packed) == f"params packed {scoring}"
-    assert arguments(atom_jax.pack) == "params prompts completions length width"
+    assert arguments(atom_jax.pack) == "params prompts completions length width num_tokens"
     for engine in (atom_jax.LLM, atom_jax.AsyncLLMEngine):
         assert arguments(engine.update_params) == "self params copy recompute"
     assert arguments(atom_jax.Intervention) == "point layers function args"

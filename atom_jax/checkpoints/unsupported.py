@@ -79,9 +79,9 @@ def refuse_adapter(files: ModelFiles) -> None:
     else:
         return
     raise CheckpointError(
-        f"{files.name} holds a PEFT adapter (adapter_config.json, adapter_model.*), such as a "
-        f"LoRA, which atom_jax does not apply. Merge it into {base} with PEFT's "
-        "merge_and_unload(), and save_pretrained() to a new folder. To run weights that lie "
+        f"{files.name} holds a PEFT adapter (adapter_config.json, adapter_model.*), which is no "
+        f"model. Load {base}, and pass this to atom_jax.load_lora or as a lora_request; or use "
+        "PEFT's merge_and_unload(), and save_pretrained() to a new folder. To run weights that lie "
         "beside it as they are, load a copy without the adapter_* files."
     )
 

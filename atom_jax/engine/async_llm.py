@@ -3,15 +3,17 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import threading
 import types
 import uuid
 import weakref
-from collections.abc import AsyncGenerator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from atom_jax.checks import check_switches, refuse_unknown
 from atom_jax.config import OPTION_NAMES
+from atom_jax.engine import recovery
 from atom_jax.engine.background import AsyncEngineDeadError, EngineThread, Stream
 from atom_jax.engine.input_processor import sampling_for_each
 from atom_jax.engine.llm import ONLY_THE_FIRST
@@ -77,6 +79,7 @@ class AsyncLLMEngine:
         request_id: str | None = None,
         *,
         priority: int = 0,
+        lora_request: Any = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Cumulative results, the last of which is `finished`. A slow reader skips some.
 
@@ -91,11 +94,14 @@ class AsyncLLMEngine:
                 raise ValueError(
                     f"Request {name!r} is still running. Use another id, or abort it first."
                 )
+
+        def process() -> RequestState:
+            (adapter,) = inputs.adapters_for([lora_request])
+            return inputs.process(prompt, options, f"Request {name!r}", name, priority, adapter)
+
         try:
             # Tokenising and compiling a grammar must hold up neither the engine nor this loop.
-            request: RequestState = await in_thread(
-                inputs.process, prompt, options, f"Request {name!r}", name, priority
-            )
+            request = await in_thread(process)
             async with contextlib.aclosing(self._thread.results(stream, [request])) as results:
                 async for news in results:
                     if news[0].finished:
@@ -141,6 +147,33 @@ class AsyncLLMEngine:
         current = dataclasses.replace(self._thread.inputs.params, weights=executor.weights)
         updated = await asyncio.to_thread(in_place_of, current, params, copy)
         await asyncio.wrap_future(self._thread.update_weights(updated.weights, recompute))
+
+    async def sleep(self, level: int = 1) -> None:
+        """Free the KV pool, as `LLM.sleep` does. No request may be running: it would wake it."""
+        engine = self._thread.engine
+
+        def sleep_if_idle() -> bool:
+            if not engine.busy:
+                engine.sleep(1)
+            return not engine.busy
+
+        await self.check_health()
+        if (
+            level != 1 or engine.executor.spans_hosts
+        ):  # refused here, and not on the engine's thread
+            engine.sleep(level)
+        if not await asyncio.wrap_future(self._thread.call(sleep_if_idle)):
+            raise RuntimeError("Requests are running. Wait for them, or abort_all_requests first.")
+
+    async def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Build the pool again, as `LLM.wake_up` does."""
+        await self.check_health()
+        if recovery.wakes_the_pool(tags):
+            wake = functools.partial(recovery.make_ready, self._thread.engine)
+            await asyncio.wrap_future(self._thread.call(wake))
+
+    async def is_sleeping(self) -> bool:
+        return not self._thread.engine.executor.runners
 
     async def get_tokenizer(self) -> Any:
         return self._thread.inputs.params.tokenizer

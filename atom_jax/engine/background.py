@@ -97,6 +97,7 @@ class EngineThread:
             spec=engine.executor.spec,
             options=engine.options,
             max_model_len=engine.executor.max_model_len,
+            adapters=engine.adapters,
             request_numbers=itertools.count(),
         )
         # Called on this thread when a request has its first token, and when it has finished.

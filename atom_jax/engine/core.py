@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from jax.profiler import TraceAnnotation
 
 from atom_jax.engine import recovery
+from atom_jax.engine.adapters import AdapterCache
 from atom_jax.engine.masks import GrammarMasks
 from atom_jax.engine.output_processor import OutputProcessor
 from atom_jax.engine.request_state import RequestState, SequenceState
@@ -29,6 +30,8 @@ class Engine:
         self.options, self.lock = executor.options, executor.lock
         self.outputs = OutputProcessor()
         self.masks = GrammarMasks()
+        spec, kept = executor.spec, max(self.options.max_cpu_loras, self.options.max_loras)
+        self.adapters = AdapterCache(spec.config, spec.dtype, kept)
         self.in_flight: list[LaunchedStep] = []  # launched, and not yet committed
         self.interrupted = False  # see `recovery`
         self._last_id = -1
@@ -116,6 +119,19 @@ class Engine:
                 self.in_flight = []
                 self.scheduler.restart(self.executor.scheduler_config(self.policy))
             return not self.busy
+
+    def sleep(self, level: int) -> None:
+        """Free the pool until the engine is next used. Unfinished sequences start again then."""
+        if level != 1:
+            raise ValueError(
+                f"sleep takes level=1, not {level!r}. The weights are the caller's Params too, so "
+                "letting go of them would free nothing. update_params replaces them."
+            )
+        if self.executor.spans_hosts:
+            raise RuntimeError("An engine on several hosts cannot sleep. Close it instead.")
+        with self.lock:
+            self.in_flight = []
+            self.executor.free()
 
     def close(self) -> None:
         """Free the pool for good."""

@@ -15,6 +15,7 @@ from atom_jax.checks import refuse_unknown
 from atom_jax.config import EngineOptions, ParallelOptions
 from atom_jax.distributed import hosts
 from atom_jax.engine import recovery, setup
+from atom_jax.engine.adapters import AdapterCache, one_for_each
 from atom_jax.engine.core import Engine
 from atom_jax.engine.drafters import drafter_for
 from atom_jax.engine.input_processor import InputProcessor, sampling_for_each
@@ -22,9 +23,10 @@ from atom_jax.engine.llm import Sampling
 from atom_jax.engine.offline import run_to_completion
 from atom_jax.engine.request_state import RequestState
 from atom_jax.models import Params
+from atom_jax.models.adapter import padded_rank
 from atom_jax.models.sharded import placed
 from atom_jax.outputs import RequestOutput
-from atom_jax.requests import Request, SamplingParams
+from atom_jax.requests import Request, RequestAdapter, SamplingParams
 from atom_jax.runner import Executor, RunnerSpec, memory, runner_spec, sizing
 from atom_jax.runner.background import BackgroundCompiler, jax_settings, shapes_of
 from atom_jax.speculative_config import parse_speculative_config
@@ -34,6 +36,7 @@ from atom_jax.text.prompts import split_prompts
 logger = logging.getLogger("atom_jax")
 
 _MOST_COMPILERS = 8  # whose programs are kept
+_MOST_LORAS = 8  # in one step
 
 _engines: dict[tuple[Any, ...], Engine] = {}
 _compilers: dict[tuple[Any, ...], BackgroundCompiler] = {}  # the latest last
@@ -51,6 +54,9 @@ def generate(
     attention_backend: str = "auto",
     kernel_backends: Mapping[str, str] | None = None,
     speculative_config: Mapping[str, Any] | None = None,
+    adapter: Any = None,
+    logprobs_mode: str = "raw_logprobs",
+    batch_invariant: bool | None = None,
     tensor_parallel_size: int | None = None,
     pipeline_parallel_size: int | None = None,
     data_parallel_size: int | None = None,
@@ -68,6 +74,9 @@ def generate(
         attention_backend, kernel_backends: See docs/kernels.md.
         speculative_config: See docs/speculation.md. A drafter that it names is loaded at each
             call, so pass a loaded one.
+        adapter: A LoRA `Adapter` for all prompts, or one for each, with `None` for the base model.
+        logprobs_mode: "processed_logprobs" gives those that the tokens were drawn by.
+        batch_invariant: Give a prompt the same bits in any batch, and those that `score` gives.
         tensor_parallel_size, pipeline_parallel_size, data_parallel_size: Copy the weights to a
             mesh of that shape, for this call.
         **sampling_fields: Fields of `SamplingParams`, which override `sampling_params`.
@@ -89,7 +98,14 @@ def generate(
     if sampling_fields:
         each = [dataclasses.replace(options, **sampling_fields) for options in each]
     widest = max((max(o.logprobs or 0, o.prompt_logprobs or 0) for o in each), default=0)
+    adapters, given = (
+        AdapterCache(params.config, params.dtype, len(prompts)),
+        one_for_each(adapter, len(prompts)),
+    )
     options = EngineOptions(
+        **_room_for(adapters.get_each(given)),
+        logprobs_mode=logprobs_mode,
+        batch_invariant=batch_invariant,
         attention_backend=attention_backend,
         kernel_backends=kernel_backends or {},
         speculative_config=parse_speculative_config(speculative_config),
@@ -102,9 +118,10 @@ def generate(
         spec=spec,
         options=options,
         max_model_len=params.config.context_length,
+        adapters=adapters,
         request_numbers=_request_numbers,
     )
-    if not (requests := inputs.process_batch(prompts, each)):
+    if not (requests := inputs.process_batch(prompts, each, lora=given)):
         return []
     with _lock:
         engine = _engine_for(spec, options, params, requests)
@@ -123,6 +140,15 @@ def generate(
             executor.weights = {}
             if spec.device.platform != "cpu":  # where it is quickly made, and training needs room
                 _free(engine)
+
+
+def _room_for(adapters: list[RequestAdapter | None]) -> dict[str, Any]:
+    """The engine options for these adapters. There are few such, since each is compiled."""
+    if not (distinct := set(filter(None, adapters))):
+        return {}
+    slots = min(1 << (len(distinct) - 1).bit_length(), _MOST_LORAS)
+    rank = padded_rank(max(each.value.rank for each in distinct))
+    return {"enable_lora": True, "max_loras": slots, "max_lora_rank": rank}
 
 
 @contextlib.contextmanager

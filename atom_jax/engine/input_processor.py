@@ -8,12 +8,14 @@ from typing import Any
 
 from atom_jax.checks import is_integer
 from atom_jax.config import EngineOptions
+from atom_jax.engine.adapters import AdapterCache, one_for_each
 from atom_jax.engine.hook_inputs import cache_salt, hooks_of, one_call, unite_hook_sets
 from atom_jax.engine.request_state import RequestState
 from atom_jax.models import Params
 from atom_jax.requests import (
     GuidedDecodingRequest,
     Request,
+    RequestAdapter,
     SamplingParams,
     StructuredOutputsParams,
 )
@@ -60,6 +62,7 @@ class InputProcessor:
     spec: RunnerSpec
     options: EngineOptions
     max_model_len: int
+    adapters: AdapterCache
     request_numbers: Iterator[int]  # they name requests, and seed those that have no seed
 
     @functools.cached_property
@@ -88,7 +91,12 @@ class InputProcessor:
             self._grammar(SamplingParams(structured_outputs=form), "")
 
     def process_batch(
-        self, prompts: Any, sampling: Any, guided: Any = None, priority: Any = None
+        self,
+        prompts: Any,
+        sampling: Any,
+        guided: Any = None,
+        priority: Any = None,
+        lora: Any = None,
     ) -> list[RequestState]:
         """The requests of one `generate` call, from its arguments."""
         prompts = split_prompts(prompts)
@@ -102,13 +110,31 @@ class InputProcessor:
             raise ValueError(
                 f"There are {len(prompts)} prompts but {len(ranks)} priorities. Pass one each."
             )
+        adapters = self.adapters_for(one_for_each(lora, len(prompts)))
         with one_call():
             requests = [
-                self.process(prompt, options, f"Prompt {index}", priority=ranks[index])
+                self.process(
+                    prompt, options, f"Prompt {index}", None, ranks[index], adapters[index]
+                )
                 for index, (prompt, options) in enumerate(zip(prompts, each, strict=True))
             ]
         unite_hook_sets(requests)
         return requests
+
+    def adapters_for(self, lora_requests: list[Any]) -> list[RequestAdapter | None]:
+        """The engine's copy of each `lora_request`, for `process`."""
+        if not self.spec.max_loras and any(each is not None for each in lora_requests):
+            raise ValueError(
+                "This engine has no room for adapters. Start it with enable_lora=True."
+            )
+        adapters = self.adapters.get_each(lora_requests)
+        for adapter in set(filter(None, adapters)):
+            if (rank := adapter.value.rank) > self.spec.max_lora_rank:
+                raise ValueError(
+                    f"The adapter's rank is {rank}, above max_lora_rank ({self.spec.max_lora_rank}). "
+                    f"Start the engine with max_lora_rank={rank}."
+                )
+        return adapters
 
     def process(
         self,
@@ -117,6 +143,7 @@ class InputProcessor:
         label: str,
         name: str | None = None,
         priority: int = 0,
+        adapter: RequestAdapter | None = None,
     ) -> RequestState:
         """Check and tokenise one request. Errors begin with `label`; `name` is its `request_id`."""
         tokenizer, vocab_size = self.params.tokenizer, self.params.config.vocab_size
@@ -161,6 +188,7 @@ class InputProcessor:
                 sampling=options,
                 key=request_key(address, index),
                 hooks=hooks,
+                adapter=adapter,
             )
             for index in range(options.n)
         ]

@@ -98,6 +98,7 @@ class LLMEngine:
             spec=engine.executor.spec,
             options=engine.options,
             max_model_len=engine.executor.max_model_len,
+            adapters=engine.adapters,
             request_numbers=self._request_numbers,
         )
 
@@ -137,6 +138,7 @@ class LLMEngine:
         prompt_token_ids: Any = None,
         guided_options_request: GuidedDecodingRequest | Mapping[str, Any] | None = None,
         priority: int | Sequence[int] | None = None,
+        lora_request: Any = None,
     ) -> list[RequestOutput]:
         """Complete one prompt or many. The results are in the same order.
 
@@ -145,6 +147,7 @@ class LLMEngine:
             sampling_params: One for all prompts, or one for each. By default, the checkpoint's.
             use_tqdm: Whether to show a progress bar.
             priority: One for all, or one for each, if the engine's scheduling policy reads it.
+            lora_request: A `LoRARequest` or an `Adapter` for all prompts, or one for each.
 
         Example:
             outs = llm.generate(["Rivers flow", "Once"], SamplingParams(temperature=0))
@@ -155,7 +158,7 @@ class LLMEngine:
 
         def work() -> list[RequestOutput]:
             requests = self._inputs().process_batch(
-                prompts, sampling_params, guided_options_request, priority
+                prompts, sampling_params, guided_options_request, priority, lora_request
             )
             return run_to_completion(self._engine, requests, self._step, use_tqdm)
 
@@ -186,6 +189,25 @@ class LLMEngine:
             self._advance(lambda: engine.update_weights(updated.weights, recompute))
             self._parts = engine, updated
 
+    def sleep(self, level: int = 1) -> None:
+        """Lend the KV pool's memory to a trainer. The weights stay, and cached prefixes are lost.
+
+        Example:
+            llm.sleep()
+            adapter, state = train_step(adapter, state, rollouts)
+            llm.wake_up()
+        """
+        self._engine.sleep(level)
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Build the pool again, as the next request would. `tags=["weights"]` leaves it be."""
+        if recovery.wakes_the_pool(tags):
+            recovery.make_ready(self._engine)
+
+    def is_sleeping(self) -> bool:
+        """Whether the engine has no KV pool now."""
+        return not self._engine.executor.runners
+
     def _check_leads(self) -> None:
         if self._engine.executor.follows:
             raise RuntimeError(ONLY_THE_FIRST)
@@ -201,6 +223,7 @@ class LLMEngine:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
+        lora_request: Any = None,
     ) -> list[RequestOutput]:
         """Answer one conversation or many, through the model's chat template.
 
@@ -237,7 +260,7 @@ class LLMEngine:
             )
             for options, prompt, turns in zip(given, prompts, conversations, strict=True)
         ]
-        return self.generate(prompts, each, use_tqdm)
+        return self.generate(prompts, each, use_tqdm, lora_request=lora_request)
 
     def add_request(
         self,
@@ -246,6 +269,7 @@ class LLMEngine:
         params: SamplingParams | None = None,
         *,
         priority: int = 0,
+        lora_request: Any = None,
     ) -> None:
         """Queue one prompt for `step`."""
         self._check_leads()
@@ -256,7 +280,9 @@ class LLMEngine:
                 )
             (options,) = sampling_for_each(self.params, params, 1)
             label = f"Request {request_id!r}"
-            request = self._inputs().process(prompt, options, label, request_id, priority)
+            inputs = self._inputs()
+            (adapter,) = inputs.adapters_for([lora_request])
+            request = inputs.process(prompt, options, label, request_id, priority, adapter)
             self._engine.add([request])
             self._added[request_id] = request
 

@@ -4,6 +4,7 @@ import bisect
 import itertools
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from tqdm import tqdm
 
@@ -23,7 +24,15 @@ def in_starting_order(engine: Engine, requests: Sequence[RequestState]) -> list[
     """A batch in the order in which to add it."""
     if not setup.reorders(engine.options):
         return list(requests)
-    return sorted(requests, key=lambda each: scheduler.longest_first(each.sequences[0].request))
+    firsts = {each: each.sequences[0].request for each in requests}
+    # If the adapters are more than the slots, as many as fit take their turn together.
+    adapters = sorted({request.adapter_id for request in firsts.values()} - {0})
+    turns = {number: index // engine.options.max_loras for index, number in enumerate(adapters)}
+
+    def rank(each: RequestState) -> tuple[int, Any]:
+        return turns.get(firsts[each].adapter_id, 0), scheduler.longest_first(firsts[each])
+
+    return sorted(requests, key=rank)
 
 
 def run_to_completion(

@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from atom_jax.checks import check_choice
 from atom_jax.engine.masks import GrammarMasks
 
 if TYPE_CHECKING:
@@ -71,3 +72,10 @@ def refresh(engine: Engine) -> None:
         if not engine.busy:
             engine.executor.reload_model()
         make_ready(engine)
+
+
+def wakes_the_pool(tags: Sequence[str] | None) -> bool:
+    """Whether vLLM's `wake_up(tags)` asks for the pool. The weights never sleep."""
+    for tag in tags or ():
+        check_choice("A tag", tag, ("weights", "kv_cache"))
+    return tags is None or "kv_cache" in tags

@@ -165,6 +165,7 @@ class SequenceState:
         self.request = request  # what the scheduler knows of it
         self.token_ids: list[int] = []
         self.logprobs: list[dict[int, Logprob]] = []
+        self._token_logprobs: list[float] = []
         self.finish_reason: FinishReason | None = None
         self.activations: CapturedRows | None = None
         self._num_whole = 0  # tokens that `advance` saw through to its end
@@ -178,7 +179,8 @@ class SequenceState:
         self.drop_matcher()
         del self.token_ids[self._num_whole :], self.logprobs[self._num_whole :]
         self.stop_reason: int | str | None = None
-        self._total = sum(e[t].logprob for e, t in zip(self.logprobs, self.token_ids, strict=False))
+        del self._token_logprobs[self._num_whole :]
+        self._total = sum(self._token_logprobs)
         self.detokenizer: Detokenizer | None = None
         try:
             self._restart_detokenizer()
@@ -244,7 +246,8 @@ class SequenceState:
         options, stop = self.parent.options, None
         if options.logprobs is not None and row is not None:
             self.logprobs.append(self.parent.logprob_entry(token, row, options.logprobs))
-            self._total += self.logprobs[-1][token].logprob
+            self._token_logprobs.append(self.logprobs[-1][token].logprob)
+            self._total += self._token_logprobs[-1]
         self.token_ids.append(token)
         if self.detokenizer is not None:
             may_stop = len(self.token_ids) > options.min_tokens
@@ -286,6 +289,7 @@ class SequenceState:
             token_ids=list(self.token_ids),
             cumulative_logprob=self._total if has_logprobs else None,
             logprobs=list(self.logprobs) if has_logprobs else None,
+            token_logprobs=list(self._token_logprobs) if has_logprobs else None,
             finish_reason=self.finish_reason,
             stop_reason=self.stop_reason,
             activations=self.activations.output(len(self.token_ids)) if self.activations else None,

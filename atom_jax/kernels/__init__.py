@@ -33,7 +33,7 @@ def register_backend(op: str, name: str, run: Callable[..., Any]) -> None:
     """Add a backend of your own to an op, for `kernel_backends={op: name}`.
 
     Args:
-        op: "attention", "flash_attention", "delta_rule", "linear", "experts", "rope_cache" or "draw".
+        op: One of `OPS`, such as "attention" or "linear". docs/kernels.md lists them.
         name: Any name but a built-in backend's. Using it again replaces the backend in engines
             that are made later.
         run: A function that is called as the op's reference in its `xla.py` is.
@@ -75,6 +75,7 @@ class Kernels:
     draw: str | Backend = "auto"
     prefetch: bool = False  # that of `linear`
     differentiable: bool = False  # whether the matmuls must have gradients
+    batch_invariant: bool = False  # whether what lies between the ops must keep a fixed order too
 
     @classmethod
     def named(cls, device: jax.Device | None, names: Mapping[str, str]) -> "Kernels":

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from atom_jax.kernels.fixed_order import settled, total
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -26,8 +28,8 @@ class Norm:
         return scale.astype(jnp.float32) + self.offset if self.offset else scale
 
     def __call__(self, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
-        y = x.astype(jnp.float32)
+        y, size = settled(x).astype(jnp.float32), x.shape[-1]
         if self.bias is not None:
-            y -= y.mean(-1, keepdims=True)
-        y *= lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.eps) * self.gain(self.scale)
-        return (y if self.bias is None else y + self.bias).astype(x.dtype)
+            y -= settled(total(y) / size)
+        y *= lax.rsqrt(settled(total(jnp.square(y)) / size) + self.eps) * self.gain(self.scale)
+        return settled((y if self.bias is None else y + self.bias).astype(x.dtype))

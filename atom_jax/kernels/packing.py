@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from atom_jax.kernels.paged_attention.layout import Pages, RaggedBatch, write_pages
@@ -92,7 +91,7 @@ class Packing:
         return jnp.cumsum(self.counts) - self.counts
 
     def in_pages(
-        self, keys_values: Float[Array, "tokens kv_heads halves head_dim"], dtype: DTypeLike
+        self, keys_values: Float[Array, "tokens kv_heads halves head_dim"]
     ) -> tuple[Pages, RaggedBatch, ByToken]:
         """The tokens as a step of the engine, with prefix caching: its pages, batch and slots."""
         (tokens, kv_heads, halves, head_dim), seqs = keys_values.shape, len(self.counts)
@@ -108,7 +107,7 @@ class Packing:
             page_ids=jnp.minimum(table.ravel(), shape[0] - 1),
         )
         _, slots = batch.locate(tokens, PAGE_SIZE)
-        return write_pages(jnp.zeros(shape, dtype), keys_values, slots), batch, slots
+        return write_pages(jnp.zeros(shape, keys_values.dtype), keys_values, slots), batch, slots
 
 
 class KeyTiles(NamedTuple):

@@ -64,6 +64,7 @@ class Context:
     kv_scales: Float[Array, " 2"] | None = None  # this layer's, for an FP8 cache
     output_rows: Int[Array, " rows"] | None = None  # see `output_rows_of`
     layer_input: Shaped[Array, "tokens ..."] | None = None
+    slots_by_token: Int[Array, " tokens"] | None = None  # see `adapter_slots`
     log: AttentionLog | None = dataclasses.field(default=None, metadata={"static": True})
 
     def with_rotations(self, ropes: tuple[Rope, ...]) -> "Context":
@@ -76,6 +77,13 @@ class Context:
         if rope in self.ropes:
             return self.rotations[self.ropes.index(rope)]
         return rope.rotation(self.positions, self.lengths)
+
+    @property
+    def adapter_slots(self) -> Int[Array, " rows"]:
+        """In an engine with adapters, the slot of each row that the layer is working on."""
+        assert self.slots_by_token is not None
+        has_attended = self.log is not None and self.log.windows
+        return self.output_rows_of(self.slots_by_token) if has_attended else self.slots_by_token
 
     def part(self, index: int) -> "Context":
         """The context for one part of a layer's cache, whose `cache_spec` is a tuple."""

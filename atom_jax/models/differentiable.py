@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
@@ -15,6 +16,7 @@ from atom_jax.kernels import Kernels
 from atom_jax.kernels.packing import Packing
 from atom_jax.kernels.quantized import Quantized
 from atom_jax.models import paths, placing, transformer
+from atom_jax.models.adapter import EMBEDDING, Adapter, LayerFactors, attached, stacked
 from atom_jax.models.context import Context
 from atom_jax.models.graph import ModelGraph, ModuleGraph, Weights, graph_of
 from atom_jax.models.hooks import LayerHooks
@@ -66,7 +68,7 @@ class Flat(NamedTuple):
 
 
 def in_parts(x: Array, parts: int) -> Array:
-    """`[batch, ...]` as `[parts, rows, ...]`, with rows of zeros at the end. NumPy's stay NumPy's."""
+    """`[batch, ...]` as `[parts, rows, ...]`, with rows of zeros at the end; in NumPy or in JAX."""
     xp = x.__array_namespace__()
     padded = xp.pad(x, [(0, -len(x) % parts)] + [(0, 0)] * (x.ndim - 1))
     return padded.reshape(parts, len(padded) // parts, *x.shape[1:])
@@ -103,7 +105,12 @@ class Pass:
 
         def cast(path: paths.Path, weight: Any) -> Any:
             stays = self.dtype is None or isinstance(weight, Quantized) or specs[path].float32
-            return weight if stays else weight.astype(self.dtype)
+            if stays:
+                return weight
+            # XLA may skip a cast's own rounding, and the sampler has the rounded weights.
+            bits = jnp.finfo(self.dtype)
+            rounded = lax.reduce_precision(weight, 8, bits.nmant)
+            return rounded.astype(self.dtype)
 
         return paths.map_weights(cast, weights)
 
@@ -112,11 +119,15 @@ class Pass:
         names = "embed", "head"
         return {name: self.cast(weights[name], getattr(self.graph, name)) for name in names}
 
-    def layer_outputs(self, weights: Weights, flat: Flat) -> Iterator[Hidden]:
+    def layer_outputs(
+        self, weights: Weights, flat: Flat, adapter: Adapter | None = None
+    ) -> Iterator[Hidden]:
         """The embeddings, and then each layer's output."""
         graph, ends, batch = self.graph, self.ends(weights), PackedBatch(flat.packing)
         context = Context(self.ops, flat.packing.tokens.positions, flat.lengths, batch)
         context = context.with_rotations(graph.ropes)
+        factors = stacked(adapter, graph, ends["embed"]["tokens"].dtype) if adapter else {}
+        ends["embed"] = attached(ends["embed"], factors.get(EMBEDDING, {}))
         x = transformer.embed(graph, ends, flat.ids, context)
         inputs = transformer.layer_inputs(graph, ends, flat.ids, x, context)
         yield x
@@ -126,12 +137,14 @@ class Pass:
             # A copy, since the layer's cache is donated.
             cache = jnp.copy(caches[spec.layer]) if isinstance(spec, SharedKV) else None
             own = dataclasses.replace(context, layer_input=inputs[index] if inputs else None)
-            x, cache = _layer_function(self, layer)(weights["layers"][index], x, cache, own)
+            x, cache = _layer_function(self, layer)(
+                weights["layers"][index], factors.get(index, {}), x, cache, own
+            )
             caches.append(cache)
             yield x
 
     def logits(self, ends: Weights, x: Hidden) -> Float[Array, "tokens vocab"]:
-        """The head's logits for the last layer's output. `ends` are from the method of that name."""
+        """The head's logits for the last layer's output. `ends` are those of `Pass.ends`."""
         return transformer.head(self.graph, ends, x, self.ops)
 
     def whole_rows(self, tokens: Int[Array, "batch length"]) -> Flat:
@@ -152,16 +165,18 @@ class Pass:
 
 @functools.lru_cache(maxsize=64)  # one function for equal layers, so that JAX traces it once
 def _layer_function(how: Pass, layer: ModuleGraph) -> Any:
-    def run_layer(weights: Weights, x: Hidden, cache: Any, context: Context) -> tuple[Hidden, Any]:
+    def run_layer(
+        weights: Weights, factors: LayerFactors, x: Hidden, cache: Any, context: Context
+    ) -> tuple[Hidden, Any]:
         x = how.ops.split.constrain(x, "tokens")
-        cast = how.cast(weights, layer)
+        cast = attached(how.cast(weights, layer), factors)
         return transformer.run_layer(cast, x, cache, context, LayerHooks(), layer=layer)[:2]
 
     return jax.checkpoint(run_layer) if how.remat else run_layer
 
 
 def _split_of(params: Params, batch: Any) -> Split:
-    """The layout's rules, if the weights lie on its mesh. On any other, all axes split the batch."""
+    """The layout's rules, if the weights lie on its mesh. On another, all axes split the batch."""
     arrays = jax.tree.leaves([params.weights["embed"]["tokens"], batch])
     meshes = (jax.typeof(array).sharding.mesh for array in arrays)
     mesh = next((mesh for mesh in meshes if mesh.size > 1), None)
@@ -174,11 +189,11 @@ def _split_of(params: Params, batch: Any) -> Split:
 
 
 @functools.partial(jax.jit, static_argnames="how")
-def final_hidden(params: Params, flat: Flat, *, how: Pass) -> Hidden:
+def final_hidden(params: Params, adapter: Adapter | None, flat: Flat, *, how: Pass) -> Hidden:
     """The last layer's output."""
     if params.config.kv_copies > 1:
         params = _with_copies_tied(params)
-    *_, x = how.layer_outputs(params.weights, flat)
+    *_, x = how.layer_outputs(params.weights, flat, adapter)
     return x
 
 

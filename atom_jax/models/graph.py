@@ -36,6 +36,7 @@ class WeightSpec:
     float32: bool = False
     neutral: float | None = None
     on_host: bool = False
+    adaptable: bool = False  # whether it is a `Linear`'s kernel
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -283,6 +284,7 @@ def _spec(value: nnx.Variable) -> WeightSpec:
         quantizable=metadata.get("quantizable", False),
         float32=metadata.get("float32", False),
         on_host=metadata.get("on_host", False),
+        adaptable=metadata.get("adaptable", False),
         neutral=metadata.get("neutral"),
     )
 

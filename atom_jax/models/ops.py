@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 from atom_jax.kernels import Kernels
 from atom_jax.kernels.experts import experts
 from atom_jax.kernels.experts.gradient import differentiable_experts
+from atom_jax.kernels.fixed_order import settled, total
 from atom_jax.kernels.linear import linear
 from atom_jax.kernels.linear.gradient import differentiable_linear
 from atom_jax.kernels.linear.xla import finish
@@ -175,7 +176,8 @@ class Ops:
             results = run(_inputs_for(down, hidden, inner), down, chosen)
             if biases:  # only one of the devices that share an expert adds it
                 results += _bias_of(biases[1], chosen) * (not inner or lax.axis_index(inner) == 0)
-            return (results * shares[..., None]).sum(1).astype(x.dtype)
+            weighted = settled(results) * settled(shares)[..., None]
+            return settled(total(weighted, axis=1)[:, 0].astype(x.dtype))
 
         def local(
             x: Array, by_token: Any, route: Partial, up: Matrix, down: Matrix, biases: Any

@@ -2,22 +2,25 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
 from atom_jax.cache import Cache
-from atom_jax.kernels import sparse_attention
+from atom_jax.kernels import Kernels, fixed_order, sparse_attention
+from atom_jax.kernels.fixed_order import with_gradient_of
 from atom_jax.kernels.flash_attention import flash_attention
 from atom_jax.kernels.flash_attention import xla as reference
 from atom_jax.kernels.flash_attention.xla import KeysValues
 from atom_jax.kernels.latent_attention import Expansion, LatentQueries, Results
 from atom_jax.kernels.packing import Packing
-from atom_jax.kernels.paged_attention import AttentionVariant
+from atom_jax.kernels.paged_attention import AttentionVariant, paged_attention, pages_shape
 from atom_jax.kernels.paged_attention.layout import Queries
 from atom_jax.kernels.recurrence import InputParts, Inputs, Outputs, Rule, joined, recur_packed
-from atom_jax.kernels.rope_cache import Heads
+from atom_jax.kernels.rope_cache import Heads, rope_cache
 from atom_jax.kernels.sparse_attention import ChosenBlocks, Indexer
 from atom_jax.models.batches import KVScales, rule_specs
 from atom_jax.models.ops import Ops
@@ -40,7 +43,12 @@ class PackedBatch:
         chosen: ChosenBlocks | None = None,
     ) -> tuple[Queries, Cache]:
         """Attention within each sequence. The cache that comes back is for `attend_shared`."""
-        queries, keys_values = heads.finish()
+        finish = Heads.finish
+        if ops.kernels.batch_invariant:
+            finish = with_gradient_of(
+                finish, functools.partial(_as_the_engine_finishes, ops.kernels)
+            )
+        queries, keys_values = finish(heads)
         return self._attend(queries, keys_values, variant, ops, chosen), keys_values
 
     def attend_shared(
@@ -61,7 +69,7 @@ class PackedBatch:
             return lax.stop_gradient(indexer.finish(keys, first))
 
         def choose(queries: Array, keys: Array, packing: Packing) -> ChosenBlocks:
-            pages = packing.in_pages(keys[:, None, None], keys.dtype)
+            pages = packing.in_pages(keys[:, None, None])
             own = indexer._replace(queries=queries, keys=keys, finish=finish)
             return sparse_attention.choose_in_pages(own, *pages)[0]
 
@@ -107,4 +115,27 @@ class PackedBatch:
         run = functools.partial(
             flash_attention, backend=kernels.flash_attention, device=kernels.device
         )
+        if kernels.batch_invariant:
+            return with_gradient_of(run, functools.partial(_as_the_engine_attends, kernels))(*given)
         return split.on_shards(run, in_specs, by_head)(*given)
+
+
+def _as_the_engine_finishes(kernels: Kernels, heads: Heads) -> tuple[Queries, KeysValues]:
+    """`heads.finish()` with the bits of `rope_cache`, by way of one page that holds all tokens."""
+    tokens, kv_heads, _, head_dim = heads.fused.shape
+    page = jnp.zeros(pages_shape(1, kv_heads, tokens, head_dim), heads.fused.dtype)
+    with fixed_order.tracing(True):  # a gradient may trace this later, and by itself
+        queries, page = rope_cache(heads, page, jnp.arange(tokens), device=kernels.device)
+    return queries, jnp.moveaxis(page[0], 2, 0)
+
+
+def _as_the_engine_attends(
+    kernels: Kernels,
+    queries: Queries,
+    keys_values: KeysValues,
+    packing: Packing,
+    variant: AttentionVariant,
+) -> Queries:
+    pages, batch, _ = packing.in_pages(keys_values)
+    options: dict[str, Any] = {"backend": kernels.attention, "device": kernels.device}
+    return paged_attention(queries, pages, batch, variant, **options)

@@ -180,7 +180,7 @@ def on_devices(array: Array, shape: tuple[int, ...], sharding: Any) -> Array:
     return jax.make_array_from_single_device_arrays(shape, sharding, shards, dtype=array.dtype)
 
 
-def device_bytes(weights: Weights) -> int:
+def device_bytes(weights: Any) -> int:
     """What one device holds of a stage's weights."""
     leaves = jax.tree.leaves(weights)
     return sum(math.prod(w.sharding.shard_shape(w.shape)) * w.dtype.itemsize for w in leaves)

@@ -1,7 +1,9 @@
 """A model as three pure functions of its weights: embed, a range of layers, and the head."""
 
+import contextlib
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +11,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from atom_jax.cache import Cache, Caches, CacheSpec, Paged, SharedKV
+from atom_jax.kernels import fixed_order
+from atom_jax.kernels.fixed_order import settled
 from atom_jax.models.context import AttentionLog, Context
 from atom_jax.models.graph import ModelGraph, ModuleGraph, Weights
 from atom_jax.models.hooks import Activations, Hooks, LayerHooks
@@ -24,13 +28,19 @@ class LayerOutput(NamedTuple):
     captured: dict[str, Activations]  # by hook point
 
 
+@contextlib.contextmanager
+def _scope(name: str, ops: Ops) -> Iterator[None]:
+    with jax.named_scope(name), fixed_order.tracing(ops.kernels.batch_invariant):
+        yield
+
+
 def embed(
     graph: ModelGraph, weights: Weights, tokens: Int[Array, " tokens"], context: Context
 ) -> Hidden:
     """The first layer's input."""
-    with jax.named_scope("embed"):
+    with _scope("embed", context.ops):
         x = graph.embed.bind(weights["embed"])(tokens, context)
-    return x.astype(weights["embed"]["tokens"].dtype)
+        return settled(x.astype(weights["embed"]["tokens"].dtype))
 
 
 def layer_inputs(
@@ -39,8 +49,8 @@ def layer_inputs(
     """Each layer's `context.layer_input`, from the tokens and their embeddings. Few have any."""
     if not graph.has_layer_inputs:
         return ()
-    with jax.named_scope("embed"):
-        return tuple(graph.embed.bind(weights["embed"]).layer_inputs(tokens, x, context))
+    with _scope("embed", context.ops):
+        return settled(tuple(graph.embed.bind(weights["embed"]).layer_inputs(tokens, x, context)))
 
 
 # Jitted, so that layers which share a graph are traced once.
@@ -62,7 +72,8 @@ def run_layer(
     updated = None if isinstance(layer.cache_spec, SharedKV) else cache
     if cache is None and (parts := len(log.parts)):
         cache = Caches((None,) * parts, tuple(range(parts)))
-    result = module(x, cache, context)
+    with fixed_order.tracing(context.ops.kernels.batch_invariant):
+        result = module(settled(x), cache, context)
     _check_result(name, result, context.output_rows_of(x), updated)
     for each in log.parts or [log]:
         _check_attention(name, each, each.spec)
@@ -111,6 +122,6 @@ def _check_attention(name: str, log: AttentionLog, spec: CacheSpec) -> None:
 def head(graph: ModelGraph, weights: Weights, x: Hidden, ops: Ops) -> Float[Array, "tokens vocab"]:
     """Float32 logits, from the last layer's output."""
     context = Context(ops, positions=None, lengths=None)  # type: ignore[arg-type]
-    with jax.named_scope("head"):
+    with _scope("head", ops):
         logits = graph.head.bind(weights["head"])(x, weights["embed"]["tokens"], context)
-    return logits.astype(jnp.float32)
+        return settled(logits.astype(jnp.float32))

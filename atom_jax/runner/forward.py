@@ -18,6 +18,7 @@ from atom_jax.hooks import Site, Token
 from atom_jax.kernels.paged_attention import RaggedBatch
 from atom_jax.kernels.paged_attention.layout import Pages
 from atom_jax.models import Context, transformer
+from atom_jax.models.adapter import EMBEDDING, attached
 from atom_jax.models.batches import PagedBatch, StateBatch
 from atom_jax.models.graph import Weights
 from atom_jax.models.hooks import Activations, LayerHooks, Operands
@@ -67,7 +68,7 @@ def forward(
     tables_and_lengths = state.page_tables, state.lengths
     prepared: Prepared = call(
         _prepare,
-        {"embed": weights["embed"]},
+        {"embed": _adapted(weights["embed"], EMBEDDING, weights, model)},
         tables_and_lengths,
         last_tokens,
         packed,
@@ -87,7 +88,7 @@ def forward(
         with jax.named_scope(f"layer_{index}"):
             output: transformer.LayerOutput = call(
                 transformer.run_layer,
-                weights["layers"][index],
+                _adapted(weights["layers"][index], index, weights, model),
                 x,
                 cache,
                 _context_of(index, prepared, model, bucket),
@@ -106,6 +107,13 @@ def forward(
     page_tables = tuple(batch.ragged.page_ids for batch in prepared.batches)
     followed = _show_proposer(call, weights, state.proposer, prepared, features, model)
     return DeviceState(kv_cache, page_tables, prepared.lengths, hidden, followed), x, captured
+
+
+def _adapted(own: Weights, layer: int, weights: Weights, model: StageModel) -> Weights:
+    """A layer's own weights, with the factors of the adapters' slots if the engine has any."""
+    if not model.max_loras:
+        return own
+    return attached(own, weights["adapters"].get(layer, {}), model.max_loras)
 
 
 def _show_proposer(
@@ -221,8 +229,12 @@ def _prepare(
             slot_mapping = jnp.where(by_token(paused), -1, slot_mapping)
         batches.append(PagedBatch(ragged, slot_mapping))
 
-    sequence_lengths = jnp.maximum(step.known, ends)[ragged.sequence_of(jnp.arange(bucket.tokens))]
-    context = Context(model.ops, positions, sequence_lengths).with_rotations(model.graph.ropes)
+    row = ragged.sequence_of(jnp.arange(bucket.tokens))
+    adapters = step.adapters[row] if model.max_loras else None
+    context = Context(
+        model.ops, positions, jnp.maximum(step.known, ends)[row], slots_by_token=adapters
+    )
+    context = context.with_rotations(model.graph.ropes)
     x, layer_inputs = None, tuple[Array, ...]()
     if model.layers.start == 0:
         x = transformer.embed(model.graph, weights, tokens, context)

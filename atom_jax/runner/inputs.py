@@ -34,6 +34,7 @@ class StepInputs(NamedTuple, Generic[A]):
     known: A  # [rows]; for a chunk, the length of its whole sequence
     shared_lens: A  # [rows]; tokens in the same pages as the row before has
     reserved: A  # [rows]; the most tokens that the row may return
+    adapters: A  # [rows]; the slot of the row's adapter, if the engine has any
     page_writes: A  # [2, rows * groups]
     tokens: A  # [tokens]
 
@@ -48,14 +49,9 @@ def packed_size(bucket: Bucket, groups: int) -> int:
 def unpack(packed: A, bucket: Bucket) -> StepInputs[A]:
     """Views of a packed step, on the host or on the device."""
     end_of_rows = _ROW_FIELDS * bucket.rows
-    slots, starts, counts, known, shared_lens, reserved = packed[:end_of_rows].reshape(
-        -1, bucket.rows
-    )
-    page_writes, tokens = (
-        packed[end_of_rows : -bucket.tokens].reshape(2, -1),
-        packed[-bucket.tokens :],
-    )
-    return StepInputs(slots, starts, counts, known, shared_lens, reserved, page_writes, tokens)
+    by_row = packed[:end_of_rows].reshape(-1, bucket.rows)
+    page_writes = packed[end_of_rows : -bucket.tokens].reshape(2, -1)
+    return StepInputs._make([*by_row, page_writes, packed[-bucket.tokens :]])
 
 
 def blank_step(bucket: Bucket, groups: int) -> PackedStep:

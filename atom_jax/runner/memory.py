@@ -14,6 +14,7 @@ from atom_jax.kernels.quantized import FP8, Quantized, codes_a_word
 from atom_jax.kernels.recurrence.xla import ROWS_AT_ONCE
 from atom_jax.models import host_memory, paths, placing
 from atom_jax.models.graph import Weights
+from atom_jax.runner.adapters import table_shapes
 from atom_jax.runner.spec import RunnerSpec
 from atom_jax.runner.state import proposer_shapes
 
@@ -196,10 +197,11 @@ def budget_of(
 ) -> Budget:
     """The budget of a device with this memory, which holds a stage's `weights` already."""
     drafter_bytes = spec.speculation.drafter_bytes if spec.speculation else 0
+    adapters = table_shapes(spec, stage, spec.layout)
     return Budget(
         memory=memory,
         page_bytes=page_bytes(spec, stage),
-        workspace_bytes=workspace_bytes(spec, weights),
+        workspace_bytes=workspace_bytes(spec, weights) + placing.device_bytes(adapters),
         weight_bytes=weight_bytes(spec, weights) + drafter_bytes,
         utilization=utilization,
     )

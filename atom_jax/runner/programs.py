@@ -9,6 +9,7 @@ from jax import lax
 from jax.stages import Wrapped
 from jaxtyping import Array, Float, Int
 
+from atom_jax.kernels import fixed_order
 from atom_jax.kernels.draw import Logits
 from atom_jax.models import transformer
 from atom_jax.models.graph import Weights
@@ -161,10 +162,23 @@ def adjust_and_sample(
     *,
     model: StageModel,
     hooks: LogitsHooks | None = None,
-) -> tuple[PenaltyState, LastTokens]:
-    """The draw of a step in which some row has a logits processor, a grammar or a penalty."""
+) -> tuple[PenaltyState, LastTokens, Logits | None]:
+    """The draw of a step in which some row has a logits processor, a grammar or a penalty.
+
+    For processed logprobs, it also returns the adjusted logits.
+    """
     metadata = unpack(packed_metadata, lengths)
     logits = logits if hooks is None else hooks(logits, last_tokens)
     logits = penalties.adjust(draw.constrain(logits, masks, metadata), seen, metadata)
     last_tokens = _draw(logits, last_tokens, metadata, model)
-    return penalties.count(seen, last_tokens, metadata), last_tokens
+    seen = penalties.count(seen, last_tokens, metadata)
+    return seen, last_tokens, logits if model.processed_logprobs else None
+
+
+@functools.partial(jax.jit, static_argnames="model")
+def as_drawn(
+    logits: Logits, lengths: Lengths, packed_metadata: PackedMetadata, *, model: StageModel
+) -> Logits:
+    """Adjusted logits after the temperature and the filters too, for processed logprobs."""
+    with fixed_order.tracing(model.ops.kernels.batch_invariant):
+        return draw.as_drawn(logits, unpack(packed_metadata, lengths), model.sampled_vocab_size)

@@ -18,6 +18,7 @@ from atom_jax.kernels.draw import Logits
 from atom_jax.models.graph import Weights
 from atom_jax.models.layers import Hidden
 from atom_jax.runner import forward, inputs, programs, scoring
+from atom_jax.runner.adapters import AdapterSlots
 from atom_jax.runner.buckets import Bucket
 from atom_jax.runner.hooks import HookStore, StepHooks
 from atom_jax.runner.inputs import PackedStep
@@ -94,6 +95,7 @@ class Runner:
             spec.max_num_seqs + 1, spec.max_num_seqs
         )  # by slot
         self._hooks = HookStore(spec.max_num_seqs, [(s.model.layers, s.whole) for s in self.stages])
+        self._adapters = AdapterSlots(spec, self.stages, self._zeros)
         self._logits: dict[int, Logits] = {}  # the latest of each height
         # A bound method would make a cycle, and the pool would outlive `del llm`.
         launch = functools.partial(type(self)._call, weakref.proxy(self))
@@ -156,7 +158,7 @@ class Runner:
         states = [stage.state for stage in self.stages]
         others = self.sampler.arrays, self._logits, list(self._hooks.tables.values())
         verified = self.speculator.logits if self.speculator else None
-        for array in jax.tree.leaves([states, others, verified]):
+        for array in jax.tree.leaves([states, others, verified, self._adapters.tables]):
             array.delete()
 
     # A step's inputs
@@ -168,6 +170,7 @@ class Runner:
         for admission in admitted:
             self._metadata[admission.slot] = sampling.metadata_of(admission.request, admission.slot)
         self._hooks.admit(admitted)
+        self._adapters.admit(admitted)
         self.sampler.admit(admitted)
 
     def _pack(self, plan: Plan, bucket: Bucket) -> PackedStep:
@@ -176,7 +179,17 @@ class Runner:
         room = bucket.rows * groups
         for large in inputs.in_large_writes(writes[:, room:]):
             self.write_page_tables(large)
-        return inputs.pack_step(plan, writes[:, :room], bucket, groups)
+        packed = inputs.pack_step(plan, writes[:, :room], bucket, groups)
+        if self.spec.max_loras:
+            inputs.unpack(packed, bucket).adapters[: plan.num_rows] = self._adapters.slots_for(plan)
+        return packed
+
+    def _with_adapters(self, weights: StageWeights) -> StageWeights:
+        """Each stage's weights, with the factors of its adapters' slots."""
+        if not self.spec.max_loras:
+            return weights
+        pairs = zip(weights, self._adapters.tables, strict=True)
+        return [held | {"adapters": tables} for held, tables in pairs]
 
     def write_page_tables(self, writes: inputs.PageWrites) -> None:
         for stage in self.stages:
@@ -203,6 +216,7 @@ class Runner:
     ) -> Array:
         """Launch every layer, the head and the plain draw. Returns `PendingStep.result`."""
         self._meet(bucket)
+        weights = self._with_adapters(weights)
         if bucket.steps > 1:
             return self._run_several_steps(
                 weights[-1], bucket, inputs.with_metadata(packed, metadata)
@@ -340,7 +354,9 @@ class Runner:
         """`run_model`, for a step with drafts."""
         assert self.speculator is not None
         self._meet(bucket)
-        return self.speculator.run(weights[-1], bucket, inputs.with_metadata(packed, metadata))
+        return self.speculator.run(
+            self._with_adapters(weights)[-1], bucket, inputs.with_metadata(packed, metadata)
+        )
 
     # Prompt logprobs
 

@@ -55,9 +55,9 @@ class Sampler:
         self, logits: Logits, metadata: HostMetadata, masks: Masks | None, hooks: LogitsHooks | None
     ) -> Logprobs | None:
         """Finish a step without drafts. Its tokens go into the stage's `last_tokens`."""
-        stage = self._stage
+        stage, adjusted = self._stage, logits
         if metadata["adjusts_logits"].any():
-            self._seen, stage.last_tokens = self._launch(
+            self._seen, stage.last_tokens, adjusted = self._launch(
                 programs.adjust_and_sample,
                 logits,
                 self._upload(masks, len(metadata)),
@@ -70,8 +70,12 @@ class Sampler:
             )
         if (top := self._alternatives(metadata)) is None:
             return None
+        if self._spec.processed_logprobs:
+            given = adjusted, stage.state.lengths, sampling.pack(metadata)
+            logits = self._launch(programs.as_drawn, *given, model=stage.model)
         slots = metadata["slot"].copy()
-        return self._launch(draw.logprobs, logits, stage.last_tokens, slots, top=top)
+        static = {"top": top, "batch_invariant": self._spec.kernels.batch_invariant}
+        return self._launch(draw.logprobs, logits, stage.last_tokens, slots, **static)
 
     def finish_drafted(
         self, drafted: DraftedStep, metadata: HostMetadata, masks: Masks | None

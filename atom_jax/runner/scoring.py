@@ -97,4 +97,5 @@ def score(
     """The logprob of each target after the step's token at its source."""
     sources, targets = sources_and_targets
     logits = transformer.head(model.graph, weights, hidden[sources], model.ops)
-    return draw.logprobs(logits, targets, np.arange(len(targets)), top=top)
+    rows, invariant = np.arange(len(targets)), model.ops.kernels.batch_invariant
+    return draw.logprobs(logits, targets, rows, top=top, batch_invariant=invariant)

@@ -12,7 +12,8 @@ from atom_jax.config import EngineOptions
 from atom_jax.kernels import OPS, Kernels, linear, paged_attention, rope_cache
 from atom_jax.kernels.linear.op import FEW_ROWS
 from atom_jax.kernels.quantized import FP8
-from atom_jax.models import ModelConfig, Params, paths, placing
+from atom_jax.models import ModelConfig, Params, invariance, paths, placing
+from atom_jax.models.adapter import padded_rank
 from atom_jax.models.graph import ModelGraph, graph_of
 from atom_jax.plugins import load_plugins
 from atom_jax.runner.buckets import EFFICIENT_TOKENS, MEMORY_BOUND_TOKENS, Bucket, Buckets, ladder
@@ -50,9 +51,16 @@ class RunnerSpec:
     # A GPU runs all layers as one program. A CPU launches cheaply, and compiles one layer faster.
     fused: bool
     speculation: Speculation | None = None
+    max_loras: int = 0  # slots for adapters; none without `enable_lora`
+    max_lora_rank: int = 0
+    processed_logprobs: bool = False
 
     def __post_init__(self) -> None:
         _ = self.backends  # raises now if one that was asked for cannot run
+        if self.max_loras and len(self.layout.hosts) > 1:
+            raise ValueError(
+                "Adapters cannot reach other hosts. Use atom_jax.merge_lora, or one host."
+            )
         if self.graph.has_layer_inputs and len(self.layout.stages) > 1:
             raise ValueError(
                 "This model's embedding has an input for each layer, which a pipeline's later "
@@ -67,6 +75,11 @@ class RunnerSpec:
     def device(self) -> Any:
         """A device that stands for all. For the planner it is only a description."""
         return self.kernels.device
+
+    @property
+    def lora_rank(self) -> int:
+        """The rank that each slot has room for."""
+        return padded_rank(self.max_lora_rank)
 
     @property
     def fp8_cache(self) -> bool:
@@ -112,6 +125,7 @@ class RunnerSpec:
             step_sizes=self.buckets.step_sizes,
             rope_switch=self.graph.rope_switch,
             drafting=self._drafting,
+            max_loras=self.max_loras or 1,
         )
 
     def num_pages_for(self, tokens: int) -> int:
@@ -257,6 +271,10 @@ def runner_spec(
 
     backends = {"attention": options.attention_backend, **options.kernel_backends}
     kernels = Kernels.named(device, backends)
+    if invariance.is_asked_for(options.batch_invariant):
+        if speculation or options.kv_cache_dtype != "auto":
+            raise invariance.refusal("it needs 16-bit pages, and no speculative decoding")
+        kernels = invariance.invariant_kernels(kernels, params, params.dtype, bool(layout.mesh))
     return RunnerSpec(
         graph=graph_of(config),
         dtype=params.dtype,
@@ -275,6 +293,9 @@ def runner_spec(
         prefetch_weights=_prefetch_weights(params, options, kernels),
         fused=on_gpu,
         speculation=speculation,
+        max_loras=int(options.max_loras) if options.enable_lora else 0,
+        max_lora_rank=int(options.max_lora_rank) if options.enable_lora else 0,
+        processed_logprobs=options.logprobs_mode == "processed_logprobs",
     )
 
 

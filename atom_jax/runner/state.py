@@ -37,6 +37,8 @@ class StageModel(NamedTuple):
     sampled_vocab_size: int
     proposer: Proposer | None = None
     forced_length: float | None = None  # `Speculation.forced_length`
+    max_loras: int = 0
+    processed_logprobs: bool = False
 
     @property
     def target(self) -> Target:
@@ -109,6 +111,8 @@ def allocate_stage(
         sampled_vocab_size=spec.sampled_vocab_size,
         proposer=spec.proposer,
         forced_length=spec.speculation.forced_length if spec.speculation else None,
+        max_loras=spec.max_loras,
+        processed_logprobs=spec.processed_logprobs,
     )
     whole, pool_pages = layout.sharding(), num_pages * len(cache.windows)
     stored = pages_dtype(spec.cache_dtype, spec.device.platform)

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from atom_jax.kernels import Kernels
+from atom_jax.kernels import Kernels, fixed_order
 from atom_jax.kernels import draw as op
-from atom_jax.kernels.draw import Logits
+from atom_jax.kernels.draw import Logits, xla
 from atom_jax.sampling.metadata import SamplingMetadata
 
 # The token last drawn in each slot. Rows that sample nothing write to the entry after them.
@@ -53,6 +53,18 @@ def draw(
     return last_tokens.at[metadata.slot].set(draw_tokens(logits, metadata, vocab_size, kernels))
 
 
+def as_drawn(logits: Logits, metadata: SamplingMetadata, vocab_size: int) -> Logits:
+    """The logits of the distribution that `draw` samples from. A greedy row's stay as they are.
+
+    Without a filter, the ids that only pad the output layer count too, as they do in `score`.
+    """
+    rows = op.DrawParams(*(getattr(metadata, name) for name in op.DrawParams._fields))
+    kept = xla.filtered(jnp.where(jnp.arange(logits.shape[1]) < vocab_size, logits, -jnp.inf), rows)
+    has_filter = (rows.top_k > 0) | (rows.top_p < 1) | (rows.min_p > 0)
+    kept = jnp.where(has_filter[:, None], kept, logits)
+    return fixed_order.tempered(kept, jnp.where(rows.temperature > 0, rows.temperature, 1)[:, None])
+
+
 def _likeliest(logits: Logits, count: int) -> tuple[Float[Array, "rows top"], Array]:
     """`lax.top_k`, which on a GPU would sort the row, within the runs that have the best logits."""
     rows, vocab = logits.shape
@@ -76,13 +88,18 @@ class Logprobs(NamedTuple):
     top: Float[Array, "rows top"]
 
 
-@functools.partial(jax.jit, static_argnames="top")
+@functools.partial(jax.jit, static_argnames=("top", "batch_invariant"))
 def logprobs(
-    logits: Logits, tokens: Int[Array, " any"], index: Int[Array, " rows"], *, top: int
+    logits: Logits,
+    tokens: Int[Array, " any"],
+    index: Int[Array, " rows"],
+    *,
+    top: int,
+    batch_invariant: bool = False,
 ) -> Logprobs:
     """The logprob and rank of `tokens[index]` in each row, and the `top` likeliest tokens."""
     chosen = jnp.take_along_axis(logits, tokens[index][:, None], axis=1, mode="clip")
     best, ids = _likeliest(logits, top)
-    peak = best[:, :1] if top else logits.max(-1, keepdims=True)
-    total = peak + jnp.log(jnp.exp(logits - peak).sum(-1, keepdims=True))
+    with fixed_order.tracing(batch_invariant):
+        total = fixed_order.log_total(logits, best[:, :1] if top else None)
     return Logprobs((chosen - total)[:, 0], (logits > chosen).sum(-1) + 1, ids, best - total)

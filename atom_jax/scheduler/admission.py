@@ -64,6 +64,7 @@ def admit(builder: StateBuilder, budget: int) -> Admission | None:
     lengths.decode_until[slot] = decode_until
     lengths.single_step[slot] = request.single_step
     lengths.has_hooks[slot] = request.hooks is not None
+    lengths.adapter[slot] = request.adapter_id
     builder.running[slot] = Running(sequence, held, state_pages=state_pages, stops=stops)
     builder.waiting = builder.waiting.remove(request.id)
     unwindowed = held[: len(held) - config.num_windowed_groups]
@@ -71,6 +72,21 @@ def admit(builder: StateBuilder, budget: int) -> Admission | None:
 
 
 def _next_in_line(builder: StateBuilder) -> Sequence | None:
+    """The policy's first. While its adapter must wait for a slot, a few later ones may pass it."""
+    first = _first_by_policy(builder)
+    if first is None or first.request.adapter is None:
+        return first
+    running = set(builder.lengths.adapter.tolist()) - {0}
+    if first.request.adapter_id in running or len(running) < builder.config.max_loras:
+        return first
+    last_to_pass = first.request.id + LOOKAHEAD  # or a steady stream would pass it for ever
+    for sequence in builder.waiting.front(LOOKAHEAD):
+        if sequence.request.adapter_id in running | {0} and sequence.request.id <= last_to_pass:
+            return _with_current_salt(builder, sequence)
+    return None
+
+
+def _first_by_policy(builder: StateBuilder) -> Sequence | None:
     if not builder.config.policy_reads_cache:
         first = builder.waiting.first()
         return first and _with_current_salt(builder, first)

@@ -31,6 +31,7 @@ class SchedulerConfig:
         step_sizes: If given, steps are cut to fit the buckets, and prefill may be throttled.
         rope_switch: LongRoPE's length. A sequence that grows past it is computed again.
         drafting: If given, a step of decodes alone may verify drafts.
+        max_loras: How many different adapters the running sequences may have.
     """
 
     num_pages: int
@@ -46,6 +47,7 @@ class SchedulerConfig:
     step_sizes: StepSizes | None = None
     rope_switch: int | None = None
     drafting: DraftingConfig | None = None
+    max_loras: int = 1
 
     @property
     def most_reserved(self) -> int:

@@ -12,9 +12,9 @@ from atom_jax.requests import Request
 
 
 def salt_of(request: Request, length: int, epoch: int, rope_switch: int | None) -> bytes:
-    """What decides a page's contents beside its tokens: the weights, RoPE and any interventions."""
+    """What decides a page's contents beside its tokens: weights, adapter, RoPE, interventions."""
     long_rope = rope_switch is not None and length > rope_switch
-    facts = b"%d:%d:%b" % (epoch, long_rope, request.cache_salt)
+    facts = b"%d:%d:%d:%b" % (epoch, request.adapter_id, long_rope, request.cache_salt)
     return hashlib.blake2b(facts, digest_size=16).digest()
 
 

@@ -49,6 +49,7 @@ class Lengths(NamedTuple):
     decode_until: BySlot  # usually `limit - 1`: the very last token is drawn, but never read
     single_step: BySlot  # `Request.single_step`
     has_hooks: BySlot  # which must see no draft
+    adapter: BySlot  # the id of `Request.adapter`; 0 for none
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -12,8 +12,10 @@ from jaxtyping import Array, ArrayLike, Bool, Int
 
 from atom_jax.checks import refuse_unknown
 from atom_jax.kernels import Kernels
-from atom_jax.models import Params
+from atom_jax.models import Params, invariance
+from atom_jax.models.adapter import Adapter, check_fits
 from atom_jax.models.differentiable import Pass
+from atom_jax.models.ops import Ops
 from atom_jax.startup import check_not_forked
 
 T = TypeVar("T")
@@ -29,6 +31,7 @@ class PassOptions:
     remat: bool
     dtype: Any
     kernel_backends: Mapping[str, str] | None
+    batch_invariant: bool | None
 
     def __post_init__(self) -> None:
         if (
@@ -44,6 +47,9 @@ class PassOptions:
         """Call it under `run_on_mesh`, since it looks at the arrays' mesh."""
         how = Pass.of(params, batch, Kernels.named(None, self.kernel_backends or {}))
         dtype = None if self.dtype is None else jnp.dtype(self.dtype)
+        if invariance.is_asked_for(self.batch_invariant):
+            given = how.ops.kernels, params, dtype or params.dtype, how.ops.split.mesh is not None
+            how = dataclasses.replace(how, ops=Ops(invariance.invariant_kernels(*given)))
         return dataclasses.replace(how, remat=bool(self.remat), dtype=dtype)
 
 
@@ -100,12 +106,18 @@ def _device_sets(tree: object) -> set[frozenset[jax.Device]]:
     return {frozenset(leaf.sharding.device_set) for leaf in committed}
 
 
-def run_on_mesh(function: Callable[..., T], params: Params, *batch: ArrayLike) -> T:
-    """Call `function(params, *batch)` on the weights' mesh, wherever the batch lies.
+def run_on_mesh(
+    function: Callable[..., T], params: Params, adapter: Adapter | None, *batch: ArrayLike
+) -> T:
+    """Call `function(params, adapter, *batch)` on the weights' mesh, wherever the batch lies.
 
     `jax.make_mesh` makes explicit axes, under which every gather and matmul would have to name its
     result's sharding. They are made automatic for the call. Results are split as the batch is.
     """
+    if adapter is not None:
+        check_fits(adapter, params.config)
+    if len(_device_sets([params, adapter])) > 1:
+        adapter = jax.device_get(adapter)
     weights_on_mesh = not jax.typeof(params.weights["embed"]["tokens"]).sharding.mesh.empty
     batch_on_mesh = any(len(devices) > 1 for devices in _device_sets(batch))
     if len(_device_sets([params, batch])) > 1 or (batch_on_mesh and not weights_on_mesh):
@@ -113,10 +125,12 @@ def run_on_mesh(function: Callable[..., T], params: Params, *batch: ArrayLike) -
     shardings = (jax.typeof(leaf).sharding for leaf in jax.tree.leaves([batch, params]))
     explicit = next((s for s in shardings if AxisType.Explicit in s.mesh.axis_types), None)
     if explicit is None:
-        return function(params, *batch)
+        return function(params, adapter, *batch)
     by_row = PartitionSpec(*jax.typeof(batch[0]).sharding.spec[:1])
     out_sharding = NamedSharding(explicit.mesh, by_row)
-    return jax.jit(jax.sharding.auto_axes(function, out_sharding=out_sharding))(params, *batch)
+    return jax.jit(jax.sharding.auto_axes(function, out_sharding=out_sharding))(
+        params, adapter, *batch
+    )
 
 
 def spoiled(tokens: Int[Array, "batch length"], params: Params) -> Bool[Array, "batch length"]:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from atom_jax.models import Params
+from atom_jax.models.adapter import Adapter
 from atom_jax.models.differentiable import Pass, final_hidden
 from atom_jax.training import arguments
 from atom_jax.training.arguments import PassOptions
@@ -18,9 +19,11 @@ def forward(
     params: Params,
     tokens: Int[ArrayLike, "batch tokens"],
     *,
+    adapter: Adapter | None = None,
     remat: bool = False,
     dtype: Any = None,
     kernel_backends: Mapping[str, str] | None = None,
+    batch_invariant: bool | None = None,
 ) -> Float[Array, "batch tokens vocab"]:
     """Float32 logits at every position. It works under `jax.jit` and `jax.grad`.
 
@@ -36,22 +39,24 @@ def forward(
         logits = atom_jax.forward(params, np.array([ids]))
     """
     arguments.check_one_program(params)
-    options = PassOptions(remat, dtype, kernel_backends)
+    options = PassOptions(remat, dtype, kernel_backends, batch_invariant)
     tokens = arguments.as_token_ids(tokens, params)
     arguments.check_in_vocabulary(tokens, params)
 
-    def run(params: Params, tokens: Array) -> Array:
-        return _forward(params, tokens, how=options.pass_for(params, tokens))
+    def run(params: Params, adapter: Adapter | None, tokens: Array) -> Array:
+        return _forward(params, adapter, tokens, how=options.pass_for(params, tokens))
 
-    return arguments.run_on_mesh(run, params, tokens)
+    return arguments.run_on_mesh(run, params, adapter, tokens)
 
 
 @functools.partial(jax.jit, static_argnames="how")
 def _forward(
-    params: Params, tokens: Int[Array, "batch tokens"], *, how: Pass
+    params: Params, adapter: Adapter | None, tokens: Int[Array, "batch tokens"], *, how: Pass
 ) -> Float[Array, "batch tokens vocab"]:
     is_spoiled = arguments.spoiled(tokens, params)
-    hidden = final_hidden(params, how.whole_rows(jnp.where(is_spoiled, 0, tokens)), how=how)
+    hidden = final_hidden(
+        params, adapter, how.whole_rows(jnp.where(is_spoiled, 0, tokens)), how=how
+    )
     logits = how.as_rows(how.logits(how.ends(params.weights), hidden), *tokens.shape)
     return logits * jnp.where(is_spoiled, jnp.nan, 1)[..., None]
 
@@ -69,7 +74,7 @@ def unembed(params: Params, residual: Float[ArrayLike, "... embed"]) -> Float[Ar
         raise ValueError(
             f"residual must be [..., {params.config.residual_size}]; got shape {x.shape}"
         )
-    return arguments.run_on_mesh(lambda p, x: _unembed(p, x, how=Pass.of(p, x)), params, x)
+    return arguments.run_on_mesh(lambda p, _, x: _unembed(p, x, how=Pass.of(p, x)), params, None, x)
 
 
 @functools.partial(jax.jit, static_argnames="how")

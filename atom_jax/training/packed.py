@@ -1,5 +1,6 @@
 """`Packed`: prompts and their completions as arrays, and the room that their tokens need."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -74,28 +75,36 @@ def pack(
     for index, (given, completion) in enumerate(zip(prompts, completions, strict=True)):
         prompt = parse_prompt(given, *vocabulary, f"Prompt {index}", context)
         ids = parse_completion(completion, prompt, *vocabulary, f"Completion {index}", context)
-        total = len(prompt.token_ids) + len(ids)
-        limits = (
-            (total, context, "with its prompt, but the model's context is"),
-            (total, length, "with its prompt, but length is"),
-            (len(ids), width, "of its own, but width is"),
-        )
-        for size, limit, reason in limits:
-            if limit is not None and size > limit:
-                raise ValueError(f"Completion {index} has {size} tokens {reason} {limit}.")
         pairs.append((prompt.token_ids, ids))
+    return packed_pairs(params, pairs, length, width, num_tokens)
+
+
+def packed_pairs(
+    params: Params,
+    pairs: Sequence[tuple[Sequence[int], Sequence[int]]],
+    length: int | None,
+    width: int | None,
+    num_tokens: int | None,
+) -> Packed:
+    """`pack`, for token ids that are known to be valid."""
     starts, counts = np.array([list(map(len, pair)) for pair in pairs], np.int32).T
+    context = params.config.context_length
+    limits = (
+        (starts + counts, context, "with its prompt, but the model's context is"),
+        (starts + counts, length, "with its prompt, but length is"),
+        (counts, width, "of its own, but width is"),
+    )
+    for sizes, limit, reason in limits:
+        if limit is not None and sizes[index := np.argmax(sizes > limit)] > limit:
+            raise ValueError(f"Completion {index} has {sizes[index]} tokens {reason} {limit}.")
     tokens = np.zeros((len(pairs), length or rounded(max(starts + counts), context)), np.int32)
-    for row, (first, second) in zip(tokens, pairs, strict=True):
-        row[: len(first) + len(second)] = first + second
+    for row, start, (prompt, completion) in zip(tokens, starts, pairs, strict=True):
+        row[:start], row[start : start + len(completion)] = prompt, completion
     packed = Packed(tokens, starts, np.arange(width or max(counts)) < counts[:, None])
-    return fitted(params, packed, is_fixed=bool(length and width), num_tokens=num_tokens)
+    return packed if length and width and not num_tokens else _with_room(params, packed, num_tokens)
 
 
-def fitted(params: Params, packed: Packed, is_fixed: bool, num_tokens: int | None) -> Packed:
-    """These arrays with the room that they need; with none, if their sizes alone are to decide."""
-    if is_fixed and not num_tokens:
-        return packed
+def _with_room(params: Params, packed: Packed, num_tokens: int | None) -> Packed:
     parts = params.layout.split.for_whole_sequences().ways("batch") if params.layout else 1
     room = room_for(graph_of(params.config), packed, parts)
     if not num_tokens:

@@ -13,7 +13,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from atom_jax.checks import check_counts
+from atom_jax.kernels import fixed_order
 from atom_jax.models import Params
+from atom_jax.models.adapter import Adapter
 from atom_jax.models.differentiable import Flat, Pass, final_hidden, in_parts
 from atom_jax.models.graph import Weights
 from atom_jax.models.layers import Hidden
@@ -50,9 +52,11 @@ def score(
     temperature: float = 1.0,
     remat: bool = False,
     chunk_size: int = _CHUNK,
+    adapter: Adapter | None = None,
     entropies: bool = False,
     dtype: Any = None,
     kernel_backends: Mapping[str, str] | None = None,
+    batch_invariant: bool | None = None,
 ) -> Any:
     """The logprob of each token of each completion, after its prompt. It is differentiable.
 
@@ -63,9 +67,11 @@ def score(
         completions: Texts or token ids, one for each prompt.
         remat: A gradient recomputes each layer, and keeps only its input.
         chunk_size: How many tokens' logits exist at a time.
+        adapter: A LoRA adapter to apply. Differentiate by it alone to train just that.
         entropies: Return `ScoresWithEntropies` in place of `Scores`.
         dtype: The type to compute in, such as "bfloat16" for float32 master weights.
         kernel_backends: The backend of "flash_attention" or "experts". "xla" works in forward mode.
+        batch_invariant: Give the very bits of an engine that has this option.
 
     Example:
         logprobs, mask = atom_jax.score(params, ["Rivers flow"], [" to the sea."])
@@ -80,9 +86,11 @@ def score(
         temperature=temperature,
         remat=remat,
         chunk_size=chunk_size,
+        adapter=adapter,
         entropies=entropies,
         dtype=dtype,
         kernel_backends=kernel_backends,
+        batch_invariant=batch_invariant,
     )
     return jax.tree.map(lambda each: each[:, :width], scores)._replace(mask=jnp.asarray(mask))
 
@@ -94,9 +102,11 @@ def score_packed(
     temperature: float | Float[Array, ""] = 1.0,
     remat: bool = False,
     chunk_size: int = _CHUNK,
+    adapter: Adapter | None = None,
     entropies: bool = False,
     dtype: Any = None,
     kernel_backends: Mapping[str, str] | None = None,
+    batch_invariant: bool | None = None,
 ) -> Any:
     """`score` on arrays, for use under `jax.jit`. `packed` is from `pack`, or any such triple.
 
@@ -108,15 +118,25 @@ def score_packed(
     check_counts(chunk_size=chunk_size)
     if isinstance(temperature, numbers.Real) and not 0 < float(temperature) < math.inf:
         raise ValueError(f"temperature must be above 0; got {temperature}. The sampler's use 1.")
-    options, arrays = PassOptions(remat, dtype, kernel_backends), _checked(packed, params)
+    options, arrays = (
+        PassOptions(remat, dtype, kernel_backends, batch_invariant),
+        _checked(packed, params),
+    )
     values = jax.device_get(arrays) if all(map(arguments.is_readable, arrays)) else None
 
-    def run(params: Params, tokens: Array, starts: Array, mask: Array, temperature: Array) -> Any:
+    def run(
+        params: Params,
+        adapter: Adapter | None,
+        tokens: Array,
+        starts: Array,
+        mask: Array,
+        temperature: Array,
+    ) -> Any:
         how = options.pass_for(params, tokens)
         room = _room(how, Packed(tokens, starts, mask), getattr(packed, "room", None), values)
         # These are three programs, so that a new size compiles only those that it changes.
         flat, wanted = _lay_out(tokens, starts, mask, how=how, room=room)
-        hidden = final_hidden(params, flat, how=how)
+        hidden = final_hidden(params, adapter, flat, how=how)
         ends = {name: params.weights[name] for name in ("embed", "head")}
         static: dict[str, Any] = {"chunk_size": chunk_size, "entropies": bool(entropies)}
         found = _score_tokens(ends, hidden, wanted, temperature, how=how, **static)
@@ -124,7 +144,7 @@ def score_packed(
             found[0], jnp.asarray(mask), *found[1:]
         )
 
-    return arguments.run_on_mesh(run, params, *arrays, temperature)
+    return arguments.run_on_mesh(run, params, adapter, *arrays, temperature)
 
 
 def _checked(packed: Packed, params: Params) -> tuple[Array, Array, Array]:
@@ -233,8 +253,9 @@ def _score_tokens(
 
     @jax.checkpoint  # or the gradient would keep every chunk's logits
     def score_chunk(chunk: tuple[Hidden, Array]) -> list[Float[Array, " chunk"]]:
-        logits = how.logits(ends, chunk[0]) / temperature
-        logprobs = logits - jax.nn.logsumexp(logits, axis=1, keepdims=True)
+        with fixed_order.tracing(how.ops.kernels.batch_invariant):
+            logits = fixed_order.tempered(how.logits(ends, chunk[0]), temperature)
+            logprobs = logits - fixed_order.log_total(logits)
         # A sum, since a gather's gradient would be one more array of that size.
         chosen = jnp.where(jnp.arange(logits.shape[1]) == chunk[1][:, None], logprobs, 0).sum(1)
         return [chosen, -(jnp.exp(logprobs) * logprobs).sum(1)] if entropies else [chosen]

@@ -19,9 +19,9 @@ def total(params, **options):
     return atom_jax.score(params, PROMPTS, COMPLETIONS, **options).logprobs.sum()
 
 
-def assert_close(ours, theirs):
+def assert_close(ours, theirs, tolerance=1e-4):
     for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
-        np.testing.assert_allclose(a, b, atol=1e-4 * max(np.abs(b).max(), 1), rtol=0)
+        np.testing.assert_allclose(a, b, atol=tolerance * max(np.abs(b).max(), 1), rtol=0)
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.5])

@@ -43,14 +43,18 @@ def make_app(thread: EngineThread, settings: Settings) -> FastAPI:
     for path, handler in _POSTS.items():
         post(path, handler)
 
+    def card_of(name: str) -> Json:
+        return {"id": name, **card, "parent": service.name if name in service.adapters else None}
+
     @app.get("/v1/models")
     async def models() -> Json:
-        return {"object": "list", "data": [{"id": n, **card} for n in settings.served_model_name]}
+        names = *settings.served_model_name, *service.adapters
+        return {"object": "list", "data": list(map(card_of, names))}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
         service.check_model(name)
-        return {"id": name, **card}
+        return card_of(name)
 
     @app.get("/health")
     async def health() -> Response:

@@ -61,7 +61,8 @@ def _serve(arguments: argparse.Namespace) -> int:
     defaults["api_key"] = _keys_from_environment()
     settings = Settings(**defaults | flags.given(arguments, FLAGS))
     with _bind(settings.host, settings.port) as listener:
-        thread = start_thread(model, flags.given(arguments, _ENGINE))
+        with_adapters = {"enable_lora": bool(settings.lora_modules)}
+        thread = start_thread(model, with_adapters | flags.given(arguments, _ENGINE))
         try:
             server = running.make_server(thread, settings)
             # uvicorn drains, and then passes the signal on to these.

@@ -11,7 +11,7 @@ from atom_jax.engine.request_state import RequestState
 from atom_jax.entrypoints.server import limits, protocol
 from atom_jax.entrypoints.server.settings import Settings
 from atom_jax.entrypoints.server.transport import ApiError, Json
-from atom_jax.requests import SamplingParams
+from atom_jax.requests import LoRARequest, SamplingParams
 from atom_jax.text.chat import chat_text
 from atom_jax.text.markup import (
     HARMONY,
@@ -41,6 +41,9 @@ class Preparer:
         self.settings, self.inputs = settings, inputs
         self.name, self.tokenizer = settings.served_model_name[0], self.inputs.params.tokenizer
         self.decoder = self.inputs.decoder
+        paths = settings.adapter_paths
+        wanted = [LoRARequest(name, number, paths[name]) for number, name in enumerate(paths, 1)]
+        self.adapters = dict(zip(paths, inputs.adapters_for(wanted), strict=True))
         added = getattr(self.tokenizer, "added_tokens_decoder", {})
         self.added_tokens = {token.content: index for index, token in added.items()}
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
@@ -70,9 +73,13 @@ class Preparer:
         return request
 
     def check_model(self, name: str) -> None:
-        if name not in self.settings.served_model_name:
+        if name not in self.settings.served_model_name and name not in self.adapters:
             message = f"The model {name!r:.200} is not served here. Use {self.name!r}."
             raise ApiError(message, "model", 404, "model_not_found")
+
+    def name_for(self, request: protocol.Body) -> str:
+        """The model that a reply names: the request's adapter, or else the base."""
+        return request.model if request.model in self.adapters else self.name
 
     def sampling(
         self, request: protocol.Sampled, prompts: int = 1, **fields: Any
@@ -140,4 +147,5 @@ class Preparer:
                 f"{'at least 1' if cap is None else cap} more were asked for. Shorten one of them.",
                 code="context_length_exceeded",
             )
-        return self.inputs.process(prompt, options, label, priority=request.priority)
+        adapter = self.adapters.get(request.model or "")
+        return self.inputs.process(prompt, options, label, None, request.priority, adapter)

@@ -112,7 +112,7 @@ async def reply(
 ) -> AsyncGenerator[Any, None]:
     if request.stream_options and not request.stream:
         raise ApiError("stream_options needs stream to be true.", "stream_options")
-    head, opening = _head(service.name, request), True
+    head, opening = _head(service.name_for(request), request), True
     options, latest = request.stream_options or protocol.StreamOptions(), dict[int, RequestOutput]()
     if request.stream:
         yield EVENTS
@@ -130,6 +130,6 @@ async def reply(
                 head |= {"usage": _usage(latest)} if options.continuous_usage_stats else {}
                 yield [head | chunk for chunk in chunks]
     if not request.stream:
-        yield await asyncio.to_thread(whole, service.name, request, choices, latest)
+        yield await asyncio.to_thread(whole, service.name_for(request), request, choices, latest)
     elif options.include_usage:
         yield [head | {"choices": [], "usage": _usage(latest)}]

@@ -1,6 +1,8 @@
 """The server's own options, checked before the model loads."""
 
+import contextlib
 import dataclasses
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,6 +22,7 @@ FLAGS: flags.Table = {
     "port": (int, "8000; 0 takes a free one", "server_port"),
     "api_key": (tuple, "keys that clients must send; or set ATOM_JAX_API_KEY or VLLM_API_KEY"),
     "served_model_name": (tuple, "names that requests may use; replies carry the first"),
+    "lora_modules": (tuple, "NAME=PATH for each adapter, which a request's model then picks"),
     "chat_template": (str, "a Jinja file, or the template itself"),
     "tool_call_parser": (str, ", ".join(_CHOICES["tool_call_parser"])),
     "enable_auto_tool_choice": (bool, "allow tool_choice auto (on if the format is known)"),
@@ -46,6 +49,7 @@ class Settings:
     host: str = "127.0.0.1"
     port: int = 8000
     api_key: Sequence[str] = ()
+    lora_modules: Sequence[str] = ()
     chat_template: str | None = None
     tool_call_parser: str = "auto"
     enable_auto_tool_choice: bool | None = None
@@ -79,6 +83,26 @@ class Settings:
             raise ValueError("The API key is empty. Give one, or leave the option out.")
         if self.chat_template is not None:
             object.__setattr__(self, "chat_template", _read_template(self.chat_template))
+        names = [*self.served_model_name, *self.adapter_paths]
+        if len(self.adapter_paths) < len(self.lora_modules) or len(set(names)) < len(names):
+            raise ValueError("--lora-modules repeats a name, or has the model's own. Rename it.")
+
+    @property
+    def adapter_paths(self) -> dict[str, str]:
+        """Each adapter's folder or Hub id, by its name."""
+        return dict(map(_name_and_path, self.lora_modules))
+
+
+def _name_and_path(given: str) -> tuple[str, str]:
+    """One of `--lora-modules`, in either of vLLM's forms."""
+    name, _, path = given.partition("=")
+    if given.startswith("{"):
+        with contextlib.suppress(ValueError, KeyError):
+            fields = json.loads(given)
+            return str(fields["name"]), str(fields["path"])
+    elif name and path:
+        return name, path
+    raise ValueError(f"--lora-modules takes NAME=PATH, or JSON with those two; got {given!r}")
 
 
 def _read_template(given: str) -> str:

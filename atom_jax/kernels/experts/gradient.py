@@ -1,6 +1,7 @@
 """`experts` with a gradient that is two more grouped matmuls, on any backend."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from jaxtyping import Array, Float, Int
 from atom_jax.kernels.backends import Backend, lazily
 from atom_jax.kernels.experts import xla
 from atom_jax.kernels.experts.op import experts
+from atom_jax.kernels.fixed_order import with_gradient_of
 from atom_jax.kernels.linear.op import Problem, matmul_obstacle
 from atom_jax.kernels.linear.xla import finish
 from atom_jax.kernels.quantized import Quantized, dense_beside
@@ -34,8 +36,13 @@ def differentiable_experts(
 
     If `xla` is asked for by name, JAX differentiates it itself, slowly but in any mode.
     """
-    if getattr(backend, "name", backend) == "xla":
-        return experts(x, kernel, chosen, activation=activation, gated=gated, backend=backend)
+    options: dict[str, Any] = {"activation": activation, "gated": gated, "device": device}
+    whole_op = functools.partial(experts, backend=backend, **options)
+    if (name := getattr(backend, "name", backend)) == "xla":
+        return whole_op(x, kernel, chosen)
+    if name == "invariant":  # the activation too must be the engine's
+        reference = functools.partial(differentiable_experts, **options)
+        return with_gradient_of(reference, whole_op)(x, kernel, chosen)
 
     def multiply(x: Inputs, kernel: Array | Quantized) -> Outputs:
         x, matrices = dense_beside(x, kernel)

@@ -1,5 +1,6 @@
 """The Hopper backend of `experts`: which matmuls its kernel takes. The rest go to `triton`."""
 
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from atom_jax.kernels.experts import triton
@@ -8,12 +9,18 @@ from atom_jax.kernels.experts.mosaic_weights import can_read
 from atom_jax.kernels.experts.tiling import tile_height
 from atom_jax.kernels.experts.triton_tiling import tile_pairs
 from atom_jax.kernels.mosaic_call import ROWS
-from atom_jax.kernels.quantized import Quantized
+from atom_jax.kernels.quantized import Matrix, Quantized
 
 
 def usual_tiles(height: int, packed: bool) -> Tiles:
     """High tiles are bound by arithmetic, and need the room. Low ones read longer runs."""
     return Tiles(height, chunk=64 if height == 128 else 192 if packed else 128)
+
+
+def fits(kernel: Matrix, dtype: DTypeLike, gated: bool, tiles: Tiles) -> bool:
+    """Whether the kernel can take these matrices."""
+    outputs, width = kernel.shape[-2], tiles.consumers * ROWS * (1 if gated else STRIPS)
+    return outputs >= width and outputs % ROWS == 0 and can_read(kernel, dtype)
 
 
 def experts(
@@ -29,8 +36,7 @@ def experts(
     count, outputs = kernel.shape[0], kernel.shape[-2]
     is_wanted = tiles is not None or len(chosen) > 1
     tiles = tiles or usual_tiles(tile_height(chosen, count), isinstance(kernel, Quantized))
-    width = tiles.consumers * ROWS * (1 if gated else STRIPS)
-    if not (is_wanted and outputs >= width and outputs % ROWS == 0 and can_read(kernel, x.dtype)):
+    if not (is_wanted and fits(kernel, x.dtype, gated, tiles)):
         return triton.experts(x, kernel, chosen, activation=activation, gated=gated)
     y = matmul(
         x.reshape(-1, x.shape[-1]),

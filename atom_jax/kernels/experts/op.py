@@ -6,7 +6,7 @@ from jaxtyping import Array, Float, Int
 
 from atom_jax.kernels.backends import Backend, Op, lazily, mosaic_obstacle
 from atom_jax.kernels.experts import xla
-from atom_jax.kernels.linear.op import Problem, matmul_obstacle
+from atom_jax.kernels.linear.op import Problem, invariant_obstacle, matmul_obstacle
 from atom_jax.kernels.quantized import Quantized, without_order
 
 EXPERTS = Op[Problem](
@@ -17,6 +17,12 @@ EXPERTS = Op[Problem](
         lambda problem: mosaic_obstacle(problem.device) or matmul_obstacle(problem),
     ),
     Backend("triton", lazily("experts.triton", "experts"), matmul_obstacle),
+    Backend(
+        "invariant",
+        lazily("experts.invariant", "experts"),
+        lambda problem: mosaic_obstacle(problem.device) or invariant_obstacle(problem),
+        outpaced=lambda problem: True,
+    ),
     Backend("xla", xla.experts),
 )
 

@@ -1,4 +1,4 @@
-"""Attention over whole packed sequences, with a gradient, in memory that is linear in the length."""
+"""Attention over whole packed sequences, with a gradient, in memory linear in the length."""
 
 from atom_jax.kernels.flash_attention.op import FLASH_ATTENTION, flash_attention
 

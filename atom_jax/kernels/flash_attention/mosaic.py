@@ -1,8 +1,5 @@
 """The Hopper backend of `flash_attention`. Forwards, it is the engine's own paged attention."""
 
-import functools
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -16,32 +13,22 @@ from atom_jax.kernels.paged_attention.layout import Queries
 _Saved = tuple[Queries, KeysValues, Packing, AttentionVariant, Queries]
 
 
+@jax.custom_vjp
 def attend(
-    queries: Queries,
-    keys_values: KeysValues,
-    packing: Packing,
-    variant: AttentionVariant,
-    paged: Callable[..., Queries] = mosaic.attend,
+    queries: Queries, keys_values: KeysValues, packing: Packing, variant: AttentionVariant
 ) -> Queries:
-    """`paged` is the backend of `paged_attention` that runs the forward pass."""
-    return _attend(paged, queries, keys_values, packing, variant)
+    pages, batch, _ = packing.in_pages(keys_values)
+    return mosaic.attend(queries, pages, batch, **variant.keywords())
 
 
 def _forward(
-    paged: Callable[..., Queries],
-    queries: Queries,
-    keys_values: KeysValues,
-    packing: Packing,
-    variant: AttentionVariant,
+    queries: Queries, keys_values: KeysValues, packing: Packing, variant: AttentionVariant
 ) -> tuple[Queries, _Saved]:
-    pages, batch, _ = packing.in_pages(keys_values, keys_values.dtype)
-    out = paged(queries, pages, batch, **variant.keywords())
+    out = attend(queries, keys_values, packing, variant)
     return out, (queries, keys_values, packing, variant, out)
 
 
-def _backward(
-    _paged: object, saved: _Saved, d_out: Queries
-) -> tuple[Queries, KeysValues, None, AttentionVariant]:
+def _backward(saved: _Saved, d_out: Queries) -> tuple[Queries, KeysValues, None, AttentionVariant]:
     queries, keys_values, packing, variant, out = saved
     count, *_, head_dim = queries.shape
 
@@ -53,9 +40,4 @@ def _backward(
     return d_queries[:count, ..., :head_dim], d_keys_values[:count, ..., :head_dim], None, d_variant
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(paged: Callable[..., Queries], *operands: object) -> Queries:
-    return _forward(paged, *operands)[0]  # type: ignore[arg-type]
-
-
-_attend.defvjp(_forward, _backward)
+attend.defvjp(_forward, _backward)

@@ -41,6 +41,13 @@ def matmul_obstacle(problem: Problem) -> str | None:
     return triton_obstacle(problem.device, problem.dtype, problem.fp8_bytes)
 
 
+def invariant_obstacle(problem: Problem) -> str | None:
+    """What keeps the batch-invariant matmuls from running."""
+    if problem.form is not None:
+        return "it needs weights that are not quantised"
+    return triton_obstacle(problem.device, problem.dtype)
+
+
 LINEAR = Op[Problem](
     "linear",
     Backend(
@@ -55,6 +62,12 @@ LINEAR = Op[Problem](
         lambda problem: mosaic_obstacle(problem.device) or matmul_obstacle(problem),
     ),
     Backend("triton", lazily("linear.triton", "linear"), matmul_obstacle),
+    Backend(
+        "invariant",
+        lazily("linear.invariant", "linear"),
+        invariant_obstacle,
+        outpaced=lambda problem: True,
+    ),
     Backend("xla", xla.linear),
 )
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from atom_jax.kernels.backends import is_roomy, multiprocessors
@@ -46,6 +47,7 @@ def by_tile(
     pairs: Int[Array, "tiles height"] | None,
     count: int,
     tiles: Tiles | None,
+    out_dtype: DTypeLike | None = None,
 ) -> Float[Array, "count outputs"]:
     """Multiply on the tensor cores. Each row of `x` takes an equal run of the `count` results.
 
@@ -93,7 +95,7 @@ def by_tile(
             )
 
     out_type = jax.ShapeDtypeStruct(
-        (splits, count, outputs), x.dtype if splits == 1 else jnp.float32
+        (splits, count, outputs), out_dtype or x.dtype if splits == 1 else jnp.float32
     )
     call = triton_call(
         body, out_type, name="matmul", grid=(across, down, splits), warps=warps, stages=stages

@@ -106,6 +106,12 @@ ATTENTION = _AttentionOp(
         outpaced=lambda problem: problem.narrow and not _triton_obstacle(problem),
     ),
     Backend("triton", lazily("paged_attention.triton", "attend"), _triton_obstacle),
+    Backend(
+        "invariant",
+        lazily("paged_attention.invariant", "attend"),
+        lambda problem: "it needs 16-bit pages" if problem.fp8 else _triton_obstacle(problem),
+        outpaced=lambda problem: True,
+    ),
     Backend("xla", xla.attend),
 )
 

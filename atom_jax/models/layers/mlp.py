@@ -6,6 +6,7 @@ from flax import nnx
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int
 
+from atom_jax.kernels.fixed_order import softmax
 from atom_jax.kernels.linear import ACTIVATIONS
 from atom_jax.models.config import ModelConfig
 from atom_jax.models.context import Context
@@ -143,5 +144,5 @@ class MoE(nnx.Module):
         if chosen is None:
             chosen = top_k(scores, self.routing.chosen)
         if self.routing.renormalise:
-            return jax.nn.softmax(jnp.take_along_axis(scores, chosen, axis=1)), chosen
-        return jnp.take_along_axis(jax.nn.softmax(scores), chosen, axis=1), chosen
+            return softmax(jnp.take_along_axis(scores, chosen, axis=1)), chosen
+        return jnp.take_along_axis(softmax(scores), chosen, axis=1), chosen

@@ -1,0 +1,41 @@
+"""The batch-invariant backend of `linear`. Each output sums its inputs from the first to the last.
+
+The tensor cores then give a row the same bits in a tile of any size.
+"""
+
+from typing import Unpack
+
+from jax import lax
+from jaxtyping import Array, Float
+
+from atom_jax.kernels import fixed_order
+from atom_jax.kernels.linear import xla
+from atom_jax.kernels.linear.triton_norm import normed
+from atom_jax.kernels.linear.triton_tiles import MOST_ROWS, Tiles, by_tile
+from atom_jax.kernels.norm import Norm
+
+_FILLS_THE_CARD = 1024  # rows, from which wide tiles are still enough tiles
+
+
+def unsplit_tiles(rows: int) -> Tiles:
+    """Tiles in which no two programs share a sum."""
+    tiles = Tiles.usual(MOST_ROWS, packed=False) if rows >= _FILLS_THE_CARD else Tiles(stages=4)
+    return tiles._replace(programs_per_multiprocessor=0)
+
+
+def linear(
+    x: Float[Array, "... inputs"],
+    kernel: Float[Array, "*outputs inputs"],
+    *,
+    norm: Norm | None,
+    **epilogue: Unpack[xla.Epilogue],
+) -> Array:
+    with fixed_order.tracing(True):  # a gradient may trace this later, and by itself
+        rows = normed(x, norm).reshape(-1, x.shape[-1])
+    y = by_tile(
+        rows, kernel, None, None, len(rows), unsplit_tiles(len(rows)), epilogue["out_dtype"]
+    )
+    epilogue["residual"] = lax.optimization_barrier(epilogue.get("residual"))
+    return lax.optimization_barrier(
+        xla.finish(y.reshape(*x.shape[:-1], *kernel.shape[:-1]), **epilogue)
+    )
