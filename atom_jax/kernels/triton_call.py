@@ -42,6 +42,12 @@ def own_rows(count: int, axis: int = 0) -> jax.Array:
     return rows
 
 
+def barrier() -> None:
+    """Wait for the program's other warps."""
+    if not interpreted():
+        plt.debug_barrier()
+
+
 def multiply_add(a: jax.Array, b: jax.Array, c: jax.Array) -> jax.Array:
     """`a * b + c` in float32 as one instruction, which XLA's Triton never makes of the two."""
     if interpreted():

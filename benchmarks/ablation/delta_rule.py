@@ -73,13 +73,13 @@ class DeltaRule(Case):
         return [*outputs, pages]
 
     def tile_settings(self, backend: str) -> dict[str, dict[str, Any]]:
-        from atom_jax.kernels.recurrence.triton_by_chunk import Tiles
+        from atom_jax.kernels.recurrence.triton_head import Tiles
 
         if backend != "triton":
             return {}
+        changes = [("chunk", 32), ("scanning_warps", 16), ("stages", 1), ("convolved_rows", 16)]
         if max(self.query_lens) == 1:
-            return {f"warps={warps}": {"warps": warps} for warps in (4, 16)}
-        changes = ("chunk", 32), ("solving_warps", 4), ("stages", 1)
+            changes = [("memory_rows", 32), ("convolved_rows", 8)]
         return {f"{key}={value}": {"tiles": Tiles(**{key: value})} for key, value in changes}
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from atom_jax.kernels import linear
 from atom_jax.kernels.experts.tiling import tile_height
 from benchmarks.ablation.case import CACHE_BYTES, Case, Run
-from benchmarks.ablation.matrices import random_matrix, tile_settings, weight_bytes
+from benchmarks.ablation.matrices import problem_of, random_matrix, tile_settings, weight_bytes
 from benchmarks.ablation.timing import random_array
 
 
@@ -41,9 +41,7 @@ class Experts(Case):
         self.calls = min(CACHE_BYTES // self.bytes + 2, 8)
 
     def problem(self) -> linear.Problem:
-        return linear.Problem(
-            jax.devices()[0], jnp.bfloat16, self.activation, self.quantization == "fp8"
-        )
+        return problem_of(self.shape, self.quantization, self.activation)
 
     def inputs(self) -> tuple[Any, ...]:
         x = random_array(0, (self.tokens, 1 if self.gated else self.choices, self.inputs_))

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from atom_jax.kernels.linear import Problem
 from atom_jax.kernels.quantized import Matrix, Quantized
 from atom_jax.models import quantizing
 from benchmarks.ablation.timing import random_array
@@ -22,6 +23,11 @@ def random_matrix(seed: int, shape: tuple[int, ...], quantization: str | None) -
         return matrix
     form = quantizing.Scheme(quantization).form(shape[-1], matrix.dtype)
     return jax.jit(quantizing.nearest, static_argnums=1)(matrix, form)
+
+
+def problem_of(shape: tuple[int, ...], quantization: str | None, activation: str | None) -> Problem:
+    kernel = jax.eval_shape(lambda: random_matrix(0, shape, quantization))
+    return Problem.of(jnp.zeros(0, jnp.bfloat16), kernel, activation, None)
 
 
 def weight_bytes(shape: tuple[int, ...], quantization: str | None) -> int:

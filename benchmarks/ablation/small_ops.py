@@ -16,7 +16,7 @@ from atom_jax.kernels.linear.op import FEW_ROWS
 from atom_jax.kernels.norm import Norm
 from atom_jax.kernels.paged_attention import pages_shape
 from benchmarks.ablation.case import CACHE_BYTES, Case, Run
-from benchmarks.ablation.matrices import random_matrix, tile_settings, weight_bytes
+from benchmarks.ablation.matrices import problem_of, random_matrix, tile_settings, weight_bytes
 from benchmarks.ablation.timing import random_array
 
 
@@ -43,9 +43,7 @@ class Linear(Case):
         self.calls = min(CACHE_BYTES // self.bytes + 2, 32)
 
     def problem(self) -> linear.Problem:
-        return linear.Problem(
-            jax.devices()[0], jnp.bfloat16, self.activation, self.quantization == "fp8"
-        )
+        return problem_of(self.shape, self.quantization, self.activation)
 
     def variants(self, tiles: bool) -> dict[str, Run]:
         """Without the backends that would only call `triton`."""

@@ -137,4 +137,4 @@ def test_triton_lowers_for_cuda(real_triton, fresh_traces):
     pages = jnp.zeros((9, 4, 2, 16, 256), jnp.bfloat16)
     with jax.sharding.use_abstract_mesh(tiny.an_h100()):
         traced = jax.jit(DELTA_RULE.named("triton").run).trace(rule, inputs, pages, rows)
-        assert traced.lower(lowering_platforms=("cuda",)).as_text().count("xla.gpu.triton") == 3
+        assert traced.lower(lowering_platforms=("cuda",)).as_text().count("xla.gpu.triton") == 4

@@ -56,7 +56,7 @@ class Solved:
 class DeltaState(NamedTuple):
     """One key head's state."""
 
-    memory: Memory
+    memory: Float[Array, "value_heads value_dim key_dim"]  # transposed, as the kernels want it
     recent: Recent
 
 
@@ -73,9 +73,8 @@ class GatedDeltaRule:
     conv: Float[Array, "*heads channels taps"]
     log_rate: Float[Array, "*heads value_heads"]  # of the decay, in a unit of time
     step_bias: Float[Array, "*heads value_heads"]
-    gain: (
-        Float[Array, "*shared value_dim"] | None
-    )  # of the outputs' RMS norm; with none, no gate either
+    # Of the outputs' RMS norm. With none, there is no gate either.
+    gain: Float[Array, "*shared value_dim"] | None
     key_dim: int = dataclasses.field(metadata={"static": True})
     eps: float = dataclasses.field(default=_NORM_EPS, metadata={"static": True})
     gate: str = dataclasses.field(default="silu", metadata={"static": True})
@@ -85,15 +84,15 @@ class GatedDeltaRule:
         return (self.conv.shape[-2] - 2 * self.key_dim) // self.log_rate.shape[-1]
 
     def initial(self) -> DeltaState:
-        memory = jnp.zeros((len(self.log_rate), self.key_dim, self.value_dim), jnp.float32)
+        memory = jnp.zeros((len(self.log_rate), self.value_dim, self.key_dim), jnp.float32)
         return DeltaState(memory, CausalConv(self.conv).initial())
 
     def __call__(
         self, state: DeltaState, inputs: Float[Array, "block input_size"], count: Int[Array, ""]
     ) -> tuple[DeltaState, Float[Array, "block value_heads_times_dim"]]:
         recent, solved = self.solve(state.recent, inputs, count)
-        memory, corrections = solved.advance(state.memory)
-        return DeltaState(memory, recent), self.outputs(solved, state.memory, corrections)
+        memory, corrections = solved.advance(state.memory.mT)
+        return DeltaState(memory.mT, recent), self.outputs(solved, state.memory.mT, corrections)
 
     def solve(
         self,

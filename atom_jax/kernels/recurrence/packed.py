@@ -98,14 +98,13 @@ def _recent(inputs: Inputs, reach: int, blocks: _Blocks, packing: Packing) -> By
 
 
 def _delta_rule(rule: GatedDeltaRule, inputs: ByBlock, recent: ByBlock, blocks: _Blocks) -> ByBlock:
-    """All that does not need the memory is done for all blocks at once, before or after the scan."""
+    """What does not need the memory is done for all blocks at once, before or after the scan."""
     rule = xla.for_each_head(rule, inputs.shape[2])
     is_exact = inputs.dtype == jnp.float32  # or else TF32 is more than enough
 
     def solve(rule: GatedDeltaRule, recent: Array, inputs: Array, count: Array) -> Solved:
-        return rule.solve(recent.astype(jnp.float32), inputs.astype(jnp.float32), count, is_exact)[
-            1
-        ]
+        recent, inputs = recent.astype(jnp.float32), inputs.astype(jnp.float32)
+        return rule.solve(recent, inputs, count, is_exact)[1]
 
     def step(memory: Array, solved: Solved) -> tuple[Array, tuple[Array, Array]]:
         after, corrections = solved.advance(memory)
@@ -113,7 +112,7 @@ def _delta_rule(rule: GatedDeltaRule, inputs: ByBlock, recent: ByBlock, blocks: 
 
     each_block = jax.vmap(jax.vmap(solve, (0, 1, 1, None)), (None, 0, 0, 0))
     solved = each_block(rule, recent, inputs, blocks.counts)
-    initial = jax.vmap(GatedDeltaRule.initial)(rule).memory
+    initial = jax.vmap(GatedDeltaRule.initial)(rule).memory.mT
     memories, corrections = blocks.scan(step, initial, solved)
     outputs = jax.vmap(jax.vmap(GatedDeltaRule.outputs, out_axes=1), (None, 0, 0, 0))
     return outputs(rule, solved, memories, corrections)

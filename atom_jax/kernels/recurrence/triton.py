@@ -15,22 +15,21 @@ from atom_jax.kernels.recurrence import layout, triton_by_chunk, triton_by_token
 from atom_jax.kernels.recurrence.delta_rule import GatedDeltaRule
 from atom_jax.kernels.recurrence.layout import InputParts, Outputs, StateRows, joined
 from atom_jax.kernels.recurrence.lines import StateLines
-from atom_jax.kernels.recurrence.triton_by_chunk import Tiles
-from atom_jax.kernels.recurrence.triton_head import Runs, Step
+from atom_jax.kernels.recurrence.triton_convolution import convolve
+from atom_jax.kernels.recurrence.triton_head import Runs, Step, Tiles
 from atom_jax.kernels.recurrence.xla import state_size
 
 
-@functools.partial(jax.jit, static_argnames=("warps", "tiles"))  # so that it is lowered once
+@functools.partial(jax.jit, static_argnames="tiles")  # so that it is lowered once
 def recur(
     rule: GatedDeltaRule,
     inputs: InputParts,
     pages: Pages,
     rows: StateRows,
     *,
-    warps: int = 8,
     tiles: Tiles = Tiles(),  # noqa: B008
 ) -> tuple[Outputs, Pages]:
-    """`xla.recur`, for the gated delta rule. `warps` are those of the kernel for decodes."""
+    """`xla.recur`, for the gated delta rule."""
     (projections, logits), ragged, most = inputs, rows.ragged, rows.max_pending
     (tokens, heads, _), lens = projections.shape, ragged.query_lens
     own_size = state_size(rule, heads)
@@ -45,20 +44,20 @@ def recur(
     lines = states.lines
     if most:
         accepted = _accepted(step, states.read(own_size, size - own_size), rows)
-        no_blanks = jnp.zeros(len(accepted.logits), bool)
-        _, lines = triton_by_token.advance(accepted, lines, no_blanks, True, warps)
+        convolved = convolve(accepted, lines, tiles.convolved_rows)
+        _, lines = triton_by_token.advance(accepted, convolved, lines, True, tiles)
         # That pass has cleared the new states.
         step = dataclasses.replace(step, runs=runs._replace(is_new=jnp.zeros_like(lens)))
 
-    seq = ragged.sequence_of(token := jnp.arange(tokens))
-    is_blank = ~rows.active[seq] | (token >= (runs.starts + lens)[seq])
+    convolved = convolve(_only(step, rows.active), lines, tiles.convolved_rows)
     has_prompts = not (ragged.decode_only or rows.has_drafts or tokens == 1)
     is_prompt = (lens > 1) & has_prompts
     decodes, commit = _only(step, rows.active & ~is_prompt), not rows.has_drafts
-    outputs, lines = triton_by_token.advance(decodes, lines, is_blank, commit, warps)
+    outputs, lines = triton_by_token.advance(decodes, convolved, lines, commit, tiles)
     if has_prompts:
         prompts = _only(step, rows.active & is_prompt)
-        outputs, lines = triton_by_chunk.advance(prompts, lines, outputs, tiles)
+        convolved = convolved._replace(values=outputs)
+        outputs, lines = triton_by_chunk.advance(prompts, convolved, lines, tiles)
 
     states = states._replace(lines=lines)
     if rows.has_drafts:

@@ -1,69 +1,73 @@
-"""The delta rule as it is written, for sequences of few tokens: all of the layer in one kernel.
+"""The delta rule as it is written, for sequences of few tokens.
 
-A program takes one key head of one sequence. It holds one memory at a time, in registers.
+A program takes one value head of one sequence. A memory has a row for each value channel, and rows
+do not affect each other. So a program holds few at a time, which leaves room for other programs.
 """
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as plt
-from jaxtyping import Array, Bool
+from jaxtyping import Array
 
+from atom_jax.kernels.backends import multiprocessors
 from atom_jax.kernels.recurrence.layout import Outputs
 from atom_jax.kernels.recurrence.lines import Lines
-from atom_jax.kernels.recurrence.triton_head import FIRST_VALUE, Head, Memory, Step
-from atom_jax.kernels.triton_call import Ref, load, own_rows, triton_call
-
-_BLANKS_AT_ONCE = 32
+from atom_jax.kernels.recurrence.triton_convolution import Convolved
+from atom_jax.kernels.recurrence.triton_head import KEY, QUERY, Head, Memory, Step, Tiles
+from atom_jax.kernels.triton_call import Ref, barrier, multiply_add, own_rows, triton_call
 
 
 def advance(
-    step: Step, lines: Lines, is_blank: Bool[Array, " tokens"], commit: bool, warps: int
+    step: Step, convolved: Convolved, lines: Lines, commit: bool, tiles: Tiles
 ) -> tuple[Outputs, Lines]:
-    """The outputs of the step's runs, and zeros for blank tokens. Only `commit` changes a state."""
-    (tokens, heads, group, dim), seqs = step.sizes, len(step.runs.starts)
-    blanks = min(pl.next_power_of_2(pl.cdiv(tokens, seqs)), _BLANKS_AT_ONCE)
+    """The values, with outputs in place of the runs' own. Only `commit` changes a state."""
+    (_, heads, group, dim), seqs = step.sizes, len(step.runs.starts)
+    rows = min(tiles.memory_rows, dim)
+    if heads * group * seqs <= multiprocessors():  # no program has another to wait beside
+        rows = dim
 
-    def kernel(_lines: Ref, step: Step, is_blank: Ref, out: Ref, lines: Ref) -> None:
-        seq, head = own_rows(1, axis=1).sum(), Head(step, lines, pl.program_id(1), pl.program_id(0))
+    def kernel(_values: Ref, _lines: Ref, step: Step, queries_and_keys: Ref, *outputs: Ref) -> None:
+        values, lines = outputs
+        seq, index = own_rows(1, axis=1).sum(), pl.program_id(0)
+        head, value_head = Head(step, lines, seq, lax.div(index, group)), lax.rem(index, group)
 
-        def take_value_head(value_head: Array, _: None) -> None:
+        def take_rows(turn: Array, _: None) -> None:
+            channels = value_head * dim + turn * rows + jnp.arange(rows)[:, None]
+
             def take_token(offset: Array, memory: Memory) -> Memory:
                 offsets = jnp.full((1, 1), offset)
-                q, k = (row.reshape(dim)[:, None] for row in head.queries_and_keys(offsets))
-                v = head.mixed(FIRST_VALUE + value_head, offsets)
-                beta, log_decay = head.rates(value_head, offsets)
+                q, k = (head.part(queries_and_keys, part, offsets) for part in (QUERY, KEY))
+                beta, log_decay = head.rates(value_head, offset)
+                value = values.at[head.start + offset, head.head, channels]
                 memory *= jnp.exp(log_decay)
-                memory += k * (beta * (v - (k * memory).sum(0)[None]))
-                head.store_outputs(out, value_head, offsets, (q * memory).sum(0)[None])
+                correction = beta * (value[...] - (memory * k).sum(1)[:, None])
+                memory = multiply_add(correction, k.astype(jnp.float32), memory)
+                value[...] = (memory * q).sum(1)[:, None].astype(values.dtype)
                 return memory
 
-            memory = lax.fori_loop(0, head.count, take_token, head.memory(value_head))
+            memory = lax.fori_loop(0, head.count, take_token, head.memory(channels))
             if commit:
-                head.store_memory(value_head, memory)
+                head.store_memory(channels, memory)
 
-        def clear_blanks(turn: Array, _: None) -> None:
-            token = ((turn * seqs + seq) * blanks + jnp.arange(blanks))[:, None]
-            wanted = load(is_blank.at[token], token < tokens) > 0
-            for value_head in range(group):
-                place = out.at[token, head.head, value_head * dim + head.columns]
-                plt.store(place, jnp.zeros((blanks, dim), out.dtype), mask=wanted)
+        def gate_token(offset: Array, _: None) -> None:
+            offsets = jnp.full((1, 1), offset)
+            read = head.part(values, value_head, offsets).astype(jnp.float32)
+            head.store_outputs(values, value_head, offsets, read)
 
         @pl.when(head.count >= 0)
         def _() -> None:
-            lax.fori_loop(0, group, take_value_head, None)
+            lax.fori_loop(0, dim // rows, take_rows, None)
+            barrier()  # the norm reads what other warps have stored
+            lax.fori_loop(0, head.count, gate_token, None)
             if commit:
-                head.store_recent()
+                pl.when(value_head == 0)(head.store_recent)
 
-        lax.fori_loop(0, pl.cdiv(tokens, seqs * blanks), clear_blanks, None)
-
-    outputs = jax.ShapeDtypeStruct((tokens, heads, group * dim), step.projections.dtype)
     return triton_call(
         kernel,
-        [outputs, jax.ShapeDtypeStruct(lines.shape, lines.dtype)],
+        [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in (convolved.values, lines)],
         name="delta_rule",
-        grid=(heads, seqs),
-        warps=warps,
-        aliases={0: 1},
-    )(lines, step, is_blank.astype(jnp.int32))
+        grid=(heads * group, seqs),
+        warps=8,
+        aliases={0: 0, 1: 1},
+    )(convolved.values, lines, step, convolved.queries_and_keys)

@@ -1,4 +1,4 @@
-"""What the delta rule's Triton kernels share: their view of one key head of one sequence."""
+"""What the delta rule's Triton kernels share: their view of one key head of a sequence."""
 
 import dataclasses
 from typing import NamedTuple
@@ -6,19 +6,30 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 from jaxtyping import Array, Float, Int
 
-from atom_jax.kernels import triton_call
-from atom_jax.kernels.recurrence.delta_rule import GatedDeltaRule, unit
-from atom_jax.kernels.triton_call import Ref, load
+from atom_jax.kernels.recurrence.delta_rule import GatedDeltaRule
+from atom_jax.kernels.triton_call import Ref, barrier, load
 
 # A token's projections are *parts* of one size: its query, its key, its values, and their gates.
 QUERY, KEY, FIRST_VALUE = range(3)
 
 Offsets = Int[Array, "block 1"]  # of tokens, from a sequence's first in this step
 Block = Float[Array, "block dim"]
-Memory = Float[Array, "dim dim"]
+Memory = Float[Array, "rows dim"]
+
+
+class Tiles(NamedTuple):
+    """Settings that change the speed, and the result only by rounding."""
+
+    convolved_rows: int = 32  # tokens in a program of the convolution
+    memory_rows: int = 64  # those that a decode holds at once
+    chunk: int = 64  # tokens; a power of two from 16
+    solving_warps: int = 4
+    scanning_warps: int = 8
+    stages: int = 2  # of the scan, if shared memory allows
 
 
 class Runs(NamedTuple):
@@ -51,75 +62,65 @@ class Step:
 
 
 class Head:
-    """One key head of one sequence, inside a kernel. `lines` are those of `StateLines`."""
+    """One key head inside a kernel, of one sequence or of a column of them.
+
+    `lines` are those of `StateLines`.
+    """
 
     def __init__(self, step: Step, lines: Ref, seq: Array, head: Array) -> None:
         self.step, self.lines, self.head = step, lines, head
         _, _, self.group, self.dim = step.sizes
         self.start, self.count, is_new, page_start = (column[seq] for column in step.runs)
-        self.is_new, self.first_entry = is_new > 0, page_start + step.first_page[0]
-        self.reach, self.columns = step.rule.conv.shape[-1] - 1, jnp.arange(self.dim)[None]
+        self.has_state = is_new == 0
+        self.first_entry = page_start + step.first_page[0]
+        self.reach = step.rule.conv.shape[-1] - 1  # how many inputs the convolution keeps
+        self.columns = jnp.arange(self.dim)[None]
 
-    def _state_at(self, line: Int[Array, "lines 1"]) -> Ref:
+    def _state_at(self, line: Int[Array, "lines 1"], wanted: Array | None = None) -> Ref:
         line, lines_a_page = line + self.head * self.step.lines_a_head, self.lines.shape[1]
-        page = self.step.page_ids[self.first_entry + lax.div(line, lines_a_page)]
+        page = load(self.step.page_ids.at[self.first_entry + lax.div(line, lines_a_page)], wanted)
         return self.lines.at[page, lax.rem(line, lines_a_page), self.columns]
 
-    def _memory_at(self, value_head: Array | int) -> Ref:
-        return self._state_at(value_head * self.dim + jnp.arange(self.dim)[:, None])
-
-    def _recent_at(self, part: Array | int, slot: Array | int) -> Ref:
-        """A part of one of the convolution's last inputs, which follow the memories."""
+    def _recent_at(self, part: Array, slot: Int[Array, "block 1"], wanted: Array) -> Ref:
+        """A part of the convolution's last inputs, which follow the memories."""
         line = self.group * self.dim + slot * (FIRST_VALUE + self.group) + part
-        return self._state_at(jnp.full((1, 1), line))
+        return self._state_at(line, wanted)
 
-    def memory(self, value_head: Array | int) -> Memory:
-        return jnp.where(self.is_new, 0.0, self._memory_at(value_head)[...])
+    def memory(self, channels: Int[Array, "rows 1"]) -> Memory:
+        """The memories' rows for these channels of the key head's values."""
+        return load(self._state_at(channels), self.has_state)
 
-    def store_memory(self, value_head: Array | int, memory: Memory) -> None:
-        self._memory_at(value_head)[...] = memory
+    def store_memory(self, channels: Int[Array, "rows 1"], memory: Memory) -> None:
+        self._state_at(channels)[...] = memory
 
     def has(self, offsets: Array) -> Array:
         """Whether the sequence has these tokens in this step."""
         return (offsets >= 0) & (offsets < self.count)
 
-    def _projected(self, part: Array | int, offsets: Offsets) -> Block:
-        at = self.start + offsets, self.head, part * self.dim + self.columns
-        return load(self.step.projections.at[at], self.has(offsets)).astype(jnp.float32)
+    def part_at(self, by_head: Ref, part: Array | int, offsets: Offsets) -> Ref:
+        """These tokens' part of an array of shape `[tokens, heads, parts * dim]`."""
+        return by_head.at[self.start + offsets, self.head, part * self.dim + self.columns]
 
-    def _windows(self, part: Array | int, offsets: Offsets, count: int) -> list[Block]:
-        """The inputs of the `count` tokens that end at each offset, from earlier steps too."""
-        slots = range(self.reach)
-        recent = [jnp.where(self.is_new, 0.0, self._recent_at(part, slot)[...]) for slot in slots]
-        windows = []
-        for back in reversed(range(count)):
-            window = self._projected(part, offsets - back)
-            for slot in slots:
-                window = jnp.where(offsets - back == slot - self.reach, recent[slot], window)
-            windows.append(window)
-        return windows
+    def part(self, by_head: Ref, part: Array | int, offsets: Offsets) -> Block:
+        """That part's numbers, with zeros for tokens that the sequence does not have."""
+        return load(self.part_at(by_head, part, offsets), self.has(offsets))
 
-    def mixed(self, part: Array | int, offsets: Offsets) -> Block:
-        """A part after the convolution and its SiLU."""
-        channels, conv = part * self.dim + self.columns, self.step.rule.conv
-        windows = enumerate(self._windows(part, offsets, self.reach + 1))
-        terms = [x * conv[self.head, channels, tap].astype(jnp.float32) for tap, x in windows]
-        return jax.nn.silu(sum(terms[1:], terms[0]))
-
-    def queries_and_keys(self, offsets: Offsets) -> tuple[Block, Block]:
-        return unit(self.mixed(QUERY, offsets)) * self.dim**-0.5, unit(self.mixed(KEY, offsets))
+    def earlier(self, part: Array, offsets: Offsets) -> Block:
+        """The projections of earlier steps' tokens, whose offsets are negative. Else zeros."""
+        wanted = (offsets < 0) & (offsets >= -self.reach) & self.has_state & (self.count >= 0)
+        return load(self._recent_at(part, offsets + self.reach, wanted), wanted)
 
     def store_recent(self) -> None:
         """Keep the convolution's last inputs for the next step."""
-        last, parts = jnp.full((1, 1), self.count - 1), range(FIRST_VALUE + self.group)
-        windows = [self._windows(part, last, self.reach) for part in parts]
-        if not triton_call.interpreted():
-            plt.debug_barrier()  # other warps may still be reading the old ones
-        for part in parts:
-            for slot, window in enumerate(windows[part]):
-                self._recent_at(part, slot)[...] = window
+        parts = FIRST_VALUE + self.group
+        line = jnp.arange(pl.next_power_of_2(self.reach * parts))[:, None]
+        slot, part = lax.div(line, parts), lax.rem(line, parts)
+        offsets, is_real = self.count - self.reach + slot, slot < self.reach
+        recent = self.earlier(part, offsets) + self.part(self.step.projections, part, offsets)
+        barrier()  # other warps may still be reading the old ones
+        plt.store(self._recent_at(part, slot, is_real), recent, mask=is_real)
 
-    def rates(self, value_head: Array | int, offsets: Int[Array, " block"]) -> tuple[Array, Array]:
+    def rates(self, value_head: Array, offsets: Array) -> tuple[Array, Array]:
         """Each token's `beta` and log decay. Past the end both are zero, which changes nothing."""
         rule, is_real = self.step.rule, self.has(offsets)
         beta, step = (
@@ -131,12 +132,10 @@ class Head:
         beta = jax.nn.sigmoid(beta.astype(jnp.float32))
         return jnp.where(is_real, beta, 0.0), jnp.where(is_real, log_decay, 0.0)
 
-    def store_outputs(
-        self, out: Ref, value_head: Array | int, offsets: Offsets, read: Block
-    ) -> None:
+    def store_outputs(self, out: Ref, value_head: Array, offsets: Offsets, read: Block) -> None:
         """Norm and gate what was read from a memory, and store it."""
         if (gain := self.step.rule.gain) is not None:
-            gates = self._projected(FIRST_VALUE + self.group + value_head, offsets)
-            read = self.step.rule.gated(read, gates, gain[0, self.columns])
-        place = out.at[self.start + offsets, self.head, value_head * self.dim + self.columns]
+            gates = self.part(self.step.projections, FIRST_VALUE + self.group + value_head, offsets)
+            read = self.step.rule.gated(read, gates.astype(jnp.float32), gain[0, self.columns])
+        place = self.part_at(out, value_head, offsets)
         plt.store(place, read.astype(out.dtype), mask=self.has(offsets))
