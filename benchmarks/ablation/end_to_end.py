@@ -63,7 +63,7 @@ def engine_options(switch: Switch) -> dict[str, Any]:
 
 def _measure(model: str, name: str, switch: Switch) -> Iterator[dict[str, Any]]:
     try:
-        engine = AtomJax(model, engine_options(switch))
+        engine = AtomJax({"model": model, "options": engine_options(switch)})
     except ValueError as refusal:  # such as a backend that this card cannot run
         yield {"switch": name, "failure": str(refusal)}
         return

@@ -83,19 +83,23 @@ def test_a_sweep_takes_any_batch_size(bench, capsys):
     assert "no workload 'batch-0'" in capsys.readouterr().err
 
 
-def test_vllm_gets_the_same_speculation(monkeypatch):
-    given = {}
+@pytest.mark.parametrize("load_format", ["dummy", "auto"])
+def test_vllm_gets_the_task_and_only_random_weights_are_changed(load_format, monkeypatch):
+    given, calls = {}, []
 
     def start(**options):
         given.update(options)
         cache = types.SimpleNamespace(num_gpu_blocks=1, block_size=1)
-        config = types.SimpleNamespace(cache_config=cache)
-        return types.SimpleNamespace(llm_engine=types.SimpleNamespace(vllm_config=config))
+        engine = types.SimpleNamespace(vllm_config=types.SimpleNamespace(cache_config=cache))
+        return types.SimpleNamespace(llm_engine=engine, collective_rpc=calls.append)
 
     monkeypatch.setitem(sys.modules, "vllm", types.SimpleNamespace(LLM=start, SamplingParams=dict))
     monkeypatch.setattr(os, "environ", dict(os.environ))
-    Vllm("model", {"speculative_config": FORCED})
-    assert given["speculative_config"] == FORCED
+    options = {"speculative_config": FORCED, "load_format": load_format}
+    own = {"moe_backend": "triton"}
+    Vllm({"model": "any", "options": options, "vllm_options": own, "has_experts": True})
+    assert given.items() >= (options | own).items()
+    assert calls == ["spread_routing"] * (load_format == "dummy")
 
 
 @pytest.mark.parametrize("forced", [True, False])

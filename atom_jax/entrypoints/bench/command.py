@@ -40,6 +40,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--workload", nargs="+", default=STANDARD, metavar="NAME",
         help=f"any of {', '.join(NAMED)}, sweep, batch-N; the first five by default")  # fmt: skip
     add("--peer", nargs="+", choices=_PEERS, default=[], help="engines to measure beside ours")
+    add("--vllm-options", type=json.loads, default={}, metavar="JSON",
+        help="more keywords for vLLM's LLM, such as its choice of kernels")  # fmt: skip
     add("--repeats", type=int, default=3, help="timed runs, of which the median counts (3)")
     add("--scale", type=float, default=1.0, help="shrink counts and lengths, for a quick look")
     add("--restart", action="store_true", help="start each engine again, to time a warm start-up")
@@ -52,6 +54,8 @@ def _task(arguments: argparse.Namespace) -> tuple[dict[str, Any], StoredModel]:
     """What every engine is asked to do, and the model. Whatever can be refused is refused here."""
     if arguments.repeats < 1 or not 0 < arguments.scale <= 1:
         raise ValueError("--repeats must be at least 1, and --scale above 0 and at most 1.")
+    if not isinstance(arguments.vllm_options, dict):
+        raise ValueError('--vllm-options takes a JSON object, such as {"moe_backend": "triton"}.')
     flags.check_out(arguments.out)
     names = expand_names(arguments.workload)
     for peer in arguments.peer:
@@ -82,6 +86,8 @@ def _task(arguments: argparse.Namespace) -> tuple[dict[str, Any], StoredModel]:
     task = {
         "model": model,
         "options": options,
+        "vllm_options": arguments.vllm_options,
+        "has_experts": config.experts is not None,
         "acceptance_forced": is_acceptance_forced(options),
         "model_type": config.model_type,
         "vocab_size": config.vocab_size,

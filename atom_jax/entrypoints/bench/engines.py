@@ -5,6 +5,8 @@ from typing import Any, Protocol
 
 from atom_jax.entrypoints.bench.workloads import Workload
 
+Task = dict[str, Any]  # what every engine is asked to do, as the report records it
+
 # The engine options that describe the job and not our implementation, so that vLLM gets them too.
 _SHARED_OPTIONS = (
     "dtype",
@@ -63,10 +65,10 @@ class _OfflineLLM:
 
 
 class AtomJax(_OfflineLLM):
-    def __init__(self, model: str, options: dict[str, Any]) -> None:
+    def __init__(self, task: Task) -> None:
         import atom_jax
 
-        super().__init__(atom_jax, model, options)
+        super().__init__(atom_jax, task["model"], task["options"])
         device, *_ = self.llm.params.weights["embed"]["tokens"].devices()
         self.facts = {
             "device": device.device_kind,
@@ -77,16 +79,21 @@ class AtomJax(_OfflineLLM):
 
 
 class Vllm(_OfflineLLM):
-    def __init__(self, model: str, options: dict[str, Any]) -> None:
+    def __init__(self, task: Task) -> None:
         os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP="127.0.0.1")
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
         import vllm
 
+        options = task["options"]
         shared = {name: options[name] for name in _SHARED_OPTIONS if name in options}
         # With some drafters vLLM refuses to be told this. Left alone, it does so wherever it can.
         if "speculative_config" not in shared:
             shared["async_scheduling"] = True
-        super().__init__(vllm, model, shared)
+        if spreads_routing := task["has_experts"] and shared.get("load_format") == "dummy":
+            shared["worker_extension_cls"] = "atom_jax.entrypoints.bench.vllm_worker.RandomWeights"
+        super().__init__(vllm, task["model"], shared | task["vllm_options"])
+        if spreads_routing:
+            self.llm.collective_rpc("spread_routing")
         cache = self.llm.llm_engine.vllm_config.cache_config
         self.facts = {"kv_cache_tokens": cache.num_gpu_blocks * cache.block_size}
 
@@ -94,10 +101,11 @@ class Vllm(_OfflineLLM):
 class Transformers:
     """transformers' `generate` on left-padded batches, each run to its longest output."""
 
-    def __init__(self, model: str, options: dict[str, Any]) -> None:
+    def __init__(self, task: Task) -> None:
         import torch
         from transformers import AutoConfig, AutoModelForCausalLM
 
+        model, options = task["model"], task["options"]
         source = {k: options[k] for k in ("revision", "trust_remote_code") if k in options}
         config = AutoConfig.from_pretrained(model, **source, **options.get("hf_overrides", {}))
         self.device = "cuda" if torch.cuda.is_available() else "cpu"

@@ -48,7 +48,7 @@ def measure(name: str, task: dict[str, Any]) -> dict[str, Any]:
     (contender, packages), began = CONTENDERS[name], time.perf_counter()
     versions = _import(packages, task["model_type"])
     imported = time.perf_counter()
-    engine = contender(task["model"], task["options"])
+    engine = contender(task)
     seconds = {"late_imports_s": imported - began, "startup_s": time.perf_counter() - imported}
     speculation = describe_speculation(task["options"])
     label = f"{name} ({speculation})" if speculation else name
