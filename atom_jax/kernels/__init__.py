@@ -14,12 +14,13 @@ from atom_jax.kernels.linear import LINEAR
 from atom_jax.kernels.paged_attention import ATTENTION
 from atom_jax.kernels.recurrence import DELTA_RULE
 from atom_jax.kernels.rope_cache import ROPE_CACHE
+from atom_jax.kernels.routing import ROUTING
 
 __all__ = ["OPS", "Backend", "Kernels", "register_attention_backend", "register_backend"]
 
 OPS: dict[str, Op] = {
     op.name: op
-    for op in (ATTENTION, FLASH_ATTENTION, DELTA_RULE, LINEAR, EXPERTS, ROPE_CACHE, DRAW)
+    for op in (ATTENTION, FLASH_ATTENTION, DELTA_RULE, LINEAR, ROUTING, EXPERTS, ROPE_CACHE, DRAW)
 }
 
 
@@ -70,6 +71,7 @@ class Kernels:
     flash_attention: str | Backend = "auto"
     delta_rule: str | Backend = "auto"
     linear: str | Backend = "auto"
+    routing: str | Backend = "auto"
     experts: str | Backend = "auto"
     rope_cache: str | Backend = "auto"
     draw: str | Backend = "auto"

@@ -13,18 +13,21 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int
 
 from atom_jax.kernels import Kernels
+from atom_jax.kernels.backends import lazily
 from atom_jax.kernels.experts import experts
 from atom_jax.kernels.experts.gradient import differentiable_experts
 from atom_jax.kernels.fixed_order import settled, total
-from atom_jax.kernels.linear import linear
+from atom_jax.kernels.linear import LINEAR, Problem, linear
 from atom_jax.kernels.linear.gradient import differentiable_linear
 from atom_jax.kernels.linear.xla import finish
 from atom_jax.kernels.norm import Norm
 from atom_jax.kernels.quantized import Matrix, Quantized
+from atom_jax.kernels.routing import Routes, Scores, choose_experts
 from atom_jax.models.dispatch import by_all_to_all
 from atom_jax.sharding import Axes, Split
 
 Names = tuple[str, ...]  # of mesh axes
+Rows = Float[Array, "tokens embed"]
 
 
 def _spec(*parts: Names) -> PartitionSpec:
@@ -135,6 +138,23 @@ class Ops:
         matrix = _matrix_spec(kernel, *outputs, summed)
         given = _spec(kept, *between, summed), matrix, _spec(), _spec(*outputs), result
         return split.on_shards(local, given, result)(x, kernel, norm, bias, residual)
+
+    def normed(self, x: Rows, norm: Norm, residual: Rows | None) -> Rows:
+        """`residual + norm(x)`, by the kernel with which `linear` would norm its inputs."""
+        kernels = self.kernels
+        problem = Problem(kernels.device or jax.devices()[0], x.dtype, None)
+        has_kernel = LINEAR.choose(kernels.linear, problem).name in ("mosaic", "triton")
+        if has_kernel and not (kernels.differentiable or self.split.mesh):
+            return lazily("linear.triton_norm", "normed")(x, norm, residual)
+        return norm(x) if residual is None else residual + norm(x)
+
+    def choose_experts(self, scores: Scores, count: int, renormalise: bool) -> Routes:
+        """The `routing` op, on a device's own tokens."""
+        kernels = self.kernels
+        backend = "xla" if kernels.differentiable or kernels.batch_invariant else kernels.routing
+        return choose_experts(
+            scores, count=count, renormalise=renormalise, backend=backend, device=kernels.device
+        )
 
     def mixture(
         self,

@@ -166,6 +166,7 @@ class RunnerSpec:
         problems: dict[str, list[Any]] = {
             "attention": attention,
             "linear": [matmul],
+            "routing": [device] if config.experts else [],
             "experts": [matmul] if config.experts else [],
             "rope_cache": [rope_cache.Problem(device, dtype, config.head_dim, centred, fp8)],
             "draw": [device],

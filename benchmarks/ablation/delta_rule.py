@@ -9,6 +9,7 @@ import numpy as np
 
 from atom_jax.kernels.paged_attention import RaggedBatch, pages_shape
 from atom_jax.kernels.recurrence import GatedDeltaRule, Problem, StateRows, layout
+from atom_jax.kernels.recurrence.delta_rule import DEFERRED_LINES, DeltaState
 from benchmarks.ablation.case import Case, Run
 from benchmarks.ablation.timing import random_array
 
@@ -33,12 +34,12 @@ class DeltaRule(Case):
     def __post_init__(self) -> None:
         self.tokens, self.channels = sum(self.query_lens), (2 + self.group) * self.head_dim
         memory = self.group * self.head_dim**2
-        state_size = memory + (_TAPS - 1) * self.channels
-        self.pages_a_layer = layout.pages_for(_PAGE, self.heads, state_size)  # type: ignore[arg-type]
+        self.state_size = DeltaState.size(self.group, self.head_dim, self.head_dim, _TAPS)
+        self.pages_a_layer = layout.pages_for(_PAGE, self.heads, self.state_size)  # type: ignore[arg-type]
         moved_a_token = 2 * (self.channels + 2 * self.group * self.head_dim)
-        self.bytes = self.heads * (
-            8 * state_size * len(self.query_lens) + moved_a_token * self.tokens
-        )
+        # Only a prompt must also write its memories.
+        passes = sum(1 if length == 1 else 2 for length in self.query_lens)
+        self.bytes = self.heads * (4 * memory * passes + moved_a_token * self.tokens)
         self.flops = 6.0 * self.heads * memory * self.tokens  # a memory is read twice, and updated
 
     def problem(self) -> Problem:
@@ -49,9 +50,15 @@ class DeltaRule(Case):
         lens, each = np.array(self.query_lens, np.int32), self.calls * self.pages_a_layer
         page_ids = np.random.default_rng(0).permutation(len(lens) * each).astype(np.int32)
         table = np.arange(len(lens), dtype=np.int32) * each, page_ids
-        batch = RaggedBatch(lens, lens + 100, *table, decode_only=bool(lens.max() == 1))  # type: ignore[arg-type]
-        shape = len(page_ids), *_PAGE.shape[1:-1], _PAGE.shape[-1] // 2
-        pages = random_array(0, shape, 0.1).astype(jnp.float32).view(jnp.bfloat16)
+        positions = 100 + np.arange(len(lens), dtype=np.int32)  # so that some decodes must write
+        batch = RaggedBatch(lens, lens + positions, *table, decode_only=bool(lens.max() == 1))  # type: ignore[arg-type]
+        # No update is deferred yet, since the reference would not apply it.
+        shape = len(lens) * self.calls, self.heads, self.state_size
+        states = random_array(0, shape, 0.1).astype(jnp.float32)
+        states = states.at[..., -self.group * DEFERRED_LINES * self.head_dim :].set(0)
+        pages = jnp.zeros((len(page_ids), *_PAGE.shape[1:]), _PAGE.dtype)
+        ids = page_ids.reshape(len(states), -1)
+        pages = layout.write_states(pages, ids, states, jnp.ones(len(ids), bool))
 
         conv = random_array(1, (self.heads, self.channels, _TAPS), 0.5)
         by_value_head = jnp.zeros((self.heads, self.group))
@@ -77,9 +84,9 @@ class DeltaRule(Case):
 
         if backend != "triton":
             return {}
-        changes = [("chunk", 32), ("scanning_warps", 16), ("stages", 1), ("convolved_rows", 16)]
+        changes = [("chunk", 32), ("scanning_warps", 16), ("stages", 1), ("convolved_rows", 32)]
         if max(self.query_lens) == 1:
-            changes = [("memory_rows", 32), ("convolved_rows", 8)]
+            changes = [("memory_rows", 32), ("memory_rows", 128), ("convolved_rows", 8)]
         return {f"{key}={value}": {"tiles": Tiles(**{key: value})} for key, value in changes}
 
 

@@ -1,4 +1,4 @@
-"""The shapes of `linear`, `rope_cache` and `draw`."""
+"""The shapes of `linear`, `rope_cache`, `routing` and `draw`."""
 
 import dataclasses
 import functools
@@ -123,6 +123,29 @@ class RopeCache(Case):
 
 
 @dataclasses.dataclass
+class Routing(Case):
+    tokens: int
+    experts: int = 128
+    choices: int = 8
+    op = "routing"
+
+    def __post_init__(self) -> None:
+        self.name = f"{self.tokens:,} tokens, {self.choices} of {self.experts}"
+        self.bytes = 4 * self.tokens * (self.experts + 2 * self.choices)
+
+    def problem(self) -> Any:
+        return jax.devices()[0]
+
+    def inputs(self) -> tuple[Any, ...]:
+        shape = self.tokens, self.experts
+        return ([jax.random.normal(jax.random.key(seed), shape) for seed in range(self.calls)],)
+
+    def program(self, run: Run, calls: int, *inputs: Any) -> list[Any]:
+        choose = jax.jit(functools.partial(run, count=self.choices, renormalise=True))
+        return [choose(scores) for scores in inputs[0][:calls]]
+
+
+@dataclasses.dataclass
 class Draw(Case):
     """The error is the share of rows whose token the reference's filters rule out."""
 
@@ -178,6 +201,7 @@ def cases(small: bool) -> list[Case]:
             Linear(4, 64, 64, "gated"),
             Linear(1, 64, 64, "norm", "int4"),
             RopeCache(8, 1, head_dim=64),
+            Routing(4, 8, 2),
             draw,
         ]
     matrices = [(4096, 1024, "norm"), (1024, 3072, "residual")]
@@ -192,6 +216,7 @@ def cases(small: bool) -> list[Case]:
             for rows in (1, 16, 128, 256)
         ),
         *(RopeCache(tokens) for tokens in (1, 256, 8192)),
+        *(Routing(tokens) for tokens in (1, 256, 8192)),
         Draw("greedy", 1, size[1], temperature=0),
         Draw("no filter", *size),
         Draw("top-p", *size, top_p=0.9),

@@ -23,6 +23,13 @@ CHUNKS_THEN_DECODES = [
     [(1, 1), (2, 65), (70, 1), (0, 0)],
     [(2, 1), (67, 1), (71, 1), (0, 1)],
 ]
+# Sequences decode through the last slot, from a first token and from prompts, and read on.
+DEFERRING = [
+    [(0, 1), (0, 5), (0, 7), (0, 8)],
+    *([(at + 1, 1), (at + 5, 1), (at + 7, 1), (at + 8, 1)] for at in range(10)),
+    [(11, 3), (15, 2), (17, 1), (18, 66)],
+    *([(at + 14, 1), (at + 17, 1), (at + 18, 1), (at + 84, 1)] for at in range(3)),
+]
 # Of three tokens, the next step finds one, two or all accepted.
 DRAFTS = [
     [(0, 5), (0, 2), (0, 20), (0, 0)],
@@ -111,6 +118,10 @@ def test_chunks_then_decodes(backend, dtype):
     check(backend, CHUNKS_THEN_DECODES, dtype, value_dim=32 if backend == "xla" else 16)
 
 
+def test_deferred_updates_reach_later_decodes_and_prompts():
+    check("triton", DEFERRING, "float32")
+
+
 def test_only_accepted_drafts_enter_the_state():
     check("triton", DRAFTS, "float32", max_pending=3)
 
@@ -126,6 +137,7 @@ def test_on_the_card(backend, dtype):
     qwen = functools.partial(check, backend, dtype=dtype, key_dim=128, value_dim=128)
     qwen(CHUNKS_THEN_DECODES)
     qwen([[(0, 700), (0, 1), (0, 64), (0, 129)]], repeats=True)
+    qwen(DEFERRING)
     qwen(DRAFTS, max_pending=3)
     check(backend, CHUNKS_THEN_DECODES, dtype)
 

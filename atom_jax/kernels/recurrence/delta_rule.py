@@ -22,6 +22,8 @@ from jaxtyping import Array, Float, Int
 from atom_jax.kernels.recurrence.convolution import CausalConv, Recent
 
 _NORM_EPS = 1e-6
+SLOTS = 8  # for updates that `triton_decode` defers
+DEFERRED_LINES = 2 * SLOTS + 1
 GATES = {"silu": jax.nn.silu, "sigmoid": jax.nn.sigmoid}
 
 Memory = Float[Array, "value_heads key_dim value_dim"]
@@ -58,6 +60,13 @@ class DeltaState(NamedTuple):
 
     memory: Float[Array, "value_heads value_dim key_dim"]  # transposed, as the kernels want it
     recent: Recent
+    deferred: Float[Array, "value_heads lines value_dim"]  # room for the GPU's decode kernel
+
+    @staticmethod
+    def size(value_heads: int, key_dim: int, value_dim: int, taps: int) -> int:
+        """How many numbers it has."""
+        channels = 2 * key_dim + value_heads * value_dim
+        return value_heads * (key_dim + DEFERRED_LINES) * value_dim + (taps - 1) * channels
 
 
 @jax.tree_util.register_dataclass
@@ -85,14 +94,16 @@ class GatedDeltaRule:
 
     def initial(self) -> DeltaState:
         memory = jnp.zeros((len(self.log_rate), self.value_dim, self.key_dim), jnp.float32)
-        return DeltaState(memory, CausalConv(self.conv).initial())
+        deferred = jnp.zeros((len(memory), DEFERRED_LINES, self.value_dim), jnp.float32)
+        return DeltaState(memory, CausalConv(self.conv).initial(), deferred)
 
     def __call__(
         self, state: DeltaState, inputs: Float[Array, "block input_size"], count: Int[Array, ""]
     ) -> tuple[DeltaState, Float[Array, "block value_heads_times_dim"]]:
         recent, solved = self.solve(state.recent, inputs, count)
         memory, corrections = solved.advance(state.memory.mT)
-        return DeltaState(memory.mT, recent), self.outputs(solved, state.memory.mT, corrections)
+        outputs = self.outputs(solved, state.memory.mT, corrections)
+        return state._replace(memory=memory.mT, recent=recent), outputs
 
     def solve(
         self,

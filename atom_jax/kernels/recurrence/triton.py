@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from atom_jax.kernels.paged_attention.layout import Pages
-from atom_jax.kernels.recurrence import layout, triton_by_chunk, triton_by_token
+from atom_jax.kernels.recurrence import layout, triton_by_chunk, triton_by_token, triton_decode
 from atom_jax.kernels.recurrence.delta_rule import GatedDeltaRule
 from atom_jax.kernels.recurrence.layout import InputParts, Outputs, StateRows, joined
 from atom_jax.kernels.recurrence.lines import StateLines
@@ -37,23 +37,30 @@ def recur(
     states = StateLines.of(pages, rows, heads, size, width=rule.value_dim)
 
     positions = ragged.context_lens - lens
-    runs = Runs(ragged.query_starts, lens, (positions == 0).astype(jnp.int32), ragged.page_starts)
+    # A bare `arange` would be a kernel in every layer. This, XLA computes once.
+    starts = jnp.where(lens < 0, 0, ragged.query_starts)
+    is_new = (positions == 0).astype(jnp.int32)
+    runs = Runs(starts, lens, is_new, ragged.page_starts, positions * (not most))
     step = Step(
         rule, projections, logits, runs, ragged.page_ids, rows.first_page[None], states.lines_a_head
     )
     lines = states.lines
     if most:
         accepted = _accepted(step, states.read(own_size, size - own_size), rows)
-        convolved = convolve(accepted, lines, tiles.convolved_rows)
+        convolved, lines = convolve(accepted, lines, tiles.convolved_rows, commit_decodes=False)
         _, lines = triton_by_token.advance(accepted, convolved, lines, True, tiles)
         # That pass has cleared the new states.
         step = dataclasses.replace(step, runs=runs._replace(is_new=jnp.zeros_like(lens)))
 
-    convolved = convolve(_only(step, rows.active), lines, tiles.convolved_rows)
+    active = _only(step, rows.active)
+    convolved, lines = convolve(active, lines, tiles.convolved_rows, commit_decodes=not most)
     has_prompts = not (ragged.decode_only or rows.has_drafts or tokens == 1)
     is_prompt = (lens > 1) & has_prompts
     decodes, commit = _only(step, rows.active & ~is_prompt), not rows.has_drafts
-    outputs, lines = triton_by_token.advance(decodes, convolved, lines, commit, tiles)
+    if most:
+        outputs, lines = triton_by_token.advance(decodes, convolved, lines, commit, tiles)
+    else:
+        outputs, lines = triton_decode.advance(decodes, convolved, lines, tiles)
     if has_prompts:
         prompts = _only(step, rows.active & is_prompt)
         convolved = convolved._replace(values=outputs)

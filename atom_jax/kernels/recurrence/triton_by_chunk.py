@@ -19,6 +19,7 @@ from atom_jax.kernels.backends import is_roomy, multiprocessors
 from atom_jax.kernels.recurrence.layout import Outputs
 from atom_jax.kernels.recurrence.lines import Lines
 from atom_jax.kernels.recurrence.triton_convolution import Convolved
+from atom_jax.kernels.recurrence.triton_deferred import Deferred
 from atom_jax.kernels.recurrence.triton_head import KEY, QUERY, Head, Memory, Step, Tiles
 from atom_jax.kernels.triton_call import Ref, load, triton_call
 
@@ -89,7 +90,9 @@ def _solve(step: Step, queries_and_keys: Array, tiles: Tiles) -> _Solved:
             q, k = (head.part(queries_and_keys, part, offsets[:, None]) for part in (QUERY, KEY))
             beta, log_decay = head.rates(lax.rem(index, group), offsets)
             elapsed = jnp.cumsum(log_decay)
-            plt.store(solved.elapsed.at[index, head.start + offsets], elapsed, mask=head.has(offsets))
+            plt.store(
+                solved.elapsed.at[index, head.start + offsets], elapsed, mask=head.has(offsets)
+            )
             between = jnp.exp(jnp.where(is_causal, elapsed[:, None] - elapsed[None], -jnp.inf))
             store(solved.scores, _dot(q, k.T) * between)
             overlap = beta[:, None] * _dot(k, k.T) * between
@@ -115,10 +118,11 @@ def _scan(
         queries_and_keys, seqs, ranks, values, lines = rest
         index, lane = pl.program_id(0), pl.program_id(1)
         key_head, value_head = lax.div(index, group), lax.rem(index, group)
-        channels = value_head * dim + jnp.arange(dim)[:, None]
+        rows = jnp.arange(dim)[:, None]
 
         def take_sequence(turn: Array, _: None) -> None:
             head = Head(step, lines, seqs[turn * lanes + lane], key_head)
+            deferred = Deferred(head, value_head)
 
             def take_chunk(number: Array, memory: Memory) -> Memory:
                 # With tokens as columns, each matmul's left side is a result, still in registers.
@@ -134,15 +138,17 @@ def _scan(
                 elapsed = solved.elapsed[index, head.start + jnp.minimum(in_chunk, last)][None]
                 total = solved.elapsed[index, head.start + last]
 
+                gates = head.gates(value_head, offsets)
                 v, decay = head.part(values, value_head, offsets), jnp.exp(elapsed)
                 corrections = _dot(v.T - decay * _dot(memory, k.T), square(solved.solution).T)
                 read = decay * _dot(memory, q.T) + _dot(corrections, square(solved.scores).T)
-                head.store_outputs(values, value_head, offsets, read.T)
+                head.store_outputs(values, value_head, offsets, read.T, gates)
                 return jnp.exp(total) * memory + _dot(jnp.exp(total - elapsed) * corrections, k)
 
             chunks = lax.div(head.count + chunk - 1, chunk)
-            memory = lax.fori_loop(0, chunks, take_chunk, head.memory(channels))
-            head.store_memory(channels, memory)
+            memory = lax.fori_loop(0, chunks, take_chunk, deferred.memory(rows, deferred.count))
+            head.store_memory(value_head * dim + rows, memory)
+            deferred.clear()
             pl.when(value_head == 0)(head.store_recent)
 
         turns = lax.div(ranks[ranks.shape[0] - 1] - lane + lanes - 1, lanes)

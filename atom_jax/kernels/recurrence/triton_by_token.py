@@ -1,4 +1,4 @@
-"""The delta rule as it is written, for sequences of few tokens.
+"""The delta rule as it is written, for the few tokens a sequence of speculative decoding.
 
 A program takes one value head of one sequence. A memory has a row for each value channel, and rows
 do not affect each other. So a program holds few at a time, which leaves room for other programs.
@@ -10,7 +10,6 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
-from atom_jax.kernels.backends import multiprocessors
 from atom_jax.kernels.recurrence.layout import Outputs
 from atom_jax.kernels.recurrence.lines import Lines
 from atom_jax.kernels.recurrence.triton_convolution import Convolved
@@ -23,9 +22,7 @@ def advance(
 ) -> tuple[Outputs, Lines]:
     """The values, with outputs in place of the runs' own. Only `commit` changes a state."""
     (_, heads, group, dim), seqs = step.sizes, len(step.runs.starts)
-    rows = min(tiles.memory_rows, dim)
-    if heads * group * seqs <= multiprocessors():  # no program has another to wait beside
-        rows = dim
+    rows = tiles.rows_for(seqs, dim)
 
     def kernel(_values: Ref, _lines: Ref, step: Step, queries_and_keys: Ref, *outputs: Ref) -> None:
         values, lines = outputs
@@ -53,7 +50,7 @@ def advance(
         def gate_token(offset: Array, _: None) -> None:
             offsets = jnp.full((1, 1), offset)
             read = head.part(values, value_head, offsets).astype(jnp.float32)
-            head.store_outputs(values, value_head, offsets, read)
+            head.store_outputs(values, value_head, offsets, read, head.gates(value_head, offsets))
 
         @pl.when(head.count >= 0)
         def _() -> None:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from atom_jax.kernels.recurrence.delta_rule import unit
 from atom_jax.kernels.recurrence.lines import Lines
 from atom_jax.kernels.recurrence.triton_head import FIRST_VALUE, QUERY, Block, Head, Step
-from atom_jax.kernels.triton_call import Ref, load, multiply_add, own_rows, triton_call
+from atom_jax.kernels.triton_call import Ref, barrier, load, multiply_add, own_rows, triton_call
 
 
 class Convolved(NamedTuple):
@@ -22,14 +22,18 @@ class Convolved(NamedTuple):
     values: Float[Array, "tokens heads group_times_dim"]  # later kernels put the outputs in place
 
 
-def convolve(step: Step, lines: Lines, rows: int) -> Convolved:
-    """A program takes one part of `rows` tokens, whatever their sequences. It changes no state."""
+def convolve(step: Step, lines: Lines, rows: int, commit_decodes: bool) -> tuple[Convolved, Lines]:
+    """A program takes one part of `rows` tokens, whatever their sequences.
+
+    So only for a sequence of one token can it also store the convolution's next state.
+    """
     tokens, heads, group, dim = step.sizes
     parts, rows = FIRST_VALUE + group, min(rows, pl.next_power_of_2(tokens))
     padded = jnp.arange(pl.cdiv(tokens, rows) * rows)
     seqs = (step.runs.starts <= padded[:, None]).sum(1) - 1
 
-    def kernel(step: Step, lines: Ref, seqs: Ref, queries_and_keys: Ref, values: Ref) -> None:
+    def kernel(_lines: Ref, step: Step, seqs: Ref, *outputs: Ref) -> None:
+        queries_and_keys, values, lines = outputs
         token, part = own_rows(rows, axis=1)[:, None], lax.rem(pl.program_id(0), parts)
         head = Head(step, lines, seqs[token], lax.div(pl.program_id(0), parts))
         offsets = token - head.start
@@ -43,8 +47,14 @@ def convolve(step: Step, lines: Lines, rows: int) -> Convolved:
             return jnp.where(tap == head.reach - back, taps.astype(jnp.float32), 0.0).sum(1)[None]
 
         def add_earlier_steps(total: Block) -> Block:
-            for back in range(1, head.reach + 1):
-                total = multiply_add(head.earlier(part, offsets - back), weight(back), total)
+            earlier = [head.earlier(part, offsets - back) for back in range(1, head.reach + 1)]
+            for back, inputs in enumerate(earlier, 1):
+                total = multiply_add(inputs, weight(back), total)
+            if commit_decodes:
+                latest = head.part(step.projections, part, offsets).astype(jnp.float32)
+                barrier()  # other warps may still be reading the old state
+                is_decode = head.has(offsets) & (head.count == 1)
+                head.store_earlier(part, [latest, *earlier][:-1][::-1], is_decode)
             return total
 
         def store(ref: Ref, part: Array, block: Block) -> None:
@@ -70,5 +80,7 @@ def convolve(step: Step, lines: Lines, rows: int) -> Convolved:
     dtype = step.projections.dtype
     out_type = [jax.ShapeDtypeStruct((tokens, heads, n * dim), dtype) for n in (FIRST_VALUE, group)]
     grid = heads * parts, pl.cdiv(tokens, rows)
-    call = triton_call(kernel, out_type, name="delta_rule_convolution", grid=grid)
-    return Convolved(*call(step, lines, seqs))
+    out_type.append(jax.ShapeDtypeStruct(lines.shape, lines.dtype))
+    call = triton_call(kernel, out_type, name="delta_rule_convolution", grid=grid, aliases={0: 2})
+    queries_and_keys, values, lines = call(lines, step, seqs)
+    return Convolved(queries_and_keys, values), lines

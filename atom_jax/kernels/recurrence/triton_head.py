@@ -16,6 +16,8 @@ from atom_jax.kernels.triton_call import Ref, barrier, load
 # A token's projections are *parts* of one size: its query, its key, its values, and their gates.
 QUERY, KEY, FIRST_VALUE = range(3)
 
+_FEW_SEQS = 8  # their programs do not fill the card
+
 Offsets = Int[Array, "block 1"]  # of tokens, from a sequence's first in this step
 Block = Float[Array, "block dim"]
 Memory = Float[Array, "rows dim"]
@@ -24,12 +26,16 @@ Memory = Float[Array, "rows dim"]
 class Tiles(NamedTuple):
     """Settings that change the speed, and the result only by rounding."""
 
-    convolved_rows: int = 32  # tokens in a program of the convolution
+    convolved_rows: int = 16  # tokens in a program of the convolution
     memory_rows: int = 64  # those that a decode holds at once
     chunk: int = 64  # tokens; a power of two from 16
     solving_warps: int = 4
     scanning_warps: int = 8
     stages: int = 2  # of the scan, if shared memory allows
+
+    def rows_for(self, seqs: int, dim: int) -> int:
+        """The rows of a memory that a decode holds. More leave less room for other programs."""
+        return dim if seqs <= _FEW_SEQS else min(self.memory_rows, dim)
 
 
 class Runs(NamedTuple):
@@ -39,6 +45,7 @@ class Runs(NamedTuple):
     counts: Int[Array, " seqs"]  # -1 for a sequence that is to be left alone
     is_new: Int[Array, " seqs"]  # its state begins as zeros, whatever its pages hold
     page_starts: Int[Array, " seqs"]
+    positions: Int[Array, " seqs"]  # of its first token; 0 where no update is ever deferred
 
 
 @jax.tree_util.register_dataclass
@@ -70,28 +77,34 @@ class Head:
     def __init__(self, step: Step, lines: Ref, seq: Array, head: Array) -> None:
         self.step, self.lines, self.head = step, lines, head
         _, _, self.group, self.dim = step.sizes
-        self.start, self.count, is_new, page_start = (column[seq] for column in step.runs)
-        self.has_state = is_new == 0
-        self.first_entry = page_start + step.first_page[0]
+        run = Runs(*(column[seq] for column in step.runs))
+        self.start, self.count, self.position = run.starts, run.counts, run.positions
+        self.has_state = run.is_new == 0
+        self.first_entry = run.page_starts + step.first_page[0]
         self.reach = step.rule.conv.shape[-1] - 1  # how many inputs the convolution keeps
         self.columns = jnp.arange(self.dim)[None]
 
-    def _state_at(self, line: Int[Array, "lines 1"], wanted: Array | None = None) -> Ref:
+    def state_at(
+        self, line: Array, columns: Array | None = None, wanted: Array | None = None
+    ) -> Ref:
+        """Lines of the head's state, or these columns of them."""
         line, lines_a_page = line + self.head * self.step.lines_a_head, self.lines.shape[1]
         page = load(self.step.page_ids.at[self.first_entry + lax.div(line, lines_a_page)], wanted)
-        return self.lines.at[page, lax.rem(line, lines_a_page), self.columns]
+        return self.lines.at[
+            page, lax.rem(line, lines_a_page), self.columns if columns is None else columns
+        ]
 
-    def _recent_at(self, part: Array, slot: Int[Array, "block 1"], wanted: Array) -> Ref:
+    def _recent_at(self, part: Array, slot: Array, wanted: Array) -> Ref:
         """A part of the convolution's last inputs, which follow the memories."""
         line = self.group * self.dim + slot * (FIRST_VALUE + self.group) + part
-        return self._state_at(line, wanted)
+        return self.state_at(line, wanted=wanted)
 
     def memory(self, channels: Int[Array, "rows 1"]) -> Memory:
         """The memories' rows for these channels of the key head's values."""
-        return load(self._state_at(channels), self.has_state)
+        return load(self.state_at(channels), self.has_state)
 
     def store_memory(self, channels: Int[Array, "rows 1"], memory: Memory) -> None:
-        self._state_at(channels)[...] = memory
+        self.state_at(channels)[...] = memory
 
     def has(self, offsets: Array) -> Array:
         """Whether the sequence has these tokens in this step."""
@@ -109,6 +122,11 @@ class Head:
         """The projections of earlier steps' tokens, whose offsets are negative. Else zeros."""
         wanted = (offsets < 0) & (offsets >= -self.reach) & self.has_state & (self.count >= 0)
         return load(self._recent_at(part, offsets + self.reach, wanted), wanted)
+
+    def store_earlier(self, part: Array, inputs: list[Block], wanted: Array) -> None:
+        """Keep one part of the convolution's last inputs, oldest first, for a column of sequences."""
+        for slot, block in enumerate(inputs):
+            plt.store(self._recent_at(part, jnp.int32(slot), wanted), block, mask=wanted)
 
     def store_recent(self) -> None:
         """Keep the convolution's last inputs for the next step."""
@@ -132,10 +150,14 @@ class Head:
         beta = jax.nn.sigmoid(beta.astype(jnp.float32))
         return jnp.where(is_real, beta, 0.0), jnp.where(is_real, log_decay, 0.0)
 
-    def store_outputs(self, out: Ref, value_head: Array, offsets: Offsets, read: Block) -> None:
+    def gates(self, value_head: Array, offsets: Offsets) -> Block:
+        return self.part(self.step.projections, FIRST_VALUE + self.group + value_head, offsets)
+
+    def store_outputs(
+        self, out: Ref, value_head: Array, offsets: Offsets, read: Block, gates: Block
+    ) -> None:
         """Norm and gate what was read from a memory, and store it."""
         if (gain := self.step.rule.gain) is not None:
-            gates = self.part(self.step.projections, FIRST_VALUE + self.group + value_head, offsets)
             read = self.step.rule.gated(read, gates.astype(jnp.float32), gain[0, self.columns])
         place = self.part_at(out, value_head, offsets)
         plt.store(place, read.astype(out.dtype), mask=self.has(offsets))

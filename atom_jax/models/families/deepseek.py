@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from atom_jax.kernels.routing import Chosen, Routes, Scores, top_k
 from atom_jax.models.config import ExpertsConfig, ModelConfig
 from atom_jax.models.decoder import Decoder, DecoderLayer
 from atom_jax.models.families import llama
@@ -20,7 +21,8 @@ from atom_jax.models.families.base import (
 )
 from atom_jax.models.families.experts import expert_names, shared_expert_names, with_experts
 from atom_jax.models.layers import LatentAttention, LatentConfig, MoE, param
-from atom_jax.models.layers.mlp import ByExpert, Chosen, Routes, Scores, top_k
+from atom_jax.models.layers.mlp import ByExpert
+from atom_jax.models.ops import Ops
 from atom_jax.models.rope import Rope, yarn_growth
 
 _LAYER = re.compile(r"layers\.(\d+)\.")
@@ -122,7 +124,7 @@ class GroupedMoE(MoE):
     def by_expert(self) -> ByExpert:
         return None if self.choice_bias is None else self.choice_bias[...]
 
-    def route(self, scores: Scores, chosen: Chosen | None, by_expert: ByExpert) -> Routes:
+    def route(self, ops: Ops, scores: Scores, chosen: Chosen | None, by_expert: ByExpert) -> Routes:
         if by_expert is None:
             merits = affinities = jax.nn.softmax(scores)
         else:

@@ -12,7 +12,7 @@ from atom_jax.models.context import Context
 from atom_jax.models.decoder import Decoder, DecoderLayer
 from atom_jax.models.families import llama
 from atom_jax.models.families.base import Family, HFConfig
-from atom_jax.models.layers import Embedding, Hidden, LMHead, Logits, make_norm
+from atom_jax.models.layers import Embedding, Hidden, LMHead, Logits, make_norm, normed
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,9 +64,9 @@ class Gemma2Layer(DecoderLayer):
 
     def __call__(self, x: Hidden, cache: Cache, context: Context) -> tuple[Hidden, Cache]:
         attended, cache = self.attention(x, cache, context, norm=self.attention_norm)
-        x = x + self.post_attention_norm(attended)
-        x = x + self.post_mlp_norm(self.feed_forward(x, context, norm=self.mlp_norm))
-        return x, cache
+        x = normed(attended, self.post_attention_norm, context, residual=x)
+        fed = self.feed_forward(x, context, norm=self.mlp_norm)
+        return normed(fed, self.post_mlp_norm, context, residual=x), cache
 
 
 class Gemma2Head(LMHead):

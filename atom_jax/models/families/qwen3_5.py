@@ -40,6 +40,7 @@ from atom_jax.models.layers import (
     Hidden,
     Linear,
     MoE,
+    normed,
 )
 from atom_jax.models.layers.attention import project_out
 
@@ -141,7 +142,7 @@ class GatedSharedMoE(MoE):
 
     def mix(self, x: Hidden, context: Context, norm: AnyNorm) -> Hidden:
         assert self.shared is not None
-        x = norm(x)
+        x = normed(x, norm, context)
         shared = jax.nn.sigmoid(self.shared_gate(x, context)) * self.shared(x, context)
         return self.routed(x, x, context) + shared
 

@@ -6,7 +6,7 @@ from atom_jax.models.layers.embedding import Embedding, LMHead, Logits
 from atom_jax.models.layers.latent_attention import LatentAttention, LatentConfig
 from atom_jax.models.layers.linear import Linear
 from atom_jax.models.layers.mlp import MLP, MoE
-from atom_jax.models.layers.norm import AnyNorm, LayerNorm, RMSNorm, make_norm
+from atom_jax.models.layers.norm import AnyNorm, LayerNorm, RMSNorm, make_norm, normed
 from atom_jax.models.layers.param import Hidden, param
 
 __all__ = [
@@ -27,5 +27,6 @@ __all__ = [
     "MoE",
     "RMSNorm",
     "make_norm",
+    "normed",
     "param",
 ]

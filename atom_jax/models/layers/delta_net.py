@@ -8,7 +8,7 @@ from flax import nnx
 
 from atom_jax.cache import Cache, RecurrentState
 from atom_jax.kernels.recurrence import GatedDeltaRule
-from atom_jax.kernels.recurrence.delta_rule import GATES
+from atom_jax.kernels.recurrence.delta_rule import GATES, DeltaState
 from atom_jax.models.config import ModelConfig
 from atom_jax.models.context import Context
 from atom_jax.models.layers.attention import project_out
@@ -64,10 +64,11 @@ class GatedDeltaNet(nnx.Module):
     @property
     def cache_spec(self) -> RecurrentState:
         sizes = self.sizes
-        memory = sizes.group * sizes.key_dim * sizes.value_dim
         return RecurrentState(
             num_heads=sizes.key_heads,
-            state_size=memory + (sizes.conv_taps - 1) * sizes.channels,
+            state_size=DeltaState.size(
+                sizes.group, sizes.key_dim, sizes.value_dim, sizes.conv_taps
+            ),
             input_size=sizes.channels + sizes.group * (sizes.value_dim + 2),
         )
 

@@ -1,36 +1,23 @@
 """The feed-forward half of a layer: an MLP, or a mixture of experts."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.tree_util import Partial
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from atom_jax.kernels.fixed_order import softmax
 from atom_jax.kernels.linear import ACTIVATIONS
+from atom_jax.kernels.routing import Chosen, Routes, Scores, shares_of
 from atom_jax.models.config import ModelConfig
 from atom_jax.models.context import Context
 from atom_jax.models.layers.linear import Linear
-from atom_jax.models.layers.norm import AnyNorm
+from atom_jax.models.layers.norm import AnyNorm, normed
 from atom_jax.models.layers.param import Axis, Hidden
-from atom_jax.models.ops import Experts
+from atom_jax.models.ops import Experts, Ops
 
-Scores = Float[Array, "tokens experts"]
-Chosen = Int[Array, "tokens choices"]
-Routes = tuple[Float[Array, "tokens choices"], Chosen]  # each token's shares, and its experts
 ByExpert = Float[Array, " experts"] | None
-
-_MOST_COMPARISONS = 1 << 22
-
-
-def top_k(scores: Scores, count: int) -> Chosen:
-    """The experts that `lax.top_k` finds. For a decode step, counting ranks beats its sort."""
-    experts = jnp.arange(scores.shape[1])
-    if scores.size * len(experts) > _MOST_COMPARISONS:
-        return jax.lax.top_k(scores, count)[1]
-    ours, theirs = (jnp.nan_to_num(each) for each in (scores[:, :, None], scores[:, None]))
-    ranks = ((theirs > ours) | (theirs == ours) & (experts < experts[:, None])).sum(-1)
-    return jnp.where(ranks[:, None] == jnp.arange(count)[:, None], experts, 0).sum(-1)
 
 
 def _activation(config: ModelConfig) -> str:
@@ -118,16 +105,17 @@ class MoE(nnx.Module):
 
     def mix(self, x: Hidden, context: Context, norm: AnyNorm) -> Hidden:
         """The chosen experts' outputs, and the shared expert's."""
-        x = norm(x)
+        x = normed(x, norm, context)
         routed = self.routed(x, x, context)
         return routed if self.shared is None else routed + self.shared(x, context)
 
     def routed(self, x: Hidden, router_input: Hidden, context: Context) -> Hidden:
         """The sum of the experts that the router chooses, each by its share."""
         scores = self.router(router_input, context, hook="router", out_dtype=jnp.dtype("float32"))
-        route, chosen = Partial(self.route, by_expert=self.by_expert()), None
+        route = Partial(functools.partial(self.route, context.ops), by_expert=self.by_expert())
+        chosen = None
         if context.hooks.wants("experts"):
-            _, chosen = route(scores, None)
+            _, chosen = context.ops.split.on_shards(route)(scores, None)
             chosen = context.hooks("experts", chosen).clip(0, self.routing.total - 1)
         return context.ops.mixture(x, (scores, chosen), route, self.experts())
 
@@ -139,10 +127,8 @@ class MoE(nnx.Module):
         """The experts as the mixture's op takes them."""
         return Experts(self.up.matrix, self.down.matrix, self.activation, self.gated)
 
-    def route(self, scores: Scores, chosen: Chosen | None, by_expert: ByExpert) -> Routes:
+    def route(self, ops: Ops, scores: Scores, chosen: Chosen | None, by_expert: ByExpert) -> Routes:
         """Each token's shares and experts: the likeliest, unless a hook has `chosen` others."""
         if chosen is None:
-            chosen = top_k(scores, self.routing.chosen)
-        if self.routing.renormalise:
-            return softmax(jnp.take_along_axis(scores, chosen, axis=1)), chosen
-        return jnp.take_along_axis(softmax(scores), chosen, axis=1), chosen
+            return ops.choose_experts(scores, self.routing.chosen, self.routing.renormalise)
+        return shares_of(scores, chosen, self.routing.renormalise), chosen

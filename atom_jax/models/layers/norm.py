@@ -9,7 +9,8 @@ from jaxtyping import Array, Float
 
 from atom_jax.kernels.norm import Norm
 from atom_jax.models.config import ModelConfig
-from atom_jax.models.layers.param import Axis, param
+from atom_jax.models.context import Context
+from atom_jax.models.layers.param import Axis, Hidden, param
 
 AnyNorm = Callable[[Array], Array]  # one of ours, one of Flax's, or a plain function
 
@@ -71,3 +72,10 @@ def fusible(norm: AnyNorm | None) -> Norm | None:
         return None
     is_ours = getattr(type(norm).__call__, "__code__", None) in _FUSIBLE_CODE
     return norm.operands() if is_ours else None
+
+
+def normed(x: Hidden, norm: AnyNorm, context: Context, residual: Hidden | None = None) -> Hidden:
+    """`residual + norm(x)`, in one kernel if it can be. This is for a norm that no matmul takes."""
+    if (operands := fusible(norm)) is not None:
+        return context.ops.normed(x, operands, residual)
+    return norm(x) if residual is None else residual + norm(x)

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from atom_jax.cache import Cache, CacheSpec, SharedKV
 from atom_jax.kernels.rope_cache import rotate
+from atom_jax.kernels.routing import Chosen, Routes, Scores
 from atom_jax.models.context import Context
 from atom_jax.models.decoder import Decoder
 from atom_jax.models.families import gemma2
@@ -30,7 +31,8 @@ from atom_jax.models.layers import (
     param,
 )
 from atom_jax.models.layers.attention import project_out
-from atom_jax.models.layers.mlp import ByExpert, Chosen, Routes, Scores
+from atom_jax.models.layers.mlp import ByExpert
+from atom_jax.models.ops import Ops
 from atom_jax.models.rope import Rope
 
 
@@ -99,10 +101,11 @@ class Gemma4Attention(Attention):
 
     def project(self, x: Hidden, context: Context, norm: AnyNorm | None) -> QKV:
         projected = self.qkv(x, context, norm=norm)
-        values = self.v_norm(projected[:, :, -1:])
         if self.projections == "qk":
-            return jnp.concatenate([projected, values], axis=2)
-        return projected.at[:, :, -1:].set(values)
+            return jnp.concatenate([projected, self.v_norm(projected[:, :, -1:])], axis=2)
+        # Norming every head takes XLA one kernel, where a slice and its update take three.
+        is_value = jnp.arange(projected.shape[2]) == projected.shape[2] - 1
+        return jnp.where(is_value[:, None], self.v_norm(projected), projected)
 
 
 class SharedAttention(Gemma4Attention):
@@ -157,8 +160,8 @@ class Gemma4MoE(MoE):
     def by_expert(self) -> ByExpert:
         return self.gains[...]
 
-    def route(self, scores: Scores, chosen: Chosen | None, by_expert: ByExpert) -> Routes:
-        shares, chosen = super().route(scores, chosen, None)
+    def route(self, ops: Ops, scores: Scores, chosen: Chosen | None, by_expert: ByExpert) -> Routes:
+        shares, chosen = super().route(ops, scores, chosen, None)
         return (shares if by_expert is None else shares * by_expert[chosen]), chosen
 
 
