@@ -86,8 +86,8 @@ class AdapterCache:
             )
             if not (a <= largest and float(b) * abs(scale) <= largest):
                 raise ValueError(
-                    f"The adapter's factors of {name} are not finite in {self._dtype}. Its training "
-                    "has diverged: use an earlier one."
+                    f"The adapter's factors of {name} are not finite in {self._dtype}. "
+                    "Its training has diverged: use an earlier one."
                 )
         return RequestAdapter(next(_numbers), adapter)
 

@@ -131,8 +131,8 @@ class InputProcessor:
         for adapter in set(filter(None, adapters)):
             if (rank := adapter.value.rank) > self.spec.max_lora_rank:
                 raise ValueError(
-                    f"The adapter's rank is {rank}, above max_lora_rank ({self.spec.max_lora_rank}). "
-                    f"Start the engine with max_lora_rank={rank}."
+                    f"The adapter's rank is {rank}, above max_lora_rank "
+                    f"({self.spec.max_lora_rank}). Start the engine with max_lora_rank={rank}."
                 )
         return adapters
 

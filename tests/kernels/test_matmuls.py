@@ -201,6 +201,16 @@ def test_the_gradient_of_experts(backend, sizes, parts, monkeypatch):
         np.testing.assert_allclose(exact(a), b, atol=0.02 * np.abs(b).max(), rtol=0)
 
 
+def test_mxfp4_codes_become_floats_by_their_bits():
+    from atom_jax.kernels.linear.triton_runs import _e2m1_as_float
+
+    words = np.random.default_rng(0).integers(0, 2**32, 200, np.uint32)
+    for shift in range(0, 32, 4):
+        expected = (words >> shift & 15).astype(np.uint8).view(jnp.float4_e2m1fn)
+        floats = np.asarray(_e2m1_as_float(jnp.asarray(words), shift))
+        np.testing.assert_array_equal(np.float64(floats) * 2.0**126, np.float64(expected))
+
+
 @pytest.mark.gpu
 def test_large_steps_hold_one_dequantised_matrix_at_a_time():
     def layers(x, kernels):

@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from atom_jax.kernels import mosaic_call
+from atom_jax.kernels import mosaic_call, triton_call
 from atom_jax.kernels.backends import multiprocessors
 from atom_jax.kernels.experts import mosaic_gather
 from atom_jax.kernels.experts.mosaic_weights import Weights
@@ -103,6 +103,8 @@ def matmul(
         def fetch_tile(wave: Scalar) -> Scalar:
             own_pairs = mosaic_gather.load_row_ids(tiling.pairs.at[tile_in(wave)])
             rows, bands = own_pairs // (pairs // x.shape[0]), bands_in(wave)
+            for first in bands:
+                weights.prefetch_scales(first, band)
 
             @pl.loop(0, steps)
             def _(step: Scalar) -> None:
@@ -121,12 +123,14 @@ def matmul(
             firsts = [first + warpgroup * ROWS for first in bands_in(wave)]
 
             def release(step: Scalar) -> None:
-                if weights.scales is not None:
-                    plgpu.commit_smem()  # orders our reads before the next fetch's writes
+                # A card has done our reads by now, and a fence would also wait for the next scales.
+                if weights.scales is not None and triton_call.interpreted():
+                    plgpu.commit_smem()
                 plgpu.barrier_arrive(buffers.used.at[rem(wave * steps + step, stages)])
 
             def multiply(step: Scalar, scalings: list[list[Array]]) -> list[list[Array]]:
-                stage, upcoming = rem(wave * steps + step, stages), []
+                stage = rem(wave * steps + step, stages)
+                upcoming = [weights.scaling(at, step + 1) for at in firsts]  # early, to hide them
                 plgpu.barrier_wait(buffers.ready.at[stage])
                 for strip, total in enumerate(totals):
                     staged = buffers.weights.at[stage, pl.ds(strip * band + warpgroup * ROWS, ROWS)]
@@ -137,7 +141,6 @@ def matmul(
                         plgpu.wgmma_wait(1)
                     if strip == 0:
                         pl.when(step > 0)(lambda: release(step - 1))
-                    upcoming.append(weights.scaling(firsts[strip], step + 1))  # early, to hide it
                 return upcoming
 
             lax.fori_loop(0, steps, multiply, [weights.scaling(at, jnp.int32(0)) for at in firsts])

@@ -11,12 +11,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from atom_jax.kernels import triton_call
 from atom_jax.kernels.linear import mosaic_unpack
 from atom_jax.kernels.linear.mosaic_unpack import CHUNK, MXFP4_GROUP, MXFP4_SHRINK
 from atom_jax.kernels.mosaic_call import ROWS, Ref, Scalar, div, load_by_row, shared_tile
 from atom_jax.kernels.quantized import BITS, Matrix, Quantized
 
 _STRIDE = 64  # the fewest inputs that a wgmma takes from a swizzled tile
+_MOST_GROUPS = 128  # a TMA moves at most 256 lines, which are two strips' scales
 
 
 def can_read(kernel: Matrix, dtype: DTypeLike) -> bool:
@@ -38,6 +40,7 @@ class Weights:
     values: Ref  # or codes
     scales: Ref | None
     zeros: Ref | None
+    scale_lines: Ref | None  # the scales again, 64 to a line, if they are worth prefetching
     kind: str | None = dataclasses.field(metadata={"static": True})
     inputs: int = dataclasses.field(metadata={"static": True})
     chunk: int = dataclasses.field(metadata={"static": True})
@@ -48,10 +51,12 @@ class Weights:
         chunk = max(n for n in range(_STRIDE, longest_chunk + 1, _STRIDE) if inputs % n == 0)
         flat = jax.tree.map(lambda part: part.reshape(-1, part.shape[-1]), kernel)
         if not isinstance(flat, Quantized):
-            return cls(flat, None, None, None, inputs, chunk)
+            return cls(flat, None, None, None, None, inputs, chunk)
         chunk = chunk if flat.kind == "mxfp4" else CHUNK
         codes = mosaic_unpack.staged_codes(flat)
-        return cls(codes, flat.scales, flat.zeros, flat.kind, inputs, chunk)
+        prefetches = flat.kind == "mxfp4" and flat.scales.shape[1] <= _MOST_GROUPS
+        lines = flat.scales.reshape(-1, ROWS) if prefetches else None
+        return cls(codes, flat.scales, flat.zeros, lines, flat.kind, inputs, chunk)
 
     @property
     def row_bytes(self) -> int:
@@ -71,6 +76,13 @@ class Weights:
         outputs, words = target.shape
         source = self.values.at[pl.ds(first, outputs), pl.ds(step * words, words)]
         plgpu.copy_gmem_to_smem(source, target, ready)
+
+    def prefetch_scales(self, first: Scalar, outputs: int) -> None:
+        """Bring these outputs' scales into L2. The consumers read them a few at a time."""
+        if self.scale_lines is not None and not triton_call.interpreted():
+            groups = self.inputs // MXFP4_GROUP
+            lines = pl.ds(div(first, ROWS) * groups, outputs // ROWS * groups)
+            plgpu.async_prefetch(self.scale_lines.at[lines])
 
     def scaling(self, first: Scalar, step: Scalar) -> list[Float[Array, " 64"]]:
         """A strip's scales for a step, and then its zero points. A step past the end is allowed."""

@@ -23,7 +23,7 @@ def differentiable_linear(
     backend: str | Backend,
     **options: Any,
 ) -> Array:
-    """As `linear`, with the gradient of `xla`. That is "auto" too: kernels gain only for few rows."""
+    """As `linear`, with the gradient of `xla`. "auto" is `xla` too: kernels gain for few rows."""
 
     def run(backend: str | Backend, x: Array, kernel: Matrix, around: dict[str, Any]) -> Array:
         return linear(x, kernel, backend=backend, **around, **options)

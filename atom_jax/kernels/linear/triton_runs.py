@@ -18,6 +18,7 @@ from atom_jax.kernels.triton_call import Ref, load, multiply_add
 ByRun = Float[Array, "#outputs runs"]
 _LOAD_BITS = 128
 _INPUTS_A_LOAD = 8
+_E2M1_LIFT = 2.0**63  # applied twice
 
 
 def run_length(matrix: Quantized) -> int:
@@ -40,6 +41,17 @@ def _bits_as_float(bits: Array) -> tuple[Array, float, float]:
     return lax.bitcast_convert_type(bits, jnp.float32), 2.0**75, 2.0**74
 
 
+def _e2m1_as_float(words: Array, shift: int) -> Array:
+    """The MXFP4 level at this bit of each word, times 2 ** -126. A CPU would flush one of them.
+
+    The code is copied twice. One copy gives a float its sign, and the other its next three bits.
+    """
+    if shift > 22:
+        words, shift = words >> 8, shift - 8
+    copies = (words & 15 << shift) * (2**28 + 2**22 >> shift)
+    return lax.bitcast_convert_type(copies & jnp.uint32(0x81C00000), jnp.float32)
+
+
 class Codes(NamedTuple):
     """Some outputs' runs, as they were loaded."""
 
@@ -52,9 +64,12 @@ class Codes(NamedTuple):
         """`total` plus the dot product of each run with its inputs."""
         bits, places, dot = BITS[self.kind], codes_a_word(self.kind), jnp.zeros_like(total)
         words = _columns(self.words.astype(jnp.float32) if self.kind == "fp8" else self.words)
+        is_e2m1 = self.kind == "mxfp4" and not triton_call.interpreted()
         for place, x in enumerate(inputs):
             level, shift = words[place // places], place % places * bits
-            if self.kind in LEVELS:
+            if is_e2m1:
+                level, x = _e2m1_as_float(level, shift), x * _E2M1_LIFT
+            elif self.kind in LEVELS:
                 level = levels[(level >> shift & 15).astype(jnp.int32)]
             elif self.kind != "fp8":
                 if shift + bits > 24:
@@ -66,6 +81,7 @@ class Codes(NamedTuple):
         if self.zeros is not None:
             zeros, lift, rest = _bits_as_float(self.zeros.astype(jnp.uint32))
             dot = multiply_add(zeros, sum(inputs[1:], inputs[0]) * -lift, dot) * rest
+        dot = dot * _E2M1_LIFT if is_e2m1 else dot
         return multiply_add(self.scales.astype(jnp.float32), dot, total)
 
 

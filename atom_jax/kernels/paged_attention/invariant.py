@@ -2,7 +2,7 @@
 
 A query takes its context in tiles at fixed positions, from the first to the last, and no context is
 split. A tile that it cannot see changes no bit. So its result depends neither on the queries beside
-it nor on how its prompt was cut. The price is a long context in a small batch, which has few blocks.
+it nor on how its prompt was cut. A long context in a small batch pays: it has few blocks.
 """
 
 from typing import Unpack

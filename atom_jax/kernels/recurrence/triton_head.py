@@ -124,7 +124,7 @@ class Head:
         return load(self._recent_at(part, offsets + self.reach, wanted), wanted)
 
     def store_earlier(self, part: Array, inputs: list[Block], wanted: Array) -> None:
-        """Keep one part of the convolution's last inputs, oldest first, for a column of sequences."""
+        """Keep one part of the convolution's last inputs, oldest first, for each sequence."""
         for slot, block in enumerate(inputs):
             plt.store(self._recent_at(part, jnp.int32(slot), wanted), block, mask=wanted)
 

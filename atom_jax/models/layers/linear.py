@@ -117,7 +117,7 @@ def _with_adapter(
     bias: Array | None,
     out_dtype: jnp.dtype | None,
 ) -> Float[Array, "tokens *outputs"]:
-    """`Linear.__call__` as three matmuls. All slots share them: a token zeroes the others' ranks."""
+    """`Linear.__call__` as three matmuls. Slots share them: a token zeroes the others' ranks."""
     (a, b), linear = adapted.factors, context.ops.linear
     low = linear(x, a, (None, axes[-1]), norm=norm)
     if adapted.slots is not None:
