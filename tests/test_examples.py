@@ -4,6 +4,8 @@ import re
 import runpy
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 import serving
 
@@ -27,13 +29,30 @@ def run(name, argument, monkeypatch, capsys):
 
 
 def test_every_example_has_a_test():
-    assert {path.stem for path in FOLDER.glob("*.py")} == {*PRINTS, "ray_data", "server_clients"}
+    others = "grpo", "ray_data", "server_clients"
+    assert {path.stem for path in FOLDER.glob("*.py")} == {*PRINTS, *others}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PRINTS)
 def test_an_example(name, folder, monkeypatch, capsys):
     assert re.search(PRINTS[name], run(name, folder, monkeypatch, capsys))
+
+
+@pytest.mark.slow
+def test_grpo_resumes_to_the_same_bits(folder, tmp_path):
+    example = runpy.run_path(str(FOLDER / "grpo.py"))["main"]
+    example.__globals__["reward"] = lambda sample, answer: np.mean(
+        sample.token_ids
+    )  # it cannot add
+
+    def train(name, steps):
+        sizes = "--prompts", "1", "--samples", "4", "--max-tokens", "4", "--steps", str(steps)
+        return example(["--model", str(folder), "--checkpoints", str(tmp_path / name), *sizes])
+
+    whole, stopped, resumed = train("whole", 3), train("parts", 1), train("parts", 3)
+    assert jax.tree.all(jax.tree.map(np.array_equal, whole, resumed))
+    assert not any(jax.tree.leaves(jax.tree.map(np.array_equal, whole, stopped)))
 
 
 def test_the_servers_clients(params, monkeypatch, capsys):

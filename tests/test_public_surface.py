@@ -16,21 +16,22 @@ def test_the_public_surface():
         return " ".join(inspect.signature(function).parameters)
 
     assert " ".join(atom_jax.__all__) == (
-        "LLM RULES AsyncEngineArgs AsyncEngineDeadError AsyncLLMEngine BatchActor BatchSummary "
+        "LLM RULES Adapter "
+        "AsyncEngineArgs AsyncEngineDeadError AsyncLLMEngine BatchActor BatchSummary "
         "CheckpointError CompletionOutput "
         "GuidedDecodingParams GuidedDecodingRequest HostLostError Intervention "
-        "LLMEngine LogitsProcessor Logprob OfflineChat Params Quantized RequestMetrics "
+        "LLMEngine LoRARequest LogitsProcessor Logprob OfflineChat Params Quantized RequestMetrics "
         "RequestOutput "
         "SamplingParams StructuredOutputsParams WeightsDonatedError dequantize "
-        "destroy_distributed_environment destroy_model_parallel forward generate load "
-        "load_drafter pack plan "
+        "destroy_distributed_environment destroy_model_parallel forward generate init_lora "
+        "load load_drafter load_lora merge_lora pack pack_rollouts plan "
         "profile quantize rank_plans record register_attention_backend register_backend "
-        "register_model register_schema release run_batch save score score_packed shard simulate "
-        "unembed with_architecture"
+        "register_model register_schema release run_batch save save_lora score score_packed shard "
+        "simulate unembed with_architecture"
     )
     assert " ".join(name for name in dir(atom_jax.AsyncLLMEngine) if name[0] != "_") == (
         "abort abort_all_requests check_health dead_error errored from_engine_args generate "
-        "get_tokenizer reset_prefix_cache shutdown update_params"
+        "get_tokenizer is_sleeping reset_prefix_cache shutdown sleep update_params wake_up"
     )
     assert arguments(atom_jax.StructuredOutputsParams) == (
         "json regex choice grammar json_object whitespace_pattern disable_any_whitespace"
@@ -38,8 +39,8 @@ def test_the_public_surface():
     assert all(hasattr(atom_jax, name) for name in atom_jax.__all__)
     assert " ".join(name for name in dir(atom_jax.LLM) if name[0] != "_") == (
         "abort_request add_request attention_backend chat close follow generate "
-        "get_default_sampling_params get_tokenizer has_unfinished_requests kv_cache_tokens "
-        "max_model_len params reset_prefix_cache step update_params"
+        "get_default_sampling_params get_tokenizer has_unfinished_requests is_sleeping "
+        "kv_cache_tokens max_model_len params reset_prefix_cache sleep step update_params wake_up"
     )
     sizes = "tensor_parallel_size pipeline_parallel_size data_parallel_size"
     layers = "pipeline_layers enable_expert_parallel"
@@ -88,7 +89,7 @@ def test_the_public_surface():
     )
     assert arguments(atom_jax.generate) == (
         "params prompts sampling_params use_tqdm attention_backend kernel_backends "
-        f"speculative_config {sizes} sampling_fields"
+        f"speculative_config adapter logprobs_mode batch_invariant {sizes} sampling_fields"
     )
     assert arguments(SamplingParams) == (
         "n temperature top_p top_k min_p seed presence_penalty frequency_penalty "

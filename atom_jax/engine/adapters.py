@@ -15,9 +15,8 @@ from atom_jax.models import ModelConfig
 from atom_jax.models.adapter import Adapter, check_fits
 from atom_jax.requests import LoRARequest, RequestAdapter
 
-_numbers = itertools.count(
-    1
-)  # never used again, so that no two adapters' pages are taken for equal
+# None is used again, so that no two adapters' pages are taken for equal.
+_numbers = itertools.count(1)
 
 
 class _Entry(NamedTuple):

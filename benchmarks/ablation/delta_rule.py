@@ -94,7 +94,7 @@ def cases(small: bool) -> list[Case]:
     if small:
         return [DeltaRule("mixed", [1, 1, 20], heads=2, head_dim=16)]
     return [
-        *(DeltaRule(f"decode {rows}", [1] * rows) for rows in (1, 16, 256)),
+        *(DeltaRule(f"decode {rows}", [1] * rows) for rows in (1, 16, 128)),
         DeltaRule("mixed 128 + 896", [1] * 128 + [896]),
         DeltaRule("prefill 4 x 2,048", [2048] * 4),
         DeltaRule("prefill 1 x 8,192", [8192]),

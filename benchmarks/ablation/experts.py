@@ -72,5 +72,5 @@ def cases(small: bool) -> list[Case]:
     gpt_oss = {"count": 32, "choices": 4, "quantization": "mxfp4"}
     return [
         *(Experts(tokens, *matrix) for tokens in (1, 16, 256, 2048, 8192) for matrix in matrices),
-        *(Experts(tokens, 2880, 2880, False, **gpt_oss) for tokens in (1, 16, 256, 8192)),
+        *(Experts(tokens, 2880, 2880, False, **gpt_oss) for tokens in (1, 16, 128, 8192)),
     ]

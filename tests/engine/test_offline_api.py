@@ -254,7 +254,7 @@ def test_without_chunked_prefill(params, llm, plans):
         ({"attention_backend": "mosaic"}, ValueError, "Hopper"),
         ({"kernel_backends": {"draw": "triton"}}, ValueError, "draw backend cannot run.*Ampere"),
         ({"kernel_backends": {"matmul": "xla"}}, ValueError, "'matmul'.*linear"),
-        ({"kernel_backends": {"linear": "fast"}}, ValueError, "'fast'.*triton, xla"),
+        ({"kernel_backends": {"linear": "fast"}}, ValueError, "'fast'.*triton, invariant, xla"),
         ({"kernel_backends": "xla"}, TypeError, "dict"),
         ({"kernel_backends": {"attention": "xla"}, "attention_backend": "xla"}, ValueError, "one"),
         ({"num_scheduler_steps": 0}, ValueError, "num_scheduler_steps"),

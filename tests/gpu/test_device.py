@@ -57,7 +57,7 @@ def test_an_ngram_table_is_read_from_the_host(tmp_path):
     expected = tiny.expected_logits("qwen4-moe")
     logits = atom_jax.forward(params, np.array([ids]))[0, positions]
     np.testing.assert_allclose(logits, expected, atol=1e-3, rtol=0)
-    gradient = jax.grad(lambda p: atom_jax.forward(p, np.array([ids[:9]])).sum())(params)
+    gradient = jax.jit(jax.grad(lambda p: atom_jax.forward(p, np.array([ids[:9]])).sum()))(params)
     assert gradient.weights["layers"][0]["ngrams"]["table"].any()
     with atom_jax.LLM(params, level=0, num_gpu_blocks_override=2048, max_model_len=512) as llm:
         (output,) = llm.generate([ids[: positions[1] + 1]], atom_jax.SamplingParams(temperature=0))

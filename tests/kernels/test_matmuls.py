@@ -145,7 +145,7 @@ LARGE = [
         for kind, groups, parts in (("plain", 1, "gated"), ("fp8", 6, "gated"), ("int8", 1, ""))
         for tokens in (16, 2048)
     ),
-    *((experts_case, "mxfp4", n, 2880, 2880, 90, "bfloat16", "mosaic") for n in (5, 30, 900)),
+    *((experts_case, "mxfp4", n, 2880, 2880, 90, "bfloat16", "mosaic") for n in (1, 5, 30, 900)),
 ]
 
 

@@ -315,7 +315,7 @@ def test_a_named_backend_runs_or_raises():
     assert ATTENTION.choose("auto", problem).name == "xla"
     with pytest.raises(ValueError, match="Hopper"):
         ATTENTION.choose("mosaic", problem)
-    with pytest.raises(ValueError, match=r"'flash'.*mosaic, triton, xla"):
+    with pytest.raises(ValueError, match=r"'flash'.*mosaic, triton, invariant, xla"):
         ATTENTION.choose("flash", problem)
 
 

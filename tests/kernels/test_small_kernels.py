@@ -137,3 +137,13 @@ def test_rope_cache(group, head_dim, turned, dtype, parts, backend):
         _, narrow = run(given, pages.astype(jnp.float8_e4m3fn), slots)
         rounded = np.clip(exact(written), -448, 448).astype(jnp.float8_e4m3fn)
         np.testing.assert_array_equal(exact(narrow), exact(rounded))
+
+
+@pytest.mark.parametrize("centred", [False, True])
+def test_a_norm_and_its_residual_in_one_kernel(centred):
+    from atom_jax.kernels.linear import triton_norm
+
+    draw = drawer("bfloat16")
+    x, residual, norm = draw(3, 96), draw(3, 96), Norm(draw(96), draw(96) if centred else None, 0.1)
+    expected = exact(residual) + normed(exact(x), norm)
+    assert_close(jax.jit(triton_norm.normed)(x, norm, residual), expected, "bfloat16")

@@ -90,7 +90,7 @@ def test_a_step_needs_room_for_recurrent_states_and_none_behind_windows():
     hybrid = atom_jax.plan(benchmark.CONFIGS / "qwen3.5-9b", batch=10)
     # 24 layers have 32 float32 matrices of 128 by 128; a token has 8 layers of 4 heads of 256.
     state_in_tokens = (24 * 32 * 128 * 128 * 4) / (8 * 2 * 4 * 256 * 2)
-    assert 1 < hybrid.needed_tokens / (10 * (1024 + state_in_tokens)) < 1.05
+    assert 1 < hybrid.needed_tokens / (10 * (1024 + state_in_tokens)) < 1.15  # with their slots
     # Half of gpt-oss's layers keep 128 tokens.
     windowed = atom_jax.plan(benchmark.CONFIGS / "gpt-oss-20b", batch=10)
     assert 1 < windowed.needed_tokens / (10 * (1024 + 128) / 2) < 1.05

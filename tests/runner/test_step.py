@@ -353,6 +353,7 @@ def test_the_step_lowers_for_cuda(folder, fused, attention, tokens, rules, packe
     (runner,) = fused(params, kv_cache_dtype="fp8" if packed else "auto")._engine.executor.runners
     (stage,), bucket = runner.stages, runner.spec.buckets.for_tokens(tokens)
     names = dict.fromkeys(OPS, "triton") | {"attention": attention, "linear": attention}
+    del names["flash_attention"]  # the differentiable pass's
     kernels = Kernels(**{op: Backend(name, OPS[op].named(name).run) for op, name in names.items()})
     card, split = tiny.an_h100(), stage.layout.split
     if rules:

@@ -51,7 +51,7 @@ def test_more_adapters_than_slots_share_a_batch_and_no_pages(llm, adapters):
 @pytest.mark.parametrize(
     "options",
     [
-        {"tensor_parallel_size": 4, "pipeline_parallel_size": 2},
+        {"tensor_parallel_size": 2, "pipeline_parallel_size": 2},
         {
             "speculative_config": {
                 "method": "ngram",

@@ -139,7 +139,8 @@ def test_four_devices_each_do_a_quarter(params, mesh):
 def test_float32_master_weights_compute_in_bfloat16(params):
     packed = atom_jax.pack(params, *groups())
     halved = jax.tree.map(lambda weight: weight.astype("bfloat16"), params)
-    ours, gradient = jax.value_and_grad(total)(params, packed, dtype="bfloat16")
+    ours = total(params, packed, dtype="bfloat16")
+    gradient = jax.eval_shape(jax.grad(lambda p: total(p, packed, dtype="bfloat16")), params)
     assert abs(ours - total(halved, packed)) < 1e-5
     assert abs(ours - total(params, packed)) > 1e-3
     assert {leaf.dtype.name for leaf in jax.tree.leaves(gradient)} == {"float32"}

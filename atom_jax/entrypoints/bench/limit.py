@@ -45,7 +45,7 @@ def limit_tokens_per_s(
     """The limit for requests that run together and share no prefix.
 
     Prefill costs its arithmetic. Each output token costs reading its context's keys and values, and
-    reading and writing its recurrent states. Each decode step reads the weights once, and of the
+    reading its recurrent states. Each decode step reads the weights once, and of the
     experts those that an even choice would reach.
     """
     seconds = _prefill_flops(config, forms, workload) / card.flops_per_s
@@ -82,7 +82,7 @@ def _weight_bytes(config: ModelConfig, forms: Forms, workload: Workload) -> floa
 
 def _cache_bytes(graph: ModelGraph, workload: Workload) -> int:
     states = (part for part in graph.cache_parts if isinstance(part, RecurrentState))
-    total = 2 * sum(state.bytes_a_sequence(0) for state in states) * workload.tokens["output"]
+    total = sum(state.bytes_a_sequence(0) for state in states) * workload.tokens["output"]
     for pages, layers in _attended(graph).items():
         keys = sum(
             _keys_read(pages, range(len(prompt), len(prompt) + output_len))
