@@ -158,10 +158,8 @@ class AsyncLLMEngine:
             return not engine.busy
 
         await self.check_health()
-        if (
-            level != 1 or engine.executor.spans_hosts
-        ):  # refused here, and not on the engine's thread
-            engine.sleep(level)
+        if level != 1 or engine.executor.spans_hosts:
+            engine.sleep(level)  # which raises here, and not on the engine's thread
         if not await asyncio.wrap_future(self._thread.call(sleep_if_idle)):
             raise RuntimeError("Requests are running. Wait for them, or abort_all_requests first.")
 

@@ -98,10 +98,8 @@ def generate(
     if sampling_fields:
         each = [dataclasses.replace(options, **sampling_fields) for options in each]
     widest = max((max(o.logprobs or 0, o.prompt_logprobs or 0) for o in each), default=0)
-    adapters, given = (
-        AdapterCache(params.config, params.dtype, len(prompts)),
-        one_for_each(adapter, len(prompts)),
-    )
+    adapters = AdapterCache(params.config, params.dtype, len(prompts))
+    given = one_for_each(adapter, len(prompts))
     options = EngineOptions(
         **_room_for(adapters.get_each(given)),
         logprobs_mode=logprobs_mode,

@@ -68,10 +68,8 @@ def _in_any_order(x: Float[Array, "..."], axis: int) -> Float[Array, "..."]:
     bits, peak = 30 - spare, jnp.abs(x).max(axis, keepdims=True)
     _, exponent = jnp.frexp(jnp.maximum(peak, 2.0**-100))
     unit = lax.bitcast_convert_type(exponent.clip(max=126) + 127 << 23, jnp.float32)
-    rest, result = (
-        x * lax.bitcast_convert_type(127 - exponent.clip(max=126) << 23, jnp.float32),
-        0.0,
-    )
+    rest = x * lax.bitcast_convert_type(127 - exponent.clip(max=126) << 23, jnp.float32)
+    result = jnp.float32(0)
     for limb in range(1, -(-(_MANTISSA_BITS + spare) // bits) + 1):
         rest *= 2.0**bits  # all these products are exact, so a fused multiply-add changes nothing
         whole = jnp.trunc(rest)

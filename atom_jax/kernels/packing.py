@@ -116,7 +116,7 @@ class KeyTiles(NamedTuple):
     prefix_first: Int[Array, " blocks"]
     prefix_count: Int[Array, " blocks"]
     own_first: Int[Array, " blocks"]
-    count: Int[Array, " blocks"]  # of both runs
+    total: Int[Array, " blocks"]  # of both runs
 
     @classmethod
     def of(cls, tokens: Tokens, block: int, tile: int, window: int | None) -> "KeyTiles":
@@ -126,8 +126,8 @@ class KeyTiles(NamedTuple):
         prefix_first = (first.prefix_starts + jnp.maximum(first.prefix_lens - reach, 0)) // tile
         prefix_end = jnp.minimum(-(-(first.prefix_starts + first.prefix_lens) // tile), own_first)
         prefix_count = jnp.maximum(prefix_end - prefix_first, 0)
-        count = prefix_count + (first.indices + block) // tile - own_first
-        return cls(prefix_first, prefix_count, own_first, count)
+        total = prefix_count + (first.indices + block) // tile - own_first
+        return cls(prefix_first, prefix_count, own_first, total)
 
     def nth(self, n: Array) -> Array:
         """One block's `n`th tile."""

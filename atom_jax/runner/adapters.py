@@ -22,10 +22,8 @@ def table_shapes(spec: RunnerSpec, stage: int, layout: Any) -> dict[int, LayerFa
     tables: dict[int, LayerFactors] = {}
     for site in sites_of(spec.graph) if spec.max_loras else ():
         if max(site.layer, 0) in spec.layout.stages[stage]:
-            width, (*outputs, inputs) = (
-                spec.max_loras * len(site.modules) * spec.lora_rank,
-                site.axes,
-            )
+            width = spec.max_loras * len(site.modules) * spec.lora_rank
+            *outputs, inputs = site.axes
             a = (width, site.inputs), layout.sharding(None, inputs)
             b = (*site.rows.shape, width), layout.sharding(*outputs)
             arrays: Any = [

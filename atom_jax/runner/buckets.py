@@ -52,6 +52,7 @@ class Buckets:
     max_num_seqs: int
     max_num_batched_tokens: int
     num_scheduler_steps: int
+    multi_step_rows: int
     fp8_cache: bool
     token_ways: int  # a mesh splits a step's tokens that many ways
     group: int  # query heads for each KV head
@@ -118,6 +119,10 @@ class Buckets:
         narrow = self.fused and (self.fp8_cache or rows > _FEW_TOKENS)
         return Bucket(rows, rows, decode_only=True, narrow=narrow and self.group <= NARROW_ROWS)
 
+    def steps_for(self, num_rows: int) -> int:
+        """The steps in a launch of that many decodes, unless something holds it to one."""
+        return self.num_scheduler_steps if num_rows <= self.multi_step_rows else 1
+
     def for_plan(self, plan: Plan, plain_draws: bool) -> Bucket:
         """The bucket that a plan runs in.
 
@@ -140,7 +145,7 @@ class Buckets:
             if not self.fused:
                 return bucket
             # A chunk may need pages that another row of its step writes.
-            is_compiled = bucket.decode_only and steps == self.num_scheduler_steps
+            is_compiled = bucket.decode_only and steps == self.steps_for(plan.num_rows)
             may_fuse = is_compiled and not plan.chunks
             if may_fuse and fused_decode.suits(lengths, shared, bucket.rows, self.kv_heads):
                 return bucket
@@ -153,7 +158,7 @@ class Buckets:
         """A guess at the buckets that a job meets after its first step, in that order."""
         rows, most = min(sequences, self.max_num_seqs), self.max_num_batched_tokens
         last_prefill = self.for_tokens(min(prompt_tokens % most + rows, most))
-        several_steps = self.for_decodes(rows)._replace(steps=self.num_scheduler_steps)
+        several_steps = self.for_decodes(rows)._replace(steps=self.steps_for(rows))
         one_step = self.for_tokens(rows)
         guesses = last_prefill, several_steps, one_step._replace(narrow=True), one_step
         return [bucket for bucket in guesses if bucket in self.without_drafts]
@@ -164,7 +169,7 @@ class Buckets:
         general = [self.for_tokens(tokens) for tokens in self.token_counts]
         narrow = [each._replace(narrow=True) for each in general if self._has_narrow_twin(each)]
         decodes = [self.for_decodes(rows) for rows in range(1, self.max_num_seqs + 1)]
-        several = [each._replace(steps=self.num_scheduler_steps) for each in decodes]
+        several = [each._replace(steps=self.steps_for(n)) for n, each in enumerate(decodes, 1)]
         decodes = (
             [each for each in several if each.decode_only] if self.fused else decodes + several
         )

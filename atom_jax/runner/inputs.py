@@ -49,7 +49,7 @@ def packed_size(bucket: Bucket, groups: int) -> int:
 def unpack(packed: A, bucket: Bucket) -> StepInputs[A]:
     """Views of a packed step, on the host or on the device."""
     end_of_rows = _ROW_FIELDS * bucket.rows
-    by_row = packed[:end_of_rows].reshape(-1, bucket.rows)
+    by_row: A = packed[:end_of_rows].reshape(-1, bucket.rows)
     page_writes = packed[end_of_rows : -bucket.tokens].reshape(2, -1)
     return StepInputs._make([*by_row, page_writes, packed[-bucket.tokens :]])
 

@@ -108,10 +108,8 @@ class Sampler:
 
     def _penalty_state(self) -> penalties.PenaltyState:
         if self._seen is None:  # it is large, and most jobs never need it
-            shape, whole = (
-                (self._spec.max_num_seqs, self._spec.config.vocab_size),
-                self._stage.whole,
-            )
+            shape = self._spec.max_num_seqs, self._spec.config.vocab_size
+            whole = self._stage.whole
             self._seen = penalties.PenaltyState(
                 marks=self._zeros(shape, np.int32, whole),
                 bias=self._zeros(shape, np.float32, whole),

@@ -25,6 +25,7 @@ from atom_jax.sharding import Layout
 # With a model this small, the host takes about as long to launch a step as a GPU to run it.
 _HOST_BOUND_BYTES = 4 << 30
 _HOST_BOUND_STEPS = 4
+_HOST_BOUND_ROWS = 8  # the same holds for a large mixture, while so few tokens choose experts
 # With layers this large, the host launches a layer's kernels one by one faster than they run.
 _PREFETCHING_LAYER_BYTES = 200 << 20
 
@@ -47,6 +48,7 @@ class RunnerSpec:
     command_buffers: bool
     chunked: bool  # whether a step can be cut to a smaller bucket
     num_scheduler_steps: int  # decode steps in one launch
+    multi_step_rows: int  # a launch of more decodes is one step
     prefetch_weights: bool
     # A GPU runs all layers as one program. A CPU launches cheaply, and compiles one layer faster.
     fused: bool
@@ -122,6 +124,7 @@ class RunnerSpec:
             windows=self.cache.windows,
             state_pages=self.cache.state_pages,
             num_scheduler_steps=self.num_scheduler_steps,
+            multi_step_rows=self.multi_step_rows,
             step_sizes=self.buckets.step_sizes,
             rope_switch=self.graph.rope_switch,
             drafting=self._drafting,
@@ -186,6 +189,7 @@ class RunnerSpec:
             max_num_seqs=self.max_num_seqs,
             max_num_batched_tokens=self.max_num_batched_tokens,
             num_scheduler_steps=self.num_scheduler_steps,
+            multi_step_rows=self.multi_step_rows,
             fp8_cache=self.fp8_cache,
             token_ways=split.ways("tokens"),
             group=self.config.group,
@@ -264,7 +268,8 @@ def runner_spec(
     if pipelined and (options.num_scheduler_steps or 1) > 1:
         raise ValueError("A pipeline runs one step a launch. Leave out num_scheduler_steps.")
     small = placing.device_bytes(params.weights) < _HOST_BOUND_BYTES
-    default_steps = _HOST_BOUND_STEPS if on_gpu and small and not pipelined else 1
+    is_host_bound = on_gpu and (small or config.experts is not None) and not pipelined
+    default_steps = _HOST_BOUND_STEPS if is_host_bound else 1
 
     speculation = None
     if drafter is not None and options.speculative_config is not None:
@@ -291,6 +296,7 @@ def runner_spec(
         command_buffers=options.enable_command_buffers,
         chunked=options.enable_chunked_prefill,
         num_scheduler_steps=int(options.num_scheduler_steps or default_steps),
+        multi_step_rows=tokens if small or options.num_scheduler_steps else _HOST_BOUND_ROWS,
         prefetch_weights=_prefetch_weights(params, options, kernels),
         fused=on_gpu,
         speculation=speculation,

@@ -44,6 +44,7 @@ class SchedulerConfig:
     windows: tuple[int | None, ...] = (None,)
     state_pages: int = 0
     num_scheduler_steps: int = 1
+    multi_step_rows: int | None = None  # with more decodes, a launch is one step
     step_sizes: StepSizes | None = None
     rope_switch: int | None = None
     drafting: DraftingConfig | None = None

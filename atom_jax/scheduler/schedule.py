@@ -156,7 +156,7 @@ def _reserve_more_steps(builder: StateBuilder, decodes: Slots) -> int:
     """Make a launch of decodes several steps long, if it may be. Returns its steps."""
     config, lengths = builder.config, builder.lengths
     steps = config.num_scheduler_steps
-    if steps == 1:
+    if steps == 1 or len(decodes) > (config.multi_step_rows or config.max_num_seqs):
         return 1
     more = np.minimum(lengths.decode_until[decodes] - lengths.scheduled[decodes], steps - 1)
     if more.max(initial=0) < steps - 1 or lengths.single_step[decodes].any():

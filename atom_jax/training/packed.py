@@ -38,9 +38,8 @@ class Packed(_Arrays):
 
 
 def _flatten(packed: Packed) -> tuple[list[tuple[Any, Any]], Room | None]:
-    return list(
-        zip(map(jax.tree_util.GetAttrKey, packed._fields), packed, strict=True)
-    ), packed.room
+    keys = map(jax.tree_util.GetAttrKey, packed._fields)
+    return list(zip(keys, packed, strict=True)), packed.room
 
 
 jax.tree_util.register_pytree_with_keys(Packed, _flatten, Packed.with_room)

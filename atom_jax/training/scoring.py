@@ -118,10 +118,8 @@ def score_packed(
     check_counts(chunk_size=chunk_size)
     if isinstance(temperature, numbers.Real) and not 0 < float(temperature) < math.inf:
         raise ValueError(f"temperature must be above 0; got {temperature}. The sampler's use 1.")
-    options, arrays = (
-        PassOptions(remat, dtype, kernel_backends, batch_invariant),
-        _checked(packed, params),
-    )
+    options = PassOptions(remat, dtype, kernel_backends, batch_invariant)
+    arrays = _checked(packed, params)
     values = jax.device_get(arrays) if all(map(arguments.is_readable, arrays)) else None
 
     def run(
@@ -140,9 +138,8 @@ def score_packed(
         ends = {name: params.weights[name] for name in ("embed", "head")}
         static: dict[str, Any] = {"chunk_size": chunk_size, "entropies": bool(entropies)}
         found = _score_tokens(ends, hidden, wanted, temperature, how=how, **static)
-        return (ScoresWithEntropies if entropies else Scores)(
-            found[0], jnp.asarray(mask), *found[1:]
-        )
+        result = ScoresWithEntropies if entropies else Scores
+        return result(found[0], jnp.asarray(mask), *found[1:])
 
     return arguments.run_on_mesh(run, params, adapter, *arrays, temperature)
 
@@ -208,9 +205,8 @@ def _lay_out(
         for each in (tokens, is_invalid.cumsum(2))
     )
     ranks = mask.reshape(how.parts, -1).cumsum(1)
-    fits = ((sharing.ends - sharing.skipped).sum(1) <= room.tokens) & (
-        ranks[:, -1:].sum(1) <= room.scored
-    )
+    fits = (sharing.ends - sharing.skipped).sum(1) <= room.tokens
+    fits &= ranks[:, -1:].sum(1) <= room.scored
     exists = (at > 0) & (at < length) & (spoiled == 0) & fits[:, None, None]
 
     def of_the_scored(each: Array) -> Array:
@@ -261,13 +257,11 @@ def _score_tokens(
         return [chosen, -(jnp.exp(logprobs) * logprobs).sum(1)] if entropies else [chosen]
 
     def by_token(found: Float[Array, "chunks chunk"]) -> ByToken:
-        flat = (
-            found.reshape(count, parts, size).swapaxes(0, 1).reshape(parts, -1)[:, :scored].ravel()
-        )
+        by_part = found.reshape(count, parts, size).swapaxes(0, 1).reshape(parts, -1)
+        flat = by_part[:, :scored].ravel()
         return jnp.where(wanted.factors == 0, 0, flat[wanted.places]) * wanted.factors
 
     by_part = hidden.reshape(parts, -1, hidden.shape[-1])
     sources = jnp.take_along_axis(by_part, wanted.sources[..., None], axis=1, mode="clip")
-    return list(
-        map(by_token, lax.map(score_chunk, (in_chunks(sources), in_chunks(wanted.targets))))
-    )
+    results = lax.map(score_chunk, (in_chunks(sources), in_chunks(wanted.targets)))
+    return list(map(by_token, results))

@@ -39,9 +39,7 @@ class Sharing(NamedTuple):
         prefix = xp.where(positions < shareable[..., None], tokens, 0).astype(np.uint32)
         # LongRoPE turns a prompt by other angles in a long sequence than in a short one.
         kind = 2 * shareable + (lengths > (graph.rope_switch or 0))
-        odd = (
-            np.random.default_rng(0).integers(1 << 31, size=len(positions), dtype=np.uint32) * 2 + 1
-        )
+        odd = np.random.default_rng(0).integers(1 << 32, size=len(positions), dtype=np.uint32) | 1
         digest = (prefix * odd).sum(2, dtype=np.uint32)
         is_alike = (digest[..., None] == digest[:, None]) & (kind[..., None] == kind[:, None])
 

@@ -17,7 +17,7 @@ from benchmarks.ablation.end_to_end import Switch, default_model, run_end_to_end
 from benchmarks.ablation.experts import Experts
 from benchmarks.ablation.ops import run_ops
 from benchmarks.ablation.plots import plot
-from benchmarks.ablation.small_ops import Draw, Linear, RopeCache
+from benchmarks.ablation.small_ops import Draw, Linear, RopeCache, Routing
 from benchmarks.ablation.timing import measure_ceilings
 
 __all__ = [
@@ -28,6 +28,7 @@ __all__ = [
     "Experts",
     "Linear",
     "RopeCache",
+    "Routing",
     "Switch",
     "plot",
     "run",

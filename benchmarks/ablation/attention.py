@@ -111,7 +111,8 @@ class Attention(Case):
         from atom_jax.kernels.paged_attention import triton
 
         if backend == "triton":
-            return {"narrow": {"tiles": triton.NARROW}}
+            shallow = {"shallow": {"tiles": triton.Tiles(deep=False)}}
+            return {"narrow": {"tiles": triton.NARROW}} | (shallow if self.head_dim > 256 else {})
         if backend != "mosaic":
             return {}
         from atom_jax.kernels.paged_attention.mosaic import Tiles

@@ -16,6 +16,11 @@ _PARITY_MODELS = {
     "falcon-group71": "Falcon, bfloat16, a group of 71",
     "falcon-alibi": "Falcon, bfloat16, ALiBi",
     "stablelm-head256": "StableLM, bfloat16, heads of 256",
+    "qwen3.5-moe": "Qwen3.5-MoE, bfloat16",
+    "qwen4": "Qwen4, bfloat16",
+    "gemma4-head512": "Gemma 4, bfloat16, heads of 512",
+    "gpt-oss": "gpt-oss, bfloat16",
+    "glm-latents": "GLM, bfloat16, latents",
 }
 # By the name of the scheme in benchmarks/perplexity.py.
 _SCHEMES = {

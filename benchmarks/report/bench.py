@@ -133,18 +133,6 @@ def quantised(results: Path) -> str:
     return blocks(caption({"bfloat16": baseline, **reports}), table(header, rows))
 
 
-def mixture(results: Path) -> str:
-    report = read_run(results / "h100-qwen3-30b-a3b.json")
-    ours = report["engines"]["atom_jax"]
-    rows = [
-        [f"`{workload}`, tokens/s", format(rate_of(report, workload), _rate_format(workload))]
-        for workload in report["workloads"]
-    ]
-    rows.append(["Cold start-up, s", f"{ours['startup_s']:.0f}"])
-    rows.append(["Tokens in the KV cache", f"{ours['kv_cache_tokens']:,}"])
-    return blocks(paragraph(method(report)), table(["", "Qwen3-30B-A3B"], rows))
-
-
 def cpu(results: Path) -> str:
     report = read_run(results / "cpu-smollm2.json")
     engines = [report["engines"]["atom_jax"], report["engines"]["transformers"]]

@@ -1,5 +1,6 @@
 """Tables from the JSON of `python -m benchmarks.ablation`."""
 
+import itertools
 from pathlib import Path
 
 from benchmarks.report.markdown import blocks, paragraph, table
@@ -77,6 +78,18 @@ def experts(results: Path) -> str:
         shapes = [f"{pairs} pairs, {matrix}" for matrix in _EXPERT_MATRICES]
         rows.append([pairs, *(_cell(report, shape, "triton", _WITH_SHARE) for shape in shapes)])
     header = ["Token-expert pairs; µs (share of the ceiling)", *_EXPERT_MATRICES.values()]
+    return blocks(_method(report), table(header, rows))
+
+
+def families(results: Path) -> str:
+    """Each shape's backend by default, which is the first to be measured."""
+    report = read(results / "h100-families" / "kernels.json")
+    rows = []
+    for shape, measured in itertools.groupby(report["ops"], key=lambda row: row["shape"]):
+        first = next(measured)
+        ours = _cell(report, shape, first["variant"], _WITH_SHARE)
+        rows.append([f"`{first['op']}`", shape, ours, _cell(report, shape, "xla", "{us:,.0f}")])
+    header = ["Op", "Shape", "µs (share of the ceiling)", "`xla`, µs"]
     return blocks(_method(report), table(header, rows))
 
 

@@ -1,4 +1,4 @@
-"""The batch-size sweep and scoring: each rate beside the card's limit, and beside vLLM's."""
+"""The sweep, scoring and other families: each rate beside the card's limit, and beside vLLM's."""
 
 from pathlib import Path
 
@@ -6,6 +6,13 @@ from atom_jax.entrypoints.bench.workloads import batch_size_of
 from benchmarks.report.bench import MODELS, beside, caption, rate_of, read_run
 from benchmarks.report.markdown import blocks, table
 from benchmarks.report.results import Report
+
+_FAMILIES = {
+    "qwen3.5-9b": "Qwen3.5-9B",
+    "qwen3-30b-a3b": "Qwen3-30B-A3B",
+    "gemma-4-12b": "Gemma 4 12B",
+    "gpt-oss-20b": "gpt-oss-20b",
+}
 
 
 def plain_runs(results: Path, model: str) -> dict[str, Report]:
@@ -52,6 +59,18 @@ def sweep(results: Path) -> str:
             row += _cells(runs.get(size), f"batch-{size}")
         rows.append(row)
     reports = {label: runs[max(runs)] for label, runs in by_model.items()}
+    return blocks(caption(reports), table(header, rows))
+
+
+def families(results: Path) -> str:
+    folder = results / "h100-families"
+    reports = {label: read_run(folder / f"{name}.json") for name, label in _FAMILIES.items()}
+    rows = [
+        [label, f"`{workload}`", *_cells(report, workload)]
+        for label, report in reports.items()
+        for workload in ("offline", "latency", "prefill")
+    ]
+    header = ["", "Workload", "Tokens/s", "Of the limit", "In vLLM", "Ratio"]
     return blocks(caption(reports), table(header, rows))
 
 

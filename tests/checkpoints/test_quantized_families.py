@@ -98,10 +98,8 @@ def in_gptq(name, matrix):
     """Symmetric, in groups of 8. Version 1 stores each zero point less one."""
     outputs, inputs = matrix.shape
     rng, stem = np.random.RandomState(0), name.removesuffix("weight")
-    codes, scales = (
-        rng.randint(0, 16, (inputs, outputs)),
-        rng.rand(inputs // 8, outputs).astype("f2"),
-    )
+    codes = rng.randint(0, 16, (inputs, outputs))
+    scales = rng.rand(inputs // 8, outputs).astype("f2")
     words = (codes.reshape(-1, 8, outputs) << 4 * np.arange(8)[:, None]).sum(1).astype("u4")
     zeros = np.full((inputs // 8, outputs // 8), 0x77777777, "i4")
     tensors = {f"{stem}qweight": words.view("i4"), f"{stem}qzeros": zeros, f"{stem}scales": scales}

@@ -43,10 +43,8 @@ def test_float32_is_not_tf32(folder):
 
 
 def test_an_ngram_table_is_read_from_the_host(tmp_path):
-    folder, (ids, positions) = (
-        tiny.write_checkpoint(tmp_path, "qwen4-moe"),
-        tiny.prompt_of("qwen4-moe"),
-    )
+    folder = tiny.write_checkpoint(tmp_path, "qwen4-moe")
+    ids, positions = tiny.prompt_of("qwen4-moe")
     params = tiny.load(folder, dtype="float32")
     table = params.weights["layers"][0]["ngrams"]["table"]
     memory_type, address = ctypes.c_uint(), ctypes.c_uint64(table.unsafe_buffer_pointer())

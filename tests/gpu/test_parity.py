@@ -244,7 +244,7 @@ def test_a_family_on_the_fast_kernels(name, tmp_path):
     print(json.dumps({name: backend, **found}))
     assert np.less_equal(ours, 2 * theirs).all()
     assert cut_short > 4 * theirs[0]  # so the bound has teeth
-    assert backend == ("triton" if "latents" in name else "mosaic+triton")
+    assert backend == "mosaic+triton"
 
 
 @pytest.fixture(scope="module")

@@ -90,10 +90,8 @@ def check(backend, steps, dtype, key_dim=16, value_dim=16, max_pending=0, repeat
     pages = jnp.full((SEQS * count + 2, *page.shape[1:]), np.nan, dtype)
     pages = pages.view(pages_dtype(dtype, jax.default_backend()))
 
-    run, histories = (
-        jax.jit(DELTA_RULE.named(backend).run),
-        [np.zeros((0, HEADS, input_size))] * SEQS,
-    )
+    run = jax.jit(DELTA_RULE.named(backend).run)
+    histories = [np.zeros((0, HEADS, input_size))] * SEQS
     for step in steps:
         for seq, (start, length) in enumerate(step):
             new = rng.normal(size=(1 if repeats else length, HEADS, input_size)) + 2 * repeats

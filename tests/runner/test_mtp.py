@@ -86,10 +86,8 @@ def test_the_engine_drafts_what_the_dense_pass_does(name, mesh, tmp_path, monkey
     assert output["token_ids"] == tiny.expected()["greedy"][name]
 
     params = tiny.load(tmp_path)
-    drafter, ids = (
-        atom_jax.load_drafter(tmp_path, params, method="mtp"),
-        PROMPT + output["token_ids"],
-    )
+    drafter = atom_jax.load_drafter(tmp_path, params, method="mtp")
+    ids = PROMPT + output["token_ids"]
     # The first step's chain, each pass of which has read the draft before it.
     chain = dense_logits(drafter, params, ids[:71] + drafts[0], 3)[:, 69].argmax(-1)
     assert drafts[0] == chain.tolist()

@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import importlib
 import re
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -14,6 +15,8 @@ from hypothesis import strategies as st
 
 import atom_jax
 from atom_jax import SamplingParams, StructuredOutputsParams
+from atom_jax.checkpoints import open_model
+from atom_jax.config import parse_options
 from atom_jax.engine.hook_inputs import hooks_of
 from atom_jax.hooks import POINTS
 from atom_jax.kernels import OPS, Backend, Kernels
@@ -23,7 +26,7 @@ from atom_jax.kernels.quantized import FP8
 from atom_jax.models import layers
 from atom_jax.models.graph import graph_of
 from atom_jax.models.ops import Ops
-from atom_jax.runner import Runner, buckets, inputs, lowering, programs
+from atom_jax.runner import Runner, buckets, inputs, lowering, programs, runner_spec
 from atom_jax.runner.hooks import HookInputs
 from atom_jax.sampling.metadata import blank_metadata
 from atom_jax.scheduler import Plan
@@ -60,6 +63,18 @@ def test_several_steps_a_launch_change_no_token_and_stop_where_told(llm, fused, 
     assert [output.outputs for output in engine.generate(prompts, each)] == expected
     assert sum(plan.steps == 4 for plan in plans) >= 4
     assert engine._engine.scheduler.replicas[0].state.pool.available == 64
+
+
+@pytest.mark.parametrize(("given", "for_many"), [(None, 1), (4, 4)])
+def test_a_large_mixture_takes_several_steps_only_for_few_rows(given, for_many):
+    config = Path(__file__).parents[2] / "benchmarks" / "configs" / "qwen3-30b-a3b"
+    loading, parallel, _, options = parse_options(
+        {"load_format": "dummy", "dtype": "bfloat16", "num_scheduler_steps": given}
+    )
+    params, _ = open_model(config, loading, parallel, use_tqdm=False)
+    spec = runner_spec(params, options, tiny.H100._replace(compute_capability="8.0"))
+    steps = {each.rows: each.steps for each in spec.buckets.without_drafts if each.decode_only}
+    assert (steps[1], steps[8], steps[16], steps[192]) == (4, 4, for_many, for_many)
 
 
 @pytest.mark.parametrize("fields", [{"logprobs": 2}, {"presence_penalty": 2, "min_tokens": 6}])

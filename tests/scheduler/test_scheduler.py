@@ -216,15 +216,14 @@ def shortest_first(request):
 
 @st.composite
 def scenarios(draw):
-    rng, chunked = (
-        draw(st.randoms(use_true_random=True)),
-        draw(st.sampled_from([True, True, False])),
-    )
+    rng = draw(st.randoms(use_true_random=True))
+    chunked = draw(st.sampled_from([True, True, False]))
     config = {
         "page_size": rng.randint(1, 5),
         "windows": rng.choice([(None,), (None,), (1,), (4,), (None, 3, 3), (None, None, 2, 7)]),
         "state_pages": rng.choice([0, 0, 1, 3]),
-        "num_scheduler_steps": rng.choice([1, 1, 2, 4]),
+        "num_scheduler_steps": (steps := rng.choice([1, 1, 2, 4])),
+        "multi_step_rows": 2 if steps == 2 else None,
         "rope_switch": rng.choice([None, None, 6, 13]),
         "max_num_seqs": rng.randint(1, 6),
         "max_num_batched_tokens": rng.randint(1 if chunked else 31, 50),
@@ -463,6 +462,14 @@ def test_several_steps_a_launch_at_any_batch_size(rows):
     requests = [driver.add([i % 7, i // 7], 14 - i % 2) for i in range(2 * rows)]
     plans = [plan for plan in driver.drain().plans if plan.num_rows]
     assert [(plan.num_rows, plan.steps) for plan in plans[:4]] == [(rows, 1)] + [(rows, 4)] * 3
+    assert [driver.tokens[request.id] for request in requests] == [alone(r) for r in requests]
+
+
+def test_several_steps_a_launch_only_for_few_rows():
+    driver = Driver(num_pages=40, num_scheduler_steps=4, multi_step_rows=2)
+    requests = [driver.add([first], length) for first, length in enumerate((3, 11, 11))]
+    plans = [(plan.num_rows, plan.steps) for plan in driver.drain().plans if plan.num_rows]
+    assert plans == [(3, 1)] * 3 + [(2, 4)] * 2
     assert [driver.tokens[request.id] for request in requests] == [alone(r) for r in requests]
 
 

@@ -100,10 +100,8 @@ def test_the_whole_path_in_the_interpreter(tmp_path, monkeypatch):
         monkeypatch.setitem(OPS[op].backends, "invariant", Backend("invariant", backend.run))
     monkeypatch.setattr("atom_jax.runner.state.pages_dtype", lambda dtype, platform: dtype)
     params = tiny.load(tiny.write_checkpoint(tmp_path, "qwen3-moe"), dtype="bfloat16")
-    adapter, sizes = (
-        trained(params, 1),
-        {"max_num_batched_tokens": 16, "num_gpu_blocks_override": 32},
-    )
+    adapter = trained(params, 1)
+    sizes = {"max_num_batched_tokens": 16, "num_gpu_blocks_override": 32}
     rows, gradient, (prompt, tokens) = sampled_and_scored(params, adapter, [sizes], 3)
 
     def plain(params):

@@ -4,7 +4,9 @@ import json
 
 import jax
 import numpy as np
+import openai
 import pytest
+import serving
 import tiny
 from test_scoring import assert_close
 
@@ -77,6 +79,24 @@ def test_the_last_layer_of_a_large_step_has_its_rows_adapters(params, adapters, 
     assert tiny.ids(llm.generate([PROMPT] * 4, GREEDY, lora_request=each)) == expected
     assert any(bucket.row_ends_only for bucket in llm._engine.executor.runners[0].buckets_met)
     assert tiny.ids(atom_jax.generate(params, [PROMPT] * 4, GREEDY, adapter=each)) == expected
+
+
+@pytest.mark.slow
+def test_the_server_picks_an_adapter_by_the_requests_model(params, adapters, tmp_path):
+    (adapter, *_), (tuned, *_, plain) = adapters
+    atom_jax.save_lora(adapter, tmp_path)
+    with serving.on_a_thread(
+        params, {"enable_lora": True}, lora_modules=[f"sql={tmp_path}"]
+    ) as server:
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+        assert {each.id: each.parent for each in client.models.list()} == {"m": None, "sql": "m"}
+        fields = {"prompt": PROMPT, "temperature": 0, "max_tokens": 6}
+        extra = {"return_token_ids": True, "ignore_eos": True}
+        for model, expected in ("sql", tuned), ("m", plain):
+            reply = client.completions.create(model=model, **fields, extra_body=extra)
+            assert (reply.model, reply.choices[0].token_ids) == (model, expected)
+        with pytest.raises(openai.NotFoundError):
+            client.completions.create(model="other", **fields)
 
 
 def test_a_folder_that_is_written_again_is_a_new_adapter(llm, adapters, tmp_path):

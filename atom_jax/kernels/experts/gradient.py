@@ -39,7 +39,7 @@ def differentiable_experts(
     options: dict[str, Any] = {"activation": activation, "gated": gated, "device": device}
     whole_op = functools.partial(experts, backend=backend, **options)
     if (name := getattr(backend, "name", backend)) == "xla":
-        return whole_op(x, kernel, chosen)
+        return experts(x, kernel, chosen, backend=backend, **options)
     if name == "invariant":  # the activation too must be the engine's
         reference = functools.partial(differentiable_experts, **options)
         return with_gradient_of(reference, whole_op)(x, kernel, chosen)

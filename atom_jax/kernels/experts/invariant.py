@@ -18,7 +18,7 @@ def experts(
     gated: bool,
 ) -> Float[Array, "tokens choices outputs"]:
     """Which kernel runs depends on the matrix alone. Both sum its inputs from first to last."""
-    tiles = mosaic.usual_tiles(tile_height(chosen, len(kernel)), packed=False)
+    tiles = mosaic.usual_tiles(tile_height(chosen, len(kernel)), kind=None)
     if mosaic.fits(kernel, x.dtype, gated, tiles) and not triton_call.interpreted():
         return mosaic.experts(x, kernel, chosen, activation=activation, gated=gated, tiles=tiles)
     y = triton.in_tiles(x, kernel, chosen, activation, gated, unsplit_tiles(0))

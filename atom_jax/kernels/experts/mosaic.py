@@ -12,9 +12,11 @@ from atom_jax.kernels.mosaic_call import ROWS
 from atom_jax.kernels.quantized import Matrix, Quantized
 
 
-def usual_tiles(height: int, packed: bool) -> Tiles:
+def usual_tiles(height: int, kind: str | None) -> Tiles:
     """High tiles are bound by arithmetic, and need the room. Low ones read longer runs."""
-    return Tiles(height, chunk=64 if height == 128 else 192 if packed else 128)
+    if height == 128:
+        return Tiles(height, chunk=64)
+    return Tiles(height, chunk=192 if kind else 128, run=3 if kind == "mxfp4" else 1)
 
 
 def fits(kernel: Matrix, dtype: DTypeLike, gated: bool, tiles: Tiles) -> bool:
@@ -35,7 +37,8 @@ def experts(
     """A grouped matmul. With `tiles`, the kernel takes even one token, for which it is slower."""
     count, outputs = kernel.shape[0], kernel.shape[-2]
     is_wanted = tiles is not None or len(chosen) > 1
-    tiles = tiles or usual_tiles(tile_height(chosen, count), isinstance(kernel, Quantized))
+    kind = kernel.kind if isinstance(kernel, Quantized) else None
+    tiles = tiles or usual_tiles(tile_height(chosen, count), kind)
     if not (is_wanted and fits(kernel, x.dtype, gated, tiles)):
         return triton.experts(x, kernel, chosen, activation=activation, gated=gated)
     y = matmul(

@@ -36,6 +36,7 @@ class Tiles(NamedTuple):
     chunk: int  # the most inputs in a stage
     consumers: int = 2
     stages: int = 6  # or as many as fit
+    run: int = 1  # chunks that are fetched from DRAM together
 
 
 class _Buffers(NamedTuple):
@@ -70,6 +71,7 @@ def matmul(
     stages = min(tiles.stages, room // (height * chunk * 2 + STRIPS * band * weights.row_bytes))
     if stages < 2:
         raise ValueError(f"{tiles} leaves room for fewer than 2 stages. Lower its chunk.")
+    run = min(tiles.run, steps)
     lag = stages - 1  # steps between starting a gather and waiting for it
     workers = min(multiprocessors(), len(tiling.experts) * down)
 
@@ -113,6 +115,9 @@ def matmul(
                 signal_gathered(wave * steps + step - lag)
                 plgpu.barrier_wait(buffers.used.at[stage])
                 for strip, first in enumerate(bands):
+                    if run > 1:
+                        prefetch = functools.partial(weights.prefetch, first, band, step, run)
+                        pl.when(rem(step, run) == 0)(prefetch)
                     target = buffers.weights.at[stage, pl.ds(strip * band, band)]
                     weights.fetch(first, step, target, buffers.ready.at[stage])
                 mosaic_gather.start_gather(x, rows, step * chunk, buffers.rows.at[stage])

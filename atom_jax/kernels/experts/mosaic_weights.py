@@ -84,6 +84,13 @@ class Weights:
             lines = pl.ds(div(first, ROWS) * groups, outputs // ROWS * groups)
             plgpu.async_prefetch(self.scale_lines.at[lines])
 
+    def prefetch(self, first: Scalar, outputs: int, step: Scalar, steps: int) -> None:
+        """Bring that many chunks of these outputs into L2: DRAM is slow to give short runs."""
+        if not triton_call.interpreted():
+            words = self.row_bytes // self.values.dtype.itemsize
+            columns = pl.ds(lax.min(step, self.inputs // self.chunk - steps) * words, steps * words)
+            plgpu.async_prefetch(self.values.at[pl.ds(first, outputs), columns])
+
     def scaling(self, first: Scalar, step: Scalar) -> list[Float[Array, " 64"]]:
         """A strip's scales for a step, and then its zero points. A step past the end is allowed."""
         if self.scales is None:

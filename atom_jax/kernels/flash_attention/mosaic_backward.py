@@ -136,19 +136,17 @@ def _of_queries(
                 return counted._replace(acc=add(plgpu.ACC.init(earlier)))
 
             empty = Softmax.initial(dim, None if sinks is None else sink_score(sinks[head]))
-            state = pipeline.for_tiles(tiles.count, take, empty)
+            state = pipeline.for_tiles(tiles.total, take, empty)
             lse[head, rows] = state.row_max + jnp.log(state.row_sum) * LOG2_E
             pipeline.store([state.result() * variant.scale], [d_q.at[place]])
 
-        pipeline.run(tiles.count, sources, [q.at[place], d_out.at[place]], consume)
+        pipeline.run(tiles.total, sources, [q.at[place], d_out.at[place]], consume)
 
     flat = [x.reshape(count, -1) for x in (queries, keys_values, d_out)]
     out_type = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (flat[0], means)]
     pipeline = Pipeline.buffers(consumers, dim, dtype, vectors=0)
-    seen, sinks = (
-        KeyTiles.of(tokens, height, ROWS, variant.window),
-        variant.map_heads(jnp.ravel).sinks,
-    )
+    seen = KeyTiles.of(tokens, height, ROWS, variant.window)
+    sinks = variant.map_heads(jnp.ravel).sinks
     launch = _launch(query_gradient, out_type, (blocks, kv_heads * group), pipeline)
     d_queries, lse = launch(*flat, means, sinks, seen, _mask_tables(tokens))
     return d_queries.reshape(queries.shape), lse

@@ -83,7 +83,7 @@ def attend(
         @functools.partial(jax.checkpoint, prevent_cse=False)
         def add_if_seen(state: _Softmax, nth: tuple[Array, tuple]) -> tuple[_Softmax, None]:
             return lax.cond(
-                nth[0] < seen.count, add_tile, lambda state, _: state, state, nth[1]
+                nth[0] < seen.total, add_tile, lambda state, _: state, state, nth[1]
             ), None
 
         acc = jnp.zeros(jnp.moveaxis(queries, 0, 2).shape, jnp.float32)

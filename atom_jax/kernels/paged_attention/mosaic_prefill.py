@@ -167,10 +167,8 @@ def prefill(
             return pl.ds(first, ROWS), pl.ds(first_column, columns.size)
 
         def fetch_queries(wave: Scalar) -> None:
-            slot, source = (
-                team * slots + rem(wave, slots),
-                place(wave, head_dim, pl.ds(0, head_dim)),
-            )
+            slot = team * slots + rem(wave, slots)
+            source = place(wave, head_dim, pl.ds(0, head_dim))
             target, ready = buffers.queries.at[slot], buffers.queries_ready.at[slot]
             wait_for_twin()
             pl.when(warpgroup == team)(lambda: plgpu.copy_gmem_to_smem(q.at[source], target, ready))

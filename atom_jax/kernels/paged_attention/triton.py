@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
-from atom_jax.kernels.backends import multiprocessors
+from atom_jax.kernels.backends import card, multiprocessors
 from atom_jax.kernels.paged_attention.columns import spans, within
 from atom_jax.kernels.paged_attention.layout import (
     NARROW_ROWS,
@@ -39,6 +39,10 @@ from atom_jax.kernels.paged_attention.work_items import (
 )
 from atom_jax.kernels.triton_call import Ref, load, triton_call, widen_fp8
 
+# Two tiles ahead: Triton gives half the stages to fetching their page ids.
+_DEEP_STAGES = 5
+_DEEP_BYTES = 227 << 10  # of shared memory, as Hopper has
+
 
 class _Softmax(NamedTuple):
     """The online softmax's state, in base 2."""
@@ -57,6 +61,7 @@ class Tiles:
     warps: int = 4
     stages: int = 2
     workers_per_multiprocessor: int = 2
+    deep: bool = True  # whether heads of over 256 take all of a larger shared memory
 
     def fitted(self, pages: Pages) -> "Tiles":
         """These settings for these pages: smaller tiles for wide heads, and longer ones for FP8."""
@@ -68,7 +73,13 @@ class Tiles:
         fitted = dataclasses.replace(self, rows=rows, context=context)
         if pages.shape[-1] <= WIDEST_HEAD:
             return fitted
-        return dataclasses.replace(fitted, context=max(context // 2, 16), warps=rows // 4, stages=2)
+        has_room = card().shared_memory_per_block_optin >= _DEEP_BYTES
+        if not (self.deep and has_room) or holds_fp8(pages):  # widened, a tile fills the registers
+            context = max(context // 2, 16)
+            return dataclasses.replace(fitted, context=context, warps=rows // 4, stages=2)
+        # One worker fills a multiprocessor, so it must itself keep enough bytes on their way.
+        context = min(self.context, 64) // pages.shape[2]
+        return Tiles(rows, max(context, 16), 8, _DEEP_STAGES, workers_per_multiprocessor=1)
 
 
 NARROW = Tiles(rows=NARROW_ROWS, stages=3, workers_per_multiprocessor=3)

@@ -118,7 +118,7 @@ def _scan(
         queries_and_keys, seqs, ranks, values, lines = rest
         index, lane = pl.program_id(0), pl.program_id(1)
         key_head, value_head = lax.div(index, group), lax.rem(index, group)
-        rows = jnp.arange(dim)[:, None]
+        rows = jnp.arange(dim)
 
         def take_sequence(turn: Array, _: None) -> None:
             head = Head(step, lines, seqs[turn * lanes + lane], key_head)
@@ -147,7 +147,7 @@ def _scan(
 
             chunks = lax.div(head.count + chunk - 1, chunk)
             memory = lax.fori_loop(0, chunks, take_chunk, deferred.memory(rows, deferred.count))
-            head.store_memory(value_head * dim + rows, memory)
+            head.store_memory(value_head * dim + rows[:, None], memory)
             deferred.clear()
             pl.when(value_head == 0)(head.store_recent)
 

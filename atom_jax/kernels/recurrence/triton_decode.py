@@ -48,8 +48,9 @@ def advance(step: Step, convolved: Convolved, lines: Lines, tiles: Tiles) -> tup
             return [each.reshape(1, dim) for each in lax.fori_loop(0, turns, take_rows, empty)]
 
         def apply_updates(turn: Array, _: None) -> None:
-            in_head = turn * rows + jnp.arange(rows)[:, None]
-            head.store_memory(value_head * dim + in_head, deferred.memory(in_head, slot + 1))
+            in_head = turn * rows + jnp.arange(rows)
+            memory = deferred.memory(in_head, slot + 1)
+            head.store_memory(value_head * dim + in_head[:, None], memory)
 
         @pl.when(head.count > 0)
         def _() -> None:

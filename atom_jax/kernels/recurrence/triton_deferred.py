@@ -6,10 +6,11 @@ from jaxtyping import Array, Float, Int
 
 from atom_jax.kernels.recurrence.delta_rule import DEFERRED_LINES, SLOTS
 from atom_jax.kernels.recurrence.triton_head import FIRST_VALUE, Head, Memory
-from atom_jax.kernels.triton_call import Ref, barrier, load, multiply_add
+from atom_jax.kernels.triton_call import Ref, barrier, load
 
 # A value head's lines: each slot's key, each slot's correction, and one with all their log decays.
 _KEYS, _CORRECTIONS, _ELAPSED = 0, SLOTS, 2 * SLOTS
+_FEWEST_TERMS = 16  # that a Triton matmul sums
 
 BySlot = Float[Array, "slots _size"]
 
@@ -31,10 +32,15 @@ class Deferred:
 
     def updates(self) -> tuple[BySlot, BySlot, BySlot]:
         """The keys, the corrections and the log decays, with zeros from slot `count` on."""
-        slots = jnp.arange(SLOTS)[:, None]
-        places = self._at(_KEYS + slots), self._at(_CORRECTIONS + slots), self._at(_ELAPSED, slots)
-        keys, corrections, elapsed = (load(place, slots < self.count) for place in places)
-        return keys, corrections, elapsed
+        return self._read(jnp.arange(SLOTS)[:, None], self.count, self.head.columns)
+
+    def _read(self, slots: Array, count: Array, channels: Array) -> tuple[BySlot, BySlot, BySlot]:
+        is_filled, slots = slots < count, jnp.minimum(slots, SLOTS - 1)
+        return (
+            load(self._at(_KEYS + slots), is_filled),
+            load(self._at(_CORRECTIONS + slots, channels), is_filled),
+            load(self._at(_ELAPSED, slots), is_filled),
+        )
 
     def elapsed(self, slot: Array) -> Array:
         """The log decay up to this slot's token, or zero for slot -1."""
@@ -46,16 +52,14 @@ class Deferred:
         self._at(jnp.full((1, 1), _CORRECTIONS + self.count))[...] = correction
         self._at(_ELAPSED, self.count)[...] = elapsed
 
-    def memory(self, rows: Int[Array, "rows 1"], count: Array) -> Memory:
+    def memory(self, rows: Int[Array, " rows"], count: Array) -> Memory:
         """These rows of the memory, after the updates in the first `count` slots."""
-        head, elapsed = self.head, self.elapsed(count - 1)
-
-        def apply(slot: Array, memory: Memory) -> Memory:
-            key = self._at(_KEYS + slot)[...] * jnp.exp(elapsed - self.elapsed(slot))
-            return multiply_add(self._at(_CORRECTIONS + slot, rows)[...], key, memory)
-
-        stored = head.memory(self.value_head * head.dim + rows)
-        return lax.fori_loop(0, count, apply, jnp.exp(elapsed) * stored)
+        head, slots = self.head, jnp.arange(_FEWEST_TERMS)[:, None]
+        keys, corrections, since = self._read(slots, count, rows[None])
+        elapsed = self.elapsed(count - 1)
+        stored = head.memory(self.value_head * head.dim + rows[:, None])
+        # In TF32, which holds the keys exactly, and a correction better than a prompt's matmuls.
+        return jnp.exp(elapsed) * stored + jnp.dot((jnp.exp(elapsed - since) * corrections).T, keys)
 
     def clear(self) -> None:
         """Empty all slots, once the memory has taken their updates."""

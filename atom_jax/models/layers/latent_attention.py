@@ -45,11 +45,9 @@ class LatentAttention(nnx.Module):
     ) -> None:
         assert config.rope is not None
         self.sizes, self.rope, self.scale = sizes, config.rope, config.layers[index].scale
-        embed, heads, bias = (
-            ("embed", config.hidden_size),
-            ("heads", config.num_heads),
-            config.qkv_bias,
-        )
+        embed = "embed", config.hidden_size
+        heads = "heads", config.num_heads
+        bias = config.qkv_bias
         rank, latent = sizes.query_rank, (None, sizes.latent_rank)
         self.q_down = Linear(embed, (None, rank), bias=bias, rngs=rngs) if rank else None
         self.q_norm = RMSNorm((None, rank), _NORM_EPS, rngs=rngs) if rank else None

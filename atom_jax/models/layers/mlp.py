@@ -43,10 +43,8 @@ class MLP(nnx.Module):
     hook_points: tuple[str, ...] = ("mlp",)
 
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs, shared_width: int = 0) -> None:
-        embed, inner = (
-            ("embed", config.hidden_size),
-            ("mlp", shared_width or config.intermediate_size),
-        )
+        embed = "embed", config.hidden_size
+        inner = "mlp", shared_width or config.intermediate_size
         if shared_width:
             self.hook_points = ()
         self.activation, self.gated = _activation(config), config.gated_mlp
