@@ -1,10 +1,11 @@
-"""What the research tools cost: probes, a weight update, and the sampler's distance from `score`.
+"""What these cost: probes, a weight update, adapters, and the sampler's gap to `score`.
 
 python -m benchmarks.workbench --model benchmarks/configs/llama-3.1-8b --load-format dummy
 """
 
 import argparse
 import datetime
+import functools
 import json
 import statistics
 import time
@@ -71,6 +72,21 @@ def time_update(params: atom_jax.Params, scale: float, options: dict[str, Any]) 
     return {"ms": milliseconds, "median_ms": statistics.median(milliseconds)}
 
 
+def time_adapters(params: atom_jax.Params, scale: float, options: dict[str, Any]) -> Result:
+    """`offline` on the base model, and then with 8 adapters of rank 16 taken in turn."""
+    workload, results = make_workload("offline", params.config.vocab_size, scale), {}
+    fresh = (atom_jax.init_lora(params, 16, seed=seed) for seed in range(8))
+    adapters = [jax.tree.map(lambda factor: factor + 1e-3, adapter) for adapter in fresh]
+    in_turn = [adapters[index % 8] for index in range(len(workload.prompts))]
+    for name, lora in ("base", {}), ("adapters", {"enable_lora": True, "max_loras": 8}):
+        offline = Offline(params, options | lora)
+        with offline.llm as llm:
+            llm.generate = functools.partial(llm.generate, lora_request=in_turn if lora else None)
+            results[name] = time_workload(offline, workload, 1)
+    share = results["adapters"]["tokens_per_s"] / results["base"]["tokens_per_s"]
+    return results | {"share_of_base": round(share, 4)}
+
+
 def measure_gap(params: atom_jax.Params, scale: float, options: dict[str, Any]) -> Result:
     """Between the logprobs of sampled tokens and those that `score` gives them."""
     prompts, lengths, *_ = make_workload("rollouts", params.config.vocab_size, scale)
@@ -81,8 +97,9 @@ def measure_gap(params: atom_jax.Params, scale: float, options: dict[str, Any]) 
     sampled = [
         [e[t].logprob for e, t in zip(s.logprobs, s.token_ids, strict=True)] for s in samples
     ]
+    score = functools.partial(atom_jax.score, batch_invariant=options.get("batch_invariant"))
     scored = [
-        atom_jax.score(params, prompts[i : i + 4], [s.token_ids for s in samples[i : i + 4]])
+        score(params, prompts[i : i + 4], [s.token_ids for s in samples[i : i + 4]])
         for i in range(0, len(prompts), 4)
     ]
     gap = np.abs(np.concatenate([part.logprobs for part in scored]) - sampled)
@@ -90,7 +107,12 @@ def measure_gap(params: atom_jax.Params, scale: float, options: dict[str, Any]) 
     return {"tokens": gap.size, "mean_logprob": np.mean(sampled)} | figures
 
 
-PARTS = {"probes": time_probes, "update": time_update, "gap": measure_gap}
+PARTS = {
+    "probes": time_probes,
+    "update": time_update,
+    "adapters": time_adapters,
+    "gap": measure_gap,
+}
 
 
 def measure(
@@ -119,10 +141,12 @@ if __name__ == "__main__":
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--scale", type=float, default=1.0, help="shrink counts and lengths")
     parser.add_argument("--enforce-eager", action="store_true", help="compile only what is used")
+    parser.add_argument("--batch-invariant", action="store_true", help="for the engine and score")
     parser.add_argument("--out", type=Path, help="write the JSON here")
     given = parser.parse_args()
     loading = {"load_format": given.load_format, "dtype": given.dtype}
     loaded = atom_jax.load(given.model, skip_tokenizer_init=True, use_tqdm=False, **loading)
-    for report in measure(loaded, given.parts, given.scale, enforce_eager=given.enforce_eager):
+    engine = {"enforce_eager": given.enforce_eager, "batch_invariant": given.batch_invariant}
+    for report in measure(loaded, given.parts, given.scale, **engine):
         if given.out:
             given.out.write_text(json.dumps({"model": given.model} | report, indent=2) + "\n")

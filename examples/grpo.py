@@ -1,9 +1,9 @@
 """GRPO with LoRA: one copy of the weights samples and trains. It is an example to edit.
 
-    python examples/grpo.py --steps 12 --checkpoints /tmp/sums
+    python examples/grpo.py --steps 8 --checkpoints /tmp/sums
 
-The model learns to answer a sum with the number alone. Run it again with more steps, and it goes
-on from its last checkpoint to the same bits as a run that never stopped.
+The model learns to answer a sum, and then stop. Run it again with more steps, and it goes on
+from its last checkpoint to the same bits as a run that never stopped.
 """
 
 import argparse
@@ -37,11 +37,9 @@ def questions(params: atom_jax.Params, step: int, count: int) -> tuple[list[list
 
 
 def reward(sample: atom_jax.CompletionOutput, answer: int) -> float:
-    """1 for the answer alone. Less for a reply that ends in it, the longer that is."""
-    numbers = re.findall(r"\d+", sample.text)
-    if not numbers or int(numbers[-1]) != answer or sample.finish_reason != "stop":
-        return 0.0
-    return len(numbers[-1]) / len(sample.text.strip())
+    """1 for a reply whose last number is the answer, and half of that if it was cut short."""
+    is_right = re.findall(r"\d+", sample.text)[-1:] == [str(answer)]
+    return is_right * (1.0 if sample.finish_reason == "stop" else 0.5)
 
 
 def loss(
@@ -108,10 +106,10 @@ def parse_arguments(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--checkpoints", type=Path, required=True, help="a folder")
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--prompts", type=int, default=4, help="in a step")
     parser.add_argument("--samples", type=int, default=8, help="of each prompt")
-    parser.add_argument("--max-tokens", type=int, default=16)
+    parser.add_argument("--max-tokens", type=int, default=12)
     parser.add_argument("--learning-rate", type=float, default=5e-4)
     return parser.parse_args(arguments)
 

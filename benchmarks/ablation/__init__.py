@@ -15,6 +15,7 @@ from benchmarks.ablation.attention import Attention
 from benchmarks.ablation.delta_rule import DeltaRule
 from benchmarks.ablation.end_to_end import Switch, default_model, run_end_to_end, scale
 from benchmarks.ablation.experts import Experts
+from benchmarks.ablation.flash_attention import FlashAttention
 from benchmarks.ablation.ops import run_ops
 from benchmarks.ablation.plots import plot
 from benchmarks.ablation.small_ops import Draw, Linear, RopeCache, Routing
@@ -26,6 +27,7 @@ __all__ = [
     "DeltaRule",
     "Draw",
     "Experts",
+    "FlashAttention",
     "Linear",
     "RopeCache",
     "Routing",

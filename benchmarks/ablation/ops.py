@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 
 from atom_jax.runner.programs import compiler_options
-from benchmarks.ablation import attention, delta_rule, experts, small_ops, timing
+from benchmarks.ablation import attention, delta_rule, experts, flash_attention, small_ops, timing
 from benchmarks.ablation.case import Case
 
 # As in the engine, but without CUDA graphs, whose kernels not every profiler sees.
@@ -24,7 +24,8 @@ class Trial(NamedTuple):
 
 def _waits_for_the_host(case: Case, variant: str) -> bool:
     """These references loop on the host, so the sum of their kernels would flatter them."""
-    return variant == "xla" and case.op in ("attention", "delta_rule", "experts", "draw")
+    looping = "attention", "flash_attention", "delta_rule", "experts", "draw"
+    return variant == "xla" and case.op in looping
 
 
 def _calls(case: Case, variant: str) -> int:
@@ -89,7 +90,7 @@ def run_ops(
     """Without `cases` it takes the standard ones, which on a CPU are small."""
     if cases is None:
         small = not timing.on_gpu()
-        modules = attention, delta_rule, experts, small_ops
+        modules = attention, flash_attention, delta_rule, experts, small_ops
         cases = [case for module in modules for case in module.cases(small)]
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         for case in (case for case in cases if case.op in ops):

@@ -12,6 +12,7 @@ from atom_jax.kernels import OPS
 from atom_jax.kernels.paged_attention import xla
 from benchmarks import (
     ablation,
+    gradient,
     notebook,
     perplexity,
     serving,
@@ -99,8 +100,16 @@ def test_the_workbench_benchmark(params):
     *_, report = workbench.measure(params, workbench.PARTS, 0.02, **tiny.SIZES)
     assert [run["share_of_plain"] > 0 for run in report["probes"].values()] == [True] * 3
     assert len(report["update"]["ms"]) == 10
+    assert report["adapters"]["share_of_base"] > 0
     assert report["gap"]["largest"] < 1e-4 < -report["gap"]["mean_logprob"]
     json.dumps(report)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("library", gradient.LIBRARIES)
+def test_the_gradient_benchmark(library, folder, monkeypatch):
+    monkeypatch.setattr(gradient, "SHAPES", [(2, 32, 16)])
+    assert gradient.measure(library, str(folder), 0.5)["shapes"]["2 x (16 + 8)"]["tokens_per_s"] > 0
 
 
 @pytest.mark.slow
