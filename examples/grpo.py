@@ -1,6 +1,6 @@
 """GRPO with LoRA: one copy of the weights samples and trains. It is an example to edit.
 
-    python examples/grpo.py --steps 8 --checkpoints /tmp/sums
+    python examples/grpo.py --steps 6 --checkpoints /tmp/sums
 
 The model learns to answer a sum, and then stop. Run it again with more steps, and it goes on
 from its last checkpoint to the same bits as a run that never stopped.
@@ -106,7 +106,7 @@ def parse_arguments(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--checkpoints", type=Path, required=True, help="a folder")
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--prompts", type=int, default=4, help="in a step")
     parser.add_argument("--samples", type=int, default=8, help="of each prompt")
     parser.add_argument("--max-tokens", type=int, default=12)
