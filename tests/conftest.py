@@ -1,10 +1,12 @@
 import dataclasses
 import functools
+import gc
 import itertools
 import os
 import shutil
 import socket
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -30,16 +32,32 @@ def pytest_configure(config):
         import jax
 
         os.environ["JAX_PLATFORMS"] = "cpu"
-        if config.option.markexpr == "mosaic":
+        if config.option.markexpr.startswith("mosaic"):
             os.environ["PJRT_NPROC"] = "8"  # an interpreted warpgroup holds a thread while it waits
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", 8)
         os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # compiling is most of the tests' time
         jax.config.update("jax_disable_most_optimizations", True)
+        os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
+        jax.config.update("jax_traceback_in_locations_limit", 0)
         quicker = "--xla_cpu_parallel_codegen_split_count=1"
         if jax.__version_info__ < (0, 11):  # the newest JAX has dropped the flag
             quicker += " --xla_cpu_use_fusion_emitters=false"
         os.environ["XLA_FLAGS"] = f"{quicker} {os.environ.get('XLA_FLAGS', '')}"
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    listed = (Path(__file__).parent / "exhaustive.txt").read_text().splitlines()
+    for item in items:
+        if item.nodeid.removeprefix("tests/") in listed:
+            item.add_marker(pytest.mark.exhaustive)
+
+
+def pytest_collection_finish():
+    # Tracing makes many objects, and each full collection would walk all that was imported.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
 
 
 def pytest_unconfigure():

@@ -110,6 +110,13 @@ def parse(hlo: str, dtype: str, devices: int, vocab: int) -> Iterator[Collective
             yield Collective(kind, part, sizes, name, group)
 
 
+def _no_attention(
+    queries: jax.Array, *_: Any, value_dim: int | None = None, **__: Any
+) -> jax.Array:
+    """A result of attention's shape, which is quick to compile."""
+    return queries[..., :value_dim]
+
+
 def _compile(step: Step) -> list[Collective]:
     names, sizes = zip(*step.mesh, strict=True)
     devices = np.array(jax.devices()[: step.devices]).reshape(sizes)
@@ -121,7 +128,7 @@ def _compile(step: Step) -> list[Collective]:
     # These two stay within a device, and would take most of the time to compile.
     kernels = dataclasses.replace(
         spec.kernels,
-        attention=Backend("xla", lambda queries, *_, **__: queries),  # a name that runs any model
+        attention=Backend("xla", _no_attention),  # a name that runs any model
         draw=Backend("none", lambda logits, *_, **__: logits.argmax(1)),
     )
     traces: list[Any] = []

@@ -50,6 +50,7 @@ def test_a_format_equals_its_own_tools_dequantisation(name, tmp_path, caplog):
     assert_equals_its_tools(params, name, tmp_path / "out")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "strategy"),
     [

@@ -41,6 +41,7 @@ def in_mxfp4():
     return stored, values
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", [{}, tiny.slow({"tensor_parallel_size": 8})])
 def test_mxfp4_experts_stay_packed(mesh, tmp_path):
     stored, values = in_mxfp4()

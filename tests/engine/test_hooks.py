@@ -124,6 +124,7 @@ def test_a_stream_has_the_rows_so_far_and_a_stop_string_cuts_them(params):
         assert_rows_belong_to(params, PROMPTS[0], output.outputs[0])
 
 
+@pytest.mark.slow
 def test_pages_are_shared_only_by_requests_that_are_steered_alike(llm):
     def scale(x, token, vector):
         return x * vector
@@ -165,6 +166,7 @@ def test_interventions_run_in_order_and_see_each_token(llm):
         np.testing.assert_array_equal(output.activations["attention", 1][:, :2], expected)
 
 
+@pytest.mark.slow
 def test_other_arrays_compile_nothing_and_plain_steps_keep_their_programs(fused):
     llm = fused(enforce_eager=False)
     plain = tiny.ids(tiny.run(llm, PROMPTS))

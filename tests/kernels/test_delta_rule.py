@@ -120,6 +120,7 @@ def test_deferred_updates_reach_later_decodes_and_prompts():
     check("triton", DEFERRING, "float32")
 
 
+@pytest.mark.slow
 def test_only_accepted_drafts_enter_the_state():
     check("triton", DRAFTS, "float32", max_pending=3)
 

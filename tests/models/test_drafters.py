@@ -80,6 +80,7 @@ ALWAYS = {"num_speculative_tokens": PASSES, "enable_adaptive_verification": Fals
 IN_ORDER = {"async_scheduling": False, "reorder_offline": False}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["eagle3", "dflash", tiny.slow("dflash-speculators-not-causal")])
 def test_the_engine_drafts_what_the_dense_pass_predicts(target, tmp_path, drafted, name):
     folder = tiny_drafters.write(tmp_path, name)
@@ -88,6 +89,7 @@ def test_the_engine_drafts_what_the_dense_pass_predicts(target, tmp_path, drafte
         check_drafts(llm, atom_jax.load_drafter(folder, target), target, drafted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["eagle3-speculators", "dflash-speculators"])
 def test_drafts_stay_right_after_others_were_accepted(target, tmp_path, drafted, name):
     """Only two tokens may be drawn or drafted, so about half of the drafts stand."""

@@ -81,6 +81,7 @@ def test_one_seat_is_the_queue_that_lindleys_recursion_describes():
     assert run.tokens_per_second == pytest.approx(lengths.sum() / total)
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(st.randoms(use_true_random=True), st.sampled_from([*scheduler.POLICIES]))
 def test_fast_forwarding_over_decode_steps_changes_nothing(rng, policy):

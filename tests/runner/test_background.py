@@ -91,6 +91,7 @@ def test_an_edit_between_calls_reaches_no_stored_program(params, llm, as_on_a_gp
     assert steps_lowered(params, many, expected_many)
 
 
+@pytest.mark.slow
 def test_the_buckets_that_a_job_meets_are_compiled_before_smaller_ones(
     params, as_on_a_gpu, monkeypatch
 ):

@@ -91,6 +91,7 @@ def test_a_grammar_holds_for_every_draft(params, llm):
     assert min(rates(outputs)) > 0.2
 
 
+@pytest.mark.slow
 def test_a_draft_model_through_preemption_and_a_shared_prefix(params, near, llm, plans):
     each = sampled(max_tokens=40, temperature=0.8)
     config = {"model": near, **ALWAYS}

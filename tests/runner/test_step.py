@@ -99,6 +99,7 @@ def test_the_rows_left_in_a_later_step_share_what_all_between_them_did():
     assert later.shared_lens.tolist() == [0, 16, 32]
 
 
+@pytest.mark.slow
 def test_several_steps_a_launch_in_a_large_batch_whose_rows_end_at_different_times(
     llm, fused, plans
 ):
@@ -249,7 +250,8 @@ def test_every_triton_kernel_in_one_engine(folder, fused):
         triton = importlib.import_module("atom_jax.kernels.paged_attention.triton")
         return triton.attend(queries, pages, batch, tiles=triton.Tiles(context=16), **options)
 
-    for name, op in OPS.items():
+    with_triton = {name: op for name, op in OPS.items() if "triton" in op.backends}
+    for name, op in with_triton.items():
         run = attend if name == "attention" else op.named("triton").run
         atom_jax.register_backend(name, "interpreted", run)
     sizes = {"hidden_size": 96, "intermediate_size": 96, "head_dim": 16, "num_hidden_layers": 1}
@@ -258,7 +260,7 @@ def test_every_triton_kernel_in_one_engine(folder, fused):
     prompts.insert(1, [7, 8])
     ours, expected = (
         tiny.run(fused(params, kernel_backends=backends), prompts, max_tokens=4, logprobs=0)
-        for backends in (dict.fromkeys(OPS, "interpreted"), {})
+        for backends in (dict.fromkeys(with_triton, "interpreted"), {})
     )
     assert tiny.ids(ours) == tiny.ids(expected)
     totals = [[output.outputs[0].cumulative_logprob for output in run] for run in (ours, expected)]

@@ -241,6 +241,7 @@ def test_a_trace_shows_two_stages_at_work_at_once(folder, fused):
     pipeline.draw(stages).draw_without_rendering()
 
 
+@pytest.mark.slow
 def test_an_interrupt_on_a_mesh_loses_nothing(awkward, alone, fused, monkeypatch):
     llm = fused(awkward, **TIGHT, pipeline_parallel_size=2, pipeline_layers=[1, 2])
     llm.add_request("kept", PROMPTS[1], EACH[1])

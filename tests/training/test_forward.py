@@ -80,6 +80,7 @@ def test_a_config_of_an_unknown_kind_is_refused(params, change):
         dataclasses.replace(params.config, **change)
 
 
+@pytest.mark.slow
 def test_kv_scales_keep_large_values_from_saturating_an_fp8_cache(params):
     """Values of about 1e4 pass FP8's 448, unless they are divided by their scale."""
     weights = jax.tree.map(np.array, params.weights)

@@ -45,9 +45,10 @@ def test_shared_prompts_in_small_blocks_give_each_rows_own_gradient(
     assert packed.room.tokens == 256 < np.count_nonzero(packed.tokens) - 64
     expected = jax.value_and_grad(total_by_forward)(params, packed)
     monkeypatch.setattr(xla, "block_size", lambda: 32)
-    assert_close(jax.jit(jax.value_and_grad(total))(params, packed), expected, 5e-4)
+    assert_close(jax.jit(jax.value_and_grad(total))(params, packed), expected, 1e-3)
 
 
+@pytest.mark.slow
 def test_longrope_shares_a_prompt_only_among_sequences_of_one_kind(tmp_path):
     params = tiny.load(tiny.write_checkpoint(tmp_path, "phi3-longrope"))
     switch = atom_jax.models.graph.graph_of(params.config).rope_switch

@@ -121,6 +121,7 @@ def test_clients_that_leave_and_a_full_queue(server, slow_steps):
     assert server.call(TEXT, SHORT | {"n": 6})[0] == 200
 
 
+@pytest.mark.slow
 def test_a_reader_that_reads_nothing_holds_up_no_one_and_loses_nothing(server):
     """Its reply is far larger than the sockets' buffers."""
     stalled = server.send(TEXT, LONG | {"stream": True, "n": 4, "logprobs": 20, "echo": True})

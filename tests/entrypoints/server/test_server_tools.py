@@ -86,6 +86,7 @@ def test_a_model_that_chooses_to_call(params, parser, pieces, special, content):
         assert ask(server, tools=[WEATHER], tool_choice="none") == ("", plain, [], "stop")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("parser", "tags"),
     [
