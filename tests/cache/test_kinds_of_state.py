@@ -55,7 +55,7 @@ def test_tiny_chunks_beside_other_requests_and_then_a_warm_cache(name, model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3.5", tiny.slow("qwen4")])
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen4"])
 def test_rejected_drafts_leave_no_trace(name, model):
     llm = tiny.engine(model(name), speculative_config=drafter(name), **ROOMY)
     # The later prompts bring steps without drafts between those with them.

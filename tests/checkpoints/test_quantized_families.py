@@ -42,7 +42,7 @@ def in_mxfp4():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mesh", [{}, tiny.slow({"tensor_parallel_size": 8})])
+@pytest.mark.parametrize("mesh", [{}, {"tensor_parallel_size": 8}])
 def test_mxfp4_experts_stay_packed(mesh, tmp_path):
     stored, values = in_mxfp4()
     packed = tiny.load(

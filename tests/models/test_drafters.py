@@ -81,7 +81,7 @@ IN_ORDER = {"async_scheduling": False, "reorder_offline": False}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["eagle3", "dflash", tiny.slow("dflash-speculators-not-causal")])
+@pytest.mark.parametrize("name", ["eagle3", "dflash", "dflash-speculators-not-causal"])
 def test_the_engine_drafts_what_the_dense_pass_predicts(target, tmp_path, drafted, name):
     folder = tiny_drafters.write(tmp_path, name)
     config = {"model": str(folder), **ALWAYS}
