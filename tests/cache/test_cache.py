@@ -70,9 +70,10 @@ def test_a_windowed_model_generates_far_past_what_its_pool_holds(tmp_path):
     assert logits[0, 69:-1].argmax(-1).tolist() == tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
-    [{}, tiny.slow({"num_scheduler_steps": 3}), tiny.slow({"pipeline_parallel_size": 2})],
+    [{}, {"num_scheduler_steps": 3}, {"pipeline_parallel_size": 2}],
     ids=str,
 )
 def test_kinds_of_layer_share_a_tight_pool_with_prefix_caching(tmp_path, options):

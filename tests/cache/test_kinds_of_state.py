@@ -66,6 +66,7 @@ def test_rejected_drafts_leave_no_trace(name, model):
     assert 0.2 < outputs[0].metrics.speculation.acceptance_rate < 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KINDS)
 def test_preemption(name, model, plans):
     options = {"block_size": 4, "max_num_seqs": 2, "enable_prefix_caching": False}
@@ -76,6 +77,7 @@ def test_preemption(name, model, plans):
     assert any(plan.preempted for plan in plans)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KINDS)
 def test_samples_share_their_prompt(name, model, plans):
     (output,) = tiny.run(tiny.engine(model(name), **ROOMY), [PROMPT], n=3, top_k=1, temperature=1)

@@ -292,6 +292,7 @@ def test_our_rounding_is_bitsandbytes(kind):
     assert stored.digest(np.asarray(ours), "float32") == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "wanted", "kind"),
     [

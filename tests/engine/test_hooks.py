@@ -68,13 +68,14 @@ def test_the_logit_lens_gives_transformers_logits_and_the_parts_add_up(params, l
         close(found["residual", layer], stream)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "strategy",
     [
         {},
-        tiny.slow({"tensor_parallel_size": 4, "rules": "sequence-parallel"}),
-        tiny.slow({"pipeline_parallel_size": 3}),
-        tiny.slow({"data_parallel_size": 2, "tensor_parallel_size": 2, "async_scheduling": False}),
+        {"tensor_parallel_size": 4, "rules": "sequence-parallel"},
+        {"pipeline_parallel_size": 3},
+        {"data_parallel_size": 2, "tensor_parallel_size": 2, "async_scheduling": False},
     ],
     ids=str,
 )
@@ -192,6 +193,7 @@ def residuals(llm, *interventions):
     return [output.activations["residual", 0] for output in outputs]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [np.float32, np.float64, jnp.asarray])
 def test_a_function_reads_what_it_closes_over_at_each_call(llm, kind):
     matrix, settings = kind(MATRICES[0].copy()), types.SimpleNamespace(scale=1.0)
@@ -283,6 +285,7 @@ def test_captures_of_a_16_bit_model_are_float32(params, dtype):
     assert logits[-1, : len(params.tokenizer)].argmax() == output["token_ids"][0]
 
 
+@pytest.mark.slow
 def test_a_large_step_gives_the_last_layers_rows_of_every_token(params, fused):
     llm = fused(max_num_batched_tokens=4096, num_gpu_blocks_override=256, max_num_seqs=64)
     prompts = tiny.random_prompts(*[62] * 64)
@@ -322,9 +325,10 @@ def test_a_function_that_gives_nan_fails_its_own_request_alone(params, llm):
     assert tiny.ids(llm.generate(PROMPTS, greedy(), use_tqdm=False)) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "strategy",
-    [{}, tiny.slow({"tensor_parallel_size": 2, "enable_expert_parallel": True})],
+    [{}, {"tensor_parallel_size": 2, "enable_expert_parallel": True}],
     ids=str,
 )
 def test_router_choices_are_captured_and_can_be_changed(tmp_path, strategy):

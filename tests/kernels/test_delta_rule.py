@@ -116,6 +116,7 @@ def test_chunks_then_decodes(backend, dtype):
     check(backend, CHUNKS_THEN_DECODES, dtype, value_dim=32 if backend == "xla" else 16)
 
 
+@pytest.mark.slow
 def test_deferred_updates_reach_later_decodes_and_prompts():
     check("triton", DEFERRING, "float32")
 

@@ -106,6 +106,7 @@ def test_the_reference_keeps_exactly_each_rows_tokens(each, seed, shift):
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(filter_options, st.integers(0, 99), st.floats(-5, 5))
 def test_triton_draws_all_that_is_kept_and_nothing_else(options, seed, shift):

@@ -43,6 +43,7 @@ TENSOR, EXPERT = {"tensor_parallel_size": 2}, {"enable_expert_parallel": True}
 OWN_AXIS = {**atom_jax.RULES["sequence-parallel"], "experts": "expert"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "strategy"),
     [

@@ -113,6 +113,7 @@ def test_a_changed_global_takes_effect_at_the_next_call(params, bottleneck, monk
     np.testing.assert_allclose(atom_jax.forward(bottleneck, TOKENS), plain, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_edited_built_in_layer_takes_effect_at_the_next_call(params, monkeypatch):
     # Another config, so that the other tests keep their programs.
     own = dataclasses.replace(params, config=dataclasses.replace(params.config, context_length=99))

@@ -102,6 +102,7 @@ def test_a_draft_model_through_preemption_and_a_shared_prefix(params, near, llm,
     assert all(0.1 < rate < 1 for rate in rates(outputs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_a_model_accepts_all_of_its_own_drafts(params, temperature):
     """Only if its keys are right after prefix hits, steps without drafts and reused pages."""

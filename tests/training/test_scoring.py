@@ -67,6 +67,7 @@ def test_the_packed_form_is_compiled_once_under_jit(params):
     assert np.isnan(step(params, beyond)).sum(1).tolist() == [1, 0, 9]
 
 
+@pytest.mark.slow
 def test_gradients_are_the_same_rematerialised_and_on_a_mesh(params):
     plain = jax.grad(total)(params)
     assert all(np.any(leaf) for leaf in jax.tree.leaves(plain))
