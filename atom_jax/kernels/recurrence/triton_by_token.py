@@ -4,7 +4,6 @@ A program takes one value head of one sequence. A memory has a row for each valu
 do not affect each other. So a program holds few at a time, which leaves room for other programs.
 """
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -14,21 +13,18 @@ from atom_jax.kernels.recurrence.layout import Outputs
 from atom_jax.kernels.recurrence.lines import Lines
 from atom_jax.kernels.recurrence.triton_convolution import Convolved
 from atom_jax.kernels.recurrence.triton_head import KEY, QUERY, Head, Memory, Step, Tiles
-from atom_jax.kernels.triton_call import Ref, barrier, multiply_add, own_rows, triton_call
+from atom_jax.kernels.recurrence.triton_launch import for_each_value_head
+from atom_jax.kernels.triton_call import Ref, barrier, multiply_add
 
 
 def advance(
     step: Step, convolved: Convolved, lines: Lines, commit: bool, tiles: Tiles
 ) -> tuple[Outputs, Lines]:
     """The values, with outputs in place of the runs' own. Only `commit` changes a state."""
-    (_, heads, group, dim), seqs = step.sizes, len(step.runs.starts)
-    rows = tiles.rows_for(seqs, dim)
+    dim = step.rule.key_dim
+    rows = tiles.rows_for(len(step.runs.starts), dim)
 
-    def kernel(_values: Ref, _lines: Ref, step: Step, queries_and_keys: Ref, *outputs: Ref) -> None:
-        values, lines = outputs
-        seq, index = own_rows(1, axis=1).sum(), pl.program_id(0)
-        head, value_head = Head(step, lines, seq, lax.div(index, group)), lax.rem(index, group)
-
+    def kernel(head: Head, value_head: Array, queries_and_keys: Ref, values: Ref) -> None:
         def take_rows(turn: Array, _: None) -> None:
             channels = value_head * dim + turn * rows + jnp.arange(rows)[:, None]
 
@@ -60,11 +56,4 @@ def advance(
             if commit:
                 pl.when(value_head == 0)(head.store_recent)
 
-    return triton_call(
-        kernel,
-        [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in (convolved.values, lines)],
-        name="delta_rule",
-        grid=(heads * group, seqs),
-        warps=8,
-        aliases={0: 0, 1: 1},
-    )(convolved.values, lines, step, convolved.queries_and_keys)
+    return for_each_value_head(kernel, "delta_rule", step, convolved, lines)

@@ -5,7 +5,6 @@ A decode is bound by the memories' bytes. So a token's update, a key and a corre
 effect themselves. The token that fills the last slot applies them all.
 """
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -17,21 +16,19 @@ from atom_jax.kernels.recurrence.lines import Lines
 from atom_jax.kernels.recurrence.triton_convolution import Convolved
 from atom_jax.kernels.recurrence.triton_deferred import Deferred
 from atom_jax.kernels.recurrence.triton_head import KEY, QUERY, Head, Step, Tiles
-from atom_jax.kernels.triton_call import Ref, barrier, own_rows, triton_call
+from atom_jax.kernels.recurrence.triton_launch import for_each_value_head
+from atom_jax.kernels.triton_call import Ref, barrier
 
 Row = Float[Array, "1 dim"]
 
 
 def advance(step: Step, convolved: Convolved, lines: Lines, tiles: Tiles) -> tuple[Outputs, Lines]:
     """The values, with outputs in place of the runs' own; and the runs' new states."""
-    (_, heads, group, dim), seqs = step.sizes, len(step.runs.starts)
-    rows = tiles.rows_for(seqs, dim)
+    dim = step.rule.key_dim
+    rows = tiles.rows_for(len(step.runs.starts), dim)
     turns = dim // rows
 
-    def kernel(_values: Ref, _lines: Ref, step: Step, queries_and_keys: Ref, *outputs: Ref) -> None:
-        values, lines = outputs
-        seq, index = own_rows(1, axis=1).sum(), pl.program_id(0)
-        head, value_head = Head(step, lines, seq, lax.div(index, group)), lax.rem(index, group)
+    def kernel(head: Head, value_head: Array, queries_and_keys: Ref, values: Ref) -> None:
         deferred, only = Deferred(head, value_head), jnp.zeros((1, 1), jnp.int32)
         slot = deferred.count
 
@@ -79,11 +76,4 @@ def advance(step: Step, convolved: Convolved, lines: Lines, tiles: Tiles) -> tup
                 lax.fori_loop(0, turns, apply_updates, None)
                 deferred.clear()
 
-    return triton_call(
-        kernel,
-        [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in (convolved.values, lines)],
-        name="delta_rule_decode",
-        grid=(heads * group, seqs),
-        warps=8,
-        aliases={0: 0, 1: 1},
-    )(convolved.values, lines, step, convolved.queries_and_keys)
+    return for_each_value_head(kernel, "delta_rule_decode", step, convolved, lines)
