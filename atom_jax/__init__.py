@@ -1,6 +1,7 @@
 """Paged, continuously batched LLM inference in JAX."""
 
 from atom_jax.checkpoints import CheckpointError, load, load_drafter, load_lora, save, save_lora
+from atom_jax.compiling import COMPILER_OPTIONS
 from atom_jax.engine import (
     LLM,
     AsyncEngineArgs,
@@ -45,6 +46,7 @@ from atom_jax.training import forward, pack, pack_rollouts, score, score_packed,
 __version__ = "0.1.0"
 
 __all__ = [
+    "COMPILER_OPTIONS",
     "LLM",
     "RULES",
     "Adapter",

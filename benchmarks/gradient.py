@@ -8,6 +8,7 @@ a process of its own. A rate counts the prompt once for each completion.
 
 import argparse
 import datetime
+import functools
 import json
 import multiprocessing
 import time
@@ -41,7 +42,7 @@ def in_atom_jax(model: str) -> Trainer:
     params = atom_jax.load(model, load_format="dummy", dtype="bfloat16", skip_tokenizer_init=True)
     device = jax.devices()[0]
 
-    @jax.jit
+    @functools.partial(jax.jit, compiler_options=atom_jax.COMPILER_OPTIONS)
     @jax.grad
     def gradient(params: atom_jax.Params, packed: Any) -> jax.Array:
         return atom_jax.score_packed(params, packed, remat=True, chunk_size=CHUNK).logprobs.mean()

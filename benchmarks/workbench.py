@@ -90,21 +90,20 @@ def time_adapters(params: atom_jax.Params, scale: float, options: dict[str, Any]
 def measure_gap(params: atom_jax.Params, scale: float, options: dict[str, Any]) -> Result:
     """Between the logprobs of sampled tokens and those that `score` gives them."""
     prompts, lengths, *_ = make_workload("rollouts", params.config.vocab_size, scale)
-    fields = {"max_tokens": lengths[0], "ignore_eos": True, "detokenize": False}
+    fields = {"max_tokens": 2 * lengths[0], "n": 8, "ignore_eos": True, "detokenize": False}
     with atom_jax.LLM(params, **options) as llm:
         outputs = llm.generate(prompts, atom_jax.SamplingParams(logprobs=0, **fields), False)
-    samples = [output.outputs[0] for output in outputs]
-    sampled = [
-        [e[t].logprob for e, t in zip(s.logprobs, s.token_ids, strict=True)] for s in samples
-    ]
-    score = functools.partial(atom_jax.score, batch_invariant=options.get("batch_invariant"))
-    scored = [
-        score(params, prompts[i : i + 4], [s.token_ids for s in samples[i : i + 4]])
-        for i in range(0, len(prompts), 4)
-    ]
-    gap = np.abs(np.concatenate([part.logprobs for part in scored]) - sampled)
+    # One shape for all the groups, so that scoring compiles once.
+    width = fields["max_tokens"]
+    shape = {"length": max(map(len, prompts)) + width, "width": width}
+    groups = [atom_jax.pack_rollouts(params, [output], **shape) for output in outputs]
+    score = functools.partial(atom_jax.score_packed, batch_invariant=options.get("batch_invariant"))
+    score = jax.jit(score, compiler_options=atom_jax.COMPILER_OPTIONS)
+    sampled = np.stack([group.logprobs for group in groups])
+    gap = np.abs(np.stack([score(params, group.packed).logprobs for group in groups]) - sampled)
+    gap = np.float64(gap)
     figures = {"mean": gap.mean(), "p99": np.percentile(gap, 99), "largest": gap.max()}
-    return {"tokens": gap.size, "mean_logprob": np.mean(sampled)} | figures
+    return {"tokens": gap.size, "mean_logprob": float(sampled.mean())} | figures
 
 
 PARTS = {

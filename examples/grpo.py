@@ -58,7 +58,7 @@ def loss(
     return -(objective * mask).sum() / mask.sum()
 
 
-@functools.partial(jax.jit, static_argnames="optimiser")
+@functools.partial(jax.jit, static_argnames="optimiser", compiler_options=atom_jax.COMPILER_OPTIONS)
 def update(
     optimiser: optax.GradientTransformation, state: dict, params: atom_jax.Params, *batch: object
 ) -> dict:

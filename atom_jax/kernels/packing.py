@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from atom_jax.kernels.paged_attention.layout import Pages, RaggedBatch, write_pages
+from atom_jax.kernels.paged_attention.layout import Pages, RaggedBatch
 
 PAGE_SIZE = 16  # a shared prefix is a multiple of it, so that the engine's kernels can read it
 
@@ -94,20 +94,24 @@ class Packing:
         self, keys_values: Float[Array, "tokens kv_heads halves head_dim"]
     ) -> tuple[Pages, RaggedBatch, ByToken]:
         """The tokens as a step of the engine, with prefix caching: its pages, batch and slots."""
-        (tokens, kv_heads, halves, head_dim), seqs = keys_values.shape, len(self.counts)
+        tokens, seqs = len(keys_values), len(self.counts)
         own_pages = -(-self.counts // PAGE_SIZE)
         first, entry = jnp.cumsum(own_pages) - own_pages, jnp.arange(-(-self.longest // PAGE_SIZE))
         later = entry - self.skipped[:, None] // PAGE_SIZE
         table = jnp.where(later < 0, first[self.leaders, None] + entry, first[:, None] + later)
-        shape = tokens // PAGE_SIZE + seqs, kv_heads, halves, PAGE_SIZE, head_dim
+        num_pages = tokens // PAGE_SIZE + seqs
         batch = RaggedBatch(
             query_lens=self.counts,
             context_lens=self.counts + self.skipped,
             page_starts=jnp.arange(seqs) * len(entry),
-            page_ids=jnp.minimum(table.ravel(), shape[0] - 1),
+            page_ids=jnp.minimum(table.ravel(), num_pages - 1),
         )
         _, slots = batch.locate(tokens, PAGE_SIZE)
-        return write_pages(jnp.zeros(shape, keys_values.dtype), keys_values, slots), batch, slots
+        # A gather. For a scatter, XLA would set aside every layer's empty pages at the start.
+        empty = jnp.full(num_pages * PAGE_SIZE, tokens)
+        held = empty.at[slots].set(jnp.arange(tokens), mode="drop", wrap_negative_indices=False)
+        by_slot = keys_values.at[held.reshape(-1, PAGE_SIZE)].get(mode="fill", fill_value=0)
+        return jnp.moveaxis(by_slot, 1, 3), batch, slots
 
 
 class KeyTiles(NamedTuple):

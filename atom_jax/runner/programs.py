@@ -9,6 +9,7 @@ from jax import lax
 from jax.stages import Wrapped
 from jaxtyping import Array, Float, Int
 
+from atom_jax.compiling import COMPILER_OPTIONS
 from atom_jax.kernels import fixed_order
 from atom_jax.kernels.draw import Logits
 from atom_jax.models import transformer
@@ -29,8 +30,7 @@ AllHidden = Float[Array, "max_tokens embed"]
 
 
 def compiler_options(command_buffers: bool = True) -> dict[str, Any]:
-    # Tuning XLA's own GPU matmuls would take most of a cold start, and memory that the pool has.
-    options: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+    options: dict[str, Any] = dict(COMPILER_OPTIONS)
     # This pass counts each view of the pool as a copy. It would warn, and repeat small kernels.
     options["xla_disable_hlo_passes"] = "rematerialization"
     return options if command_buffers else options | {"xla_gpu_enable_command_buffer": ""}

@@ -13,6 +13,7 @@ from atom_jax.kernels.paged_attention import xla
 from benchmarks import (
     ablation,
     gradient,
+    grpo,
     notebook,
     perplexity,
     serving,
@@ -103,6 +104,12 @@ def test_the_workbench_benchmark(params):
     assert report["adapters"]["share_of_base"] > 0
     assert report["gap"]["largest"] < 1e-4 < -report["gap"]["mean_logprob"]
     json.dumps(report)
+
+
+@pytest.mark.slow
+def test_the_grpo_benchmark(params):
+    report = grpo.measure(params, grpo.Sizes(2, 20, 2, 4), **tiny.SIZES)
+    assert list(report["seconds"])[::3] == ["sample", "gradient"]
 
 
 @pytest.mark.torch

@@ -1,0 +1,5 @@
+"""The options that XLA compiles our programs with."""
+
+# For `jax.jit(compiler_options=)`: all matmuls go to cuBLAS, untuned. XLA's own GPU matmuls are
+# slower at a model's sizes, and tuning them takes most of a compilation, and device memory.
+COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
