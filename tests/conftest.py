@@ -105,7 +105,7 @@ def fused(params, monkeypatch):
     plain = setup.runner_spec
     # A CPU cannot store again a program that came from the compile cache.
     monkeypatch.setattr("atom_jax.runner.store.folder", lambda: None)
-    monkeypatch.setattr("atom_jax.runner.lowering.num_workers", lambda buckets: 0)
+    monkeypatch.setattr("atom_jax.runner.compile_workers.num_workers", lambda buckets: 0)
 
     def engine(model=params, **options):
         with monkeypatch.context() as patch:

@@ -29,6 +29,8 @@ MOST_FILES = 32
 MOST_BYTES = 2 << 30
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
 
+Serialised = tuple[bytes, Any, Any]  # an executable, and the trees of its arguments and results
+
 
 def folder() -> Path | None:
     """The folder of stored programs: `None` if JAX's cache is off, or not on a local disk."""
@@ -63,24 +65,27 @@ def unfinished(path: Path) -> Path:
     return path.with_stem(f"{path.stem}-unfinished")
 
 
-def _serialised(path: Path) -> dict[Hashable, Any]:
+def _serialised(path: Path) -> dict[Hashable, Serialised]:
     make_private(path.parent)
     if others_can_write(path.lstat()):
         raise PermissionError("other users can write to it")
     return pickle.loads(path.read_bytes())
 
 
-def read(path: Path, device: Any, threads: Executor) -> Compiled | None:
-    def load(parts: tuple[Any, Any, Any]) -> Any:
-        return serialize_executable.deserialize_and_load(
-            *parts, backend=device.client, execution_devices=[device]
-        )
+def load(program: Serialised, device: Any) -> Any:
+    """A program that can be launched on this device."""
+    return serialize_executable.deserialize_and_load(
+        *program, backend=device.client, execution_devices=[device]
+    )
 
+
+def read(path: Path, device: Any, threads: Executor) -> Compiled | None:
     if not path.exists():
         return None
     try:
         stored = _serialised(path)
-        return dict(zip(stored, threads.map(load, stored.values()), strict=True))
+        loaded = threads.map(lambda program: load(program, device), stored.values())
+        return dict(zip(stored, loaded, strict=True))
     except Exception as error:  # a damaged pickle can raise anything
         logger.warning("%s could not be loaded (%s), so it is compiled again.", path, error)
         return None

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -12,7 +13,8 @@ from jax.stages import Traced
 from jax.typing import DTypeLike
 
 from atom_jax.progress import progress_bar
-from atom_jax.runner import inputs, lowering, store
+from atom_jax.runner import inputs, store
+from atom_jax.runner.compile_workers import Workers
 from atom_jax.runner.buckets import Bucket
 from atom_jax.runner.hooks import StepHooks
 from atom_jax.runner.runner import Compiled, Runner, StageWeights, program_key
@@ -21,6 +23,8 @@ from atom_jax.runner.state import Stage
 from atom_jax.sampling.metadata import blank_metadata
 from atom_jax.sampling.penalties import blank_entries
 from atom_jax.scheduler import PageCopy
+
+logger = logging.getLogger("atom_jax")
 
 
 def dummy_step(
@@ -46,34 +50,50 @@ def dummy_step(
         runner.run_sampler(logits, metadata, None, StepHooks())
 
 
-def dummy_run(runner: Runner, weights: StageWeights) -> None:
-    """Launch every program that a request without hooks can need.
+def dummy_steps(runner: Runner, weights: StageWeights, bucket: Bucket) -> None:
+    """Launch a bucket's step, and the later stages of sampling that fall to this bucket."""
+    dummy_step(runner, weights, bucket)
+    for rows in _rows_for_sampling(runner.spec).get(bucket, ()):
+        for top in (0, 1):
+            dummy_step(runner, weights, bucket, rows, adjusts_logits=True, logprobs=top)
 
-    The largest come first, since they take the longest to compile.
-    """
-    spec, buckets = runner.spec, runner.spec.buckets
-    in_order = buckets.without_drafts + buckets.with_drafts
-    for bucket in reversed(in_order):
-        dummy_step(runner, weights, bucket)
-    runner.write_page_tables(inputs.blank_large_write(fields=2))
-    if count := spec.cache.state_pages:
-        runner.copy_pages(PageCopy((0,) * count, (inputs.NOWHERE,) * count))
 
-    # The later stages of sampling have programs for each height of the logits.
+def _rows_for_sampling(spec: RunnerSpec) -> dict[Bucket, list[int]]:
+    """Sampling has programs for each height of the logits. These steps meet each height once."""
+    buckets, by_bucket = spec.buckets, dict[Bucket, list[int]]()
     by_height = {
         (buckets.sampled_rows(bucket, rows), bucket.drafts and bucket): (bucket, rows)
-        for bucket in reversed(in_order)
+        for bucket in reversed(buckets.without_drafts + buckets.with_drafts)
         for rows in range(1, min(bucket.rows, spec.max_num_seqs) + 1)
         if bucket.steps == 1
     }
     for bucket, rows in by_height.values():
-        for top in (0, 1):
-            dummy_step(runner, weights, bucket, rows, adjusts_logits=True, logprobs=top)
+        by_bucket.setdefault(bucket, []).append(rows)
+    return by_bucket
+
+
+def dummy_others(runner: Runner, weights: StageWeights) -> None:
+    """Launch the programs that belong to no bucket."""
+    spec = runner.spec
+    runner.write_page_tables(inputs.blank_large_write(fields=2))
+    if count := spec.cache.state_pages:
+        runner.copy_pages(PageCopy((0,) * count, (inputs.NOWHERE,) * count))
     for wide in (False, True):
         runner.score(weights, 0, (), wide)
     if runner.speculator is not None:
         runner.speculator.dummy_follow(weights[-1])
     runner.sampler.write_penalty_state(blank_entries(spec.max_num_seqs))
+
+
+def dummy_run(runner: Runner, weights: StageWeights) -> None:
+    """Launch every program that a request without hooks can need.
+
+    The largest come first, since they take the longest to compile.
+    """
+    buckets = runner.spec.buckets
+    for bucket in reversed(buckets.without_drafts + buckets.with_drafts):
+        dummy_steps(runner, weights, bucket)
+    dummy_others(runner, weights)
 
 
 class Tracer(Runner):
@@ -85,9 +105,8 @@ class Tracer(Runner):
         num_pages: int,
         replica: int,
         take: Callable[[Hashable, Traced], None],
-        workers: lowering.Workers | None = None,
     ) -> None:
-        self._take, self._workers = take, workers
+        self._take = take
         super().__init__(spec, num_pages, replica)
 
     @staticmethod
@@ -98,15 +117,14 @@ class Tracer(Runner):
     def _hand_over(array: Any, target: Any) -> Any:
         return array.update(sharding=target)
 
-    def _trace(self, key: Hashable, program: Any, arrays: Any, static: dict[str, Any]) -> Traced:
-        stand_in = self._workers and self._workers.traced(key, static.get("bucket"), arrays)
-        return stand_in or program.trace(*arrays, **static)
+    def _trace(self, program: Any, arrays: Any, static: dict[str, Any]) -> Traced:
+        return program.trace(*arrays, **static)
 
     def _call(self, program: Any, *arrays: object, on: Stage | None = None, **static: Any) -> Any:
         static.pop("hooks", None)
         stage = on or self.stages[-1]
         key = program_key(program, stage, arrays, static)
-        traced = self._trace(key, program, arrays, static)
+        traced = self._trace(program, arrays, static)
         self._take(key if self.spec.fused else traced.jaxpr, traced)
         # Hidden states are split too, but they are handed over before they are used.
         drafters = stage.state.proposer.kv_cache if stage.state.proposer else []
@@ -147,37 +165,50 @@ def compiling(
     """
     threads = compile_threads()
     futures: dict[tuple[int, Hashable], Future[Any]] = {}
+    shares: list[Future[Compiled]] = []
 
     def take(replica: int, key: Hashable, traced: Traced) -> None:
         # Lowering holds the interpreter lock, so only compiling gains from more threads.
         if (replica, key) not in futures:
             futures[replica, key] = threads.submit(traced.lower().compile)
 
-    def build() -> list[Compiled]:
-        sample, on_mesh = sample_of_code(spec, num_pages, weights[0]), spec.layout.mesh is not None
-        path = store.path_for(spec, num_pages, sample)
-        if path and (found := store.read(path, spec.device, threads)):
-            return [found]
-        workers = None
-        if sample is not None:
-            workers = lowering.Workers(spec, num_pages, weights[0], sample)
-            at_the_end.callback(workers.close)
+    def in_this_process() -> list[Compiled]:
         # How the results of a mesh's separate parts lie is known only once they are compiled.
-        for replica, held in enumerate(weights) if spec.fused or not on_mesh else ():
-            tracer = Tracer(spec, num_pages, replica, functools.partial(take, replica), workers)
-            dummy_run(tracer, held)
+        for replica, held in enumerate(weights) if spec.fused or spec.layout.mesh is None else ():
+            dummy_run(Tracer(spec, num_pages, replica, functools.partial(take, replica)), held)
         compiled: list[dict[Any, Any]] = [{} for _ in weights]
         for (replica, key), future in futures.items():
             compiled[replica][key] = future.result()
-        if path:
-            store.write(path, compiled[0])
         return [programs if spec.fused else {} for programs in compiled]
 
+    def in_workers(sample: str) -> list[Compiled] | None:
+        workers = Workers(spec, num_pages, weights[0])
+        at_the_end.callback(workers.close)
+        shares.extend(workers.shares)
+        try:
+            return [workers.result(sample)]
+        except Exception as error:  # compiling here will succeed, or name the cause
+            logger.debug("The programs are compiled without workers: %s", error)
+            workers.close()
+            return None
+
+    def build() -> list[Compiled]:
+        if (sample := sample_of_code(spec, num_pages, weights[0])) is None:
+            return in_this_process()
+        path = store.path_for(spec, num_pages, sample)
+        if path and (found := store.read(path, spec.device, threads)):
+            return [found]
+        compiled = in_workers(sample) or in_this_process()
+        if path:
+            store.write(path, compiled[0])
+        return compiled
+
     def finish() -> list[Compiled]:
-        with progress_bar("Compiling", 0, unit="program") as bar:
+        with progress_bar("Compiling", 0, unit="part") as bar:
             done = False
             while not done:
-                done, started = bool(wait([built], timeout=0.1).done), list(futures.values())
+                done = bool(wait([built], timeout=0.1).done)
+                started = list(futures.values()) or shares
                 bar.total = len(started)
                 bar.update(sum(future.done() for future in started) - bar.n)
         return built.result()

@@ -49,17 +49,17 @@ def check(case, decode):
     np.testing.assert_array_equal(exact(pages), exact(expected_pages))
 
 
-def with_norms_and_rope():
+def with_norms_and_rope(half=64):
     (heads, *others), *_ = before_the_write(Case(DECODES, kv_heads=2, head_dim=128))
-    draw, angles = drawer("bfloat16"), np.random.default_rng(0).uniform(0, 7, (5, 64))
+    draw, angles = drawer("bfloat16"), np.random.default_rng(0).uniform(0, 7, (5, half))
     sines = jnp.stack([-jnp.sin(angles), jnp.sin(angles)], axis=1)
     norms = tuple(Norm(draw(128, size=0.3), None, 0.1, offset=1.0) for _ in "qk")
     return Heads(heads.fused, (jnp.cos(angles), sines), norms), *others
 
 
-def check_norms_and_rope(decode):
+def check_norms_and_rope(decode, half):
     """The reference of `rope_cache` has its own test against NumPy."""
-    heads, pages, slots, batch, variant = arguments = with_norms_and_rope()
+    heads, pages, slots, batch, variant = arguments = with_norms_and_rope(half)
     queries, written = rope_cache(heads, pages, slots, backend="xla")
     expected = paged_attention(queries, written, batch, variant, backend="xla"), written
     for ours, theirs in zip(decode(*arguments), expected, strict=True):
@@ -74,8 +74,9 @@ def test_on_the_card(case, splits):
 
 
 @pytest.mark.gpu
-def test_norms_and_rope_on_the_card():
-    check_norms_and_rope(with_tiles())
+@pytest.mark.parametrize("half", [64, 32])
+def test_norms_and_rope_on_the_card(half):
+    check_norms_and_rope(with_tiles(), half)
 
 
 @pytest.mark.mosaic
@@ -87,7 +88,7 @@ def test_in_the_interpreter(name, interpreted_mosaic):
 
 @pytest.mark.mosaic
 def test_norms_and_rope_in_the_interpreter(interpreted_mosaic):
-    check_norms_and_rope(with_tiles(splits=1))
+    check_norms_and_rope(with_tiles(splits=1), half=32)
 
 
 @pytest.mark.mosaic
@@ -108,7 +109,7 @@ def test_it_is_taken_only_for_what_it_computes():
         {"pages": pages.astype(jnp.float8_e4m3fn)},
         {"batch": dataclasses.replace(batch, decode_only=False)},
         {"variant": AttentionVariant(1.0, sinks=jnp.zeros((2, 2)))},
-        {"heads": heads._replace(rotation=jax.tree.map(lambda x: x[..., :32], heads.rotation))},
+        {"heads": heads._replace(rotation=jax.tree.map(lambda x: x[..., :16], heads.rotation))},
         {"heads": heads._replace(norms=(Norm(jnp.ones(128), jnp.ones(128), 0.1),) * 2)},
     ]:
         assert not can_fuse(**given | change), list(change)

@@ -26,7 +26,7 @@ from atom_jax.kernels.quantized import FP8
 from atom_jax.models import layers
 from atom_jax.models.graph import graph_of
 from atom_jax.models.ops import Ops
-from atom_jax.runner import Runner, buckets, inputs, lowering, programs, runner_spec
+from atom_jax.runner import Runner, buckets, compile_workers, inputs, programs, runner_spec
 from atom_jax.runner.hooks import HookInputs
 from atom_jax.sampling.metadata import blank_metadata
 from atom_jax.scheduler import Plan
@@ -299,7 +299,7 @@ def test_stored_programs_are_used_unless_damaged_or_the_model_was_edited(
 
 
 @pytest.mark.slow
-def test_workers_lower_the_steps_unless_the_code_was_edited(folder, fused, monkeypatch, caplog):
+def test_workers_compile_the_steps_unless_the_code_was_edited(folder, fused, monkeypatch, caplog):
     def start():
         jax.clear_caches()
         caplog.clear()
@@ -307,7 +307,7 @@ def test_workers_lower_the_steps_unless_the_code_was_edited(folder, fused, monke
         return tiny.ids(tiny.run(engine, [5, 6, 7], logprobs=None))
 
     caplog.set_level("DEBUG", "atom_jax")
-    monkeypatch.setattr(lowering, "num_workers", lambda buckets: 1)
+    monkeypatch.setattr(compile_workers, "num_workers", lambda buckets: 1)
     expected = tiny.ids(tiny.run(tiny.engine(folder), [5, 6, 7]))
     with monkeypatch.context() as patch:  # only the workers can trace this program
         patch.setattr(programs, "lax", None)

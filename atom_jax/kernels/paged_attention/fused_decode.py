@@ -37,7 +37,7 @@ def can_fuse(
         and not problem.fp8
         and set(variant.features) <= {"soft_cap"}
         and (heads.norms is None or heads.norms[0].bias is None)
-        and (heads.rotation is None or 2 * heads.rotation[0].shape[-1] == head_dim)
+        and (heads.rotation is None or heads.rotation[0].shape[-1] % 32 == 0)
     )
 
 

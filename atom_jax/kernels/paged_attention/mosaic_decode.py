@@ -5,6 +5,7 @@ block merges their results. So nothing is planned ahead, and no second kernel fo
 """
 
 import functools
+import itertools
 from typing import NamedTuple
 
 import jax
@@ -38,7 +39,7 @@ from atom_jax.kernels.paged_attention.variant import AttentionVariant
 from atom_jax.kernels.rope_cache.xla import Heads
 
 Head = Float[Array, " head_dim"]
-_Halves = list[Float[Array, " half"]]
+_Pieces = list[Float[Array, " _piece"]]  # of a head: the two halves that RoPE turns, and any rest
 
 
 class Tiles(NamedTuple):
@@ -72,37 +73,39 @@ class _Softmax(NamedTuple):
 class _Projected(NamedTuple):
     """One KV head's part of `Heads`, in registers. It is loaded early, to hide the wait."""
 
-    heads: list[_Halves]  # the queries, the key and the value
-    gains: list[_Halves]  # of the queries' norm, and of the key's
-    rotation: _Halves  # cosines and sines
+    heads: list[_Pieces]  # the queries, the key and the value
+    gains: list[_Pieces]  # of the queries' norm, and of the key's
+    rotation: list[Float[Array, " half"]]  # cosines and sines
 
     @classmethod
     def load(cls, refs: Heads, token: Scalar, kv_head: Scalar) -> "_Projected":
         *_, count, head_dim = refs.fused.shape
+        half = refs.rotation[0].shape[-1] if refs.rotation else head_dim // 2
+        edges = sorted({0, half, 2 * half, head_dim})
 
-        def halves_of(ref: Ref) -> _Halves:
-            return [load_vector(ref.at[pl.ds(at, head_dim // 2)]) for at in (0, head_dim // 2)]
+        def pieces_of(ref: Ref) -> _Pieces:
+            return [load_vector(ref.at[start:end]) for start, end in itertools.pairwise(edges)]
 
         angles = refs.rotation and (refs.rotation[0].at[token], refs.rotation[1].at[token, 1])
         return cls(
-            heads=[halves_of(refs.fused.at[token, kv_head, index]) for index in range(count)],
-            gains=[list(map(norm.gain, halves_of(norm.scale))) for norm in refs.norms or ()],
+            heads=[pieces_of(refs.fused.at[token, kv_head, index]) for index in range(count)],
+            gains=[list(map(norm.gain, pieces_of(norm.scale))) for norm in refs.norms or ()],
             rotation=list(map(load_vector, angles or ())),
         )
 
     def finish(self, refs: Heads) -> list[Head]:
         """The queries and the key after their norms and RoPE, and the value."""
         *turned, value = self.heads
-        for index, (low, high) in enumerate(turned):
+        for index, (low, high, *rest) in enumerate(turned):
             if refs.norms is not None:
-                mean_square = (low * low + high * high).sum() * (0.5 / len(low))
-                factor = lax.rsqrt(mean_square + refs.norms[0].eps)
-                low_gain, high_gain = self.gains[index == len(turned) - 1]
-                low, high = low * factor * low_gain, high * factor * high_gain
+                squares = sum(((x * x).sum() for x in rest), (low * low + high * high).sum())
+                factor = lax.rsqrt(squares * (1 / refs.fused.shape[-1]) + refs.norms[0].eps)
+                with_gains = zip(turned[index], self.gains[index == len(turned) - 1], strict=True)
+                low, high, *rest = (piece * factor * gain for piece, gain in with_gains)
             if self.rotation:
                 cos, sin = self.rotation
                 low, high = low * cos - high * sin, high * cos + low * sin
-            turned[index] = [low, high]
+            turned[index] = [low, high, *rest]
         return [lax.concatenate(head, 0).astype(refs.fused.dtype) for head in (*turned, value)]
 
 
