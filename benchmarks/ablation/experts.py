@@ -61,7 +61,6 @@ class Experts(Case):
 
         usual = usual_tiles(tile_height(self.chosen, self.count), self.quantization)
         changes = [{"consumers": 1}, {"height": max(usual.height // 2, 16)}, {"chunk": 64}]
-        changes += [{"run": 1}, {"run": 5}] if self.quantization == "mxfp4" else []
         others = {usual._replace(**change) for change in changes} - {usual}
         return {f"tiles={tuple(each)}": {"tiles": each} for each in sorted(others)}
 

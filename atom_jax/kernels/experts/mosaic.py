@@ -16,7 +16,7 @@ def usual_tiles(height: int, kind: str | None) -> Tiles:
     """High tiles are bound by arithmetic, and need the room. Low ones read longer runs."""
     if height == 128:
         return Tiles(height, chunk=64)
-    return Tiles(height, chunk=192 if kind else 128, run=3 if kind == "mxfp4" else 1)
+    return Tiles(height, chunk=192 if kind else 128)
 
 
 def fits(kernel: Matrix, dtype: DTypeLike, gated: bool, tiles: Tiles) -> bool:

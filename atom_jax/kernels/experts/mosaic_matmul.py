@@ -8,6 +8,7 @@ The weights are the left operand: that may come from registers, and few rows was
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -36,7 +37,6 @@ class Tiles(NamedTuple):
     chunk: int  # the most inputs in a stage
     consumers: int = 2
     stages: int = 6  # or as many as fit
-    run: int = 1  # chunks that are fetched from DRAM together
 
 
 class _Buffers(NamedTuple):
@@ -47,6 +47,8 @@ class _Buffers(NamedTuple):
     results: Ref  # a strip for each consumer
     ready: Ref
     used: Ref
+    scales: Ref | None  # each strip's, for the whole of a tile
+    scales_ready: Ref | None
 
 
 @functools.partial(jax.jit, static_argnames=("pairs", "activation", "gated", "tiles"))
@@ -66,12 +68,11 @@ def matmul(
     weights = Weights.of(kernel, tiles.chunk)
     chunk, band = weights.chunk, consumers * ROWS  # a band has one strip of each consumer
     width = band if gated else STRIPS * band
-    steps, down = inputs // chunk, pl.cdiv(outputs, width)
-    room = SHARED_BYTES - height * band * 2
+    steps, down, groups = inputs // chunk, pl.cdiv(outputs, width), weights.staged_scales
+    room = SHARED_BYTES - (height + STRIPS * groups) * band * 2
     stages = min(tiles.stages, room // (height * chunk * 2 + STRIPS * band * weights.row_bytes))
     if stages < 2:
         raise ValueError(f"{tiles} leaves room for fewer than 2 stages. Lower its chunk.")
-    run = min(tiles.run, steps)
     lag = stages - 1  # steps between starting a gather and waiting for it
     workers = min(multiprocessors(), len(tiling.experts) * down)
 
@@ -105,8 +106,6 @@ def matmul(
         def fetch_tile(wave: Scalar) -> Scalar:
             own_pairs = mosaic_gather.load_row_ids(tiling.pairs.at[tile_in(wave)])
             rows, bands = own_pairs // (pairs // x.shape[0]), bands_in(wave)
-            for first in bands:
-                weights.prefetch_scales(first, band)
 
             @pl.loop(0, steps)
             def _(step: Scalar) -> None:
@@ -115,17 +114,35 @@ def matmul(
                 signal_gathered(wave * steps + step - lag)
                 plgpu.barrier_wait(buffers.used.at[stage])
                 for strip, first in enumerate(bands):
-                    if run > 1:
-                        prefetch = functools.partial(weights.prefetch, first, band, step, run)
-                        pl.when(rem(step, run) == 0)(prefetch)
                     target = buffers.weights.at[stage, pl.ds(strip * band, band)]
                     weights.fetch(first, step, target, buffers.ready.at[stage])
                 mosaic_gather.start_gather(x, rows, step * chunk, buffers.rows.at[stage])
 
             return wave + 1
 
+        def own_strips(wave: Scalar) -> list[Scalar]:
+            return [first + warpgroup * ROWS for first in bands_in(wave)]
+
+        def fetch_scales(wave: Scalar) -> None:
+            if buffers.scales is not None and buffers.scales_ready is not None:
+                targets, ready = buffers.scales.at[warpgroup], buffers.scales_ready.at[warpgroup]
+
+                @pl.when(has_tile(wave))
+                def _() -> None:
+                    plgpu.commit_smem()  # all warps are done with the last tile's
+                    for strip, first in enumerate(own_strips(wave)):
+                        weights.fetch_scales(first, targets.at[strip], ready)
+
+        def await_scales(wave: Scalar) -> list[Callable[[Scalar], list[Array]]]:
+            """For each strip, a function from a step to its scaling."""
+            if buffers.scales is None or buffers.scales_ready is None:
+                return [functools.partial(weights.scaling, first) for first in own_strips(wave)]
+            plgpu.barrier_wait(buffers.scales_ready.at[warpgroup])
+            staged = (buffers.scales.at[warpgroup, strip] for strip in range(STRIPS))
+            return [functools.partial(weights.staged_scaling, each) for each in staged]
+
         def multiply_tile(wave: Scalar, *totals: Ref) -> None:
-            firsts = [first + warpgroup * ROWS for first in bands_in(wave)]
+            readers = await_scales(wave)
 
             def release(step: Scalar) -> None:
                 # A card has done our reads by now, and a fence would also wait for the next scales.
@@ -135,7 +152,7 @@ def matmul(
 
             def multiply(step: Scalar, scalings: list[list[Array]]) -> list[list[Array]]:
                 stage = rem(wave * steps + step, stages)
-                upcoming = [weights.scaling(at, step + 1) for at in firsts]  # early, to hide them
+                upcoming = [read(step + 1) for read in readers]  # early, to hide them
                 plgpu.barrier_wait(buffers.ready.at[stage])
                 for strip, total in enumerate(totals):
                     staged = buffers.weights.at[stage, pl.ds(strip * band + warpgroup * ROWS, ROWS)]
@@ -148,7 +165,8 @@ def matmul(
                         pl.when(step > 0)(lambda: release(step - 1))
                 return upcoming
 
-            lax.fori_loop(0, steps, multiply, [weights.scaling(at, jnp.int32(0)) for at in firsts])
+            lax.fori_loop(0, steps, multiply, [read(jnp.int32(0)) for read in readers])
+            fetch_scales(wave + 1)
             own_pairs = mosaic_gather.load_row_ids(tiling.pairs.at[tile_in(wave)])
             plgpu.wgmma_wait(0)
             release(jnp.int32(steps - 1))
@@ -168,6 +186,7 @@ def matmul(
             if consumers > 1:
                 plgpu.set_max_registers(232, action="increase")
             pl.loop(0, stages)(lambda stage: plgpu.barrier_arrive(buffers.used.at[stage]))
+            fetch_scales(jnp.int32(0))
             totals = [plgpu.ACC((ROWS, height), jnp.float32)] * STRIPS
 
             def next_tile(wave: Scalar) -> Scalar:
@@ -186,12 +205,15 @@ def matmul(
 
         lax.cond(warpgroup < consumers, consume, produce)
 
+    scales_dtype = dtype if weights.scales is None else weights.scales.dtype
     buffers = _Buffers(
         rows=shared_tile((stages, height, chunk), dtype),
         weights=weights.buffer(stages, STRIPS * band),
         results=shared_tile((consumers, height, ROWS), dtype),
         ready=plgpu.Barrier(num_arrivals=STRIPS + 1, num_barriers=stages),
         used=plgpu.Barrier(num_arrivals=consumers, num_barriers=stages),
+        scales=plgpu.SMEM((consumers, STRIPS, groups, ROWS), scales_dtype) if groups else None,
+        scales_ready=plgpu.Barrier(num_arrivals=STRIPS, num_barriers=consumers) if groups else None,
     )
     return mosaic_call.kernel(
         grouped_matmul,

@@ -2,23 +2,27 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith
 from jaxtyping import Array, Float
 
 from atom_jax.kernels import triton_call
 from atom_jax.kernels.linear import mosaic_unpack
 from atom_jax.kernels.linear.mosaic_unpack import CHUNK, MXFP4_GROUP, MXFP4_SHRINK
-from atom_jax.kernels.mosaic_call import ROWS, Ref, Scalar, div, load_by_row, shared_tile
+from atom_jax.kernels.mosaic_call import ROWS, WGMMA, Ref, Scalar, div, input_type, load_by_row, shared_tile
 from atom_jax.kernels.quantized import BITS, Matrix, Quantized
 
 _STRIDE = 64  # the fewest inputs that a wgmma takes from a swizzled tile
-_MOST_GROUPS = 128  # a TMA moves at most 256 lines, which are two strips' scales
+_MOST_GROUPS = 128  # whose scales leave enough shared memory for the stages
 
 
 def can_read(kernel: Matrix, dtype: DTypeLike) -> bool:
@@ -40,7 +44,7 @@ class Weights:
     values: Ref  # or codes
     scales: Ref | None
     zeros: Ref | None
-    scale_lines: Ref | None  # the scales again, 64 to a line, if they are worth prefetching
+    scale_lines: Ref | None  # the scales again, 64 to a line, if they go through shared memory
     kind: str | None = dataclasses.field(metadata={"static": True})
     inputs: int = dataclasses.field(metadata={"static": True})
     chunk: int = dataclasses.field(metadata={"static": True})
@@ -54,8 +58,9 @@ class Weights:
             return cls(flat, None, None, None, None, inputs, chunk)
         chunk = chunk if flat.kind == "mxfp4" else CHUNK
         codes = mosaic_unpack.staged_codes(flat)
-        prefetches = flat.kind == "mxfp4" and flat.scales.shape[1] <= _MOST_GROUPS
-        lines = flat.scales.reshape(-1, ROWS) if prefetches else None
+        # MXFP4 has so many scales that reading them from global memory would set the pace.
+        is_staged = flat.kind == "mxfp4" and flat.scales.shape[1] <= _MOST_GROUPS
+        lines = flat.scales.reshape(-1, ROWS) if is_staged else None
         return cls(codes, flat.scales, flat.zeros, lines, flat.kind, inputs, chunk)
 
     @property
@@ -77,19 +82,22 @@ class Weights:
         source = self.values.at[pl.ds(first, outputs), pl.ds(step * words, words)]
         plgpu.copy_gmem_to_smem(source, target, ready)
 
-    def prefetch_scales(self, first: Scalar, outputs: int) -> None:
-        """Bring these outputs' scales into L2. The consumers read them a few at a time."""
-        if self.scale_lines is not None and not triton_call.interpreted():
-            groups = self.inputs // MXFP4_GROUP
-            lines = pl.ds(div(first, ROWS) * groups, outputs // ROWS * groups)
-            plgpu.async_prefetch(self.scale_lines.at[lines])
+    @property
+    def staged_scales(self) -> int:
+        """How many of an output's scales wait in shared memory: all of them, or none."""
+        return 0 if self.scale_lines is None else self.inputs // MXFP4_GROUP
 
-    def prefetch(self, first: Scalar, outputs: int, step: Scalar, steps: int) -> None:
-        """Bring that many chunks of these outputs into L2: DRAM is slow to give short runs."""
-        if not triton_call.interpreted():
-            words = self.row_bytes // self.values.dtype.itemsize
-            columns = pl.ds(lax.min(step, self.inputs // self.chunk - steps) * words, steps * words)
-            plgpu.async_prefetch(self.values.at[pl.ds(first, outputs), columns])
+    def fetch_scales(self, first: Scalar, target: Ref, ready: Ref) -> None:
+        """Start copying all the scales of the strip from `first` on."""
+        assert self.scale_lines is not None
+        lines = pl.ds(div(first, ROWS) * self.staged_scales, self.staged_scales)
+        plgpu.copy_gmem_to_smem(self.scale_lines.at[lines], target, ready)
+
+    def staged_scaling(self, staged: Ref, step: Scalar) -> list[Float[Array, " 64"]]:
+        """`scaling`, from what `fetch_scales` has brought."""
+        count = self.chunk // MXFP4_GROUP
+        first = lax.min(step * count, self.staged_scales - count)
+        return _columns(staged, first, count)
 
     def scaling(self, first: Scalar, step: Scalar) -> list[Float[Array, " 64"]]:
         """A strip's scales for a step, and then its zero points. A step past the end is allowed."""
@@ -121,3 +129,23 @@ class Weights:
     def restored(self, total: Float[Array, "64 pairs"]) -> Float[Array, "64 pairs"]:
         """A sum of products of the `operands`, at its true size."""
         return total * MXFP4_SHRINK if self.kind == "mxfp4" else total
+
+
+def _columns(lines: Ref, first: Scalar, count: int) -> list[Float[Array, " 64"]]:
+    """Load columns of a matrix of 64 rows that lies in lines of 64. Pallas cannot reshape them."""
+    shape = ROWS, lines.shape[0]
+    if triton_call.interpreted():
+        return [lines[...].reshape(shape)[:, first + later] for later in range(count)]
+    column = plgpu.ShapeDtypeStruct((ROWS,), lines.dtype, layout=WGMMA.reduce(1))
+
+    @plgpu.inline_mgpu(
+        arg_types=(input_type(), plgpu.Layout.WG_SPLAT(())), return_type=[column] * count
+    )
+    def load(_: Any, lines: Any, first: Any) -> Any:
+        matrix, layout = mgpu.memref_reshape(lines, shape), mgpu.WGMMA_ROW_LAYOUT
+        indices = ((first + later).registers.item() for later in range(count))
+        places = (arith.index_cast(ir.IndexType.get(), index) for index in indices)
+        views = (mgpu.memref_slice(matrix, (slice(None), place)) for place in places)
+        return [mgpu.FragmentedArray.load_untiled(v, layout=layout, optimized=False) for v in views]
+
+    return load(lines, first)

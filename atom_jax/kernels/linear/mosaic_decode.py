@@ -39,7 +39,6 @@ class Tiles(NamedTuple):
     chunk_kib: int = 32  # of weights, in one stage
     stages_kib: int = 80  # of all a block's stages
     ahead: int = 2  # steps whose weights are sent to L2 while the first rows are on their way
-    early_mib: int = 36  # a matrix of up to this size is all sent to L2 before the rows exist
 
 
 class _Pipeline(NamedTuple):
@@ -98,7 +97,6 @@ def linear(
     splits, chunk, steps, stages = _Pipeline.fit(tiles, rows, height, outputs, inputs)
     owners = math.gcd(splits, rows // FEWEST)  # the blocks that each finish some of the rows
     owned = rows // owners
-    is_small = kernel.nbytes <= tiles.early_mib << 20
 
     def linear(x: Ref, kernel: Ref, scale: Ref, *rest: Ref) -> None:
         bias, residual, out, buffers = rest
@@ -129,23 +127,18 @@ def linear(
             fetch_rows(step, stage)  # first, so that the norm is done when the weights come
             fetch_weights(step, stage)
 
-        def send_to_l2(count: int) -> None:
-            """Start on that many steps' weights after the first stages', to keep DRAM busy."""
-            if (end := min(stages + count, steps)) > stages and not triton_call.interpreted():
-
-                @pl.loop(stages, end)
-                def _(step: Scalar) -> None:
-                    for place in own_outputs:
-                        plgpu.async_prefetch(kernel.at[place, inputs_of(step)])
+        def send_to_l2(step: Scalar) -> None:
+            for place in own_outputs:
+                plgpu.async_prefetch(kernel.at[place, inputs_of(step)])
 
         def fill_pipeline() -> None:
             if prefetch:
                 pl.loop(0, stages)(lambda stage: fetch_weights(stage, stage))
-                send_to_l2(steps if is_small else 0)
             mosaic_call.wait_for_inputs()
             fetch = fetch_rows if prefetch else fetch_both
             pl.loop(0, stages)(lambda stage: fetch(stage, stage))
-            send_to_l2(tiles.ahead if prefetch and not is_small else 0)
+            if prefetch and not triton_call.interpreted():  # or DRAM would idle until a stage is used
+                pl.loop(stages, min(stages + tiles.ahead, steps))(send_to_l2)
 
         def multiply(total: Ref, step: Scalar, squares: Array) -> Array:
             stage = rem(step, stages)
