@@ -2,4 +2,9 @@
 
 # For `jax.jit(compiler_options=)`: all matmuls go to cuBLAS, untuned. XLA's own GPU matmuls are
 # slower at a model's sizes, and tuning them takes most of a compilation, and device memory.
-COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+COMPILER_OPTIONS = {
+    "xla_gpu_enable_triton_gemm": False,
+    "xla_gpu_autotune_level": 0,
+    # To merge two matmuls of one input, XLA would copy both matrices at every call.
+    "xla_gpu_dot_merger_threshold_mb": 0,
+}

@@ -187,3 +187,9 @@ def an_h100():
     """A mesh under which a CPU lowers kernels for that card."""
     device = jax.sharding.AbstractDevice(H100.device_kind, None, "cuda")
     return jax.sharding.AbstractMesh((), (), abstract_device=device)
+
+
+def trained(params, seed, rank=4, **options):
+    """An adapter that changes the model."""
+    adapter, rng = atom_jax.init_lora(params, rank, **options), np.random.default_rng(seed)
+    return jax.tree.map(lambda x: x + np.float32(rng.normal(0, 0.15, x.shape)), adapter)

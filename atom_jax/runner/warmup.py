@@ -14,8 +14,8 @@ from jax.typing import DTypeLike
 
 from atom_jax.progress import progress_bar
 from atom_jax.runner import inputs, store
-from atom_jax.runner.compile_workers import Workers
 from atom_jax.runner.buckets import Bucket
+from atom_jax.runner.compile_workers import Workers
 from atom_jax.runner.hooks import StepHooks
 from atom_jax.runner.runner import Compiled, Runner, StageWeights, program_key
 from atom_jax.runner.spec import RunnerSpec

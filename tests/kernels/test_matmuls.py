@@ -105,6 +105,7 @@ SMALL = [
     (linear_case, "fp4", 130, 192, 40, 2, "float16", "residual tiled"),
     (linear_case, "nf4", 6, 128, 24, 2, "bfloat16", "norm gated"),
     (linear_case, "int8", 16, 320, 64, 1, "bfloat16", "bias"),
+    (linear_case, "plain", 3, 4096, 8, 1, "float16", "norm bias"),  # summed in parts
     (linear_case, "fp8", 9, 256, 70, 2, "float16", "norm"),
     (linear_case, "int4", 300, 128, 16, 1, "bfloat16", "norm"),
     (linear_case, "fp8", 40, 128, 32, 1, "float16", "norm offset gated bias w8a8"),
@@ -147,6 +148,41 @@ LARGE = [
     ),
     *((experts_case, "mxfp4", n, 2880, 2880, 90, "bfloat16", "mosaic") for n in (1, 5, 30, 900)),
 ]
+
+
+def unsplit_case(rows, inputs, outputs, adds, dtype):
+    from atom_jax.kernels.linear import mosaic_unsplit
+
+    draw, (kernel, values) = (
+        drawer("bfloat16"),
+        random_matrix("plain", (outputs, inputs), 1, "bfloat16"),
+    )
+    x, residual = draw(rows, inputs), draw(rows, outputs) if adds else None
+    run = functools.partial(mosaic_unsplit.matmul, out_dtype=jnp.dtype(dtype))
+    y = run(x, kernel, residual)
+    assert_close(y, exact(x) @ values.T + (exact(residual) if adds else 0), 0.01)
+    return run, x, kernel, residual, y
+
+
+@pytest.mark.mosaic
+def test_the_unsplit_matmul_in_the_interpreter(interpreted_mosaic):
+    from atom_jax.kernels.linear.mosaic_unsplit import Tiles
+
+    unsplit_case(5, 64, 128, False, "float32")
+    run, x, kernel, _, y = unsplit_case(70, 192, 128, False, "bfloat16")
+    assert_close(run(x, kernel, None, tiles=Tiles(2, 128)), exact(y), 0.01)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("adds", "dtype"), [(True, "bfloat16"), (False, "float32")])
+def test_the_unsplit_matmul_gives_a_row_the_same_bits_in_any_batch(adds, dtype):
+    run, x, kernel, residual, y = unsplit_case(3000, 2048, 4096, adds, dtype)
+    for rows in (1, 96, 128, 256):
+        np.testing.assert_array_equal(
+            run(x[:rows], kernel, residual[:rows] if adds else None), y[:rows]
+        )
+    if adds:
+        np.testing.assert_array_equal(residual + run(x, kernel, None), y)
 
 
 def name(case):

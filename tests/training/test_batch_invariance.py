@@ -12,7 +12,7 @@ import tiny
 from attention_cases import CASES
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_lora import trained
+from tiny import trained
 
 import atom_jax
 from atom_jax import SamplingParams
@@ -65,18 +65,21 @@ def test_what_cannot_keep_the_promise_raises(folder, options, message, monkeypat
         atom_jax.generate(params, [[1]])
 
 
-def sampled_and_scored(params, adapter, engines, tokens):
+def sampled_and_scored(params, adapter, engines, tokens, longest=150):
     """One request's logprobs from each engine, alone and among others, and then from `score`."""
     rng = np.random.default_rng(0)
-    prompts = [rng.integers(48, size=n).tolist() for n in (70, 5, 150, 33)]
+    prompts = [rng.integers(48, size=n).tolist() for n in (70, 5, longest, 33)]
     sampling = SamplingParams(max_tokens=tokens, seed=3, logprobs=0, ignore_eos=True)
-    found = []
+    found, together = [], []
     for options in engines:
         with atom_jax.LLM(
             params, batch_invariant=True, level=0, enable_lora=bool(adapter), **options
         ) as llm:
-            for batch in (prompts, prompts[:1]):  # the second finds a cached prefix
-                found.append(llm.generate(batch, sampling, lora_request=adapter)[0].outputs[0])
+            outputs = llm.generate(prompts, sampling, lora_request=adapter)
+            together.append([output.outputs[0].token_logprobs for output in outputs])
+            outputs[1:] = llm.generate(prompts[:1], sampling, lora_request=adapter)  # it is cached
+            found += [output.outputs[0] for output in outputs]
+    np.testing.assert_array_equal(together[0], together[-1])
     assert all(each.token_ids == found[0].token_ids for each in found)
 
     def score(params):
@@ -122,8 +125,8 @@ def test_the_same_bits_on_the_card(model, with_adapter):
     sizes = {"num_hidden_layers": 2, "vocab_size": 32_000}
     params = tiny.load(CONFIGS / model, load_format="dummy", hf_overrides=sizes)
     adapter = jax.tree.map(lambda x: x / 10, trained(params, 1)) if with_adapter else None
-    roomy = {"num_gpu_blocks_override": 512, "max_num_seqs": 4}
-    cramped = {"num_gpu_blocks_override": 20, "max_num_batched_tokens": 16}  # it preempts
-    rows, gradient, _ = sampled_and_scored(params, adapter, [roomy, cramped], 100)
+    roomy = {"num_gpu_blocks_override": 1024, "max_num_seqs": 4}
+    cramped = {"num_gpu_blocks_override": 70, "max_num_batched_tokens": 16}  # it preempts
+    rows, gradient, _ = sampled_and_scored(params, adapter, [roomy, cramped], 100, longest=900)
     np.testing.assert_array_equal(rows, np.broadcast_to(rows[0], rows.shape))
     assert all(jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient))

@@ -9,17 +9,13 @@ import pytest
 import serving
 import tiny
 from test_scoring import assert_close
+from tiny import trained
 
 import atom_jax
 from atom_jax import LoRARequest, SamplingParams
 
 PROMPT = tiny.random_prompts(40)[0]
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
-
-
-def trained(params, seed, rank=4, **options):
-    adapter, rng = atom_jax.init_lora(params, rank, **options), np.random.default_rng(seed)
-    return jax.tree.map(lambda x: x + np.float32(rng.normal(0, 0.15, x.shape)), adapter)
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,16 @@ from jaxtyping import Array, Float
 from atom_jax.kernels import triton_call
 from atom_jax.kernels.linear import mosaic_unpack
 from atom_jax.kernels.linear.mosaic_unpack import CHUNK, MXFP4_GROUP, MXFP4_SHRINK
-from atom_jax.kernels.mosaic_call import ROWS, WGMMA, Ref, Scalar, div, input_type, load_by_row, shared_tile
+from atom_jax.kernels.mosaic_call import (
+    ROWS,
+    WGMMA,
+    Ref,
+    Scalar,
+    div,
+    input_type,
+    load_by_row,
+    shared_tile,
+)
 from atom_jax.kernels.quantized import BITS, Matrix, Quantized
 
 _STRIDE = 64  # the fewest inputs that a wgmma takes from a swizzled tile

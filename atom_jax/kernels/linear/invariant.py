@@ -9,9 +9,11 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from atom_jax.kernels import fixed_order
-from atom_jax.kernels.linear import xla
+from atom_jax.kernels.backends import card, mosaic_obstacle
+from atom_jax.kernels.linear import mosaic_unsplit, xla
 from atom_jax.kernels.linear.triton_norm import normed
 from atom_jax.kernels.linear.triton_tiles import MOST_ROWS, Tiles, by_tile
+from atom_jax.kernels.mosaic_call import ROWS
 from atom_jax.kernels.norm import Norm
 
 _FILLS_THE_CARD = 1024  # rows, from which wide tiles are still enough tiles
@@ -28,14 +30,22 @@ def linear(
     kernel: Float[Array, "*outputs inputs"],
     *,
     norm: Norm | None,
+    tiles: mosaic_unsplit.Tiles | None = None,
     **epilogue: Unpack[xla.Epilogue],
 ) -> Array:
+    """Which kernel runs depends on the matrix alone. An activation is XLA's, as an adapter's is."""
     with fixed_order.tracing(True):  # a gradient may trace this later, and by itself
         rows = normed(x, norm).reshape(-1, x.shape[-1])
-    y = by_tile(
-        rows, kernel, None, None, len(rows), unsplit_tiles(len(rows)), epilogue["out_dtype"]
-    )
-    epilogue["residual"] = lax.optimization_barrier(epilogue.get("residual"))
+    matrix, out_dtype = kernel.reshape(-1, x.shape[-1]), epilogue["out_dtype"]
+    residual = lax.optimization_barrier(epilogue.get("residual"))
+    if any(size % ROWS for size in matrix.shape) or mosaic_obstacle(card()):
+        y = by_tile(rows, kernel, None, None, len(rows), unsplit_tiles(len(rows)), out_dtype)
+    else:
+        added, is_last = None, epilogue["activation"] is None and epilogue.get("bias") is None
+        if residual is not None and is_last and residual.dtype == out_dtype:
+            added, residual = residual.reshape(len(rows), -1), None
+        y = mosaic_unsplit.matmul(rows, matrix, added, out_dtype=out_dtype, tiles=tiles)
+    epilogue["residual"] = residual
     return lax.optimization_barrier(
         xla.finish(y.reshape(*x.shape[:-1], *kernel.shape[:-1]), **epilogue)
     )

@@ -137,7 +137,9 @@ def linear(
             mosaic_call.wait_for_inputs()
             fetch = fetch_rows if prefetch else fetch_both
             pl.loop(0, stages)(lambda stage: fetch(stage, stage))
-            if prefetch and not triton_call.interpreted():  # or DRAM would idle until a stage is used
+            if (
+                prefetch and not triton_call.interpreted()
+            ):  # or DRAM would idle until a stage is used
                 pl.loop(stages, min(stages + tiles.ahead, steps))(send_to_l2)
 
         def multiply(total: Ref, step: Scalar, squares: Array) -> Array:

@@ -7,6 +7,7 @@ A quantised matrix is unpacked in a kernel, until there are rows enough to pay f
 
 from typing import Any, Unpack
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from atom_jax.kernels.linear import xla
@@ -18,6 +19,8 @@ from atom_jax.kernels.norm import Norm
 from atom_jax.kernels.quantized import LEVELS, Matrix, Quantized
 
 _UNPACK_UP_TO = 128  # rows
+_FEW_RESULTS = 256 * 512  # so few that cuBLAS would leave most of the card idle
+_PART = 512  # inputs, in each of such a matmul's partial sums
 
 
 def _beats_a_copy(kernel: Matrix, rows: int) -> bool:
@@ -26,6 +29,20 @@ def _beats_a_copy(kernel: Matrix, rows: int) -> bool:
     Looking levels up beside the tensor cores is several times slower than the copy.
     """
     return isinstance(kernel, Quantized) and kernel.kind not in LEVELS and rows <= _UNPACK_UP_TO
+
+
+def _gains_from_parts(rows: Float[Array, "rows inputs"], kernel: Array) -> bool:
+    """Whether a matmul has long sums and few results, as an adapter's first factor has."""
+    count, inputs = rows.shape
+    outputs = kernel.size // inputs
+    is_long = inputs % _PART == 0 and inputs >= 8 * _PART
+    return is_long and outputs <= 512 and count * outputs <= _FEW_RESULTS
+
+
+def _in_parts(rows: Float[Array, "rows inputs"], kernel: Array) -> Float[Array, "rows outputs"]:
+    """Split-K, as one batched matmul and a sum that XLA fuses with what follows."""
+    parts = (each.reshape(-1, rows.shape[1] // _PART, _PART) for each in (rows, kernel))
+    return jnp.einsum("rpi,opi->pro", *parts, preferred_element_type=jnp.float32).sum(0)
 
 
 def linear(
@@ -50,5 +67,8 @@ def linear(
     wanted = tiles is not None or _beats_a_copy(kernel, len(rows))
     if wanted and unpacks and epilogue["out_dtype"] == x.dtype:
         y = by_tile(normed(rows, norm), kernel, None, None, len(rows), tiles)
+        return xla.finish(y.reshape(*x.shape[:-1], *kernel.shape[:-1]), **epilogue)
+    if not isinstance(kernel, Quantized) and _gains_from_parts(rows, kernel):
+        y = _in_parts(normed(rows, norm), kernel).astype(epilogue["out_dtype"])
         return xla.finish(y.reshape(*x.shape[:-1], *kernel.shape[:-1]), **epilogue)
     return xla.linear(normed(x, norm), kernel, norm=None, **epilogue)

@@ -22,7 +22,7 @@ def advance(
 ) -> tuple[Outputs, Lines]:
     """The values, with outputs in place of the runs' own. Only `commit` changes a state."""
     dim = step.rule.key_dim
-    rows = tiles.rows_for(len(step.runs.starts), dim)
+    rows, warps = tiles.rows_and_warps(len(step.runs.starts), dim)
 
     def kernel(head: Head, value_head: Array, queries_and_keys: Ref, values: Ref) -> None:
         def take_rows(turn: Array, _: None) -> None:
@@ -56,4 +56,4 @@ def advance(
             if commit:
                 pl.when(value_head == 0)(head.store_recent)
 
-    return for_each_value_head(kernel, "delta_rule", step, convolved, lines)
+    return for_each_value_head(kernel, "delta_rule", step, convolved, lines, warps)

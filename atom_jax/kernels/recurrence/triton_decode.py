@@ -25,7 +25,7 @@ Row = Float[Array, "1 dim"]
 def advance(step: Step, convolved: Convolved, lines: Lines, tiles: Tiles) -> tuple[Outputs, Lines]:
     """The values, with outputs in place of the runs' own; and the runs' new states."""
     dim = step.rule.key_dim
-    rows = tiles.rows_for(len(step.runs.starts), dim)
+    rows, warps = tiles.rows_and_warps(len(step.runs.starts), dim)
     turns = dim // rows
 
     def kernel(head: Head, value_head: Array, queries_and_keys: Ref, values: Ref) -> None:
@@ -76,4 +76,4 @@ def advance(step: Step, convolved: Convolved, lines: Lines, tiles: Tiles) -> tup
                 lax.fori_loop(0, turns, apply_updates, None)
                 deferred.clear()
 
-    return for_each_value_head(kernel, "delta_rule_decode", step, convolved, lines)
+    return for_each_value_head(kernel, "delta_rule_decode", step, convolved, lines, warps)

@@ -27,15 +27,18 @@ class Tiles(NamedTuple):
     """Settings that change the speed, and the result only by rounding."""
 
     convolved_rows: int = 16  # tokens in a program of the convolution
-    memory_rows: int = 64  # those that a decode holds at once
+    decode_warps: int = 2  # among many sequences. Small programs hide each other's waits
+    rows_a_warp: int = 8  # of a memory, that a decode holds at once
     chunk: int = 64  # tokens; a power of two from 16
     solving_warps: int = 4
     scanning_warps: int = 8
     stages: int = 2  # of the scan, if shared memory allows
 
-    def rows_for(self, seqs: int, dim: int) -> int:
-        """The rows of a memory that a decode holds. More leave less room for other programs."""
-        return dim if seqs <= _FEW_SEQS else min(self.memory_rows, dim)
+    def rows_and_warps(self, seqs: int, dim: int) -> tuple[int, int]:
+        """The rows of a memory that a decode holds at once, and the warps of its program."""
+        if seqs <= _FEW_SEQS:
+            return dim, 8
+        return min(self.decode_warps * self.rows_a_warp, dim), self.decode_warps
 
 
 class Runs(NamedTuple):

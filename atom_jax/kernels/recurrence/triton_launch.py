@@ -20,6 +20,7 @@ def for_each_value_head(
     step: Step,
     convolved: Convolved,
     lines: Lines,
+    warps: int,
 ) -> tuple[Outputs, Lines]:
     """Run `body(head, value_head, queries_and_keys, values)` for every sequence.
 
@@ -38,6 +39,6 @@ def for_each_value_head(
         [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in (convolved.values, lines)],
         name=name,
         grid=(heads * group, len(step.runs.starts)),
-        warps=8,
+        warps=warps,
         aliases={0: 0, 1: 1},
     )(convolved.values, lines, step, convolved.queries_and_keys)
