@@ -172,7 +172,9 @@ def _layer_function(how: Pass, layer: ModuleGraph) -> Any:
         cast = attached(how.cast(weights, layer), factors)
         return transformer.run_layer(cast, x, cache, context, LayerHooks(), layer=layer)[:2]
 
-    return jax.checkpoint(run_layer) if how.remat else run_layer
+    # What follows from the context alone, such as attention's tables, all layers may share.
+    recomputed = True, True, True, True, False
+    return jax.checkpoint(run_layer, prevent_cse=recomputed) if how.remat else run_layer
 
 
 def _split_of(params: Params, batch: Any) -> Split:

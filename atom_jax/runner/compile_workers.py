@@ -82,7 +82,7 @@ def num_workers(buckets: int) -> int:
 
 
 class Workers:
-    """The processes that compile one runner's programs. They start at once; call `close` at the end."""
+    """The processes that compile a runner's programs. They start at once, and need `close`."""
 
     def __init__(self, spec: RunnerSpec, num_pages: int, weights: StageWeights) -> None:
         buckets = (spec.buckets.without_drafts + spec.buckets.with_drafts)[::-1]

@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from atom_jax.kernels.flash_attention.op import AttentionProblem, Problem
 from atom_jax.kernels.packing import PAGE_SIZE, Packing
-from atom_jax.kernels.paged_attention import AttentionVariant, Problem
+from atom_jax.kernels.paged_attention import AttentionVariant
 from benchmarks.ablation.case import Case, Run
 from benchmarks.ablation.timing import random_array
 
@@ -35,7 +36,8 @@ class FlashAttention(Case):
         self.flops = matmuls * 2 * pairs * self.kv_heads * self.group * self.head_dim
 
     def problem(self) -> Problem:
-        return Problem(jax.devices()[0], jnp.bfloat16, self.head_dim, PAGE_SIZE)
+        attention = AttentionProblem(jax.devices()[0], jnp.bfloat16, self.head_dim, PAGE_SIZE)
+        return Problem(attention, self.tokens, self.completions)
 
     def inputs(self) -> tuple[Any, ...]:
         followers = [(self.length, self.prompt, 0)] * (self.completions - 1)

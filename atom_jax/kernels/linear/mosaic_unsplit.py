@@ -135,6 +135,7 @@ def matmul(
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     x = padded(x)
+    cluster: dict[str, Any] = {"cluster": (pair,), "cluster_names": ("pair",)} if pair > 1 else {}
     y = mosaic_call.kernel(
         unsplit_matmul,
         out_type=jax.ShapeDtypeStruct((len(x), outputs), out_dtype) if residual is None else (),
@@ -142,6 +143,6 @@ def matmul(
         grid_names=("worker",),
         num_threads=consumers + 1,
         thread_name="warpgroup",
-        **({"cluster": (pair,), "cluster_names": ("pair",)} if pair > 1 else {}),
+        **cluster,
     )(x, kernel)
     return (y if total_ref is None else jax.freeze(total_ref))[:rows]
