@@ -16,7 +16,7 @@ def test_the_public_surface():
         return " ".join(inspect.signature(function).parameters)
 
     assert " ".join(atom_jax.__all__) == (
-        "LLM RULES Adapter "
+        "COMPILER_OPTIONS LLM RULES Adapter "
         "AsyncEngineArgs AsyncEngineDeadError AsyncLLMEngine BatchActor BatchSummary "
         "CheckpointError CompletionOutput "
         "GuidedDecodingParams GuidedDecodingRequest HostLostError Intervention "
