@@ -194,8 +194,7 @@ class RunnerSpec:
             token_ways=split.ways("tokens"),
             group=self.config.group,
             kv_heads=max(self.config.num_kv_heads // split.ways("cache_heads"), 1),
-            # Those kernels take 8 rows, and would have a single one padded at every matmul.
-            fewest_decode_rows=8 if self.prefetches or self.kernels.batch_invariant else 1,
+            fewest_decode_rows=8 if self.prefetches else 1,  # the kernel for one row cannot
             keeps_last_layer=bool(self.proposer and self.proposer.reads_last_layer_of(self.graph)),
         )
         return dataclasses.replace(buckets, draft_shapes=self._draft_shapes(buckets))

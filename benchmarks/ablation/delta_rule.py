@@ -86,7 +86,7 @@ class DeltaRule(Case):
             return {}
         changes = [("chunk", 32), ("scanning_warps", 16), ("stages", 1), ("convolved_rows", 32)]
         if max(self.query_lens) == 1:
-            changes = [("decode_warps", 4), ("decode_warps", 8), ("rows_a_warp", 16)]
+            changes = [("decode_warps", 2), ("decode_warps", 8), ("rows_a_warp", 16)]
         return {f"{key}={value}": {"tiles": Tiles(**{key: value})} for key, value in changes}
 
 

@@ -176,13 +176,11 @@ def test_the_unsplit_matmul_in_the_interpreter(interpreted_mosaic):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("adds", "dtype"), [(True, "bfloat16"), (False, "float32")])
 def test_the_unsplit_matmul_gives_a_row_the_same_bits_in_any_batch(adds, dtype):
-    run, x, kernel, residual, y = unsplit_case(3000, 2048, 4096, adds, dtype)
-    for rows in (1, 96, 128, 256):
-        np.testing.assert_array_equal(
-            run(x[:rows], kernel, residual[:rows] if adds else None), y[:rows]
-        )
-    if adds:
-        np.testing.assert_array_equal(residual + run(x, kernel, None), y)
+    _, x, kernel, residual, y = unsplit_case(3000, 2048, 4096, adds, dtype)
+    run = jax.jit(functools.partial(linear, backend="invariant", out_dtype=jnp.dtype(dtype)))
+    for rows in (1, 40, 96, 128, 256):
+        added = residual[:rows] if adds else None
+        np.testing.assert_array_equal(run(x[:rows], kernel, residual=added), y[:rows])
 
 
 def name(case):

@@ -33,12 +33,12 @@ def linear(
     tiles: mosaic_unsplit.Tiles | None = None,
     **epilogue: Unpack[xla.Epilogue],
 ) -> Array:
-    """Which kernel runs depends on the matrix alone. An activation is XLA's, as an adapter's is."""
+    """Both kernels give the same bits. An activation is left to XLA, as it is with an adapter."""
     with fixed_order.tracing(True):  # a gradient may trace this later, and by itself
         rows = normed(x, norm).reshape(-1, x.shape[-1])
     matrix, out_dtype = kernel.reshape(-1, x.shape[-1]), epilogue["out_dtype"]
     residual = lax.optimization_barrier(epilogue.get("residual"))
-    if any(size % ROWS for size in matrix.shape) or mosaic_obstacle(card()):
+    if len(rows) < ROWS or any(size % ROWS for size in matrix.shape) or mosaic_obstacle(card()):
         y = by_tile(rows, kernel, None, None, len(rows), unsplit_tiles(len(rows)), out_dtype)
     else:
         added, is_last = None, epilogue["activation"] is None and epilogue.get("bias") is None

@@ -20,7 +20,7 @@ from atom_jax.kernels.mosaic_call import ROWS, SHARED_BYTES, Ref, shared_tile
 from atom_jax.kernels.mosaic_rows import FEWEST
 
 _LINE_BYTES = 128  # of each row, that are stored at a time
-_STAGE_BYTES = 32 << 10  # unless the shortest chunk takes more
+_STAGE_BYTES = 64 << 10  # a step has a fixed cost, so small tiles take long chunks
 _MOST_STAGES = 8
 _BAND = 8  # tiles of outputs whose weights stay in L2, while the rows pass by
 _PRODUCTS_A_NUMBER = 85  # that a multiprocessor makes in the time in which it fetches one
@@ -41,7 +41,7 @@ class Tiles(NamedTuple):
             return waves * max(min(height, rows) + width, height * width / _PRODUCTS_A_NUMBER)
 
         widths = [width for width in (256, 128, 64, 32) if outputs % width == 0]
-        return min((cls(consumers, width) for consumers in (1, 2) for width in widths), key=time)
+        return min((cls(consumers, width) for consumers in (2, 1) for width in widths), key=time)
 
 
 @functools.partial(jax.jit, static_argnames=("out_dtype", "tiles"))  # so that it is lowered once

@@ -27,7 +27,7 @@ class Tiles(NamedTuple):
     """Settings that change the speed, and the result only by rounding."""
 
     convolved_rows: int = 16  # tokens in a program of the convolution
-    decode_warps: int = 2  # among many sequences. Small programs hide each other's waits
+    decode_warps: int = 4  # among many sequences. Small programs hide each other's waits
     rows_a_warp: int = 8  # of a memory, that a decode holds at once
     chunk: int = 64  # tokens; a power of two from 16
     solving_warps: int = 4
