@@ -41,7 +41,8 @@ class Tiles(NamedTuple):
             return waves * max(min(height, rows) + width, height * width / _PRODUCTS_A_NUMBER)
 
         widths = [width for width in (256, 128, 64, 32) if outputs % width == 0]
-        return min((cls(consumers, width) for consumers in (2, 1) for width in widths), key=time)
+        counts = (2, 1) if rows > ROWS else (1,)
+        return min((cls(consumers, width) for consumers in counts for width in widths), key=time)
 
 
 @functools.partial(jax.jit, static_argnames=("out_dtype", "tiles"))  # so that it is lowered once

@@ -20,8 +20,7 @@ from atom_jax.kernels.paged_attention.partials import EMPTY_MAX, LOG2_E, sink_sc
 from atom_jax.kernels.paged_attention.variant import AttentionVariant, VariantFields
 from atom_jax.kernels.triton_call import Ref, load, triton_call
 
-_ROWS = 64  # pairs of a token and a query head, for four warps
-_LONG_STEP = 1024  # tokens, from which twice as many share each tile of keys
+_ROWS = 64  # pairs of a token and a query head, in a block
 
 
 def attend(
@@ -30,25 +29,24 @@ def attend(
     """A program takes a block of one sequence's queries, under one KV head."""
     variant, (tokens, kv_heads, group, head_dim) = AttentionVariant(**fields), queries.shape
     tile, page_size = 32 if head_dim > WIDE_HEAD else 64, pages.shape[3]
-    height = _ROWS * (2 if tokens >= _LONG_STEP and head_dim <= WIDE_HEAD else 1)
     # Each block's sequence, and its first row in that. The spare ones lie past the last one's end.
-    needed = -(-batch.query_lens * group // height)
+    needed = -(-batch.query_lens * group // _ROWS)
     most = (
-        len(needed) * -(-group // height)
+        len(needed) * -(-group // _ROWS)
         if batch.decode_only
-        else tokens * group // height + len(needed)
+        else tokens * group // _ROWS + len(needed)
     )
     ends, blocks = jnp.cumsum(needed), jnp.arange(most)
     seqs = jnp.minimum((ends <= blocks[:, None]).sum(1), len(needed) - 1)
     by_seq = batch.query_starts, batch.query_lens, batch.context_lens, batch.page_starts
     table = jnp.stack(
-        [(blocks - (ends - needed)[seqs]) * height, *(x[seqs] for x in by_seq)], axis=1
+        [(blocks - (ends - needed)[seqs]) * _ROWS, *(x[seqs] for x in by_seq)], axis=1
     )
 
     def kernel(q: Ref, pages: Ref, page_ids: Ref, table: Ref, by_head: Ref, out: Ref) -> None:
         kv_head, block = pl.program_id(0), most - 1 - pl.program_id(1)  # the longest first
         first_row, start, count, length, page_start = (table[block, at] for at in range(5))
-        row = (first_row + jnp.arange(height))[:, None]
+        row = (first_row + jnp.arange(_ROWS))[:, None]
         offset, head, dims = lax.div(row, group), lax.rem(row, group), columns(head_dim)
         place, is_real = (start + offset, kv_head, head, dims), within(head_dim, offset < count)
         own = by_head.map_heads(lambda ref: ref[kv_head, head])
@@ -76,7 +74,7 @@ def attend(
 
         @pl.when(first_row < count * group)
         def _() -> None:
-            zeros, ours = jnp.zeros((height, 1), jnp.float32), load(q.at[place], is_real)
+            zeros, ours = jnp.zeros((_ROWS, 1), jnp.float32), load(q.at[place], is_real)
             sums = (
                 (zeros + EMPTY_MAX, zeros)
                 if own.sinks is None
@@ -89,12 +87,7 @@ def attend(
 
     out_type = jax.ShapeDtypeStruct(queries.shape, queries.dtype)
     call = triton_call(
-        kernel,
-        out_type,
-        name="invariant_attention",
-        grid=(kv_heads, most),
-        warps=height // 16,
-        stages=3,
+        kernel, out_type, name="invariant_attention", grid=(kv_heads, most), stages=3
     )
     attended = call(queries, pages, batch.page_ids, table, variant.map_heads(jnp.asarray))
     is_padding = jnp.arange(tokens) >= batch.query_lens.sum()
