@@ -9,8 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-POINTS = ("attention", "router", "experts", "mlp", "residual")  # in a layer's order
-LOGITS = "logits"
+EMBED, PATTERN, LOGITS = "embed", "pattern", "logits"
+# Those of the built-in layers, in the order in which they come. A user's layer may add others.
+POINTS = (
+    *(EMBED, "q", "k", "v", PATTERN, "z", "attention"),
+    *("router", "experts", "mlp_post", "mlp", "residual"),
+)
 
 Layers = int | Iterable[int] | str
 Site = tuple[str, int]  # a point and a layer
@@ -23,9 +27,17 @@ class Token(NamedTuple):
     position: Any
 
 
+class BatchToken(NamedTuple):
+    """`Token` in `forward` and `score`, where it also has its row of the batch."""
+
+    id: Any
+    position: Any
+    row: Any
+
+
 def parse_layers(point: Any, layers: Any) -> tuple[int, ...] | str:
-    if point not in POINTS:
-        raise ValueError(f"There is no point {point!r}. Choose one of {', '.join(POINTS)}.")
+    if not isinstance(point, str):
+        raise TypeError(f"A hook point is a name, such as 'residual'; got {point!r:.60}")
     if isinstance(layers, str) and layers == "all":
         return layers
     layers = layers.tolist() if hasattr(layers, "tolist") else layers
@@ -68,19 +80,28 @@ def snapshot(array: np.ndarray) -> Snapshot:
     return Snapshot(digest, kept)
 
 
+def _kept(arg: Any, index: int) -> Any:
+    """A snapshot of a function's argument, unless it is traced and so has no value yet."""
+    try:
+        array = np.asarray(arg)
+    except TypeError:
+        if hasattr(arg, "aval"):
+            return arg
+        raise
+    if array.dtype.kind in "OUS":
+        raise TypeError(
+            f"Argument {index} of the function must be an array or a number; got "
+            f"{arg!r:.60}. Pass the arrays of a dict or a tuple one by one."
+        )
+    return snapshot(array).array
+
+
 class _Function:
     def __init__(self, function: Callable[..., Any], *args: Any) -> None:
         if not callable(function):
             raise TypeError(f"{type(self).__name__} needs a function; got {function!r:.60}")
         self.function = function
-        arrays = [np.asarray(arg) for arg in args]
-        for index, arg in enumerate(arrays):
-            if arg.dtype.kind in "OUS":
-                raise TypeError(
-                    f"Argument {index} of the function must be an array or a number; got "
-                    f"{args[index]!r:.60}. Pass the arrays of a dict or a tuple one by one."
-                )
-        self.args = tuple(snapshot(array).array for array in arrays)
+        self.args = tuple(_kept(arg, index) for index, arg in enumerate(args))
 
     def __repr__(self) -> str:
         name = getattr(self.function, "__name__", self.function)
@@ -98,7 +119,8 @@ class Intervention(_Function):
     Args:
         point: Where in a layer the value lies, such as "residual". docs/probes.md lists them.
         layers: One layer's index, or several.
-        function: It sees one token at a time, with `token.id` and `token.position`.
+        function: It sees one token at a time, with `token.id` and `token.position`. In
+            `forward` and `score` it has `token.row` too, and gradients reach it and `args`.
 
     Example:
         steer = Intervention("residual", 10, lambda x, token, vector: x + vector, direction)

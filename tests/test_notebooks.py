@@ -18,7 +18,7 @@ def shown(notebook):
 
 
 def test_the_saved_notebooks_were_run_from_top_to_bottom():
-    assert len(NOTEBOOKS) == 8
+    assert len(NOTEBOOKS) == 9
     for path in NOTEBOOKS:
         cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
         assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))

@@ -8,7 +8,7 @@ from jaxtyping import Shaped
 from atom_jax.hooks import Site
 from atom_jax.requests import Request
 
-Captured = Mapping[Site, Shaped[np.ndarray, "tokens size"]]
+Captured = Mapping[Site, Shaped[np.ndarray, "tokens ..."]]
 
 _LIKELY_OUTPUT = 1024
 
@@ -35,7 +35,7 @@ class CapturedRows:
             if len(old) < self._room:
                 # NumPy sums 16-bit floats in 16 bits, and cannot save bfloat16.
                 dtype = old.dtype if np.issubdtype(old.dtype, np.integer) else np.dtype(np.float32)
-                rows = np.empty((self._room, old.shape[1]), dtype)
+                rows = np.empty((self._room, *old.shape[1:]), dtype)
                 rows[: len(old)] = old
                 self._rows[site] = rows
 

@@ -14,22 +14,24 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import ArrayLike
 
-from atom_jax.engine.hook_tracing import TracedFunction, trace
 from atom_jax.engine.request_state import RequestState
 from atom_jax.hooks import (
     LOGITS,
+    PATTERN,
     Arguments,
     ArrayTypes,
     Edit,
     HookSet,
+    Intervention,
+    LogitsProcessor,
     RequestHooks,
-    Site,
     Snapshot,
     Token,
     snapshot,
 )
 from atom_jax.models.graph import ModelGraph
-from atom_jax.models.hooks import value_at
+from atom_jax.models.hook_points import layers_at, layers_by_value, sites_of
+from atom_jax.models.hook_tracing import TracedFunction, explaining, trace
 from atom_jax.requests import SamplingParams
 
 MOST_FUNCTIONS = 16  # in one call; every token pays for each
@@ -98,59 +100,47 @@ def _check_batches(edit: Edit, value: jax.ShapeDtypeStruct) -> None:
     jax.eval_shape(jax.vmap(edit.function, axes), rows, Token(numbers, numbers), *own, *shared)
 
 
-def _layers(point: str, given: Any, graph: ModelGraph, label: str) -> dict[int, int]:
-    """The index of each layer that the caller names, who may count from the end."""
-    layers = graph.layers
-    count, having = len(layers), [i for i, layer in enumerate(layers) if point in layer.hook_points]
-    if not having:
-        lacks = "experts" if point in ("router", "experts") else "module with that hook point"
-        raise ValueError(f"{label}: this model has no {lacks}, so it has no {point!r}.")
-    numbers = having if given == "all" else given
-    for number in numbers:
-        if not -count <= number < count or number % count not in having:
-            choice = f"0 to {count - 1}" if len(having) == count else ", ".join(map(str, having))
-            raise ValueError(f"{label}: layer {number} has no {point!r}. Choose from {choice}.")
-    return {number: number % count for number in numbers}
+def _places(
+    hook: Intervention | LogitsProcessor, graph: ModelGraph, dtype: DTypeLike, label: str
+) -> dict[jax.ShapeDtypeStruct, tuple[int, ...]]:
+    """The layers in which a function runs, by the type of the value that it gets there."""
+    if isinstance(hook, LogitsProcessor):
+        return {jax.ShapeDtypeStruct((graph.config.vocab_size,), jnp.float32): ()}
+    layers = {*layers_at(hook.point, hook.layers, graph, label).values()}
+    return layers_by_value(hook.point, layers, graph, dtype)
 
 
 def hooks_of(
     options: SamplingParams, graph: ModelGraph, dtype: DTypeLike, label: str
 ) -> RequestHooks | None:
     """A request's hooks, traced and checked, or `None` if it has none."""
-    config = graph.config
-    if not (options.capture or options.interventions or options.logits_processors):
+    interventions, processors = options.interventions or (), options.logits_processors or ()
+    if not (options.capture or interventions or processors):
         return None
-    captures: dict[Site, Site] = {}
-    for point, given in (options.capture or {}).items():
-        layers = _layers(point, given, graph, label).items()
-        captures |= {(point, name): (point, layer) for name, layer in layers}
+    if PATTERN in [*(options.capture or ()), *(hook.point for hook in interventions)]:
+        raise ValueError(
+            f"{label}: paged attention never holds a 'pattern'. Use atom_jax.forward or score."
+        )
+    captures = sites_of(options.capture or {}, graph, label)
     args: dict[Edit, Arguments] = {}
     reader = _call_reader.get() or _Reader()
-    for listed in (options.interventions, options.logits_processors):
-        for order, hook in enumerate(listed or ()):
-            point, at = getattr(hook, "point", LOGITS), getattr(hook, "layers", None)
-            numbers = {*_layers(point, at, graph, label).values()} if at else ()
-            value = value_at(point, config, dtype)
-            most_gathered = _MOST_GATHERED * max(value.size, config.residual_size)
-            try:
+    functions: list[tuple[int, Any]] = [*enumerate(interventions), *enumerate(processors)]
+    for order, hook in functions:
+        for value, layers in _places(hook, graph, dtype, label).items():
+            most_gathered = _MOST_GATHERED * max(value.size, graph.config.residual_size)
+            with explaining(hook, value, label):
                 arrays = [reader.array(arg) for arg in hook.args]
                 function, arguments = reader.function(hook.function, value, arrays, most_gathered)
                 edit = Edit(
                     order=order,
                     digest=function.digest,
-                    point=point,
-                    layers=tuple(sorted(numbers)),
+                    point=getattr(hook, "point", LOGITS),
+                    layers=layers,
                     own_types=_types(arguments.own),
                     shared_types=_types(shared.array for shared in arguments.shared),
                     function=function,
                 )
                 _check_batches(edit, value)
-            except Exception as error:
-                raise ValueError(
-                    f"{label}: {hook!r} must be a pure JAX function of (x, token, *args) that "
-                    f"returns an array like x, {value.dtype}{list(value.shape)}. "
-                    f"But: {error!s:.500}"
-                ) from error
             args[edit] = arguments
     own = HookSet(tuple(args), tuple(captures.values()))
     return RequestHooks(args, captures, HookSet.union([own]))

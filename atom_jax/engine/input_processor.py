@@ -8,6 +8,7 @@ from typing import Any
 
 from atom_jax.checks import is_integer
 from atom_jax.config import EngineOptions
+from atom_jax.engine import prompt_embeds
 from atom_jax.engine.adapters import AdapterCache, one_for_each
 from atom_jax.engine.hook_inputs import cache_salt, hooks_of, one_call, unite_hook_sets
 from atom_jax.engine.request_state import RequestState
@@ -147,6 +148,7 @@ class InputProcessor:
     ) -> RequestState:
         """Check and tokenise one request. Errors begin with `label`; `name` is its `request_id`."""
         tokenizer, vocab_size = self.params.tokenizer, self.params.config.vocab_size
+        given, options = prompt_embeds.as_tokens(given, options, self.spec.graph, label)
         prompt = parse_prompt(given, tokenizer, vocab_size, label, self.max_model_len)
         max_tokens = self._max_tokens(len(prompt.token_ids), options, label)
         stop_ids = frozenset(options.stop_token_ids or ())

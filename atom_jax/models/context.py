@@ -7,6 +7,7 @@ import jax
 from jaxtyping import Array, Float, Int, Shaped
 
 from atom_jax.cache import Cache, CacheSpec, PagedKV, PagedLatent, RecurrentState, SharedKV
+from atom_jax.hooks import PATTERN
 from atom_jax.kernels.latent_attention import Expansion, LatentQueries, Results
 from atom_jax.kernels.paged_attention import AttentionVariant
 from atom_jax.kernels.paged_attention.layout import Queries
@@ -146,6 +147,8 @@ class Context:
                 f"This call needs a {kind.__name__} as cache_spec, not {self.log.spec}."
             )
         self.log.windows.append(window)
+        if isinstance(self.batch, PackedBatch) and self.hooks.wants(PATTERN):
+            return dataclasses.replace(self.batch, pattern_hooks=self.hooks)
         return self.batch
 
     def output_rows_of(self, x: Shaped[Array, "tokens ..."]) -> Shaped[Array, "rows ..."]:

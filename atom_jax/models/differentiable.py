@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from atom_jax.cache import SharedKV
+from atom_jax.hooks import BatchToken, Site
 from atom_jax.kernels import Kernels
 from atom_jax.kernels.packing import Packing
 from atom_jax.kernels.quantized import Quantized
@@ -19,7 +20,7 @@ from atom_jax.models import paths, placing, transformer
 from atom_jax.models.adapter import EMBEDDING, Adapter, LayerFactors, attached, stacked
 from atom_jax.models.context import Context
 from atom_jax.models.graph import ModelGraph, ModuleGraph, Weights, graph_of
-from atom_jax.models.hooks import LayerHooks
+from atom_jax.models.hooks import Activations, Hooks, LayerHooks, PassHooks
 from atom_jax.models.layers import Hidden
 from atom_jax.models.ops import Ops
 from atom_jax.models.packed_batch import PackedBatch
@@ -27,6 +28,7 @@ from atom_jax.models.params import Params
 from atom_jax.sharding import Split
 
 ByRow = Int[Array, " batch"]
+Captured = dict[Site, Activations]
 
 
 class Flat(NamedTuple):
@@ -120,28 +122,51 @@ class Pass:
         return {name: self.cast(weights[name], getattr(self.graph, name)) for name in names}
 
     def layer_outputs(
-        self, weights: Weights, flat: Flat, adapter: Adapter | None = None
-    ) -> Iterator[Hidden]:
-        """The embeddings, and then each layer's output."""
+        self,
+        weights: Weights,
+        flat: Flat,
+        adapter: Adapter | None = None,
+        hooks: PassHooks | None = None,
+    ) -> Iterator[tuple[Hidden, Captured]]:
+        """The embeddings, and then each layer's output. With hooks, `flat` must be whole rows."""
         graph, ends, batch = self.graph, self.ends(weights), PackedBatch(flat.packing)
         context = Context(self.ops, flat.packing.tokens.positions, flat.lengths, batch)
         context = context.with_rotations(graph.ropes)
         factors = stacked(adapter, graph, ends["embed"]["tokens"].dtype) if adapter else {}
         ends["embed"] = attached(ends["embed"], factors.get(EMBEDDING, {}))
-        x = transformer.embed(graph, ends, flat.ids, context)
+        hooks_in = self._hooks_by_layer(hooks, flat)
+        at_embed = Hooks(hooks_in[0].of_embedding())
+        x = transformer.embed(graph, ends, flat.ids, dataclasses.replace(context, hooks=at_embed))
         inputs = transformer.layer_inputs(graph, ends, flat.ids, x, context)
-        yield x
+        yield x, {(point, 0): rows for point, rows in at_embed.captured.items()}
         caches: list[Any] = []
         for index, layer in enumerate(graph.layers):
             spec = layer.cache_spec
             # A copy, since the layer's cache is donated.
             cache = jnp.copy(caches[spec.layer]) if isinstance(spec, SharedKV) else None
             own = dataclasses.replace(context, layer_input=inputs[index] if inputs else None)
-            x, cache = _layer_function(self, layer)(
-                weights["layers"][index], factors.get(index, {}), x, cache, own
+            given = x, cache, own, hooks_in[index].of_embedding(False)
+            x, cache, captured = _layer_function(self, layer)(
+                weights["layers"][index], factors.get(index, {}), *given
             )
             caches.append(cache)
-            yield x
+            yield x, {(point, index): rows for point, rows in captured.items()}
+
+    def _hooks_by_layer(self, hooks: PassHooks | None, flat: Flat) -> list[LayerHooks]:
+        if hooks is None:
+            return [LayerHooks()] * len(self.graph.layers)
+        size, rows = len(flat.ids) // self.parts, len(flat.packing.counts) // self.parts
+        part, index = jnp.divmod(jnp.arange(len(flat.ids)), size)
+        row = part * rows + jnp.minimum(index // flat.packing.longest, rows - 1)
+        token = BatchToken(flat.ids, flat.packing.tokens.positions, row)
+        return [hooks.in_layer(layer, token) for layer in range(len(self.graph.layers))]
+
+    def run(
+        self, weights: Weights, flat: Flat, adapter: Adapter | None, hooks: PassHooks | None
+    ) -> tuple[Hidden, Captured]:
+        """The last layer's output, and all that the hooks have captured."""
+        outputs = list(self.layer_outputs(weights, flat, adapter, hooks))
+        return outputs[-1][0], {site: x for _, captured in outputs for site, x in captured.items()}
 
     def logits(self, ends: Weights, x: Hidden) -> Float[Array, "tokens vocab"]:
         """The head's logits for the last layer's output. `ends` are those of `Pass.ends`."""
@@ -156,24 +181,29 @@ class Pass:
         size = self.divisible(rows * length)
         return Flat.of(by_part, lengths, lengths, 0 * lengths, leaders, size)[0]
 
-    def as_rows(self, x: Float[Array, "tokens size"], batch: int, length: int) -> Array:
-        """The results for `whole_rows`, as `[batch, length, size]`."""
+    def as_rows(self, x: Activations, batch: int, length: int) -> Array:
+        """The results for `whole_rows`, as `[batch, length, ...]`."""
         rows = -(-batch // self.parts)
-        by_part = x.reshape(self.parts, -1, x.shape[-1])[:, : rows * length]
-        return by_part.reshape(-1, length, x.shape[-1])[:batch]
+        by_part = x.reshape(self.parts, -1, *x.shape[1:])[:, : rows * length]
+        return by_part.reshape(-1, length, *x.shape[1:])[:batch]
 
 
 @functools.lru_cache(maxsize=64)  # one function for equal layers, so that JAX traces it once
 def _layer_function(how: Pass, layer: ModuleGraph) -> Any:
     def run_layer(
-        weights: Weights, factors: LayerFactors, x: Hidden, cache: Any, context: Context
-    ) -> tuple[Hidden, Any]:
+        weights: Weights,
+        factors: LayerFactors,
+        x: Hidden,
+        cache: Any,
+        context: Context,
+        hooks: LayerHooks,
+    ) -> transformer.LayerOutput:
         x = how.ops.split.constrain(x, "tokens")
         cast = attached(how.cast(weights, layer), factors)
-        return transformer.run_layer(cast, x, cache, context, LayerHooks(), layer=layer)[:2]
+        return transformer.run_layer(cast, x, cache, context, hooks, layer=layer)
 
     # What follows from the context alone, such as attention's tables, all layers may share.
-    recomputed = True, True, True, True, False
+    recomputed = True, True, True, True, False, True
     return jax.checkpoint(run_layer, prevent_cse=recomputed) if how.remat else run_layer
 
 
@@ -191,12 +221,13 @@ def _split_of(params: Params, batch: Any) -> Split:
 
 
 @functools.partial(jax.jit, static_argnames="how")
-def final_hidden(params: Params, adapter: Adapter | None, flat: Flat, *, how: Pass) -> Hidden:
-    """The last layer's output."""
+def final_hidden(
+    params: Params, adapter: Adapter | None, flat: Flat, hooks: PassHooks | None, *, how: Pass
+) -> tuple[Hidden, Captured]:
+    """`Pass.run`, as a program of its own."""
     if params.config.kv_copies > 1:
         params = _with_copies_tied(params)
-    *_, x = how.layer_outputs(params.weights, flat, adapter)
-    return x
+    return how.run(params.weights, flat, adapter, hooks)
 
 
 def _with_copies_tied(params: Params) -> Params:

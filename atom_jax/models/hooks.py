@@ -6,13 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Int, Shaped
 
-from atom_jax.hooks import LOGITS, Token
-from atom_jax.models.config import ModelConfig
+from atom_jax.hooks import EMBED, BatchToken, Intervention, Site, Token
 
-Activations = Shaped[Array, "tokens size"]
+Activations = Shaped[Array, "tokens ..."]
 
 
 class Operands(NamedTuple):
@@ -21,21 +19,11 @@ class Operands(NamedTuple):
     active: Bool[Array, " tokens"]
     args: tuple[Shaped[Array, "tokens ..."], ...]
     group: Int[ArrayLike, " tokens"] | None = None  # an index into `shared`, if that has several
-    shared: tuple[tuple[Array, ...], ...] = ((),)  # the arrays that each group of tokens shares
-
-
-def value_at(point: str, config: ModelConfig, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
-    """The shape and type of one token's value at a hook point."""
-    types = {LOGITS: (config.vocab_size, jnp.float32)}
-    if experts := config.experts:
-        types |= {"router": (experts.total, jnp.float32), "experts": (experts.chosen, jnp.int32)}
-    types["residual"] = config.residual_size, dtype
-    size, dtype = types.get(point, (config.hidden_size, dtype))
-    return jax.ShapeDtypeStruct((size,), dtype)
+    shared: tuple[tuple[Any, ...], ...] = ((),)  # the arrays that each group of tokens shares
 
 
 def edited(
-    x: Activations, function: Callable[..., Any], token: Token, operands: Operands
+    x: Activations, function: Callable[..., Any], token: Token | BatchToken, operands: Operands
 ) -> Activations:
     """`x`, with the active tokens' rows replaced by the function's results."""
 
@@ -43,7 +31,7 @@ def edited(
         rows: Activations, where: Bool[Array, " tokens"], shared: tuple[Array, ...]
     ) -> Activations:
         changed = jax.vmap(lambda *own: function(*own, *shared))(x, token, *operands.args)
-        return jnp.where(where[:, None], changed.astype(x.dtype), rows)
+        return jnp.where(where.reshape(-1, *[1] * (x.ndim - 1)), changed.astype(x.dtype), rows)
 
     if len(operands.shared) == 1:
         return write(x, operands.active, operands.shared[0])
@@ -64,12 +52,22 @@ def edited(
 class LayerHooks:
     """The hooks of one layer. They do not say which, so layers hooked alike are traced once."""
 
-    token: Token | None = None
+    token: Token | BatchToken | None = None
     operands: tuple[Operands, ...] = ()
     edits: tuple[tuple[str, Callable[..., Any]], ...] = dataclasses.field(
         default=(), metadata={"static": True}
     )
     captures: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})
+
+    def of_embedding(self, wanted: bool = True) -> "LayerHooks":
+        """The first layer's hooks include the embedding's. This gives those, or all the others."""
+        own = [index for index, (at, _) in enumerate(self.edits) if (at == EMBED) == wanted]
+        return LayerHooks(
+            self.token if own else None,
+            tuple(self.operands[index] for index in own),
+            tuple(self.edits[index] for index in own),
+            tuple(point for point in self.captures if (point == EMBED) == wanted),
+        )
 
 
 class Hooks:
@@ -98,3 +96,42 @@ class Hooks:
         if point in self.hooks.captures:
             self.captured[point] = x
         return x
+
+
+class PassEdit(NamedTuple):
+    """What is compiled of an intervention in the differentiable pass."""
+
+    point: str
+    layers: tuple[int, ...]
+    function: Callable[..., Any]  # of (x, token, *arrays)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PassHooks:
+    """The hooks of the differentiable pass, which are the same for all its tokens."""
+
+    arrays: tuple[tuple[ArrayLike, ...], ...] = ()  # each edit's
+    edits: tuple[PassEdit, ...] = dataclasses.field(default=(), metadata={"static": True})
+    captures: tuple[Site, ...] = dataclasses.field(default=(), metadata={"static": True})
+
+    def in_layer(self, layer: int, token: BatchToken) -> LayerHooks:
+        own = [index for index, edit in enumerate(self.edits) if layer in edit.layers]
+        everywhere = jnp.ones(len(token.id), bool)
+        return LayerHooks(
+            token if own else None,
+            tuple(Operands(everywhere, (), None, (self.arrays[index],)) for index in own),
+            tuple((self.edits[index].point, self.edits[index].function) for index in own),
+            tuple(point for point, at in self.captures if at == layer),
+        )
+
+
+def _with_args(static: tuple[Any, ...], args: Any) -> Intervention:
+    hook = Intervention(*static)
+    hook.args = tuple(args)  # JAX may put any object in an array's place
+    return hook
+
+
+jax.tree_util.register_pytree_node(
+    Intervention, lambda hook: (hook.args, (hook.point, hook.layers, hook.function)), _with_args
+)

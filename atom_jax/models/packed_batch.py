@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array
 
 from atom_jax.cache import Cache
+from atom_jax.hooks import PATTERN
 from atom_jax.kernels import Kernels, fixed_order, sparse_attention
 from atom_jax.kernels.fixed_order import with_gradient_of
 from atom_jax.kernels.flash_attention import flash_attention
@@ -22,7 +23,9 @@ from atom_jax.kernels.paged_attention.layout import Queries
 from atom_jax.kernels.recurrence import InputParts, Inputs, Outputs, Rule, joined, recur_packed
 from atom_jax.kernels.rope_cache import Heads, rope_cache
 from atom_jax.kernels.sparse_attention import ChosenBlocks, Indexer
+from atom_jax.models import patterns
 from atom_jax.models.batches import KVScales, rule_specs
+from atom_jax.models.hooks import Hooks
 from atom_jax.models.ops import Ops
 
 
@@ -32,6 +35,7 @@ class PackedBatch:
     """Whole sequences, packed. On a mesh, `packing` is that of each part of the batch in turn."""
 
     packing: Packing
+    pattern_hooks: Hooks | None = dataclasses.field(default=None, metadata={"static": True})
 
     def attend(
         self,
@@ -110,6 +114,9 @@ class PackedBatch:
         by_head, by_part = split.spec("batch", "cache_heads"), split.spec("batch")
         in_specs = by_head, by_head, by_part, split.spec("cache_heads")
         given = queries, keys_values, self.packing, variant
+        if self.pattern_hooks is not None and chosen is None:
+            hook = functools.partial(self.pattern_hooks, PATTERN)
+            return patterns.attend_through(hook, *given, parts=split.ways("batch"))
         if chosen is not None:
             return split.on_shards(reference.attend, (*in_specs, by_part), by_head)(*given, chosen)
         run = functools.partial(

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from atom_jax.cache import Cache, Caches, CacheSpec, Paged, SharedKV
+from atom_jax.hooks import EMBED
 from atom_jax.kernels import fixed_order
 from atom_jax.kernels.fixed_order import settled
 from atom_jax.models.context import AttentionLog, Context
@@ -37,9 +38,10 @@ def _scope(name: str, ops: Ops) -> Iterator[None]:
 def embed(
     graph: ModelGraph, weights: Weights, tokens: Int[Array, " tokens"], context: Context
 ) -> Hidden:
-    """The first layer's input."""
+    """The first layer's input. `context.hooks` are those at `EMBED`."""
     with _scope("embed", context.ops):
         x = graph.embed.bind(weights["embed"])(tokens, context)
+        x = context.hooks(EMBED, x) if context.hooks.missed() else x
         return settled(x.astype(weights["embed"]["tokens"].dtype))
 
 

@@ -1,7 +1,9 @@
-"""Tools for study: scoring, the sharding planner, and simulated and recorded runs."""
+"""Tools for study: scoring, activations, the sharding planner, and simulated and recorded runs."""
 
+from atom_jax.research.attribution import activation_gradients
 from atom_jax.research.costs import CostModel, Step
 from atom_jax.research.hardware import CARDS, INTERCONNECTS, Card, Interconnect
+from atom_jax.research.harvesting import harvest
 from atom_jax.research.planner import plan, rank_plans
 from atom_jax.research.plans import Ranking, ShardingPlan
 from atom_jax.research.recording import Recording, profile, record
@@ -24,6 +26,8 @@ __all__ = [
     "ShardingPlan",
     "Step",
     "TraceRequest",
+    "activation_gradients",
+    "harvest",
     "pack",
     "plan",
     "profile",

@@ -21,7 +21,7 @@ from atom_jax.models import Context, transformer
 from atom_jax.models.adapter import EMBEDDING, attached
 from atom_jax.models.batches import PagedBatch, StateBatch
 from atom_jax.models.graph import Weights
-from atom_jax.models.hooks import Activations, LayerHooks, Operands
+from atom_jax.models.hooks import Activations, Hooks, LayerHooks, Operands
 from atom_jax.models.layers import Hidden
 from atom_jax.runner import inputs
 from atom_jax.runner.buckets import Bucket
@@ -45,6 +45,7 @@ class Prepared(NamedTuple):
     slots: Int[Array, " rows"]  # these two are for a proposer and for hooks
     tokens: Token
     operands: list[Operands] | None
+    captured: Captured  # at the embedding
 
 
 def forward(
@@ -82,7 +83,7 @@ def forward(
     if hooks is not None and prepared.operands is not None:
         hooks_of = hooks.by_layer(prepared.tokens, prepared.operands)
 
-    kv_cache, captured, features = list(state.kv_cache), Captured(), {}
+    kv_cache, captured, features = list(state.kv_cache), prepared.captured, {}
     for index in model.layers:
         cache, arrays = _cache_of(index, kv_cache, model)
         with jax.named_scope(f"layer_{index}"):
@@ -92,7 +93,7 @@ def forward(
                 x,
                 cache,
                 _context_of(index, prepared, model, bucket),
-                hooks_of.get(index, LayerHooks()),
+                hooks_of.get(index, LayerHooks()).of_embedding(False),
                 layer=model.graph.layers[index],
             )
         x = output.x
@@ -236,8 +237,12 @@ def _prepare(
     )
     context = context.with_rotations(model.graph.ropes)
     x, layer_inputs = None, tuple[Array, ...]()
+    token, operands = Token(tokens, positions), None if hooks is None else hooks.operands()
+    hooks_of = {} if hooks is None else hooks.by_layer(token, operands or ())
+    at_embed = Hooks(hooks_of.get(0, LayerHooks()).of_embedding())
     if model.layers.start == 0:
-        x = transformer.embed(model.graph, weights, tokens, context)
+        hooked = dataclasses.replace(context, hooks=at_embed)
+        x = transformer.embed(model.graph, weights, tokens, hooked)
         layer_inputs = transformer.layer_inputs(model.graph, weights, tokens, x, context)
     return Prepared(
         context=context,
@@ -247,8 +252,9 @@ def _prepare(
         x=x,
         layer_inputs=layer_inputs,
         slots=step.slots,
-        tokens=Token(tokens, positions),
-        operands=None if hooks is None else hooks.operands(),
+        tokens=token,
+        operands=operands,
+        captured={(point, 0): rows for point, rows in at_embed.captured.items()},
     )
 
 

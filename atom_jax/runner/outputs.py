@@ -32,7 +32,7 @@ class StepOutput(NamedTuple):
     counts: Int[np.ndarray, " rows"]  # how many of each row's tokens are real
     logprobs: list[list[RowLogprobs]] | None  # like `tokens`, if any row asked
     prompt_logprobs: list[PromptLogprobs]
-    captured: dict[Site, Shaped[np.ndarray, "tokens size"]]
+    captured: dict[Site, Shaped[np.ndarray, "tokens ..."]]
 
 
 @dataclasses.dataclass

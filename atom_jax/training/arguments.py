@@ -107,7 +107,7 @@ def _device_sets(tree: object) -> set[frozenset[jax.Device]]:
 
 
 def run_on_mesh(
-    function: Callable[..., T], params: Params, adapter: Adapter | None, *batch: ArrayLike
+    function: Callable[..., T], params: Params, adapter: Adapter | None, *batch: Any
 ) -> T:
     """Call `function(params, adapter, *batch)` on the weights' mesh, wherever the batch lies.
 

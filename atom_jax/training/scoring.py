@@ -3,7 +3,7 @@
 import functools
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,14 +13,17 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from atom_jax.checks import check_counts
+from atom_jax.hooks import Intervention, Layers
 from atom_jax.kernels import fixed_order
 from atom_jax.models import Params
 from atom_jax.models.adapter import Adapter
 from atom_jax.models.differentiable import Flat, Pass, final_hidden, in_parts
 from atom_jax.models.graph import Weights
+from atom_jax.models.hooks import PassHooks
 from atom_jax.models.layers import Hidden
 from atom_jax.training import arguments
 from atom_jax.training.arguments import PassOptions
+from atom_jax.training.hooks import CallHooks, by_row, cut_to
 from atom_jax.training.packed import Packed, pack, rounded
 from atom_jax.training.sharing import Room, Sharing, room_for
 
@@ -57,6 +60,8 @@ def score(
     dtype: Any = None,
     kernel_backends: Mapping[str, str] | None = None,
     batch_invariant: bool | None = None,
+    capture: Mapping[str, Layers] | None = None,
+    interventions: Sequence[Intervention] | None = None,
 ) -> Any:
     """The logprob of each token of each completion, after its prompt. It is differentiable.
 
@@ -72,6 +77,8 @@ def score(
         dtype: The type to compute in, such as "bfloat16" for float32 master weights.
         kernel_backends: The backend of "flash_attention" or "experts". "xla" works in forward mode.
         batch_invariant: Give the very bits of an engine that has this option.
+        capture: From hook point to layers. The result is then `(scores, activations)`.
+        interventions: Edits of the activations. With these or `capture`, rows are computed whole.
 
     Example:
         logprobs, mask = atom_jax.score(params, ["Rivers flow"], [" to the sea."])
@@ -80,7 +87,7 @@ def score(
     tokens, starts, mask = map(np.asarray, pack(params, prompts, completions))
     width = mask.shape[1]
     padded = np.pad(mask, ((0, 0), (0, rounded(width, tokens.shape[1]) - width)))
-    scores = score_packed(
+    result = score_packed(
         params,
         Packed(tokens, starts, padded),
         temperature=temperature,
@@ -91,8 +98,12 @@ def score(
         dtype=dtype,
         kernel_backends=kernel_backends,
         batch_invariant=batch_invariant,
+        capture=capture,
+        interventions=interventions,
     )
-    return jax.tree.map(lambda each: each[:, :width], scores)._replace(mask=jnp.asarray(mask))
+    scores = result if capture is None else result[0]
+    scores = jax.tree.map(lambda each: each[:, :width], scores)._replace(mask=jnp.asarray(mask))
+    return scores if capture is None else (scores, cut_to(max(starts + mask.sum(1)), result[1]))
 
 
 def score_packed(
@@ -107,6 +118,8 @@ def score_packed(
     dtype: Any = None,
     kernel_backends: Mapping[str, str] | None = None,
     batch_invariant: bool | None = None,
+    capture: Mapping[str, Layers] | None = None,
+    interventions: Sequence[Intervention] | None = None,
 ) -> Any:
     """`score` on arrays, for use under `jax.jit`. `packed` is from `pack`, or any such triple.
 
@@ -121,6 +134,7 @@ def score_packed(
     options = PassOptions(remat, dtype, kernel_backends, batch_invariant)
     arrays = _checked(packed, params)
     values = jax.device_get(arrays) if all(map(arguments.is_readable, arrays)) else None
+    call = CallHooks.of(params, capture, interventions, dtype, arrays[0].shape[1])
 
     def run(
         params: Params,
@@ -129,19 +143,23 @@ def score_packed(
         starts: Array,
         mask: Array,
         temperature: Array,
+        hooks: PassHooks | None,
     ) -> Any:
         how = options.pass_for(params, tokens)
         room = _room(how, Packed(tokens, starts, mask), getattr(packed, "room", None), values)
+        if whole := hooks is not None:
+            room = room._replace(tokens=how.divisible(math.prod(room.shape[1:])))
         # These are three programs, so that a new size compiles only those that it changes.
-        flat, wanted = _lay_out(tokens, starts, mask, how=how, room=room)
-        hidden = final_hidden(params, adapter, flat, how=how)
+        flat, wanted = _lay_out(tokens, starts, mask, how=how, room=room, whole=whole)
+        hidden, captured = final_hidden(params, adapter, flat, hooks, how=how)
         ends = {name: params.weights[name] for name in ("embed", "head")}
         static: dict[str, Any] = {"chunk_size": chunk_size, "entropies": bool(entropies)}
         found = _score_tokens(ends, hidden, wanted, temperature, how=how, **static)
         result = ScoresWithEntropies if entropies else Scores
-        return result(found[0], jnp.asarray(mask), *found[1:])
+        return result(found[0], jnp.asarray(mask), *found[1:]), by_row(captured, how, *tokens.shape)
 
-    return arguments.run_on_mesh(run, params, adapter, *arrays, temperature)
+    given = *arrays, temperature, call.hooks
+    return call.beside(*arguments.run_on_mesh(run, params, adapter, *given))
 
 
 def _checked(packed: Packed, params: Params) -> tuple[Array, Array, Array]:
@@ -184,7 +202,7 @@ class _Wanted(NamedTuple):
     factors: ByToken  # 1; 0 for padding; NaN for what cannot be scored
 
 
-@functools.partial(jax.jit, static_argnames=("how", "room"))
+@functools.partial(jax.jit, static_argnames=("how", "room", "whole"))
 def _lay_out(
     tokens: Int[Array, "batch length"],
     starts: Int[Array, " batch"],
@@ -192,10 +210,12 @@ def _lay_out(
     *,
     how: Pass,
     room: Room,
+    whole: bool,
 ) -> tuple[Flat, _Wanted]:
     (batch, length), width = tokens.shape, mask.shape[1]
     tokens, starts, mask = (in_parts(each, how.parts) for each in (tokens, starts, mask))
     sharing = Sharing.of(how.graph, tokens, starts, mask)
+    sharing = sharing.whole(length) if whole else sharing
     is_invalid = (tokens < 0) | (tokens >= how.graph.config.vocab_size)
     flat, origins = Flat.of(jnp.where(is_invalid, 0, tokens), *sharing, size=room.tokens)
 
@@ -217,11 +237,11 @@ def _lay_out(
 
     places = (ranks - 1).clip(0, room.scored - 1) + jnp.arange(how.parts)[:, None] * room.scored
     factors = jnp.where(mask, jnp.where(exists, 1.0, jnp.nan), 0.0)
-    by_row = (
+    of_rows = (
         each.reshape(mask.shape[0] * mask.shape[1], width)[:batch] for each in (places, factors)
     )
     return flat, _Wanted(
-        of_the_scored(origins[..., None] + at - 1), of_the_scored(targets), *by_row
+        of_the_scored(origins[..., None] + at - 1), of_the_scored(targets), *of_rows
     )
 
 

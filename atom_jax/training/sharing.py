@@ -48,6 +48,11 @@ class Sharing(NamedTuple):
         follows = is_same & (leaders < rows) & (shareable > 0)
         return cls(lengths, ends, xp.where(follows, shareable, 0), xp.where(follows, leaders, rows))
 
+    def whole(self, length: int) -> "Sharing":
+        """Every row computes all its tokens, as it must if hooks may tell the rows apart."""
+        none = 0 * self.ends
+        return Sharing(self.lengths, none + length, none, none + np.arange(none.shape[1]))
+
 
 class Room(NamedTuple):
     """How many tokens a program computes, and how many it scores, in each part of a batch."""

@@ -392,7 +392,7 @@ def test_captures_and_steering_match_pytorch_hooks(name, tmp_path):
     ("fields", "message"),
     [
         (lambda: {"capture": ["residual"]}, "must be a dict from point to layers"),
-        (lambda: {"capture": {"hidden": 0}}, "no point 'hidden'. Choose one of attention"),
+        (lambda: {"capture": {"hidden": 0}}, "no point 'hidden'. Choose from embed, q, k"),
         (lambda: {"capture": {"mlp": 1.5}}, "must be a number, a list of numbers, or 'all'"),
         (lambda: {"capture": {"mlp": 2}}, "Prompt 0: layer 2 has no 'mlp'. Choose from 0 to 1"),
         (lambda: {"capture": {"router": 0}}, "this model has no experts"),

@@ -18,7 +18,6 @@ from atom_jax import SamplingParams, StructuredOutputsParams
 from atom_jax.checkpoints import open_model
 from atom_jax.config import parse_options
 from atom_jax.engine.hook_inputs import hooks_of
-from atom_jax.hooks import POINTS
 from atom_jax.kernels import OPS, Backend, Kernels
 from atom_jax.kernels.linear import ACTIVATIONS
 from atom_jax.kernels.paged_attention.layout import is_narrow
@@ -335,6 +334,9 @@ def test_each_scheme_has_stored_programs_of_its_own(
     monkeypatch.setattr("atom_jax.runner.store.folder", lambda: tmp_path)
     assert tokens("nf4") == tokens("nf4") != tokens("fp4")
     assert len(list(tmp_path.iterdir())) == 2
+
+
+POINTS = "embed", "q", "z", "attention", "router", "experts", "mlp", "residual"
 
 
 def steering_and_capture(params, tokens):

@@ -46,7 +46,7 @@ def target_features(
     how = Pass.of(target, tokens)
     every = how.layer_outputs(target.weights, how.whole_rows(tokens))
     _embeddings, *outputs = itertools.islice(every, max(layers) + 2)
-    return tuple(how.as_rows(outputs[index], *tokens.shape) for index in layers)
+    return tuple(how.as_rows(outputs[index][0], *tokens.shape) for index in layers)
 
 
 @jax.tree_util.register_dataclass

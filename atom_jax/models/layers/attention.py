@@ -20,10 +20,18 @@ from atom_jax.models.layers.param import Hidden, param
 QKV = Float[Array, "tokens kv_heads group_plus_2 head_dim"]
 
 
+def hooked_heads(point: str, x: Float[Array, "tokens ... dim"], context: Context) -> Array:
+    """`x` after the hooks at a point, which see it as `[heads, dim]`."""
+    if not context.hooks.wants(point):
+        return x
+    return context.hooks(point, x.reshape(len(x), -1, x.shape[-1])).reshape(x.shape)
+
+
 def project_out(
     out: Linear, by_head: Float[Array, "tokens ..."], context: Context, residual: Hidden | None
 ) -> Hidden:
-    """The end of any kind of attention: its output projection, hook point and residual."""
+    """The end of any kind of attention: its output projection, hook points and residual."""
+    by_head = hooked_heads("z", by_head, context)
     joined = context.output_rows_of(by_head.reshape(len(by_head), -1))
     residual = None if residual is None else context.output_rows_of(residual)
     return out(joined, context, hook="attention", residual=residual)
@@ -50,7 +58,7 @@ class Attention(nnx.Module):
     or by overriding `project` or `variant`.
     """
 
-    hook_points = ("attention",)
+    hook_points: tuple[str, ...] = ("q", "k", "v", "pattern", "z", "attention")
 
     def __init__(
         self, config: ModelConfig, index: int, *, rngs: nnx.Rngs, sinks: bool = False
@@ -59,6 +67,7 @@ class Attention(nnx.Module):
         self.scale, self.window = config.layers[index].scale, config.layers[index].window
         self.rope, self.slopes = config.rope, config.alibi
         self.soft_cap: float | None = None
+        self.kv_copies = config.kv_copies
 
         embed, head_dim = ("embed", config.hidden_size), ("head_dim", config.head_dim)
         kv_heads = "kv_heads", config.num_kv_heads
@@ -107,6 +116,7 @@ class Attention(nnx.Module):
 
     def heads(self, qkv: QKV, context: Context) -> Heads:
         """`qkv` with its norms and RoPE, which are left to the cache's kernel if it can do them."""
+        qkv = self._hooked(qkv, context)
         rotation = None if self.rope is None else context.rotation(self.rope)
         if self.q_norm is None or self.k_norm is None:
             return Heads(qkv, rotation, None)
@@ -115,3 +125,13 @@ class Attention(nnx.Module):
             return Heads(qkv, rotation, (q_norm, k_norm))
         parts = self.q_norm(qkv[:, :, :-2]), self.k_norm(qkv[:, :, -2:-1]), qkv[:, :, -1:]
         return Heads(jnp.concatenate(parts, axis=2), rotation, None)
+
+    def _hooked(self, qkv: QKV, context: Context) -> QKV:
+        """`qkv` after the hooks at q, k and v. They see each KV head once, whatever the mesh."""
+        if not any(map(context.hooks.wants, "qkv")):
+            return qkv
+        parts = [hooked_heads("q", qkv[:, :, :-2], context)]
+        for point, part in ("k", qkv[:, :, -2:-1]), ("v", qkv[:, :, -1:]):
+            once = hooked_heads(point, part[:, :: self.kv_copies], context)
+            parts.append(once.repeat(self.kv_copies, 1) if context.hooks.wants(point) else part)
+        return jnp.concatenate(parts, axis=2)

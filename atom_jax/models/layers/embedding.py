@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from atom_jax.hooks import EMBED
 from atom_jax.models.config import ModelConfig
 from atom_jax.models.context import Context
 from atom_jax.models.layers.linear import Linear
@@ -35,6 +36,7 @@ class Embedding(nnx.Module):
         if self.project is not None:
             x = self.project(x, context)
         if self.positions is not None:
+            x = context.hooks(EMBED, x)  # in other models it comes after this whole module
             table, axes = self.positions[...], ("positions", "embed")
             x += context.ops.lookup(table, axes, context.positions).astype(x.dtype)
         return x

@@ -13,7 +13,7 @@ from atom_jax.kernels.paged_attention import AttentionVariant
 from atom_jax.kernels.rope_cache import rotate
 from atom_jax.models.config import ModelConfig
 from atom_jax.models.context import Context
-from atom_jax.models.layers.attention import project_out
+from atom_jax.models.layers.attention import hooked_heads, project_out
 from atom_jax.models.layers.linear import Linear
 from atom_jax.models.layers.norm import AnyNorm, RMSNorm
 from atom_jax.models.layers.param import Hidden, param
@@ -38,7 +38,7 @@ class LatentAttention(nnx.Module):
     The cache holds only that, and then the part of the key that has RoPE, which all heads share.
     """
 
-    hook_points = ("attention",)
+    hook_points = ("q", "pattern", "z", "attention")  # keys and values exist only as latents
 
     def __init__(
         self, config: ModelConfig, index: int, sizes: LatentConfig, *, rngs: nnx.Rngs
@@ -75,7 +75,8 @@ class LatentAttention(nnx.Module):
         """`residual + attention(norm(x))`, and the cache with these tokens in it."""
         sizes = self.sizes
         with jax.named_scope("attention"):
-            plain, turned = jnp.split(self._queries(x, context, norm), [sizes.plain_dim], axis=-1)
+            projected = hooked_heads("q", self._queries(x, context, norm), context)
+            plain, turned = jnp.split(projected, [sizes.plain_dim], axis=-1)
             queries = jnp.concatenate([plain, self._turn(turned, context)], axis=-1)
 
             latent, key = jnp.split(self.kv_down(x, context, norm=norm), [sizes.latent_rank], -1)

@@ -37,10 +37,10 @@ def _gate_and_up(config: ModelConfig) -> list[Axis]:
 class MLP(nnx.Module):
     """`down(activation(up(x)))`. When gated, `up` holds the gate and then the up projection.
 
-    A `shared_width` makes it a mixture's shared expert, whose output is no hook point.
+    A `shared_width` makes it a mixture's shared expert, which has no hook points.
     """
 
-    hook_points: tuple[str, ...] = ("mlp",)
+    hook_points: tuple[str, ...] = ("mlp_post", "mlp")
 
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs, shared_width: int = 0) -> None:
         embed = "embed", config.hidden_size
@@ -62,8 +62,10 @@ class MLP(nnx.Module):
         """`residual + mlp(norm(x))`. Passed here, the norm and the sum join the matmuls."""
         with jax.named_scope("mlp"):
             inner = self.up(x, context, norm=norm, activation=self.activation, gated=self.gated)
-            hook = "mlp" if self.hook_points else None
-            return self.down(inner, context, hook=hook, residual=residual)
+            if not self.hook_points:
+                return self.down(inner, context, residual=residual)
+            inner = context.hooks("mlp_post", inner)
+            return self.down(inner, context, hook="mlp", residual=residual)
 
 
 class MoE(nnx.Module):

@@ -30,7 +30,7 @@ from atom_jax.models.layers import (
     make_norm,
     param,
 )
-from atom_jax.models.layers.attention import project_out
+from atom_jax.models.layers.attention import hooked_heads, project_out
 from atom_jax.models.layers.mlp import ByExpert
 from atom_jax.models.ops import Ops
 from atom_jax.models.rope import Rope
@@ -94,6 +94,7 @@ class Gemma4Attention(Attention):
         super().__init__(config, index, rngs=rngs)
         shape, head_dim = config.shapes[index], ("head_dim", config.head_dim)
         self.projections, self.reads_layer = shape.projections, shape.reads_layer
+        self.kv_copies = config.num_kv_heads // shape.num_kv_heads
         rows = ("kv_heads", config.num_kv_heads), (None, config.group + len(self.projections) - 1)
         embed = "embed", config.hidden_size
         self.qkv = Linear(embed, *rows, head_dim, bias=config.qkv_bias, rngs=rngs)
@@ -110,6 +111,8 @@ class Gemma4Attention(Attention):
 
 class SharedAttention(Gemma4Attention):
     """Attention with queries alone, to the keys and values of an earlier layer."""
+
+    hook_points = ("q", "pattern", "z", "attention")
 
     def __init__(self, config: Gemma4Config, index: int, *, rngs: nnx.Rngs) -> None:
         super().__init__(config, index, rngs=rngs)
@@ -132,7 +135,7 @@ class SharedAttention(Gemma4Attention):
         assert self.q_norm is not None
         assert self.rope is not None
         with jax.named_scope("attention"):
-            queries = self.q_norm(self.qkv(x, context, norm=norm))
+            queries = self.q_norm(hooked_heads("q", self.qkv(x, context, norm=norm), context))
             queries = rotate(queries, context.rotation(self.rope))
             attended = context.attend_shared(queries, cache, self.variant())
             return project_out(self.out, attended, context, residual), cache

@@ -54,6 +54,8 @@ class Qwen4Config(qwen3_5.Qwen35Config):
 class SparseAttention(qwen3_5.GatedAttention):
     """Gated attention to the blocks of tokens that a small indexer scores best."""
 
+    hook_points = ("q", "k", "v", "z", "attention")
+
     def __init__(self, config: Qwen4Config, index: int, *, rngs: nnx.Rngs) -> None:
         super().__init__(config, index, rngs=rngs)
         self.indexer, head_dim = config.indexer, (None, config.indexer.head_dim)

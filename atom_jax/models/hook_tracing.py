@@ -4,6 +4,7 @@
 notebook rebinds those between calls, so a function is traced at each call and known by its jaxpr.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +17,7 @@ from jax.core import eval_jaxpr
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
 from jaxtyping import Array, ArrayLike
 
-from atom_jax.hooks import Token
+from atom_jax.hooks import BatchToken, Token
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,19 +43,21 @@ def trace(
     function: Callable[..., Any],
     value: jax.ShapeDtypeStruct,
     args: Sequence[jax.ShapeDtypeStruct],
-    order: Sequence[int],
+    order: Sequence[int] | None = None,
+    token: type[Token] | type[BatchToken] = Token,
 ) -> tuple[TracedFunction, list[ArrayLike]]:
     """Trace a hook's `function` as it is now. Also returns the arrays that it closes over.
 
     The result takes its `args` in `order`.
     """
+    order = range(len(args)) if order is None else order
 
     def reordered(x: Array, token: Token, *arrays: Array) -> Any:  # new, so JAX has no trace of it
         by_index = dict(zip(order, arrays, strict=True))
         return function(x, token, *(by_index[index] for index in range(len(args))))
 
     number = jax.ShapeDtypeStruct((), jnp.int32)
-    inputs = value, Token(number, number), *(args[index] for index in order)
+    inputs = value, token._make([number] * len(token._fields)), *(args[index] for index in order)
     closed, result = jax.make_jaxpr(reordered, return_shape=True)(*inputs)
     if (shape := getattr(result, "shape", None)) != value.shape:
         found = f"{result!r:.60}" if shape is None else f"the shape {shape}"
@@ -69,6 +72,18 @@ def trace(
     ]
     traced = TracedFunction(digest.digest(), jaxpr, tuple(key_impls))
     return traced, [_raw(array) for array in closed_over]
+
+
+@contextlib.contextmanager
+def explaining(hook: object, value: jax.ShapeDtypeStruct, label: str) -> Iterator[None]:
+    """Say of any error in here what a hook's function must be."""
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(
+            f"{label}: {hook!r} must be a pure JAX function of (x, token, *args) that returns an "
+            f"array like x, {value.dtype}{list(value.shape)}. But: {error!s:.500}"
+        ) from error
 
 
 def _arrays_as_inputs(closed: ClosedJaxpr) -> tuple[Jaxpr, list[Any]]:
