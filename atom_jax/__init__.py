@@ -34,6 +34,7 @@ from atom_jax.requests import (
     GuidedDecodingParams,
     GuidedDecodingRequest,
     LoRARequest,
+    PoolingParams,
     SamplingParams,
     StructuredOutputsParams,
 )
@@ -67,6 +68,7 @@ __all__ = [
     "Logprob",
     "OfflineChat",
     "Params",
+    "PoolingParams",
     "Quantized",
     "RequestMetrics",
     "RequestOutput",

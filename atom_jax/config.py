@@ -163,6 +163,7 @@ class EngineOptions:
     max_cpu_loras: int = 32
     batch_invariant: bool | None = None
     logprobs_mode: str = "raw_logprobs"
+    runner: str = "auto"  # vLLM must be told; here an engine does all that its checkpoint can
     enable_sleep_mode: bool = True  # vLLM must be told; here any engine can sleep
     reorder_offline: bool = True
     scheduling_policy: str | Callable[..., Any] = "fcfs"
@@ -203,6 +204,7 @@ class EngineOptions:
         if self.prefetch_weights is not None:
             check_switches(prefetch_weights=self.prefetch_weights)
         check_choice("kv_cache_dtype", self.kv_cache_dtype, _KV_CACHE_DTYPES)
+        check_choice("runner", self.runner, ("auto", "generate", "pooling"))
         check_choice("logprobs_mode", self.logprobs_mode, ("raw_logprobs", "processed_logprobs"))
         if speculation and self.logprobs_mode != "raw_logprobs":
             raise ValueError("Steps with drafts give raw logprobs only. Leave out logprobs_mode.")

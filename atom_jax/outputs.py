@@ -5,6 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import numpy as np
+from jaxtyping import Float
+
 from atom_jax import display
 
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -120,6 +123,29 @@ class RequestOutput:
         if name not in fields:
             raise KeyError(f"{name!r} is not a field of a result; use one of {', '.join(fields)}")
         return fields[name]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PoolingOutput:
+    """A prompt's pooled vector. `embedding` and `probs` are vLLM's names for it, as a list."""
+
+    data: Float[np.ndarray, " size"]
+
+    @property
+    def embedding(self) -> list[float]:
+        return list(map(float, self.data))
+
+    probs = embedding
+
+
+@dataclasses.dataclass(frozen=True)
+class PoolingRequestOutput:
+    """What `embed`, `classify` or `reward` gives for one prompt."""
+
+    request_id: str
+    outputs: PoolingOutput
+    prompt_token_ids: list[int]
+    finished: bool = True
 
 
 class RequestOutputs(list[RequestOutput]):

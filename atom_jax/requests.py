@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from atom_jax.checks import check_switches, is_integer
+from atom_jax.checks import check_counts, check_switches, is_integer
 from atom_jax.hooks import (
     Intervention,
     Layers,
@@ -232,6 +232,24 @@ class SamplingParams:
     def clone(self) -> "SamplingParams":
         """An independent copy, validated again in case a field was assigned."""
         return dataclasses.replace(self)
+
+
+@dataclasses.dataclass(frozen=True)
+class PoolingParams:
+    """The options of `embed`.
+
+    Attributes:
+        dimensions: Keep only the first so many numbers, as a Matryoshka model allows.
+        normalize: Whether to scale the result to length 1. By default the checkpoint decides.
+    """
+
+    dimensions: int | None = None
+    normalize: bool | None = None
+
+    def __post_init__(self) -> None:
+        check_counts(dimensions=self.dimensions)
+        if self.normalize is not None:
+            check_switches(normalize=self.normalize)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -20,8 +20,8 @@ def test_the_public_surface():
         "AsyncEngineArgs AsyncEngineDeadError AsyncLLMEngine BatchActor BatchSummary "
         "CheckpointError CompletionOutput "
         "GuidedDecodingParams GuidedDecodingRequest HostLostError Intervention "
-        "LLMEngine LoRARequest LogitsProcessor Logprob OfflineChat Params Quantized RequestMetrics "
-        "RequestOutput "
+        "LLMEngine LoRARequest LogitsProcessor Logprob OfflineChat Params PoolingParams "
+        "Quantized RequestMetrics RequestOutput "
         "SamplingParams StructuredOutputsParams WeightsDonatedError dequantize "
         "destroy_distributed_environment destroy_model_parallel forward generate init_lora "
         "load load_drafter load_lora merge_lora pack pack_rollouts plan "
@@ -38,9 +38,10 @@ def test_the_public_surface():
     )
     assert all(hasattr(atom_jax, name) for name in atom_jax.__all__)
     assert " ".join(name for name in dir(atom_jax.LLM) if name[0] != "_") == (
-        "abort_request add_request attention_backend chat close follow generate "
+        "abort_request add_request attention_backend chat classify close embed follow generate "
         "get_default_sampling_params get_tokenizer has_unfinished_requests is_sleeping "
-        "kv_cache_tokens max_model_len params reset_prefix_cache sleep step update_params wake_up"
+        "kv_cache_tokens max_model_len params reset_prefix_cache reward sleep step "
+        "update_params wake_up"
     )
     sizes = "tensor_parallel_size pipeline_parallel_size data_parallel_size"
     layers = "pipeline_layers enable_expert_parallel"

@@ -33,9 +33,9 @@ def _tensors(config: ModelConfig, path: Path, weight: np.ndarray) -> dict[str, n
             "views, or save with format='orbax'."
         )
     return {
-        (name if path == ("head", "kernel") else prefix + name): np.asarray(
-            turned(view) if source.transposed else view, order="C"
-        )
+        (
+            name if path[:2] in (("head", "kernel"), ("head", "score")) else prefix + name
+        ): np.asarray(turned(view) if source.transposed else view, order="C")
         for name, view in zip(source.tensors, views, strict=True)
     }
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from atom_jax.checkpoints import formats, metadata, unsupported, wrapped
+from atom_jax.checkpoints import formats, metadata, pooling, unsupported, wrapped
 from atom_jax.checkpoints.files import ModelFiles
 from atom_jax.checkpoints.formats.base import Settings
 from atom_jax.checkpoints.manifest import Manifest, find_manifest
@@ -55,6 +55,7 @@ class StoredModel:
             options = dataclasses.replace(options, hf_overrides=overrides)
         elif is_wrapped := wrapped.is_unwrapped(original):
             original = wrapped.with_text_class(original)
+        original = pooling.sentence_fields(files) | original
         fields = apply_overrides(original, options.hf_overrides, files.name)
         settings = fields.pop("quantization_config", None)
         hf_config = metadata.parse_config(fields, files.name)
@@ -65,6 +66,7 @@ class StoredModel:
             changed = {"model_type": fields["model_type"], **options.hf_overrides}
             unsupported.refuse_other_maths(changed, files.name)
         config = unsupported.find_family(fields, files.name).configure(hf_config)
+        config = pooling.with_pooling(config, fields, hf_config)
         if manifest:
             kv_scales = manifest.kv_scales[: len(config.layers)]
             config = dataclasses.replace(config, kv_scales=kv_scales)

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from atom_jax.checkpoints import metadata, unsupported
+from atom_jax.checkpoints import metadata, pooling, unsupported
 from atom_jax.checkpoints.metadata import Fields
 from atom_jax.checkpoints.rope_overrides import apply_rope_overrides, rope_keys
 from atom_jax.checks import is_integer, refuse_unknown
@@ -38,7 +38,7 @@ def apply_overrides(stored: Fields, overrides: Fields | None, model: str) -> dic
         fields = _of_first_layers(fields, count)
     fields = _merged(fields, changes)
 
-    known = {*stored, *_COMMON_KEYS, *aliases, *(vars(defaults) if defaults else ())}
+    known = {*stored, *_COMMON_KEYS, pooling.FIELD, *aliases, *(vars(defaults) if defaults else ())}
     if defaults is None or "rope_parameters" in known:
         known.update(rope_keys(model_type))
     if not known.issuperset(overrides):

@@ -20,6 +20,7 @@ from atom_jax.checkpoints import export, manifest, metadata, orbax
 from atom_jax.checkpoints.kv_scales import KVScales
 from atom_jax.checkpoints.metadata import Fields
 from atom_jax.checkpoints.overrides import apply_overrides
+from atom_jax.checkpoints.pooling import with_pooling
 from atom_jax.checkpoints.tensors import WEIGHTS_FIELD
 from atom_jax.checkpoints.unsupported import find_family
 from atom_jax.checks import check_choice
@@ -88,8 +89,8 @@ def _config_fields(params: Params, overrides: Fields | None) -> dict[str, Any]:
     fields = metadata.without(fields, "torch_dtype", WEIGHTS_FIELD, "auto_map")
     fields |= {"dtype": str(params.dtype), "tie_word_embeddings": ours.tied_embeddings}
     family = find_family(fields, "these params")
-    theirs = family.configure(metadata.parse_config(fields, "these params"))
-    _check_same_model(ours, theirs)
+    parsed = metadata.parse_config(fields, "these params")
+    _check_same_model(ours, with_pooling(family.configure(parsed), fields, parsed))
     if fields["model_type"] != ours.model_type and ours.architecture is not None:
         # Other engines choose a model by this, and would run the original one in its place.
         fields["architectures"] = [ours.architecture.__name__]

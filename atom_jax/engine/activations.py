@@ -27,6 +27,11 @@ class CapturedRows:
         self._filled = self._prompt if first else 0
         self._room = self._prompt + min(request.max_tokens, _LIKELY_OUTPUT)
         self._rows: dict[Site, np.ndarray] = {}
+        self._skipped = 0
+
+    def skip(self, count: int) -> None:
+        """Keep no rows for the first positions. Call it before any is written."""
+        self._skipped, self._prompt, self._room = count, self._prompt - count, self._room - count
 
     def _reserve(self, like: Captured, end: int) -> None:
         self._room = self._room if end <= self._room else 2 * end
@@ -41,6 +46,7 @@ class CapturedRows:
 
     def write(self, captured: Captured, offset: int, start: int, end: int) -> None:
         """The step's rows from `offset` on are those of the positions from `start` to `end`."""
+        start, end = start - self._skipped, end - self._skipped
         if (filled := self._filled) >= end:
             return
         self._reserve(captured, end)

@@ -151,6 +151,13 @@ class InputProcessor:
         given, options = prompt_embeds.as_tokens(given, options, self.spec.graph, label)
         prompt = parse_prompt(given, tokenizer, vocab_size, label, self.max_model_len)
         max_tokens = self._max_tokens(len(prompt.token_ids), options, label)
+        if not self.params.config.pooling.generates and (
+            max_tokens or options.prompt_logprobs is not None
+        ):
+            raise ValueError(
+                f"{label}: this checkpoint has no language model's head, so it gives no tokens. "
+                "Use embed, classify or reward."
+            )
         stop_ids = frozenset(options.stop_token_ids or ())
         if not options.ignore_eos or options.structured_outputs:  # a grammar may allow no more
             stop_ids = stop_ids.union(self._eos)

@@ -8,21 +8,25 @@ from typing import Any, Self
 from atom_jax.checks import check_switches
 from atom_jax.distributed import HostLostError, MultiHostExecutor
 from atom_jax.engine import recovery, setup
+from atom_jax.engine.adapters import one_for_each
 from atom_jax.engine.core import WEIGHTS_UPDATED, Engine
 from atom_jax.engine.input_processor import InputProcessor, default_sampling, sampling_for_each
 from atom_jax.engine.offline import run_to_completion
+from atom_jax.engine.pooling import Pooler, Task
 from atom_jax.engine.request_state import RequestState
 from atom_jax.models import Params
 from atom_jax.models.updating import in_place_of
-from atom_jax.outputs import RequestOutput
-from atom_jax.requests import GuidedDecodingRequest, SamplingParams
+from atom_jax.outputs import PoolingRequestOutput, RequestOutput
+from atom_jax.requests import GuidedDecodingRequest, PoolingParams, SamplingParams
 from atom_jax.startup import check_not_forked, is_forked, quick_garbage_collection
 from atom_jax.text.chat import render_chat
 from atom_jax.text.chat_sampling import stop_in_answer
 from atom_jax.text.messages import final_text, names_of, split_conversations
+from atom_jax.text.prompts import in_batches, split_prompts
 
 logger = logging.getLogger("atom_jax")
 
+_POOLED_AT_ONCE = 1 << 16  # tokens
 ONLY_THE_FIRST = "Only the first host takes requests. On this one, call LLM(...).follow()."
 Sampling = SamplingParams | Sequence[SamplingParams] | None
 
@@ -163,6 +167,52 @@ class LLMEngine:
             return run_to_completion(self._engine, requests, self._step, use_tqdm)
 
         return self._engine.executor.together(work)
+
+    def embed(
+        self, prompts: Any, pooling_params: PoolingParams | None = None, **options: Any
+    ) -> list[PoolingRequestOutput]:
+        """Each prompt's embedding. The keywords are `use_tqdm` and `lora_request`.
+
+        Example:
+            (out,) = llm.embed("Rivers flow to the sea.")
+            vector = out.outputs.embedding
+        """
+        return self._pool("embed", prompts, pooling_params, **options)
+
+    def classify(self, prompts: Any, **options: Any) -> list[PoolingRequestOutput]:
+        """Each prompt's probability of each label, in `outputs.probs`. See `embed`."""
+        return self._pool("classify", prompts, None, **options)
+
+    def reward(self, prompts: Any, **options: Any) -> list[PoolingRequestOutput]:
+        """A classifier's logits for each prompt, in `outputs.data`. See `embed`."""
+        return self._pool("reward", prompts, None, **options)
+
+    @quick_garbage_collection()
+    def _pool(
+        self,
+        task: Task,
+        prompts: Any,
+        options: PoolingParams | None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: Any = None,
+    ) -> list[PoolingRequestOutput]:
+        if not isinstance(options, PoolingParams | None):
+            raise TypeError(f"pooling_params must be a PoolingParams; got {options!r:.60}")
+        pooler, inputs = Pooler(self.params, task, options or PoolingParams()), self._inputs()
+        prompts, results = split_prompts(prompts), list[PoolingRequestOutput]()
+        adapters = inputs.adapters_for(one_for_each(lora_request, len(prompts)))
+        limits = self.params.tokenizer, self.params.config.vocab_size, self.max_model_len
+        # All are checked first. They run in batches, since a mean holds every token's row.
+        for batch in list(in_batches(map(pooler.formatted, prompts), *limits, _POOLED_AT_ONCE)):
+            requests = [
+                pooler.request(inputs, prompt, f"Prompt {index}", adapters[index])
+                for index, prompt in enumerate(batch, len(results))
+            ]
+            results += map(
+                pooler.output, run_to_completion(self._engine, requests, self._step, use_tqdm)
+            )
+        return results
 
     def follow(self) -> None:
         """On any host but the first: run the first one's steps, until it closes its engine."""

@@ -1,6 +1,7 @@
 """`atom-jax`."""
 
 import argparse
+import importlib.util
 import logging
 import sys
 from collections.abc import Sequence
@@ -16,10 +17,17 @@ _COMMANDS = {
     "batch": ("answer each row of a file; the same command resumes it", batch.configure),
     "serve": ("run an OpenAI-compatible server", server.configure),
     "plan": ("predict what a sharding strategy costs, or rank them", plan.configure),
+    "eval": ("run lm-evaluation-harness, with its own flags", None),
     "bench": ("measure throughput, beside vLLM or transformers", bench.configure),
     "bench serve": ("put load on any OpenAI-compatible server", bench.configure_load),
 }
 _USERS_ERRORS = ValueError, TypeError, OSError, ImportError, NotImplementedError, HostLostError
+
+
+def _evaluate(arguments: list[str]) -> int:
+    if importlib.util.find_spec("lm_eval") is None:
+        raise ImportError("This needs lm-evaluation-harness. Run: pip install lm_eval")
+    return importlib.import_module("atom_jax.entrypoints.harness").run_command(arguments)
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -33,6 +41,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if chosen.command == "bench" and chosen.arguments[:1] == ["serve"]:
         chosen.command += " " + chosen.arguments.pop(0)
     text, configure = _COMMANDS[chosen.command]
+    if configure is None:
+        return argparse.Namespace(run=lambda _: _evaluate(chosen.arguments))
     parser = argparse.ArgumentParser(f"atom-jax {chosen.command}", description=text)
     configure(parser)
     return parser.parse_intermixed_args(chosen.arguments)

@@ -62,6 +62,7 @@ ENGINE: Table = {
     "max_lora_rank": (int, "highest rank of an adapter (16)"),
     "max_cpu_loras": (int, "adapters kept in the host's memory (32)"),
     "batch_invariant": (bool, "give a request the same bits in any batch (on a Hopper GPU)"),
+    "runner": (str, "auto, generate or pooling, as in vLLM; it changes nothing here"),
     "logprobs_mode": (
         str,
         "raw_logprobs, or processed_logprobs for those that tokens are drawn by",

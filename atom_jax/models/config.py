@@ -29,6 +29,19 @@ class ExpertsConfig(NamedTuple):
     shared_width: int = 0  # of an MLP that every token passes through as well
 
 
+class Pooling(NamedTuple):
+    """How a prompt's last hidden states become an embedding, or a classifier's scores."""
+
+    pooling_type: str = "LAST"
+    normalize: bool = True
+    prompt: str = ""  # that is put before each text
+    as_chat: bool = False  # whether a text goes through the chat template, as a user's message
+    num_labels: int = 0  # of the head's `score`, if it has one
+    activation: str | None = None  # from its logits to probabilities
+    pad_token_id: int | None = None  # a classifier reads the last token that is not this one
+    generates: bool = True  # whether the checkpoint has a language model's head
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     """A model's sizes and choices. An architecture that has more adds them in a subclass."""
@@ -63,6 +76,7 @@ class ModelConfig:
     embedding_size: int | None = None  # if it is projected to and from the hidden size
     # Each layer's key scale and value scale. An FP8 cache holds keys and values divided by them.
     kv_scales: tuple[tuple[float, float], ...] = dataclasses.field(default=(), repr=False)
+    pooling: Pooling = dataclasses.field(default=Pooling(), repr=False)
     # The NNX module that is built from this config. `None` is the standard `Decoder`.
     architecture: type[nnx.Module] | None = None
     # What a mesh needs so that the weights divide. `num_kv_heads` counts the copies.

@@ -1,7 +1,7 @@
 """`harvest`: a data set's activations, written to disk a shard at a time."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from atom_jax.hooks import Layers
 from atom_jax.outputs import RequestOutput
 from atom_jax.progress import progress_bar
 from atom_jax.requests import SamplingParams
-from atom_jax.text.prompts import parse_prompt
+from atom_jax.text.prompts import in_batches
 
 _DTYPES = "float32", "float16"
 
@@ -56,34 +56,15 @@ def harvest(
         raise FileExistsError(f"{folder} is not empty. Choose another folder, or empty it.")
     folder.mkdir(parents=True, exist_ok=True)
 
+    limits = llm.params.tokenizer, llm.params.config.vocab_size, llm.max_model_len
     options = SamplingParams(max_tokens=0, capture=capture, detokenize=False)
     with progress_bar("Harvesting", 0, unit="token", show=use_tqdm) as bar:
-        for batch in _batches(llm, prompts, shard_tokens):
+        for batch in in_batches(prompts, *limits, shard_tokens):
             files.append(folder / f"shard-{len(files):05}.safetensors")
             _write(_tensors(llm.generate(batch, options, use_tqdm=False), done, dtype), files[-1])
             done += len(batch)
-            bar.update(sum(map(len, batch)))
+            bar.update(sum(len(prompt.token_ids) for prompt in batch))
     return files
-
-
-def _batches(llm: LLM, prompts: Iterable[Any], most: int) -> Iterator[list[Sequence[int]]]:
-    """The prompts' token ids, in lists of up to `most` tokens."""
-    vocabulary = llm.params.tokenizer, llm.params.config.vocab_size
-    batch, held = list[Sequence[int]](), 0
-    for index, given in enumerate(prompts):
-        ids = parse_prompt(given, *vocabulary, f"Prompt {index}", llm.max_model_len).token_ids
-        if len(ids) > llm.max_model_len:
-            raise ValueError(
-                f"Prompt {index} has {len(ids)} tokens, more than max_model_len "
-                f"({llm.max_model_len}). Shorten it. The shards so far are complete."
-            )
-        if batch and held + len(ids) > most:
-            yield batch
-            batch, held = [], 0
-        batch.append(ids)
-        held += len(ids)
-    if batch:
-        yield batch
 
 
 def _tensors(outputs: list[RequestOutput], first_prompt: int, dtype: str) -> dict[str, np.ndarray]:

@@ -1,7 +1,7 @@
 """Prompts in every form that callers pass, checked and turned into token ids."""
 
 from array import array
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -135,6 +135,31 @@ def parse_prompt(
             f"run from 0 to {vocab_size - 1}. Use this model's tokenizer."
         )
     return Prompt(text, tuple(ids))
+
+
+def in_batches(
+    prompts: Iterable[Any],
+    tokenizer: "Tokenizer | None",
+    vocab_size: int,
+    max_model_len: int,
+    most: int,
+) -> Iterator[list[Prompt]]:
+    """The prompts, parsed as they are needed, in lists of up to `most` tokens or of one prompt."""
+    batch, held = list[Prompt](), 0
+    for index, given in enumerate(prompts):
+        prompt = parse_prompt(given, tokenizer, vocab_size, f"Prompt {index}", max_model_len)
+        if (length := len(prompt.token_ids)) > max_model_len:
+            raise ValueError(
+                f"Prompt {index} has {length} tokens, more than max_model_len ({max_model_len}). "
+                "Shorten it."
+            )
+        if batch and held + length > most:
+            yield batch
+            batch, held = [], 0
+        batch.append(prompt)
+        held += length
+    if batch:
+        yield batch
 
 
 def parse_completion(

@@ -58,6 +58,11 @@ def check_one_program(params: Params) -> None:
     check_not_forked()
     if not isinstance(params, Params):
         raise TypeError(f"Expected the Params from atom_jax.load; got {type(params).__name__}.")
+    if not params.config.pooling.generates:
+        raise ValueError(
+            "This checkpoint has no language model's head, so it has no logits. Use an LLM's "
+            "embed, classify or reward."
+        )
     if len(_device_sets(params)) > 1:
         raise ValueError(
             "This runs as one program, but the weights lie on different devices, as a pipeline's "

@@ -172,7 +172,7 @@ def test_a_damaged_file_is_named(tmp_path, file, keep, message):
         ({"auto_map": {"AutoModelForCausalLM": "modeling_llama.LlamaForCausalLM"}}, "auto_map"),
         ({"model_type": "stablelm", "auto_map": {"AutoModel": "mine.Model"}}, "mine.Model"),
         ({"is_causal": False}, "is_causal=False"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "Classification.*no causal"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "Classification.*no causal"),
         ({"layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),
         ({"model_type": "gemma2", "use_bidirectional_attention": True}, "use_bidirectional"),
         ({"model_type": "gemma2", "final_logit_softcapping": 0.0}, "final_logit_softcapping"),

@@ -118,7 +118,7 @@ def test_overrides_reach_the_text_model_bare_or_nested(tmp_path):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("gemma3", {"architectures": ["Gemma3ForSequenceClassification"]}, "no causal"),
+        ("gemma3", {"architectures": ["Gemma3ForTokenClassification"]}, "no causal"),
         ("gemma3", {"text_config": {"use_bidirectional_attention": True}}, "use_bidirectional"),
         ("ministral3", {"text_config": {"model_type": "granite"}}, "'granite'.*ministral3"),
         ("qwen3", {"auto_map": {"AutoModel": "mine.Model"}}, "auto_map"),

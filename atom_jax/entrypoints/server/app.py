@@ -10,7 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from atom_jax.engine.background import EngineThread
-from atom_jax.entrypoints.server import chat, completions, tokens
+from atom_jax.entrypoints.server import chat, completions, embeddings, tokens
 from atom_jax.entrypoints.server.bodies import BodyReader
 from atom_jax.entrypoints.server.exchange import Exchange
 from atom_jax.entrypoints.server.metrics import Metrics
@@ -21,6 +21,7 @@ from atom_jax.entrypoints.server.transport import ApiError, Json, RequireKey
 _POSTS: dict[str, Callable[..., Any]] = {
     "/v1/completions": completions.complete,
     "/v1/chat/completions": chat.chat,
+    "/v1/embeddings": embeddings.embed,
     "/generate": completions.generate,
     "/tokenize": tokens.tokenize,
     "/detokenize": tokens.detokenize,

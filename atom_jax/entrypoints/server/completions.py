@@ -73,16 +73,10 @@ class _Choice(Choice):
         return piece
 
 
-def _prompts(request: protocol.Completion) -> list[Any]:
-    given = request.prompt
-    several = isinstance(given, list) and not (given and isinstance(given[0], int))
-    return given if several else [given]
-
-
 def prepare(
     service: Preparer, request: protocol.Completion
 ) -> tuple[list[RequestState], list[_Choice]]:
-    prompts, fields = _prompts(request), {"logprobs": request.logprobs}
+    prompts, fields = protocol.each_prompt(request.prompt), {"logprobs": request.logprobs}
     if request.echo and request.logprobs is not None:
         fields["prompt_logprobs"] = max(request.logprobs, request.prompt_logprobs or 0)
     options = service.sampling(request, len(prompts), **fields)
@@ -100,7 +94,7 @@ def prepare(
 
 async def complete(service: Service, body: Json) -> AsyncGenerator[Any, None]:
     request = await aside(service.parse, protocol.Completion, body)
-    with service.place(len(_prompts(request)), request.n):
+    with service.place(len(protocol.each_prompt(request.prompt)), request.n):
         states, choices = await aside(prepare, service, request)
         async with contextlib.aclosing(reply(service, request, states, choices)) as parts:
             async for part in parts:

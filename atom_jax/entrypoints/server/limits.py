@@ -31,7 +31,11 @@ _SCHEMA_FIELDS = ("response_format", "structured_outputs", "tools", "guided_")
 def check_lengths(body: Json) -> None:
     """Refuse a body's over-long lists before validation, which takes time for every item."""
     for name, value in body.items():
-        if name != "prompt" and isinstance(value, list | dict) and len(value) > MAX_ITEMS:
+        if (
+            name not in ("prompt", "input")
+            and isinstance(value, list | dict)
+            and len(value) > MAX_ITEMS
+        ):
             raise ApiError(f"{name:.100} has over {MAX_ITEMS} items. Shorten it.", name[:100])
 
 

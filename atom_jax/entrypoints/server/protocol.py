@@ -172,6 +172,24 @@ class Chat(OpenAI, Conversation):
     parallel_tool_calls: bool = True
 
 
+class Embeddings(Body):
+    input: str | list[Any]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    normalize: bool | None = None
+    add_special_tokens: bool = True
+
+    @property
+    def inputs(self) -> list[Any]:
+        return each_prompt(self.input)
+
+
+def each_prompt(given: str | list[Any]) -> list[Any]:
+    """One prompt or many, as a list. A list that begins with an integer is one."""
+    several = isinstance(given, list) and not (given and isinstance(given[0], int))
+    return list(given) if several else [given]
+
+
 class TokenizeText(Body):
     prompt: str
     add_special_tokens: bool = True

@@ -61,6 +61,8 @@ class Family(NamedTuple):
 
         In an architecture of one's own, a weight that `names` leaves out is stored under its path.
         """
+        if path == ("head", "score", "kernel"):  # a classifier's, in any family
+            return Source({"score.weight": shape})
         inside = path[2:] if path[0] == "layers" else path
         module = dotted(inside[:-1] if path[-1] in ("kernel", "scale", "bias") else inside)
         if (stored := self.names(config).get(module)) is None:

@@ -52,6 +52,13 @@ class LMHead(nnx.Module):
         self.project = Linear(embed, (None, narrow), rngs=rngs) if narrow else None
         axes, tied = _table_axes(config), config.tied_embeddings
         self.kernel = None if tied else param(*axes, rngs=rngs, quantizable=True)
+        if labels := config.pooling.num_labels:
+            self.score = Linear(axes[1], (None, labels), quantizable=False, rngs=rngs)
+
+    def final_states(self, x: Hidden, context: Context) -> Hidden:
+        """transformers' `last_hidden_state`, which pooling reads."""
+        x = x if self.norm is None else self.norm(x)
+        return x if self.project is None else self.project(x, context)
 
     def __call__(
         self, x: Hidden, embeddings: Float[Array, "vocab embed"], context: Context

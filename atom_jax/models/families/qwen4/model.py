@@ -163,6 +163,9 @@ class Qwen4Head(LMHead):
     ) -> Logits:
         return super().__call__(self.mixer.read(x, context), embeddings, context)
 
+    def final_states(self, x: Streams, context: Context) -> Hidden:
+        return super().final_states(self.mixer.read(x, context), context)
+
 
 def _embedding(config: Qwen4Config, *, rngs: nnx.Rngs) -> Qwen4Embedding:
     return (EmbeddingWithIds if any(config.ngrams) else Qwen4Embedding)(config, rngs=rngs)
