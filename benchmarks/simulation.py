@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import atom_jax
-from atom_jax.entrypoints.bench.workloads import make_workload
 from atom_jax.research import CostModel, TraceRequest, read_trace
+from atom_jax.research.workloads import make_workload
 
 ROOT = Path(__file__).parent
 MODELS = "llama-3.1-8b", "qwen3-0.6b", "qwen2-0.5b"

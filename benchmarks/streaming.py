@@ -19,9 +19,8 @@ import tokenizers
 import transformers
 
 import atom_jax
-from atom_jax.entrypoints.bench.engines import AtomJax
-from atom_jax.entrypoints.bench.measure import time_workload
-from atom_jax.entrypoints.bench.workloads import Workload, make_workload
+from atom_jax.research.throughput import OfflineLLM, time_workload
+from atom_jax.research.workloads import Workload, make_workload
 
 _FIELDS = {"name": "string", "age": "integer", "city": "string", "active": "boolean"}
 _PERSON = {
@@ -55,11 +54,11 @@ def write_tokenizer(folder: str, vocab_size: int) -> None:
     wrapped.save_pretrained(folder)
 
 
-class Offline(AtomJax):
+class Offline(OfflineLLM):
     """`LLM.generate` as `atom-jax bench` calls it, so without text."""
 
     def __init__(self, params: atom_jax.Params, options: dict[str, Any]) -> None:
-        self.sampling_params, self.llm = atom_jax.SamplingParams, atom_jax.LLM(params, **options)
+        super().__init__(atom_jax.LLM(params, **options), atom_jax.SamplingParams)
 
 
 class Streaming:

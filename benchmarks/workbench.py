@@ -18,8 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import atom_jax
-from atom_jax.entrypoints.bench.measure import time_workload
-from atom_jax.entrypoints.bench.workloads import make_workload
+from atom_jax.research.throughput import time_workload
+from atom_jax.research.workloads import make_workload
 from benchmarks.streaming import Offline
 
 Result = dict[str, Any]

@@ -28,12 +28,12 @@ def test_the_saved_notebooks_were_run_from_top_to_bottom():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_notebook_runs_and_draws_what_it_drew(path, folder):
+def test_a_notebook_runs_and_draws_what_it_drew(path, folder, tmp_path):
     import nbclient
 
     notebook = nbformat.read(path, 4)
     saved = shown(notebook)
     (parameters,) = [c for c in notebook.cells if "parameters" in c.metadata.get("tags", ())]
     parameters.source += f"\nMODEL = LARGE = {str(folder)!r}; {SMALL}"
-    nbclient.execute(notebook, cwd=FOLDER, timeout=300)
+    nbclient.execute(notebook, cwd=tmp_path, timeout=300)
     assert shown(notebook) == saved

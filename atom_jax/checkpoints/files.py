@@ -15,13 +15,19 @@ _INSTEAD_OF_GGUF = (
 )
 
 
+def named_config(model: object) -> Path | None:
+    """The folder of the package's config of this name, unless the name is a path that exists."""
+    known = {folder.name: folder for folder in Path(__file__).with_name("configs").iterdir()}
+    return known.get(model) if isinstance(model, str) and not Path(model).exists() else None
+
+
 class ModelFiles:
-    """The files of `model`, which is a folder, a Hub id, or a JSON config that stands alone."""
+    """The files of `model`: a folder, a Hub id, a JSON config alone, or a `named_config`."""
 
     def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
         if not isinstance(model, str | os.PathLike) or not os.fspath(model):
             raise TypeError(f"model must be a Hub id or a folder; got {model!r}")
-        path = Path(model).expanduser()
+        path = named_config(model) or Path(model).expanduser()
         self.revision, self.config_name = revision, "config.json"
         if path.suffix == ".json" and path.is_file():
             self.config_name, path = path.name, path.parent

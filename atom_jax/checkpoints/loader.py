@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 
 from atom_jax.checkpoints import dummy, formats, metadata, orbax, reading
+from atom_jax.checkpoints.files import named_config
 from atom_jax.checkpoints.kv_scales import read_kv_scales
 from atom_jax.checkpoints.model import StoredModel
 from atom_jax.checkpoints.tensors import WEIGHTS_FIELD, StoredTensors
@@ -133,6 +134,11 @@ def open_model(
 ) -> tuple[Params, Callable[[], Weights]]:
     """`Params` of shapes, which is enough to compile, and a function that loads the weights."""
     before_using_jax()
+    if named_config(model) and options.load_format != "dummy":
+        raise ValueError(
+            f"{model!r} is one of the package's configs, and has no weights. Pass a Hub id, which "
+            "has a slash, or load_format='dummy' for random weights."
+        )
     stored = StoredModel.open(model, options)
     layout = make_layout(parallel, len(stored.config.layers), placing.extents(stored.config))
     generation = metadata.read_generation_fields(stored.files)

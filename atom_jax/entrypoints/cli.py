@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from atom_jax import __version__
 from atom_jax.engine import HostLostError
-from atom_jax.entrypoints import bench, plan, server, terminal
+from atom_jax.entrypoints import ablate, bench, plan, server, terminal
 from atom_jax.entrypoints.batch import command as batch
 
 _COMMANDS = {
@@ -17,6 +17,7 @@ _COMMANDS = {
     "batch": ("answer each row of a file; the same command resumes it", batch.configure),
     "serve": ("run an OpenAI-compatible server", server.configure),
     "plan": ("predict what a sharding strategy costs, or rank them", plan.configure),
+    "ablate": ("time each kernel and each engine feature on this device", ablate.configure),
     "eval": ("run lm-evaluation-harness, with its own flags", None),
     "bench": ("measure throughput, beside vLLM or transformers", bench.configure),
     "bench serve": ("put load on any OpenAI-compatible server", bench.configure_load),

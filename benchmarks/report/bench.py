@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from atom_jax.entrypoints.bench.summary import describe_speculation
-from atom_jax.entrypoints.bench.workloads import batch_size_of
+from atom_jax.research.workloads import batch_size_of
 from benchmarks.report.markdown import blocks, paragraph, readings, table
 from benchmarks.report.results import Report, read
 

@@ -1,4 +1,4 @@
-"""Tables from the JSON of `python -m benchmarks.ablation`."""
+"""Tables from the JSON of `atom-jax ablate`."""
 
 import itertools
 from pathlib import Path

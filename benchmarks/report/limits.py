@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from atom_jax.entrypoints.bench.workloads import batch_size_of
+from atom_jax.research.workloads import batch_size_of
 from benchmarks.report.bench import MODELS, beside, caption, rate_of, read_run
 from benchmarks.report.markdown import blocks, table
 from benchmarks.report.results import Report

@@ -3,7 +3,16 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.report import accuracy, bench, features, kernels, limits, predictions, speculation
+from benchmarks.report import (
+    accuracy,
+    bench,
+    features,
+    kernels,
+    limits,
+    predictions,
+    speculation,
+    training,
+)
 
 TABLES: dict[str, Callable[[Path], str]] = {
     "headline": bench.headline,
@@ -23,6 +32,7 @@ TABLES: dict[str, Callable[[Path], str]] = {
     "batch-speed": features.batch_speed,
     "batch-growth": features.batch_growth,
     "research-tools": features.research_tools,
+    "harness": training.harness,
     "scheduler": features.scheduler,
     "attention": kernels.attention,
     "experts": kernels.experts,

@@ -8,10 +8,11 @@ import pytest
 import tiny
 
 import atom_jax
+from atom_jax.entrypoints.cli import main
 from atom_jax.kernels import OPS
 from atom_jax.kernels.paged_attention import xla
+from atom_jax.research import ablation
 from benchmarks import (
-    ablation,
     gradient,
     grpo,
     notebook,
@@ -21,7 +22,6 @@ from benchmarks import (
     trained_drafter,
     workbench,
 )
-from benchmarks.ablation.__main__ import main
 
 
 @pytest.fixture(autouse=True)
@@ -32,12 +32,33 @@ def only_built_in_backends(monkeypatch):
 
 @pytest.mark.slow
 def test_the_command_writes_its_report_and_plots(tmp_path):
-    assert main(["--out", str(tmp_path / "cpu.json")]) == 0
+    assert main(["ablate", "--repeats", "2", "--out", str(tmp_path / "cpu.json")]) == 0
     report = json.loads((tmp_path / "cpu.json").read_text())
     assert {"card", "versions", "commit", "ceilings"} <= set(report)
     assert {row["op"] for row in report["ops"] if row["us"] > 0} == set(OPS)
     assert len({row["switch"] for row in report["end_to_end"] if row["tokens_per_s"] > 0}) == 8
-    assert {path.stem for path in tmp_path.glob("*.png")} == {f"cpu-{p}" for p in ablation.PARTS}
+    assert {path.stem for path in tmp_path.glob("*.png")} == {
+        f"cpu-{part}" for part in (*ablation.PARTS, "roofline")
+    }
+    assert {len(row["readings"]) for row in report["ops"] + report["end_to_end"]} == {2}
+
+
+def test_two_reports_differ_clearly_only_if_their_readings_lie_apart(tmp_path, capsys):
+    def report(times, rates):
+        op = {"op": "linear", "shape": "s", "variant": "xla", "us": times[1], "readings": times}
+        run = {"switch": "defaults", "workload": "w", "tokens_per_s": rates[1], "readings": rates}
+        return {"ops": [op, op | {"variant": "mine", "failure": "no"}], "end_to_end": [run]}
+
+    before, after = report([9, 10, 11], [90, 100, 110]), report([4, 5, 6], [105, 106, 120])
+    assert ablation.compare(before, after) == [
+        ("linear | s | xla", pytest.approx(2), True),
+        ("defaults | w", pytest.approx(1.06), False),
+    ]
+    files = [tmp_path / "before.json", tmp_path / "after.json"]
+    files[0].write_text(json.dumps(before), "utf-16")  # as PowerShell saves it
+    files[1].write_text("{}")
+    assert main(["ablate", "--compare", *map(str, files)]) == 1
+    assert "after.json has no measurements" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -9,8 +9,8 @@ import tiny
 
 from atom_jax.config import OPTION_NAMES
 from atom_jax.entrypoints import flags
-from atom_jax.entrypoints.bench.workloads import STANDARD, make_workload
 from atom_jax.entrypoints.cli import main
+from atom_jax.research.workloads import STANDARD, make_workload
 
 SIZES = ["--max-num-seqs", "4", "--max_num_batched_tokens", "32", "--num-gpu-blocks-override=64"]
 GREEDY = [*SIZES, "--temperature", "0", "--max_tokens", "9", "--ignore-eos"]

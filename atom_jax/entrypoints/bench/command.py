@@ -13,13 +13,14 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from atom_jax.checkpoints.files import named_config
 from atom_jax.checkpoints.model import StoredModel
 from atom_jax.config import parse_options
 from atom_jax.entrypoints import flags
 from atom_jax.entrypoints.bench.engines import CONTENDERS
 from atom_jax.entrypoints.bench.limit import CEILINGS, has_limit, limit_tokens_per_s
 from atom_jax.entrypoints.bench.summary import is_acceptance_forced, printed_table
-from atom_jax.entrypoints.bench.workloads import (
+from atom_jax.research.workloads import (
     NAMED,
     STANDARD,
     batch_size_of,
@@ -66,8 +67,8 @@ def _task(arguments: argparse.Namespace) -> tuple[dict[str, Any], StoredModel]:
         raise ValueError("transformers would run unquantised. Leave out that peer, or the option.")
     if "transformers" in arguments.peer and "speculative_config" in options:
         raise ValueError("transformers would not speculate. Leave out that peer, or the option.")
-    if Path(model).name == "config.json":
-        model = str(Path(model).parent)
+    if (named := named_config(model)) or Path(model).name == "config.json":
+        model = str(named or Path(model).parent)
         options.setdefault("load_format", "dummy")
     stored = StoredModel.open(model, parse_options(options).loading)
     config = stored.config

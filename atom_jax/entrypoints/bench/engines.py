@@ -1,9 +1,10 @@
 """Each engine behind the two calls that a benchmark makes."""
 
 import os
-from typing import Any, Protocol
+from typing import Any
 
-from atom_jax.entrypoints.bench.workloads import Workload
+from atom_jax.research.throughput import OfflineLLM
+from atom_jax.research.workloads import Workload
 
 Task = dict[str, Any]  # what every engine is asked to do, as the report records it
 
@@ -30,45 +31,12 @@ _TRANSFORMERS_BATCH = 32
 _BEYOND_TRANSFORMERS = {"n", "logprobs", "prompt_logprobs", "frequency_penalty"}
 
 
-class Contender(Protocol):
-    facts: dict[str, Any]
-
-    def empty_cache(self) -> None: ...
-
-    def run(self, workload: Workload) -> list[int]:
-        """Run the workload, and return how many tokens each sample was given."""
-
-
-def _is_scored(output: Any) -> bool:
-    return len(output.prompt_logprobs or ()) == len(output.prompt_token_ids)
-
-
-class _OfflineLLM:
-    """atom_jax and vLLM are driven by the same lines."""
-
-    def __init__(self, package: Any, model: str, options: dict[str, Any]) -> None:
-        self.sampling_params = package.SamplingParams
-        self.llm = package.LLM(model=model, skip_tokenizer_init=True, **options)
-
-    def empty_cache(self) -> None:
-        if self.llm.reset_prefix_cache() is False:
-            raise RuntimeError("The prefix cache could not be emptied.")
-
-    def run(self, workload: Workload) -> list[int]:
-        prompts = [{"prompt_token_ids": prompt} for prompt in workload.prompts]
-        fields = {"ignore_eos": True, "detokenize": False, **workload.sampling}
-        each = [self.sampling_params(max_tokens=n, **fields) for n in workload.output_lens]
-        outputs = self.llm.generate(prompts, each, use_tqdm=False)
-        if "prompt_logprobs" in fields and not all(map(_is_scored, outputs)):
-            raise RuntimeError("The engine did not score every token of the prompts.")
-        return [len(sample.token_ids) for output in outputs for sample in output.outputs]
-
-
-class AtomJax(_OfflineLLM):
+class AtomJax(OfflineLLM):
     def __init__(self, task: Task) -> None:
         import atom_jax
 
-        super().__init__(atom_jax, task["model"], task["options"])
+        llm = atom_jax.LLM(task["model"], skip_tokenizer_init=True, **task["options"])
+        super().__init__(llm, atom_jax.SamplingParams)
         device, *_ = self.llm.params.weights["embed"]["tokens"].devices()
         self.facts = {
             "device": device.device_kind,
@@ -78,7 +46,7 @@ class AtomJax(_OfflineLLM):
         }
 
 
-class Vllm(_OfflineLLM):
+class Vllm(OfflineLLM):
     def __init__(self, task: Task) -> None:
         os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP="127.0.0.1")
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
@@ -91,7 +59,10 @@ class Vllm(_OfflineLLM):
             shared["async_scheduling"] = True
         if spreads_routing := task["has_experts"] and shared.get("load_format") == "dummy":
             shared["worker_extension_cls"] = "atom_jax.entrypoints.bench.vllm_worker.RandomWeights"
-        super().__init__(vllm, task["model"], shared | task["vllm_options"])
+        llm = vllm.LLM(
+            model=task["model"], skip_tokenizer_init=True, **shared | task["vllm_options"]
+        )
+        super().__init__(llm, vllm.SamplingParams)
         if spreads_routing:
             self.llm.collective_rpc("spread_routing")
         cache = self.llm.llm_engine.vllm_config.cache_config

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from atom_jax.cache import Paged, PagedLatent, RecurrentState
-from atom_jax.entrypoints.bench.workloads import Workload
 from atom_jax.models import ModelConfig, paths
 from atom_jax.models.graph import ModelGraph, graph_of
 from atom_jax.models.paths import Forms
+from atom_jax.research.workloads import Workload
 from atom_jax.sharding import Split
 
 _DTYPE = jnp.dtype("bfloat16")  # of plain weights, keys and values

@@ -1,39 +1,16 @@
 """Timing one engine. It runs as a process of its own, so that each engine has the whole device."""
 
-import gc
 import importlib
 import json
-import statistics
 import sys
 import time
 from pathlib import Path
 from typing import Any
 
-from atom_jax.entrypoints.bench.engines import CONTENDERS, Contender
+from atom_jax.entrypoints.bench.engines import CONTENDERS
 from atom_jax.entrypoints.bench.summary import describe_speculation
-from atom_jax.entrypoints.bench.workloads import Workload, make_workload
-
-
-def _seconds(engine: Contender, workload: Workload) -> float:
-    engine.empty_cache()
-    gc.collect()  # or an earlier run's garbage might be collected in this one
-    started = time.perf_counter()
-    produced = engine.run(workload)
-    seconds = time.perf_counter() - started
-    if produced != [n for n in workload.output_lens for _ in range(workload.sampling.get("n", 1))]:
-        raise RuntimeError("The engine did not return the number of tokens asked for.")
-    return seconds
-
-
-def time_workload(engine: Contender, workload: Workload, repeats: int) -> dict[str, Any]:
-    _seconds(engine, workload.for_warm_up())
-    seconds = [_seconds(engine, workload) for _ in range(repeats)]
-    return {
-        "tokens": workload.tokens,
-        "counts": workload.counts,
-        "seconds": [round(value, 4) for value in seconds],
-        "tokens_per_s": round(workload.tokens[workload.counts] / statistics.median(seconds), 2),
-    }
+from atom_jax.research.throughput import time_workload
+from atom_jax.research.workloads import make_workload
 
 
 def _import(packages: tuple[str, ...], model_type: str) -> dict[str, str]:

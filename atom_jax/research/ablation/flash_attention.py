@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from atom_jax.kernels.flash_attention.op import AttentionProblem, Problem
 from atom_jax.kernels.packing import PAGE_SIZE, Packing
 from atom_jax.kernels.paged_attention import AttentionVariant
-from benchmarks.ablation.case import Case, Run
-from benchmarks.ablation.timing import random_array
+from atom_jax.research.ablation.case import Case, Run
+from atom_jax.research.ablation.timing import random_array
 
 
 @dataclasses.dataclass
@@ -42,7 +42,8 @@ class FlashAttention(Case):
     def inputs(self) -> tuple[Any, ...]:
         followers = [(self.length, self.prompt, 0)] * (self.completions - 1)
         sequences = jnp.array([(self.prompt + self.length, 0, 0), *followers])
-        packing = Packing.of(*sequences.T, self.tokens, self.prompt + self.length)
+        counts, skipped, leaders = sequences.T
+        packing = Packing.of(counts, skipped, leaders, self.tokens, self.prompt + self.length)
         shapes = [(self.tokens, self.kv_heads, n, self.head_dim) for n in (self.group, 2)]
         layers = [[random_array(seed, shape) for shape in shapes] for seed in range(self.calls)]
         return layers, packing

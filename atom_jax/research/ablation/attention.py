@@ -11,8 +11,8 @@ import numpy as np
 from atom_jax.cache import PagedLatent
 from atom_jax.kernels.paged_attention import AttentionVariant, Problem, RaggedBatch, pages_shape
 from atom_jax.kernels.paged_attention.layout import WIDE_HEAD, WIDEST_HEAD
-from benchmarks.ablation.case import CACHE_BYTES, Case, Run
-from benchmarks.ablation.timing import on_gpu, random_array
+from atom_jax.research.ablation.case import CACHE_BYTES, Case, Run
+from atom_jax.research.ablation.timing import on_gpu, random_array
 
 PAGE = 16
 
@@ -23,8 +23,9 @@ def _cudnn_paged(queries: Any, kv: Any, batch: Any, *, scale: float, window: Non
 
     lengths, table = batch
     flat = queries.reshape(len(queries), 1, -1, queries.shape[-1])
-    sizes = jnp.ones_like(lengths), lengths, table, table
-    out = paged_attention(flat, *kv, *sizes, scale=scale, mask_type=MaskType.PADDING)
+    operands = flat, *kv, jnp.ones_like(lengths), lengths, table, table
+    attend: Any = paged_attention
+    out = attend(*operands, scale=scale, mask_type=MaskType.PADDING)
     return out.reshape(queries.shape)
 
 
@@ -90,12 +91,13 @@ class Attention(Case):
         table[:, :common] = table[0, :common]
         starts = np.arange(len(table), dtype=np.int32) * table.shape[1]
         hint = np.full_like(starts, self.shared) if self.shared and self.hinted else None
-        batch = RaggedBatch(self.queries, self.contexts, starts, table.ravel(), False, hint)
+        fields: Any = self.queries, self.contexts, starts, table.ravel(), False, hint
+        batch = RaggedBatch(*fields)
 
         shape = pages_shape(table.size, self.kv_heads, PAGE, self.head_dim)
         if self.latent:
             shape = PagedLatent(self.head_dim).shape(table.size, PAGE)
-        copies = min(CACHE_BYTES // self.bytes + 1, self.calls)
+        copies = min(int(CACHE_BYTES // self.bytes) + 1, self.calls)
         dtype = jnp.float8_e4m3fn if self.fp8 else jnp.bfloat16
         pages = [random_array(seed, shape).astype(dtype) for seed in range(copies)]
         shape = int(self.queries.sum()), self.kv_heads, self.group, self.head_dim

@@ -15,9 +15,14 @@ from atom_jax.kernels.draw.xla import filtered
 from atom_jax.kernels.linear.op import FEW_ROWS
 from atom_jax.kernels.norm import Norm
 from atom_jax.kernels.paged_attention import pages_shape
-from benchmarks.ablation.case import CACHE_BYTES, Case, Run
-from benchmarks.ablation.matrices import problem_of, random_matrix, tile_settings, weight_bytes
-from benchmarks.ablation.timing import random_array
+from atom_jax.research.ablation.case import CACHE_BYTES, Case, Run
+from atom_jax.research.ablation.matrices import (
+    problem_of,
+    random_matrix,
+    tile_settings,
+    weight_bytes,
+)
+from atom_jax.research.ablation.timing import random_array
 
 
 @dataclasses.dataclass
@@ -176,7 +181,8 @@ class Draw(Case):
         options = each(self.temperature, np.float32), *filters, each(self.min_p, np.float32)
         shape = self.rows, self.vocab
         logits = [2 * jax.random.normal(jax.random.key(seed), shape) for seed in range(self.calls)]
-        return logits, jax.device_put(DrawParams(each(7, np.int32), *keys, *options))
+        fields: Any = each(7, np.int32), *keys, *options
+        return logits, jax.device_put(DrawParams(*fields))
 
     def program(self, run: Run, calls: int, *inputs: Any) -> list[Any]:
         draw = jax.jit(functools.partial(run, num_tokens=self.vocab))
@@ -194,7 +200,11 @@ class Draw(Case):
 
 
 def cases(small: bool) -> list[Case]:
-    mixed = {"top_k": range(1, 200), "top_p": np.linspace(0.5, 0.99), "min_p": (0, 0.01, 0.1)}
+    mixed: dict[str, Any] = {
+        "top_k": range(1, 200),
+        "top_p": np.linspace(0.5, 0.99),
+        "min_p": (0, 0.01, 0.1),
+    }
     if small:
         draw = Draw("all three, by row", 4, 300, **mixed)
         return [

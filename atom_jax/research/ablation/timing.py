@@ -21,6 +21,12 @@ class Ceilings(NamedTuple):
     flops_per_s: float
 
 
+def summary(name: str, readings: list[float]) -> dict[str, Any]:
+    """A row's figure, which is the median, and the readings behind it."""
+    rounded = [round(reading, 2) for reading in readings]
+    return {name: round(statistics.median(readings), 2), "readings": rounded}
+
+
 def on_gpu() -> bool:
     return jax.default_backend() == "gpu"
 

@@ -11,9 +11,14 @@ import numpy as np
 
 from atom_jax.kernels import linear
 from atom_jax.kernels.experts.tiling import tile_height
-from benchmarks.ablation.case import CACHE_BYTES, Case, Run
-from benchmarks.ablation.matrices import problem_of, random_matrix, tile_settings, weight_bytes
-from benchmarks.ablation.timing import random_array
+from atom_jax.research.ablation.case import CACHE_BYTES, Case, Run
+from atom_jax.research.ablation.matrices import (
+    problem_of,
+    random_matrix,
+    tile_settings,
+    weight_bytes,
+)
+from atom_jax.research.ablation.timing import random_array
 
 
 @dataclasses.dataclass
@@ -59,7 +64,7 @@ class Experts(Case):
             return tile_settings(self.tokens, self.quantization) if backend == "triton" else {}
         from atom_jax.kernels.experts.mosaic import usual_tiles
 
-        usual = usual_tiles(tile_height(self.chosen, self.count), self.quantization)
+        usual = usual_tiles(tile_height(jnp.asarray(self.chosen), self.count), self.quantization)
         changes = [{"consumers": 1}, {"height": max(usual.height // 2, 16)}, {"chunk": 64}]
         others = {usual._replace(**change) for change in changes} - {usual}
         return {f"tiles={tuple(each)}": {"tiles": each} for each in sorted(others)}
@@ -69,7 +74,7 @@ def cases(small: bool) -> list[Case]:
     if small:
         return [Experts(4, 32, 64, True, count=4, choices=2)]
     matrices = (768, 2048, True), (2048, 768, False)  # Qwen3-30B-A3B's
-    gpt_oss = {"count": 32, "choices": 4, "quantization": "mxfp4"}
+    gpt_oss: dict[str, Any] = {"count": 32, "choices": 4, "quantization": "mxfp4"}
     return [
         *(Experts(tokens, *matrix) for tokens in (1, 16, 256, 2048, 8192) for matrix in matrices),
         *(Experts(tokens, 2880, 2880, False, **gpt_oss) for tokens in (1, 16, 128, 8192)),

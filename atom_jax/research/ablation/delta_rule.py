@@ -10,8 +10,8 @@ import numpy as np
 from atom_jax.kernels.paged_attention import RaggedBatch, pages_shape
 from atom_jax.kernels.recurrence import GatedDeltaRule, Problem, StateRows, layout
 from atom_jax.kernels.recurrence.delta_rule import DEFERRED_LINES, DeltaState
-from benchmarks.ablation.case import Case, Run
-from benchmarks.ablation.timing import random_array
+from atom_jax.research.ablation.case import Case, Run
+from atom_jax.research.ablation.timing import random_array
 
 _PAGE = jax.ShapeDtypeStruct(pages_shape(1, 4, 16, 256), jnp.bfloat16)  # Qwen3.5-9B's
 _TAPS = 4
@@ -57,7 +57,7 @@ class DeltaRule(Case):
         states = random_array(0, shape, 0.1).astype(jnp.float32)
         states = states.at[..., -self.group * DEFERRED_LINES * self.head_dim :].set(0)
         pages = jnp.zeros((len(page_ids), *_PAGE.shape[1:]), _PAGE.dtype)
-        ids = page_ids.reshape(len(states), -1)
+        ids = jnp.asarray(page_ids).reshape(len(states), -1)
         pages = layout.write_states(pages, ids, states, jnp.ones(len(ids), bool))
 
         conv = random_array(1, (self.heads, self.channels, _TAPS), 0.5)

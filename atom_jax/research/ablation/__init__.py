@@ -10,19 +10,28 @@ from typing import Any
 
 import jax
 
+from atom_jax.checks import check_counts
 from atom_jax.kernels import OPS
-from benchmarks.ablation.attention import Attention
-from benchmarks.ablation.delta_rule import DeltaRule
-from benchmarks.ablation.end_to_end import Switch, default_model, run_end_to_end, scale
-from benchmarks.ablation.experts import Experts
-from benchmarks.ablation.flash_attention import FlashAttention
-from benchmarks.ablation.ops import run_ops
-from benchmarks.ablation.plots import plot
-from benchmarks.ablation.small_ops import Draw, Linear, RopeCache, Routing
-from benchmarks.ablation.timing import measure_ceilings
+from atom_jax.research.ablation.attention import Attention
+from atom_jax.research.ablation.delta_rule import DeltaRule
+from atom_jax.research.ablation.end_to_end import (
+    GPU_ONLY,
+    PORTABLE,
+    Switch,
+    default_model,
+    run_end_to_end,
+    scale,
+)
+from atom_jax.research.ablation.experts import Experts
+from atom_jax.research.ablation.flash_attention import FlashAttention
+from atom_jax.research.ablation.ops import run_ops
+from atom_jax.research.ablation.reports import Report, compare, name_of
+from atom_jax.research.ablation.small_ops import Draw, Linear, RopeCache, Routing
+from atom_jax.research.ablation.timing import measure_ceilings
 
 __all__ = [
     "PARTS",
+    "SWITCHES",
     "Attention",
     "DeltaRule",
     "Draw",
@@ -32,15 +41,21 @@ __all__ = [
     "RopeCache",
     "Routing",
     "Switch",
+    "compare",
     "plot",
     "run",
 ]
 
 PARTS = (*OPS, "end-to-end")
+SWITCHES = PORTABLE | GPU_ONLY
+_PACKAGES = "atom-jax", "jax", "jaxlib", "flax"
 
 
 def _commit() -> str | None:
-    command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
+    """That of a clone. An installed package may lie inside some other project's repository."""
+    if not ((root := Path(__file__).parents[3]) / ".git").exists():
+        return None
+    command = ["git", "-C", str(root), "describe", "--always", "--dirty"]
     try:
         return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
     except OSError:
@@ -51,22 +66,24 @@ def run(
     parts: Collection[str] = PARTS,
     *,
     tiles: bool = True,
+    repeats: int = 3,
     cases: list[Any] | None = None,
     model: str | None = None,
     switches: dict[str, Switch] | None = None,
     out: str | Path | None = None,
     commit: str | None = None,
-) -> dict[str, Any]:
+) -> Report:
     """A report for `plot`. `cases` and `switches` replace the usual ones.
 
     `out` is written after every measurement, so a run that is cut short loses nothing.
     """
+    check_counts(repeats=repeats)
     parts = [parts] if isinstance(parts, str) else parts
     if unknown := [part for part in parts if part not in PARTS]:
         raise ValueError(f"Unknown part {unknown[0]!r}; choose from {', '.join(PARTS)}.")
     if out is not None and not Path(out).parent.is_dir():
         raise ValueError(f"{Path(out).parent} is not a folder. Create it.")
-    packages = {name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "flax")}
+    packages = {name: importlib.metadata.version(name) for name in _PACKAGES}
     report: dict[str, Any] = {
         "date": str(datetime.date.today()),
         "card": jax.devices()[0].device_kind,
@@ -75,8 +92,10 @@ def run(
     }
 
     def record(section: str, rows: Iterable[dict[str, Any]]) -> None:
+        latest = {}
         for row in rows:
-            report.setdefault(section, []).append(row)
+            latest[name_of(row)] = row
+            report[section] = list(latest.values())
             print(*(value for value in row.values() if not isinstance(value, dict)), sep=" | ")
             if out is not None:
                 Path(out).write_text(json.dumps(report, indent=1) + "\n")
@@ -84,8 +103,15 @@ def run(
     if ops := [part for part in parts if part in OPS]:
         ceilings = measure_ceilings()
         report["ceilings"] = ceilings._asdict()
-        record("ops", run_ops(ops, ceilings, tiles=tiles, cases=cases))
+        record("ops", run_ops(ops, ceilings, tiles=tiles, cases=cases, repeats=repeats))
     if "end-to-end" in parts:
         report |= {"model": model or default_model(), "scale": scale()}
-        record("end_to_end", run_end_to_end(model, switches))
+        record("end_to_end", run_end_to_end(report["model"], switches, repeats))
     return report
+
+
+def plot(report: Any) -> dict[str, Any]:
+    """A figure for each op, a roofline, and one for the workloads. It needs the `plots` extra."""
+    from atom_jax.research.ablation import plots, reports
+
+    return plots.plot(reports.read(report))

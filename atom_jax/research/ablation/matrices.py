@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from atom_jax.kernels.linear import Problem
 from atom_jax.kernels.quantized import Matrix, Quantized
 from atom_jax.models import quantizing
-from benchmarks.ablation.timing import random_array
+from atom_jax.research.ablation.timing import random_array
 
 
 def random_matrix(seed: int, shape: tuple[int, ...], quantization: str | None) -> Matrix:

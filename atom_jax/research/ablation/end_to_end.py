@@ -1,15 +1,23 @@
 """Whole workloads, with one thing switched off or changed at a time."""
 
+import collections
+import contextlib
+import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from atom_jax.entrypoints.bench.engines import AtomJax
-from atom_jax.entrypoints.bench.measure import time_workload
-from atom_jax.entrypoints.bench.workloads import make_workload
-from benchmarks.ablation.timing import on_gpu
+from atom_jax.checkpoints import load
+from atom_jax.config import LoadOptions
+from atom_jax.engine import LLM
+from atom_jax.models import Params
+from atom_jax.requests import SamplingParams
+from atom_jax.research.ablation.timing import on_gpu, summary
+from atom_jax.research.throughput import OfflineLLM, time_workload
+from atom_jax.research.workloads import make_workload
 
 WORKLOADS = ("offline", "latency", "few-shot")
+_LOADING: dict[str, Any] = {"load_format": "dummy", "skip_tokenizer_init": True}
 
 
 class Switch(NamedTuple):
@@ -55,23 +63,18 @@ GPU_ONLY = {
 def engine_options(switch: Switch) -> dict[str, Any]:
     """The pool is the same for all, and large enough for `offline`."""
     pages = (300_000 if on_gpu() else 1024) // switch.options.get("block_size", 16)
-    common = {"load_format": "dummy", "max_model_len": 4096, "num_gpu_blocks_override": pages}
+    common = {"max_model_len": 4096, "num_gpu_blocks_override": pages}
     if not on_gpu():
         common |= {"max_model_len": 64, "max_num_seqs": 2, "max_num_batched_tokens": 64, "level": 0}
     return {**common, **switch.options}
 
 
-def _measure(model: str, name: str, switch: Switch) -> Iterator[dict[str, Any]]:
-    try:
-        engine = AtomJax({"model": model, "options": engine_options(switch)})
-    except ValueError as refusal:  # such as a backend that this card cannot run
-        yield {"switch": name, "failure": str(refusal)}
-        return
-    with engine.llm:
-        for title in switch.workloads:
-            workload = make_workload(title, engine.llm.params.config.vocab_size, scale())
-            rate = time_workload(engine, workload, repeats=1)["tokens_per_s"]
-            yield {"switch": name, "workload": title, "tokens_per_s": rate}
+def _engine(model: str, params: Params, switch: Switch) -> OfflineLLM:
+    """The engines share their weights, unless a switch changes how those are loaded."""
+    options = engine_options(switch)
+    if switch.options.keys() & {field.name for field in dataclasses.fields(LoadOptions)}:
+        return OfflineLLM(LLM(model, **_LOADING | options), SamplingParams)
+    return OfflineLLM(LLM(params, **options), SamplingParams)
 
 
 def scale() -> float:
@@ -83,14 +86,34 @@ def default_model() -> str:
 
 
 def run_end_to_end(
-    model: str | None, switches: Mapping[str, Switch] | None
+    model: str, switches: Mapping[str, Switch] | None, repeats: int
 ) -> Iterator[dict[str, Any]]:
-    """`model` is a Hub id or a folder, of which only the config is read."""
+    """A row after each reading, which replaces any earlier one of its switch and workload.
+
+    The engines take turns, so that a machine's drift falls on all alike.
+    """
     if switches is None:
         switches = PORTABLE | GPU_ONLY if on_gpu() else PORTABLE
-    model = model or str(Path(__file__).parents[1] / "configs" / default_model())
     # A process's later engines can be slower than its first, whatever their options.
     named = (title for switch in switches.values() for title in switch.workloads)
     defaults = Switch({}, tuple(dict.fromkeys(named)) or WORKLOADS)
-    for name, switch in {"defaults": defaults, **switches, "defaults again": defaults}.items():
-        yield from _measure(model, name, switch)
+    switches = {"defaults": defaults, **switches, "defaults again": defaults}
+    params, engines = load(model, use_tqdm=False, **_LOADING), dict[str, OfflineLLM]()
+    rates = collections.defaultdict[tuple[str, str], list[float]](list)
+
+    with contextlib.ExitStack() as at_the_end:
+        for turn, (name, switch) in itertools.product(range(repeats), switches.items()):
+            if turn == 0:
+                try:
+                    engines[name] = _engine(model, params, switch)
+                    at_the_end.enter_context(engines[name].llm)
+                except ValueError as refusal:  # such as a backend that this card cannot run
+                    yield {"switch": name, "failure": str(refusal)}
+            if engine := engines.get(name):
+                for title in switch.workloads:
+                    workload = make_workload(title, params.config.vocab_size, scale())
+                    rates[name, title].append(time_workload(engine, workload, 1)["tokens_per_s"])
+                    yield {"switch": name, "workload": title} | summary(
+                        "tokens_per_s", rates[name, title]
+                    )
+                engine.llm.sleep()  # the next engine needs the pool's memory

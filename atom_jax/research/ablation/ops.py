@@ -1,6 +1,7 @@
 """Each op's backends and tile settings, checked against the reference and then timed."""
 
 import functools
+import itertools
 import os
 from collections.abc import Collection, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -8,9 +9,16 @@ from typing import Any, NamedTuple
 
 import jax
 
+from atom_jax.research.ablation import (
+    attention,
+    delta_rule,
+    experts,
+    flash_attention,
+    small_ops,
+    timing,
+)
+from atom_jax.research.ablation.case import Case
 from atom_jax.runner.programs import compiler_options
-from benchmarks.ablation import attention, delta_rule, experts, flash_attention, small_ops, timing
-from benchmarks.ablation.case import Case
 
 # As in the engine, but without CUDA graphs, whose kernels not every profiler sees.
 _OPTIONS = compiler_options(command_buffers=False)
@@ -51,41 +59,59 @@ def prepare(case: Case, tiles: bool, threads: Executor) -> dict[str, Trial]:
 
 
 def measure(
-    case: Case, trials: dict[str, Trial], ceilings: timing.Ceilings
+    case: Case, trials: dict[str, Trial], ceilings: timing.Ceilings, repeats: int
 ) -> list[dict[str, Any]]:
-    """A variant that fails or is wrong gets a `failure` and no time."""
-    inputs, rows = trials["xla"].inputs, []
+    """The variants take turns. One that fails or is wrong gets a `failure` and no time."""
+    inputs = trials["xla"].inputs
     reference = trials["xla"].compiled.result()(*inputs)[0]
+    rows: dict[str, Any] = {n: {"op": case.op, "shape": case.name, "variant": n} for n in trials}
+    timings: dict[str, list[timing.Timing]] = {name: [] for name in trials}
+    for turn, (name, (compiled, given, _)) in itertools.product(range(repeats), trials.items()):
+        if "failure" in (row := rows[name]):
+            continue
+        try:
+            program = compiled.result()
+            if turn == 0:
+                error = case.error(program(*given)[0], reference, *inputs)
+                if not error <= case.tolerance:
+                    raise ValueError(f"its error against the reference is {error:.3g}")
+                row["error"] = float(f"{error:.2g}")
+            clock = timing.wall_clock if _waits_for_the_host(case, name) else timing.device_clock
+            timings[name].append(clock(program, *given))
+        except Exception as failure:  # a user's backend can raise anything, and the others go on
+            row["failure"] = f"{type(failure).__name__}: {failure}"[:300]
+    return [
+        row if "failure" in row else row | _figures(case, timings[n], trials[n].calls, ceilings)
+        for n, row in rows.items()
+    ]
+
+
+def _figures(
+    case: Case, timings: list[timing.Timing], calls: int, ceilings: timing.Ceilings
+) -> dict[str, Any]:
     floors = {
         "read": case.bytes / ceilings.bytes_per_s,
         "matmul": case.flops / ceilings.flops_per_s,
     }
-    bound = max(floors, key=floors.__getitem__)
-    for name, (compiled, given, calls) in trials.items():
-        rows.append(row := {"op": case.op, "shape": case.name, "variant": name})
-        try:
-            program = compiled.result()
-            error = case.error(program(*given)[0], reference, *inputs)
-            if not error <= case.tolerance:
-                raise ValueError(f"its error against the reference is {error:.3g}")
-            clock = timing.wall_clock if _waits_for_the_host(case, name) else timing.device_clock
-            seconds, by_kernel = clock(program, *given)
-        except Exception as failure:  # a user's backend can raise anything, and the others go on
-            row["failure"] = f"{type(failure).__name__}: {failure}"[:300]
-            continue
-        longest = sorted(by_kernel, key=by_kernel.__getitem__, reverse=True)[:3]
-        row |= {
-            "error": float(f"{error:.2g}"),
-            "us": round(seconds / calls * 1e6, 2),
-            "bound": bound,
-            "share_of_ceiling": float(f"{floors[bound] * calls / seconds:.3g}"),
-            "kernels_us": {kernel: round(by_kernel[kernel] / calls * 1e6, 2) for kernel in longest},
-        }
-    return rows
+    bound, by_kernel = max(floors, key=floors.__getitem__), timings[-1].by_kernel
+    longest = sorted(by_kernel, key=by_kernel.__getitem__, reverse=True)[:3]
+    times = timing.summary("us", [each.seconds / calls * 1e6 for each in timings])
+    return times | {
+        "bytes": float(case.bytes),
+        "flops": float(case.flops),
+        "bound": bound,
+        "share_of_ceiling": float(f"{floors[bound] * 1e6 / times['us']:.3g}"),
+        "kernels_us": {kernel: round(by_kernel[kernel] / calls * 1e6, 2) for kernel in longest},
+    }
 
 
 def run_ops(
-    ops: Collection[str], ceilings: timing.Ceilings, *, tiles: bool, cases: list[Case] | None
+    ops: Collection[str],
+    ceilings: timing.Ceilings,
+    *,
+    tiles: bool,
+    cases: list[Case] | None,
+    repeats: int,
 ) -> Iterator[dict[str, Any]]:
     """Without `cases` it takes the standard ones, which on a CPU are small."""
     if cases is None:
@@ -97,4 +123,4 @@ def run_ops(
             trials = prepare(case, tiles, threads)
             for trial in trials.values():
                 trial.compiled.exception()  # nothing compiles while anything is timed
-            yield from measure(case, trials, ceilings)
+            yield from measure(case, trials, ceilings, repeats)
