@@ -58,7 +58,8 @@ def test_the_public_surface():
     assert arguments(atom_jax.rank_plans) == f"model devices {step}"
     assert " ".join(atom_jax.research.__all__) == (
         "CARDS INTERCONNECTS Card CostModel Interconnect Packed Ranking Recording Run Scores "
-        "ShardingPlan Step TraceRequest pack plan profile rank_plans read_trace record score "
+        "ShardingPlan Step TraceRequest activation_gradients harvest "
+        "pack plan profile rank_plans read_trace record score "
         "score_packed simulate"
     )
     scoring = "temperature remat chunk_size adapter entropies dtype kernel_backends batch_invariant"

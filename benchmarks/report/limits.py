@@ -12,6 +12,7 @@ _FAMILIES = {
     "qwen3-30b-a3b": "Qwen3-30B-A3B",
     "gemma-4-12b": "Gemma 4 12B",
     "gpt-oss-20b": "gpt-oss-20b",
+    "glm-4.7-flash": "GLM-4.7-Flash",
 }
 
 

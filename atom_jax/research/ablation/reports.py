@@ -29,7 +29,8 @@ def read(report: Report | str | os.PathLike[str]) -> Report:
     except ValueError as error:
         raise ValueError(f"{report} is no JSON: {error}. Pass a file of atom-jax ablate.") from None
     if not isinstance(found, dict) or not rows_of(found):
-        raise ValueError(f"{report!s:.80} has no measurements. Pass a report of atom-jax ablate.")
+        name = "This report" if isinstance(report, dict) else report
+        raise ValueError(f"{name} has no measurements. Pass a report of atom-jax ablate.")
     return found
 
 
