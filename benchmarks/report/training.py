@@ -22,8 +22,8 @@ def harness(results: Path) -> str:
             ]
         )
     method = (
-        f"{report['cpus']} CPU cores; float32; lm-eval {versions['lm_eval']}, JAX {versions['jax']}, "
-        f"PyTorch {versions['torch']}; one reading each."
+        f"{report['cpus']} CPU cores; float32; lm-eval {versions['lm_eval']}, "
+        f"JAX {versions['jax']}, PyTorch {versions['torch']}; one reading each."
     )
     return blocks(
         paragraph(method), table(["`--model`", "Seconds", "Accuracy", "Word perplexity"], rows)
