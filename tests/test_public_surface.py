@@ -63,6 +63,7 @@ def test_the_public_surface():
         "score_packed simulate"
     )
     scoring = "temperature remat chunk_size adapter entropies dtype kernel_backends batch_invariant"
+    scoring += " capture interventions"
     assert arguments(atom_jax.score) == f"params prompts completions {scoring}"
     assert arguments(atom_jax.score_packed) == f"params packed {scoring}"
     assert arguments(atom_jax.pack) == "params prompts completions length width num_tokens"
