@@ -1,5 +1,6 @@
 """Random weights: the same draw every time and on every mesh, made on the devices."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from atom_jax.kernels.quantized import Quantized
 from atom_jax.models import ModelConfig, paths, placing
 from atom_jax.models.graph import graph_of
 from atom_jax.models.paths import Path, Shape
@@ -22,7 +24,18 @@ def _draw(index: jax.Array, shape: Shape, dtype: jnp.dtype) -> jax.Array:
     return flat.astype(dtype).reshape(shape)
 
 
-def random_weights(config: ModelConfig) -> Callable[[Path, Any], jax.Array]:
+@functools.cache
+def _mxfp4_drawer(wanted: Quantized) -> Callable[[jax.Array], Quantized]:
+    def draw(index: jax.Array) -> Quantized:
+        key = jax.random.fold_in(jax.random.key(0), index)
+        codes = jax.random.bits(key, wanted.codes.shape, wanted.codes.dtype)
+        scales = jnp.full(wanted.scales.shape, 2.0**-7, wanted.scales.dtype)  # about as `_draw`'s
+        return dataclasses.replace(wanted, codes=codes, scales=scales)
+
+    return jax.jit(draw, out_shardings=jax.tree.map(lambda leaf: leaf.sharding, wanted))
+
+
+def random_weights(config: ModelConfig) -> Callable[[Path, Any], Any]:
     """A function that makes the weight at a path. Norms and biases are made to change nothing."""
     layout = paths.layout_of(config.unpadded)
     specs = paths.by_path(graph_of(config).weight_specs)
@@ -35,7 +48,9 @@ def random_weights(config: ModelConfig) -> Callable[[Path, Any], jax.Array]:
 
         return jax.jit(draw, out_shardings=wanted.sharding)
 
-    def make(path: Path, wanted: Any) -> jax.Array:
+    def make(path: Path, wanted: Any) -> Any:
+        if isinstance(wanted, Quantized):
+            return _mxfp4_drawer(wanted)(indices[path])
         (shape, axes), sharding = layout[path], wanted.sharding
         if (value := specs[path].neutral) is None:
             value = {"scale": 1, "bias": 0}.get(path[-1])

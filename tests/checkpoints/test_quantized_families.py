@@ -162,3 +162,15 @@ def test_tensors_that_transformers_passes_over_are_passed_over(name, tensor, cha
     tensors = tiny.tensors_of(name) | {re.sub(r"\d", "1", tensor) + "s": np.ones((4, 4), "f4")}
     with pytest.raises(atom_jax.CheckpointError, match="no use for"):
         tiny.load(tiny.write_checkpoint(tmp_path, name, tensors, **changes))
+
+
+def test_random_mxfp4_experts_are_the_same_on_a_mesh():
+    sizes = {"num_hidden_layers": 1, "num_local_experts": 4, "vocab_size": 64}
+    sizes |= {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 8}
+
+    def experts(**options):
+        params = tiny.load("gpt-oss-120b", load_format="dummy", hf_overrides=sizes, **options)
+        return params.weights["layers"][0]["experts"]["down"]["kernel"].dequantize("float32")
+
+    np.testing.assert_array_equal(values := experts(), experts(tensor_parallel_size=2))
+    assert 0.015 < values.std() < 0.03
