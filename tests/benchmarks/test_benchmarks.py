@@ -54,6 +54,7 @@ def test_two_reports_differ_clearly_only_if_their_readings_lie_apart(tmp_path, c
         ("linear | s | xla", pytest.approx(2), True),
         ("defaults | w", pytest.approx(1.06), False),
     ]
+    assert ablation.compare(before, after | {"ops": []}).unmatched == ("linear | s | xla",)
     files = [tmp_path / "before.json", tmp_path / "after.json"]
     files[0].write_text(json.dumps(before), "utf-16")  # as PowerShell saves it
     files[1].write_text("{}")

@@ -45,8 +45,11 @@ class Change(NamedTuple):
 class Comparison(list[Change]):
     """A list that prints, and that a notebook shows, as a table."""
 
+    unmatched: tuple[str, ...] = ()  # the measurements that only one of the reports has
+
     def _cells(self) -> list[tuple[str, str, str]]:
-        return [(c.name, f"{c.speedup:.3f}x", "" if c.is_clear else "unclear") for c in self]
+        cells = [(c.name, f"{c.speedup:.3f}x", "" if c.is_clear else "unclear") for c in self]
+        return cells + [(name, "", "only one") for name in self.unmatched]
 
     def __str__(self) -> str:
         return "\n".join(f"{ratio:>9} {note:8} {name}" for name, ratio, note in self._cells())
@@ -70,8 +73,14 @@ def compare(before: Any, after: Any) -> Comparison:
     models = [report["model"] for report in reports if "model" in report]
     if len(set(models)) > 1:
         raise ValueError(f"The reports are of different models, {' and '.join(models)}.")
-    old, new = map(_speeds, reports)
+    try:
+        old, new = map(_speeds, reports)
+    except (KeyError, TypeError) as error:
+        raise ValueError(
+            f"A row is not as atom-jax ablate writes it ({error}). Pass the reports unedited."
+        ) from None
     changes = Comparison()
+    changes.unmatched = tuple(sorted(old.keys() ^ new.keys()))
     for name in (name for name in old if name in new):
         (first, firsts), (second, seconds) = old[name], new[name]
         are_apart = max(firsts) < min(seconds) or max(seconds) < min(firsts)
