@@ -60,6 +60,17 @@ def pytest_collection_finish():
     gc.set_threshold(50_000, 20, 100)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def room_for_programs():
+    """Each compiled program maps memory. At Linux's limit of 65,530 maps, XLA crashes."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
+        import jax
+
+        jax.clear_caches()
+        gc.collect()
+
+
 def pytest_unconfigure():
     if _owns_cache:
         shutil.rmtree(os.environ["ATOM_JAX_TEST_CACHE"], ignore_errors=True)

@@ -25,7 +25,7 @@ def _draw(index: jax.Array, shape: Shape, dtype: jnp.dtype) -> jax.Array:
 
 
 @functools.cache
-def _mxfp4_drawer(wanted: Quantized) -> Callable[[jax.Array], Quantized]:
+def _mxfp4_drawer(wanted: Quantized) -> Callable[[np.int32], Quantized]:
     def draw(index: jax.Array) -> Quantized:
         key = jax.random.fold_in(jax.random.key(0), index)
         codes = jax.random.bits(key, wanted.codes.shape, wanted.codes.dtype)

@@ -105,8 +105,8 @@ def _weight_source(model: StoredModel, layout: Layout, dtype: Any) -> _WeightSou
         # MXFP4 is drawn as codes: beside gpt-oss-120b, a card has no room to round a plain copy.
         forms = model.likely_forms(dtype)
         packed = {path: form for path, form in forms.items() if form.kind == "mxfp4"}
-        rounded = {path: form for path, form in forms.items() if path not in packed}
-        return _WeightSource(config, one_by_one(dummy.random_weights(config)), packed, rounded)
+        others = {path: form for path, form in forms.items() if path not in packed}
+        return _WeightSource(config, one_by_one(dummy.random_weights(config)), packed, others)
     if model.manifest:
         if options.load_format in ("safetensors", "pt"):
             raise ValueError(f"{model.root.name} is an Orbax checkpoint. Leave out load_format.")

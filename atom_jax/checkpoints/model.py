@@ -66,6 +66,8 @@ class StoredModel:
             changed = {"model_type": fields["model_type"], **options.hf_overrides}
             unsupported.refuse_other_maths(changed, files.name)
         config = unsupported.find_family(fields, files.name).configure(hf_config)
+        if not manifest and pooling.only_pools(fields):  # a save without it is a language model
+            fields.setdefault(pooling.FIELD, {})
         config = pooling.with_pooling(config, fields, hf_config)
         if manifest:
             kv_scales = manifest.kv_scales[: len(config.layers)]

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from atom_jax.checkpoints.files import ModelFiles, read_json
-from atom_jax.checkpoints.metadata import Fields
+from atom_jax.checkpoints.metadata import Fields, default_config
 from atom_jax.models.config import ModelConfig, Pooling
 from atom_jax.models.families.base import HFConfig
 
@@ -18,9 +18,13 @@ _TYPES = {"lasttoken": "LAST", "mean": "MEAN", "cls": "CLS", "weightedmean": "WE
 _ACTIVATIONS = {"regression": None, "multi_label_classification": "sigmoid"}
 
 
-def has_known_head(architecture: str, base_class: str) -> bool:
-    """Whether a class of transformers is a language model, a classifier, or the bare model."""
-    return architecture.endswith((*CAUSAL_HEADS, CLASSIFIER)) or architecture == base_class
+def only_pools(fields: Fields) -> bool:
+    """Whether the checkpoint's class is transformers' classifier, or its model with no head."""
+    classes = list(map(str, fields.get("architectures") or ()))
+    if not classes or any(name.endswith(CAUSAL_HEADS) for name in classes):
+        return False
+    bare = type(default_config(fields["model_type"])).__name__.replace("Config", "Model")
+    return any(name.endswith(CLASSIFIER) or name == bare for name in classes)
 
 
 def sentence_fields(files: ModelFiles) -> dict[str, Any]:
@@ -51,20 +55,18 @@ def sentence_fields(files: ModelFiles) -> dict[str, Any]:
 
 def with_pooling(config: ModelConfig, fields: Fields, hf: HFConfig) -> ModelConfig:
     """The config with its pooling. A model that is no language model has no matrix of logits."""
-    classes, given = list(map(str, fields.get("architectures") or ())), fields.get(FIELD) or {}
+    given = fields.get(FIELD) or {}
     if not isinstance(given, dict) or given.keys() - set(_KEYS):
         raise ValueError(f"{FIELD} takes a dict of {', '.join(_KEYS)}; got {given!r:.80}")
     pooling = Pooling(**given)
-    if not classes or any(name.endswith(CAUSAL_HEADS) for name in classes):
+    if FIELD not in fields or not only_pools(fields):
         return dataclasses.replace(config, pooling=pooling)
-    if any(name.endswith(CLASSIFIER) for name in classes):
+    if any(str(name).endswith(CLASSIFIER) for name in fields["architectures"]):
         usual = "sigmoid" if hf.num_labels == 1 else "softmax"
         pooling = Pooling(
             num_labels=hf.num_labels,
             activation=_ACTIVATIONS.get(hf.problem_type, usual),
             pad_token_id=hf.pad_token_id,
         )
-    elif not any(name.endswith("Model") for name in classes):  # a registered family's own class
-        return dataclasses.replace(config, pooling=pooling)
     pooling = pooling._replace(generates=False)
     return dataclasses.replace(config, pooling=pooling, tied_embeddings=True)

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from atom_jax.checkpoints.errors import CheckpointError
 from atom_jax.checkpoints.files import ModelFiles, read_json
-from atom_jax.checkpoints.metadata import Fields, default_config
-from atom_jax.checkpoints.pooling import has_known_head
+from atom_jax.checkpoints.metadata import Fields
+from atom_jax.checkpoints.pooling import CAUSAL_HEADS, only_pools
 from atom_jax.checkpoints.wrapped import WRAPPERS
 from atom_jax.models.families import FAMILIES, Family, is_built_in
 from atom_jax.models.graph import ModelGraph
@@ -116,8 +116,8 @@ def refuse_other_maths(fields: Fields, model: str) -> None:
     if fields.get("draft_vocab_size"):
         raise refusal("draft_vocab_size", "it is an EAGLE draft head, which cannot run alone")
     architectures = fields.get("architectures")
-    bare = type(default_config(fields["model_type"])).__name__.replace("Config", "Model")
-    if architectures and not any(has_known_head(str(name), bare) for name in architectures):
+    is_causal = any(str(name).endswith(CAUSAL_HEADS) for name in architectures or ())
+    if architectures and not (is_causal or only_pools(fields)):
         raise refusal("architectures", "that is no causal language model, embedder or classifier")
     known_types = FAMILIES[fields["model_type"]].layer_types
     if any(kind not in known_types for kind in fields.get("layer_types") or ()):

@@ -29,10 +29,12 @@ def scaled(x, token, factor):
     return x * (1 + factor * jnp.cos(jnp.arange(x.size).reshape(x.shape) + token.position))
 
 
-FAMILIES = map(tiny.slow, ["gemma4-small", "deepseek-v3", "qwen4", "gpt-oss", "falcon-alibi"])
+FAMILIES = map(
+    tiny.slow, ["gpt2", "gemma4-small", "deepseek-v3", "qwen4", "gpt-oss", "falcon-alibi"]
+)
 
 
-@pytest.mark.parametrize("name", ["gpt2", *FAMILIES])
+@pytest.mark.parametrize("name", FAMILIES)
 def test_the_engine_sees_and_changes_what_forward_does(name, tmp_path):
     params = tiny.load(tiny.write_checkpoint(tmp_path, name))
     capture = every_point(params, "pattern")
