@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import http.client
 import json
 import re
@@ -40,6 +41,12 @@ class Server:
         self.url = f"http://127.0.0.1:{port}"
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
+    @functools.cached_property
+    def anthropic(self):
+        import anthropic  # it takes a second, and few tests need it
+
+        return anthropic.Anthropic(base_url=self.url, api_key="none", max_retries=0)
+
     def send(self, path, body=None, headers=None):
         """Returns the connection, with the reply unread."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
@@ -54,6 +61,16 @@ class Server:
         if response.getheader("content-type") == "application/json":
             return response.status, json.loads(text, parse_constant=_refuse)
         return response.status, text
+
+    def events(self, path, body):
+        """The objects of a stream whose events are named by their types."""
+        status, text = self.call(path, body | {"stream": True})
+        assert status == 200, text
+        found = re.findall(r"event: (.*)\ndata: (.*)\n\n", text)
+        events = [json.loads(data, parse_constant=_refuse) for _, data in found]
+        assert [name for name, _ in found] == [event["type"] for event in events]
+        assert text.count("\n") == 3 * len(events)
+        return events
 
     def metrics(self):
         found = {}

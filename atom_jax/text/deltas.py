@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from atom_jax.text.cursor import Kind, Span
 from atom_jax.text.markup import Markup
@@ -15,13 +16,38 @@ class CallPiece:
     arguments: str = ""
 
 
+class Piece(NamedTuple):
+    """Some of a thought, of the content or of a call's arguments; or the name that opens a call."""
+
+    kind: Kind
+    text: str
+    end: int  # where in the reply it ends
+    call: int  # the index of the latest call
+
+
 @dataclasses.dataclass
 class Delta:
-    """What a message has gained."""
+    """What a message has gained, in the order in which the model wrote it."""
 
-    reasoning: str = ""
-    content: str = ""
-    calls: list[CallPiece] = dataclasses.field(default_factory=list)
+    pieces: list[Piece] = dataclasses.field(default_factory=list)
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(piece.text for piece in self.pieces if piece.kind is Kind.THOUGHT)
+
+    @property
+    def content(self) -> str:
+        return "".join(piece.text for piece in self.pieces if piece.kind is Kind.CONTENT)
+
+    @property
+    def calls(self) -> list[CallPiece]:
+        calls: dict[int, CallPiece] = {}
+        for piece in self.pieces:
+            if piece.kind is Kind.CALL:
+                calls[piece.call] = CallPiece(piece.call, piece.text)
+            elif piece.kind is Kind.ARGUMENTS:
+                calls.setdefault(piece.call, CallPiece(piece.call, None)).arguments += piece.text
+        return list(calls.values())
 
 
 class MessageBuilder:
@@ -31,7 +57,7 @@ class MessageBuilder:
         self._markup, self._parser = markup, ReplyParser(markup)
         self._num_calls = 0
         self._has_content = False
-        self._last_kind: Kind | None = None
+        self._last_span: Span | None = None
         # The blanks with which each part ends so far. They are sent when more of it follows.
         self._blanks = dict.fromkeys((Kind.THOUGHT, Kind.CONTENT, Kind.ARGUMENTS), "")
 
@@ -48,46 +74,34 @@ class MessageBuilder:
         """Add the last text. `cut_short` says that the model had more to write."""
         spans = self._parser.feed(text) + self._parser.finish(cut_short=cut_short)
         delta = self._delta_of(spans)
-        if self._last_kind in self._blanks:  # no tag followed them
-            self._add(delta, self._last_kind, self._blanks[self._last_kind])
+        if (last := self._last_span) and last.kind in self._blanks:  # no tag followed them
+            self._add(delta, last.kind, self._blanks[last.kind], last.end)
         return delta
 
     def _delta_of(self, spans: Iterable[Span]) -> Delta:
         delta = Delta()
         for span in spans:
-            self._last_kind = span.kind
+            self._last_span = span
             if span.kind is Kind.CALL:
-                self._open_call(delta, span.value)
+                self._num_calls += 1
+                self._blanks[Kind.ARGUMENTS] = ""
+                self._add(delta, span.kind, span.value, span.end)
             elif span.kind is Kind.GAP and self._has_content:
                 self._blanks[Kind.CONTENT] = self._blanks[Kind.CONTENT] or span.value
             elif span.kind is Kind.CONTENT and self._markup.form is None:  # no tag can follow
-                delta.content += span.value
+                self._add(delta, span.kind, span.value, span.end)
             elif span.kind in self._blanks:
                 text = self._blanks[span.kind] + span.value
                 trimmed = text.rstrip()
                 self._blanks[span.kind] = text[len(trimmed) :]
-                self._add(delta, span.kind, trimmed)
+                self._add(delta, span.kind, trimmed, span.end - len(self._blanks[span.kind]))
         return delta
 
     @property
     def _call_is_wanted(self) -> bool:
         return self._num_calls == 1 or not self._markup.one_call
 
-    def _open_call(self, delta: Delta, name: str) -> None:
-        self._num_calls += 1
-        self._blanks[Kind.ARGUMENTS] = ""
-        if self._call_is_wanted:
-            delta.calls.append(CallPiece(self._num_calls - 1, name))
-
-    def _add(self, delta: Delta, kind: Kind, text: str) -> None:
-        if not text:
-            return
-        if kind is Kind.THOUGHT:
-            delta.reasoning += text
-        elif kind is Kind.CONTENT:
-            delta.content += text
-            self._has_content = True
-        elif self._call_is_wanted:
-            if not delta.calls:
-                delta.calls.append(CallPiece(self._num_calls - 1, None))
-            delta.calls[-1].arguments += text
+    def _add(self, delta: Delta, kind: Kind, text: str, end: int) -> None:
+        if text and (kind in (Kind.THOUGHT, Kind.CONTENT) or self._call_is_wanted):
+            delta.pieces.append(Piece(kind, text, end, self._num_calls - 1))
+            self._has_content |= kind is Kind.CONTENT

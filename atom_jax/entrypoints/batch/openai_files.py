@@ -2,22 +2,47 @@
 
 import functools
 import uuid
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+from atom_jax.engine.background import Outputs
 from atom_jax.engine.input_processor import InputProcessor
+from atom_jax.engine.request_state import RequestState
 from atom_jax.entrypoints.batch.cells import Row
 from atom_jax.entrypoints.batch.journal import Answer
 from atom_jax.entrypoints.batch.tasks import NO_SEED, Started, row_seeds
 from atom_jax.entrypoints.server import chat, completions, protocol, replies
 from atom_jax.entrypoints.server.preparer import Preparer, check_outputs
 from atom_jax.entrypoints.server.settings import Settings
+from atom_jax.entrypoints.server.translated import routes
+from atom_jax.entrypoints.server.translated.responses_request import ResponsesRequest
 from atom_jax.entrypoints.server.transport import ApiError, Json
 from atom_jax.outputs import RequestOutput
 
-_ROUTES: dict[str, Any] = {
-    "/v1/chat/completions": (protocol.Chat, chat.prepare),
-    "/v1/completions": (protocol.Completion, completions.prepare),
+
+class _Prepared(NamedTuple):
+    """A line's requests to the engine, and what makes its reply of their results."""
+
+    states: list[RequestState]
+    reply: Callable[[Outputs], Json]
+
+
+def _with_choices(kind: Any, prepare: Any, preparer: Preparer, body: Json) -> _Prepared:
+    request = preparer.parse(kind, body)
+    states, choices = prepare(preparer, request)
+    return _Prepared(states, functools.partial(replies.whole, preparer.name, request, choices))
+
+
+def _response(preparer: Preparer, body: Json) -> _Prepared:
+    body.setdefault("max_output_tokens", body.pop("max_tokens", None))  # the job's own cap
+    writer = routes.prepare(preparer, preparer.parse(ResponsesRequest, body))
+    return _Prepared([writer.chat.state], lambda outputs: writer.whole(outputs[0]))
+
+
+_ROUTES: dict[str, Callable[[Preparer, Json], _Prepared]] = {
+    "/v1/chat/completions": functools.partial(_with_choices, protocol.Chat, chat.prepare),
+    "/v1/completions": functools.partial(_with_choices, protocol.Completion, completions.prepare),
+    "/v1/responses": _response,
 }
 
 
@@ -35,6 +60,17 @@ def _line(row: Row, status: int, body: Json) -> Row:
 def _refused(index: int, row: Row, error: Exception) -> Answer:
     refusal = error if isinstance(error, ApiError) else ApiError(str(error))
     return Answer(index, _line(row, refusal.status, refusal.body), failed=True)
+
+
+def _answer(index: int, row: Row, prepared: _Prepared, outputs: Sequence[RequestOutput]) -> Answer:
+    try:
+        check_outputs(prepared.states, by_place := dict(enumerate(outputs)))
+    except ApiError as error:
+        return _refused(index, row, error)
+    samples = [sample for output in outputs for sample in output.outputs]
+    tokens = sum(len(sample.token_ids) for sample in samples)
+    cut = any(sample.finish_reason == "length" for sample in samples)
+    return Answer(index, _line(row, 200, prepared.reply(by_place)), tokens, False, cut)
 
 
 class Replying:
@@ -61,27 +97,8 @@ class Replying:
             if given.get("seed") == NO_SEED:
                 del given["seed"]
             body = {**self._fields, "seed": self._seed(index), **given, "model": self._name}
-            kind, prepare = _ROUTES[url]
-            request = self._preparer.parse(kind, body)
-            states, choices = prepare(self._preparer, request)
+            prepared = _ROUTES[url](self._preparer, body)
         except (ApiError, ValueError, TypeError, RecursionError) as error:
             answer = _refused(index, row, error)
             return Started([], lambda _: answer)
-        return Started(states, functools.partial(self._end, index, row, request, states, choices))
-
-    def _end(
-        self,
-        index: int,
-        row: Row,
-        request: protocol.OpenAI,
-        states: Sequence[Any],
-        choices: Sequence[replies.Choice],
-        outputs: Sequence[RequestOutput],
-    ) -> Answer:
-        try:
-            check_outputs(states, by_place := dict(enumerate(outputs)))
-        except ApiError as error:
-            return _refused(index, row, error)
-        body = replies.whole(self._name, request, choices, by_place)
-        cut = any(choice["finish_reason"] == "length" for choice in body["choices"])
-        return Answer(index, _line(row, 200, body), body["usage"]["completion_tokens"], False, cut)
+        return Started(prepared.states, functools.partial(_answer, index, row, prepared))

@@ -16,7 +16,7 @@ from atom_jax.entrypoints.server.transport import ApiError, Json
 from atom_jax.outputs import CompletionOutput, RequestOutput
 from atom_jax.requests import SamplingParams
 from atom_jax.text.chat_sampling import ChatSamplingParams
-from atom_jax.text.deltas import CallPiece, MessageBuilder
+from atom_jax.text.deltas import CallPiece, Delta, MessageBuilder
 from atom_jax.text.markup import LLAMA, Markup, phase_after
 from atom_jax.text.messages import final_text
 from atom_jax.text.prompts import Prompt
@@ -27,16 +27,34 @@ _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 _MAX_OPEN_CALL = 1 << 16  # characters, over all samples, since each parses the call again
 
 
+def new_call_id() -> str:
+    """Nine letters or digits, because Mistral's templates take no other id back."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+
+
+class MessageReader:
+    """Follows one sample's text as it grows, and splits what is new."""
+
+    def __init__(self, markup: Markup) -> None:
+        self._builder, self._characters = MessageBuilder(markup), 0
+
+    def read(self, sample: CompletionOutput) -> Delta:
+        text, self._characters = sample.text[self._characters :], len(sample.text)
+        if sample.finished():
+            return self._builder.finish(text, cut_short=sample.finish_reason != "stop")
+        return self._builder.feed(text)
+
+    def awaits_tools(self, sample: CompletionOutput) -> bool:
+        """Whether the sample has ended with whole calls, for the client to run."""
+        return sample.finish_reason == "stop" and self._builder.made_calls
+
+
 def _describe_call(piece: CallPiece, streamed: bool) -> Json:
     call: Json = {"index": piece.index} if streamed else {}
     if piece.name is None:
         return call | {"function": {"arguments": piece.arguments}}
-    # Nine letters or digits, because Mistral's templates take no other id back.
-    call["id"] = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
-    return call | {
-        "type": "function",
-        "function": {"name": piece.name, "arguments": piece.arguments},
-    }
+    function = {"name": piece.name, "arguments": piece.arguments}
+    return call | {"id": new_call_id(), "type": "function", "function": function}
 
 
 class _Choice(Choice):
@@ -46,54 +64,75 @@ class _Choice(Choice):
         self, index: int, request: protocol.Chat, state: RequestState, markup: Markup
     ) -> None:
         super().__init__(index, request)
-        self.builder, self.decoder = MessageBuilder(markup), state.decoder
+        self.reader, self.decoder = MessageReader(markup), state.decoder
 
     def describe(self, output: RequestOutput, sample: CompletionOutput) -> Json:
-        streamed, text = self.request.stream, sample.text[self.characters :]
-        if sample.finished():
-            delta = self.builder.finish(text, cut_short=sample.finish_reason != "stop")
-        else:
-            delta = self.builder.feed(text)
-        message: Json = {} if self.begun else {"role": "assistant", "content": "", "refusal": None}
-        if delta.content:
-            message["content"] = delta.content
-        elif not streamed and (delta.calls or delta.reasoning):
-            message["content"] = None
-        if delta.reasoning:  # vLLM has used both names
-            message["reasoning"] = message["reasoning_content"] = delta.reasoning
-        if delta.calls:
-            message["tool_calls"] = [_describe_call(piece, streamed) for piece in delta.calls]
-        piece: Json = {"delta" if streamed else "message": message}
-        if sample.finish_reason == "stop" and self.builder.made_calls:
-            piece["finish_reason"] = "tool_calls"
+        request = self.request
+        message = self._message(self.reader.read(sample))
+        piece: Json = {"delta" if request.stream else "message": message}
+        if self.reader.awaits_tools(sample):
+            piece["finish_reason"] = "function_call" if request.functions else "tool_calls"
         if sample.logprobs is not None and self.decoder is not None:
-            new = sample.token_ids[self.tokens :], sample.logprobs[self.tokens :]
-            piece["logprobs"] = logprobs.for_chat(*new, self.request.top_logprobs, self.decoder)
+            content = logprobs.for_chat(
+                sample.token_ids[self.tokens :],
+                sample.logprobs[self.tokens :],
+                request.top_logprobs,
+                self.decoder,
+                request.return_tokens_as_token_ids,
+            )
+            piece["logprobs"] = {"content": content, "refusal": None}
         return piece
+
+    def _message(self, delta: Delta) -> Json:
+        streamed, reasoning = self.request.stream, delta.reasoning
+        calls = [_describe_call(piece, streamed) for piece in delta.calls]
+        message: Json = {} if self.begun else {"role": "assistant", "content": "", "refusal": None}
+        if content := delta.content:
+            message["content"] = content
+        elif not streamed and (calls or reasoning):
+            message["content"] = None
+        if reasoning and self.request.include_reasoning:  # vLLM has used both names
+            message["reasoning"] = message["reasoning_content"] = reasoning
+        if calls and self.request.functions:
+            message["function_call"] = calls[0]["function"]
+        elif calls:
+            message["tool_calls"] = calls
+        return message
 
 
 def _tool_markup(service: Preparer, request: protocol.Chat) -> Markup:
-    functions, choice = [tool.function for tool in request.tools], request.tool_choice or "auto"
+    functions, choice = [tool.function for tool in request.tools], request.tool_choice
     tools = {f.name: {"type": "object"} | (f.parameters or _NO_ARGUMENTS) for f in functions}
     if len(tools) < len(functions):
         raise ApiError("Two tools have one name. Rename one.", "tools")
+    form, single = service.tool_format, not request.parallel_tool_calls
+    if isinstance(choice, protocol.Tool):
+        tools, choice, single = _only([choice], tools), "required", True
+    elif isinstance(choice, protocol.AllowedToolsChoice):
+        tools, choice = _only(choice.allowed_tools.tools, tools), choice.allowed_tools.mode
     if choice == "none" or (choice == "auto" and not tools):
         return Markup()
-    form, single = service.tool_format, not request.parallel_tool_calls
     if choice == "auto":
         if form is None or service.settings.enable_auto_tool_choice is False:
             raise ApiError(
                 "tool_choice 'auto' needs a server started with --enable-auto-tool-choice and "
-                "--tool-call-parser. Or pass 'required', 'none' or one function.",
+                "--tool-call-parser. Or have tool_choice require a call, name a tool, or be none.",
                 "tool_choice",
             )
         return Markup(form=form, tools=tools, one_call=single)
-    if isinstance(choice, protocol.Tool):
-        tools, single = {k: v for k, v in tools.items() if k == choice.function.name}, True
     if not tools:
-        raise ApiError("tool_choice asks for a tool that is not in tools. Add it.", "tool_choice")
+        raise ApiError("tool_choice requires a call, but no tool is offered.", "tool_choice")
     # Llama's format is plain JSON, which a model that knows none can write too.
     return Markup(form=form or LLAMA, tools=tools, must_call=True, one_call=single)
+
+
+def _only(chosen: list[protocol.Tool], schemas: Json) -> Json:
+    """The schemas of the tools that `tool_choice` names."""
+    names = [tool.function.name for tool in chosen]
+    if missing := [name for name in names if name not in schemas]:
+        message = f"tool_choice asks for {missing[0]!r}, which is not in tools. Add it."
+        raise ApiError(message, "tool_choice")
+    return {name: schemas[name] for name in names}
 
 
 def _resumed(markup: Markup, service: Preparer, request: protocol.Chat, prompt: Prompt) -> Markup:
@@ -133,7 +172,14 @@ def _with_markup(
     return chat
 
 
-def prepare(service: Preparer, request: protocol.Chat) -> tuple[list[RequestState], list[Choice]]:
+def process(
+    service: Preparer, request: protocol.Chat, *, cap_must_fit: bool = True, copies: int = 1
+) -> tuple[RequestState, Markup]:
+    """A chat's request to the engine, and what to expect of its reply.
+
+    Without `cap_must_fit`, a `max_tokens` that passes the context is lowered instead of refused.
+    `copies` is for `limits.fit_reply`.
+    """
     if request.top_logprobs and not request.logprobs:
         raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
     cap = request.max_completion_tokens
@@ -145,9 +191,15 @@ def prepare(service: Preparer, request: protocol.Chat) -> tuple[list[RequestStat
     markup, prompt = _tool_markup(service, request), service.render(request)
     markup = _resumed(markup, service, request, prompt)
     strict = any(tool.function.strict for tool in request.tools)
+    strict |= len(markup.tools) < len(request.tools)  # only a grammar keeps it from the others
     options = _with_markup(options, markup, service, strict)
-    state = service.process(request, prompt, options, "The chat", cap)
-    limits.fit_reply(request, [state], cap, service.settings)
+    state = service.process(request, prompt, options, "The chat", cap if cap_must_fit else None)
+    limits.fit_reply(request, [state], cap, service.settings, copies)
+    return state, markup
+
+
+def prepare(service: Preparer, request: protocol.Chat) -> tuple[list[RequestState], list[Choice]]:
+    state, markup = process(service, request)
     return [state], [_Choice(index, request, state, markup) for index in range(request.n)]
 
 

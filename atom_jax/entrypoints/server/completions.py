@@ -15,16 +15,6 @@ from atom_jax.requests import SamplingParams
 from atom_jax.text.detokenizer import Detokenizer
 
 
-def _offsets(tokens: Sequence[int], text: Detokenizer | None, start: int = 0) -> list[int]:
-    """Where each token begins. All the parts of one character begin where it does."""
-    offsets = []
-    for token in tokens:
-        offsets.append(start + (len(text.text) if text else 0))
-        if text:
-            text.push(token, may_stop=False)
-    return offsets
-
-
 class _Echo(NamedTuple):
     text: str = ""
     offsets: Sequence[int] = ()
@@ -39,7 +29,7 @@ class _Echo(NamedTuple):
         added = given and ids[0] == bos and not given.startswith(service.tokenizer.bos_token)
         skips = state.options.skip_special_tokens and given is None
         text = Detokenizer(decoder, (), SamplingParams(skip_special_tokens=skips))
-        offsets = [0, *_offsets(ids[1:], text)] if added else _offsets(ids, text)
+        offsets = [0, *logprobs.offsets(ids[1:], text)] if added else logprobs.offsets(ids, text)
         text.flush()
         whole = given or text.text
         return cls(whole, [min(offset, len(whole)) for offset in offsets])
@@ -65,11 +55,12 @@ class _Choice(Choice):
         if sample.logprobs is not None:
             tokens = sample.token_ids[self.tokens :]
             entries: list[Any] = sample.logprobs[self.tokens :]
-            offsets = _offsets(tokens, self.retraced, len(self.echo.text))
+            offsets = logprobs.offsets(tokens, self.retraced, len(self.echo.text))
             if echoes:
                 tokens, offsets = output.prompt_token_ids + tokens, [*self.echo.offsets, *offsets]
                 entries = [*(output.prompt_logprobs or ()), *entries]
-            piece["logprobs"] = logprobs.for_completions(tokens, entries, offsets, self.decoder)
+            decoder = None if self.request.return_tokens_as_token_ids else self.decoder
+            piece["logprobs"] = logprobs.for_completions(tokens, entries, offsets, decoder)
         return piece
 
 

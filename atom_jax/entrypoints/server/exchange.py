@@ -20,13 +20,13 @@ _BYTES_A_WRITE = 1 << 16
 
 
 def encode_in_pieces(value: Any, name: str = "") -> Iterator[bytes]:
-    """`encode(value)`, cut between a reply's choices and within its long lists."""
+    """`encode(value)`, cut between a reply's choices or items, and within its long lists."""
     if isinstance(value, dict) and value:
         for index, (key, item) in enumerate(value.items()):
             yield (b"," if index else b"{") + encode(key) + b":"
             yield from encode_in_pieces(item, key)
         yield b"}"
-    elif isinstance(value, list) and value and name == "choices":
+    elif isinstance(value, list) and value and name in ("choices", "output", "content"):
         for index, choice in enumerate(value):
             yield b"," if index else b"["
             yield from encode_in_pieces(choice)
@@ -80,7 +80,7 @@ class Exchange(Response):
                     replying.cancel()
                     leaving.cancel()
         except ApiError as refusal:
-            await refusal.response()(scope, receive, send)
+            await refusal.send(scope, receive, send)
 
     async def _reply(self, body: Json, scope: Scope, receive: Receive, send: Send) -> None:
         async with contextlib.aclosing(self.handler(body)) as parts:
@@ -90,7 +90,7 @@ class Exchange(Response):
                     return await self._stream(first, parts, send)
                 writes = [data async for data in _in_writes(encode_in_pieces(first))]
             except Exception as error:
-                return await ApiError.of(error).response()(scope, receive, send)
+                return await ApiError.of(error).send(scope, receive, send)
         del first  # only its bytes are kept for a slow reader
         length = sum(map(len, writes))
         await _begin(send, {"content-type": "application/json", "content-length": str(length)})

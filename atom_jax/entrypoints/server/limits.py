@@ -25,7 +25,11 @@ _BRIEF_LOGPROB_BYTES = 32  # in a completion's `logprobs`
 _FULL_LOGPROB_BYTES = 80  # in a chat's, and in `prompt_logprobs`
 _LEAST_DEFAULT_CAP = 1024  # tokens; a request that would be left with fewer is refused instead
 
-_SCHEMA_FIELDS = ("response_format", "structured_outputs", "tools", "guided_")
+# How the names of fields that hold a schema or a grammar begin, in all three APIs.
+_SCHEMA_FIELDS = (
+    *("response_format", "text", "output_", "structured_outputs", "guided_"),
+    *("tool", "function"),
+)
 
 
 def check_lengths(body: Json) -> None:
@@ -146,16 +150,21 @@ def _prompt_bytes(request: protocol.Sampled, state: RequestState) -> int:
 
 
 def fit_reply(
-    request: protocol.Sampled, states: Sequence[RequestState], cap: int | None, settings: Settings
+    request: protocol.Sampled,
+    states: Sequence[RequestState],
+    cap: int | None,
+    settings: Settings,
+    copies: int = 1,
 ) -> None:
     """Refuse a request whose reply could pass `--max-reply-bytes`.
 
     `cap` is the client's own `max_tokens`. Without one, the default is lowered to what fits, as it
-    is to the context: a reply seldom comes near either.
+    is to the context: a reply seldom comes near either. `copies` is how often the reply gives
+    each token's logprobs.
     """
     samples = [sample for state in states for sample in state.sequences]
     fixed = sum(_prompt_bytes(request, state) for state in states)
-    a_step = _bytes_a_token(request, states[0]) * len(samples)
+    a_step = _bytes_a_token(request, states[0]) * len(samples) * copies
     longest = max(sample.request.max_tokens for sample in samples)
     needed = fixed + a_step * (min(longest, _LEAST_DEFAULT_CAP) if cap is None else longest)
     if needed > settings.max_reply_bytes:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from atom_jax.entrypoints.server.transport import Json
 from atom_jax.outputs import Logprob
-from atom_jax.text.detokenizer import Decoder
+from atom_jax.text.detokenizer import Decoder, Detokenizer
 
 Entry = dict[int, Logprob]
 
@@ -28,6 +28,19 @@ def _ranked(entry: Entry) -> list[tuple[int, Logprob]]:
     return sorted(entry.items(), key=lambda item: item[1].rank)
 
 
+def offsets(tokens: Sequence[int], text: Detokenizer | None, start: int = 0) -> list[int]:
+    """Add tokens to `text`, and return where each begins.
+
+    All the parts of one character begin where it does.
+    """
+    found = []
+    for token in tokens:
+        found.append(start + (len(text.text) if text else 0))
+        if text:
+            text.push(token, may_stop=False)
+    return found
+
+
 def for_completions(
     tokens: Sequence[int],
     entries: Sequence[Entry | None],
@@ -48,17 +61,18 @@ def for_completions(
     return {"tokens": names, "token_logprobs": values, "top_logprobs": tops, "text_offset": offsets}
 
 
-def for_chat(tokens: Sequence[int], entries: Sequence[Entry], top: int, decoder: Decoder) -> Json:
+def for_chat(
+    tokens: Sequence[int], entries: Sequence[Entry], top: int, decoder: Decoder, as_ids: bool
+) -> list[Json]:
     def describe(token: int, found: Logprob) -> Json:
-        name, raw = _name(token, found, decoder), list(decoder.bytes_of(token))
+        name, raw = _name(token, found, None if as_ids else decoder), list(decoder.bytes_of(token))
         return {"token": name, "logprob": _finite(found), "bytes": raw}
 
-    content = [
+    return [
         describe(token, entry[token])
         | {"top_logprobs": [describe(*item) for item in _ranked(entry)[:top]]}
         for token, entry in zip(tokens, entries, strict=True)
     ]
-    return {"content": content, "refusal": None}
 
 
 def by_id(entries: Sequence[Entry | None]) -> list[Json | None]:

@@ -124,6 +124,8 @@ class Preparer:
             if taken := sorted(reserved.intersection(request.chat_template_kwargs)):
                 message = f"chat_template_kwargs is for the template's variables, not {taken[0]!r}."
                 raise ApiError(message, "chat_template_kwargs")
+        if effort := request.reasoning_effort:  # a template reads one of these, if it can think
+            options |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         options |= request.chat_template_kwargs
         text = chat_text(self.tokenizer, request.messages, "The chat", **options)
         return self.tokenise(text, "The chat", request.add_special_tokens)

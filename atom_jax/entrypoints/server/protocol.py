@@ -1,58 +1,47 @@
 """The bodies of requests: OpenAI's fields and vLLM's extra ones. The engine checks ranges."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 from pydantic import Field
 
 from atom_jax.checks import refuse_unknown
+from atom_jax.entrypoints.server.fields import Items, Part, Typed, Unsupported
 from atom_jax.entrypoints.server.transport import ApiError, Json
 from atom_jax.requests import GuidedDecodingRequest, StructuredOutputsParams
 
-# Fields that clients send unasked, each with the one value at which it asks for nothing.
-_NEUTRAL = {
-    "best_of": 1,
-    "suffix": "",
-    "echo": False,
-    "store": False,
-    "modalities": ["text"],
-    "service_tier": "auto",
-    "use_beam_search": False,
-    "length_penalty": 1,
-    "bad_words": [],
-    "spaces_between_special_tokens": True,
-}
-# The caller's own labels, which in OpenAI's API too have no bearing on the reply.
-_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+FunctionName = Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
 
-
-class Part(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(extra="forbid")
+VERBOSITY = Unsupported("Ask for a shorter or longer answer in the system prompt.", ("medium",))
+_TEXT_ONLY = "Replies are text; leave it out."
+_NO_BEAMS = "The server has no beam search; sample with n instead."
 
 
 class Body(Part):
-    model: str | None = None
+    moot: ClassVar[tuple[str, ...]] = (
+        *("user", "metadata", "safety_identifier", "store"),  # for the provider's records
+        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),  # all is cached
+        *("service_tier", "prediction", "guided_decoding_backend"),  # they change only the speed
+    )
+    unsupported: ClassVar = {
+        "audio": Unsupported(_TEXT_ONLY),
+        "best_of": Unsupported("Ask for n samples with logprobs, and pick one.", (1,)),
+        "chat_template": Unsupported("A request cannot bring a template. Use --chat-template."),
+        "documents": Unsupported("Pass them in chat_template_kwargs, or in a message.", ([],)),
+        "echo": Unsupported("Only /v1/completions echoes its prompt.", (False,)),
+        "length_penalty": Unsupported(_NO_BEAMS, (1,)),
+        "modalities": Unsupported(_TEXT_ONLY, (["text"],)),
+        "moderation": Unsupported("Check the texts with a classifier of your own."),
+        "suffix": Unsupported("Write the model's fill-in-the-middle tags in the prompt.", ("",)),
+        "use_beam_search": Unsupported(_NO_BEAMS, (False,)),
+        "verbosity": VERBOSITY,
+        "web_search_options": Unsupported("Offer a function in tools, and search yourself."),
+        "bad_words": Unsupported("Use logit_bias.", ([],)),
+        "spaces_between_special_tokens": Unsupported("Leave it out.", (True,)),
+    }
 
-    @classmethod
-    def parse(cls, body: Json) -> Self:
-        """A null stands for the default."""
-        given = {name: value for name, value in body.items() if value is not None}
-        for name in [name for name in given if name not in cls.model_fields]:
-            if name == "chat_template":
-                raise ApiError("A request cannot bring a template. Use --chat-template.", name)
-            if name in _NEUTRAL and given[name] != _NEUTRAL[name]:
-                raise ApiError(f"{name} is not supported. Leave it out.", name)
-            try:
-                refuse_unknown([name[:100]], [*cls.model_fields, *_NEUTRAL, *_LABELS], "field")
-            except TypeError as error:
-                raise ApiError(str(error), name[:100]) from None
-            del given[name]
-        try:
-            return cls.model_validate(given)
-        except pydantic.ValidationError as error:
-            first = error.errors(include_input=False)[0]
-            where = ".".join(map(str, first["loc"]))
-            raise ApiError(f"{where}: {first['msg']}.", where) from None
+    model: str | None = None
 
 
 class StreamOptions(Part):
@@ -65,7 +54,7 @@ class JsonSchema(Part):
     name: str | None = None
     description: str | None = None
     strict: bool | None = None  # it always is
-    schema_: Json | None = Field(None, alias="schema")
+    schema_: Json | None = Field(default=None, alias="schema")
 
 
 class ResponseFormat(Part):
@@ -73,13 +62,11 @@ class ResponseFormat(Part):
     json_schema: JsonSchema | None = None
 
 
-class Sampled(Body):
-    """What all the routes that generate have in common."""
+class SamplingFields(Body):
+    """The fields that every API here takes under the same names."""
 
     stream: bool = False
     priority: int = 0
-    n: int = 1
-    max_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -96,8 +83,15 @@ class Sampled(Body):
     skip_special_tokens: bool | None = None
     logit_bias: dict[str, float] | None = None
     allowed_token_ids: list[int] | None = None
-    response_format: ResponseFormat | None = None
     structured_outputs: Json | None = None
+
+
+class Sampled(SamplingFields):
+    """What completions, chat and `/generate` have in common."""
+
+    n: int = 1
+    max_tokens: int | None = None
+    response_format: Typed[ResponseFormat] | None = None
     guided_json: Json | str | None = None
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
@@ -129,10 +123,12 @@ class Generate(Sampled):
 
 
 class OpenAI(Sampled):
+    request_id: str | None = Field(None, max_length=256)  # every chunk repeats it
     stream_options: StreamOptions | None = None
     prompt_logprobs: int | None = None
     prompt_logprob_start: int | None = None
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     truncate_prompt_tokens: int | None = Field(None, ge=1)
 
 
@@ -144,7 +140,7 @@ class Completion(OpenAI):
 
 
 class Function(Part):
-    name: str = Field(pattern=r"^[\w.-]{1,128}$")
+    name: FunctionName
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
@@ -155,9 +151,20 @@ class Tool(Part):
     function: Function
 
 
+class AllowedTools(Part):
+    mode: Literal["auto", "required"]
+    tools: Items[Typed[Tool]]
+
+
+class AllowedToolsChoice(Part):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
 class Conversation(Body):
-    messages: list[Json]
-    tools: list[Tool] = Field(default_factory=list)
+    messages: Items[Json]
+    tools: Items[Typed[Tool]] = Field(default_factory=list)
+    reasoning_effort: Effort | None = None
     chat_template_kwargs: Json = Field(default_factory=dict)
     add_generation_prompt: bool | None = None  # unless the final message is continued
     continue_final_message: bool = False
@@ -168,8 +175,38 @@ class Chat(OpenAI, Conversation):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
-    tool_choice: Tool | Literal["none", "auto", "required"] | None = None
+    tool_choice: Literal["none", "auto", "required"] | Typed[Tool | AllowedToolsChoice] = "auto"
     parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+    # OpenAI's older spelling of tools and tool_choice, in which a reply has one call at most.
+    functions: Items[Function] = Field(default_factory=list)
+    function_call: Literal["none", "auto"] | Function | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _functions_as_tools(self) -> Self:
+        if self.tools and (self.functions or self.function_call):
+            raise ValueError("functions and function_call cannot go with tools. Use tools alone.")
+        if self.functions:
+            self.tools = [Tool(type="function", function=each) for each in self.functions]
+            self.parallel_tool_calls = False
+        if isinstance(self.function_call, Function):
+            self.tool_choice = Tool(type="function", function=self.function_call)
+        elif self.function_call:
+            self.tool_choice = self.function_call
+        if any(message.get("function_call") for message in self.messages):
+            self.messages = list(map(_with_tool_calls, self.messages))
+        return self
+
+
+def _with_tool_calls(message: Json) -> Json:
+    """A message in the older spelling of calls and their results, as templates know them."""
+    call_id = "function0"  # the older spelling has none, and some templates demand one
+    if call := message.get("function_call"):
+        calls = [{"id": call_id, "type": "function", "function": call}]
+        return message | {"function_call": None, "tool_calls": calls}
+    if message.get("role") == "function":
+        return message | {"role": "tool", "tool_call_id": call_id}
+    return message
 
 
 class Embeddings(Body):

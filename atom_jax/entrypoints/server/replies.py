@@ -74,7 +74,7 @@ def _head(model: str, request: protocol.OpenAI) -> Json:
     prefix, kind = "cmpl", "text_completion"
     if isinstance(request, protocol.Chat):
         prefix, kind = "chatcmpl", "chat.completion" + ".chunk" * request.stream
-    name = f"{prefix}-{uuid.uuid4().hex}"
+    name = f"{prefix}-{request.request_id or uuid.uuid4().hex}"
     return {"id": name, "object": kind, "created": int(time.time()), "model": model}
 
 

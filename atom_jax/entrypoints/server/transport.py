@@ -1,4 +1,4 @@
-"""HTTP itself: keys, errors in OpenAI's shape, and the framing of streams."""
+"""HTTP itself: keys, errors in OpenAI's and Anthropic's shapes, and the framing of streams."""
 
 import json
 import logging
@@ -16,6 +16,8 @@ logger = logging.getLogger("atom_jax")
 Json = dict[str, Any]
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = {404: "not_found_error", 408: "timeout_error", 413: "request_too_large"}
+_ANTHROPIC_TYPES |= {500: "api_error", 503: "api_error"}
 _HEADERS = {
     401: {"www-authenticate": "Bearer"},
     408: {"connection": "close"},
@@ -46,27 +48,39 @@ class ApiError(Exception):
         logger.error("A request failed.", exc_info=error)
         return cls(f"The server failed with {type(error).__name__}; see its log.", status=500)
 
-    def response(self) -> Response:
-        return Response(
-            encode(self.body), self.status, _HEADERS.get(self.status), "application/json"
-        )
+    @property
+    def anthropic_body(self) -> Json:
+        error = self.body["error"]
+        kind = _ANTHROPIC_TYPES.get(self.status, error["type"])
+        return {"type": "error", "error": {"type": kind, "message": error["message"]}}
+
+    def response(self, path: str = "") -> Response:
+        """The error, in the shape of the API that `path` belongs to."""
+        body = self.anthropic_body if path.startswith("/v1/messages") else self.body
+        return Response(encode(body), self.status, _HEADERS.get(self.status), "application/json")
+
+    async def send(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.response(scope["path"])(scope, receive, send)
 
 
 class RequireKey:
-    """Middleware that guards every path but `/health`, known or not."""
+    """Middleware that guards every path but the health checks, known or not."""
 
     def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
         self.app, self.keys = app, [key.strip().encode() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        known = scheme.lower() == b"bearer" and any(
-            secrets.compare_digest(key, k) for k in self.keys
-        )
-        if known or scope["path"] == "/health":
+        headers = dict(scope["headers"])
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        offered = token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")
+        known = any(secrets.compare_digest(one, key) for one in offered for key in self.keys)
+        if known or scope["path"] in ("/health", "/ping"):
             return await self.app(scope, receive, send)
-        message = "The API key is missing or wrong. Send the header `Authorization: Bearer KEY`."
-        await ApiError(message, None, 401, "invalid_api_key").response()(scope, receive, send)
+        message = (
+            "The API key is missing or wrong. "
+            "Send the header `Authorization: Bearer KEY`, or `x-api-key: KEY`."
+        )
+        await ApiError(message, None, 401, "invalid_api_key").send(scope, receive, send)
 
 
 class Framing(NamedTuple):
@@ -76,10 +90,13 @@ class Framing(NamedTuple):
     before: bytes
     after: bytes
     end: bytes = b""
+    is_named: bool = False  # each object's type is also the name of its event
 
     def frame(self, one: Json) -> bytes:
-        return self.before + encode(one) + self.after
+        name = f"event: {one['type']}\n".encode() if self.is_named else b""
+        return name + self.before + encode(one) + self.after
 
 
 EVENTS = Framing("text/event-stream", b"data: ", b"\n\n", b"data: [DONE]\n\n")
+NAMED_EVENTS = EVENTS._replace(end=b"", is_named=True)
 LINES = Framing("application/x-ndjson", b"", b"\n")
