@@ -2,19 +2,26 @@
 
 from atom_jax.checkpoints import CheckpointError, load, load_drafter, load_lora, save, save_lora
 from atom_jax.compiling import COMPILER_OPTIONS
+from atom_jax.config.compat.modules import install as _install_vllm_paths
+from atom_jax.config.compat.names import (
+    AsyncEngineArgs,
+    EngineArgs,
+    TextPrompt,
+    TokensPrompt,
+    destroy_distributed_environment,
+    destroy_model_parallel,
+)
 from atom_jax.engine import (
     LLM,
-    AsyncEngineArgs,
     AsyncEngineDeadError,
     AsyncLLMEngine,
     HostLostError,
     LLMEngine,
     WeightsDonatedError,
-    destroy_distributed_environment,
-    destroy_model_parallel,
     generate,
     release,
 )
+from atom_jax.engine import AsyncLLMEngine as AsyncLLM
 from atom_jax.entrypoints.batch import BatchActor, BatchSummary, run_batch
 from atom_jax.entrypoints.offline_chat import OfflineChat, register_schema
 from atom_jax.hooks import Intervention, LogitsProcessor
@@ -29,12 +36,21 @@ from atom_jax.models import (
     with_architecture,
 )
 from atom_jax.models.adapter import Adapter, init_lora, merge_lora
-from atom_jax.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
+from atom_jax.outputs import (
+    CompletionOutput,
+    Logprob,
+    PoolingOutput,
+    PoolingRequestOutput,
+    RequestMetrics,
+    RequestOutput,
+)
 from atom_jax.requests import (
+    BeamSearchParams,
     GuidedDecodingParams,
     GuidedDecodingRequest,
     LoRARequest,
     PoolingParams,
+    RequestOutputKind,
     SamplingParams,
     StructuredOutputsParams,
 )
@@ -53,11 +69,14 @@ __all__ = [
     "Adapter",
     "AsyncEngineArgs",
     "AsyncEngineDeadError",
+    "AsyncLLM",
     "AsyncLLMEngine",
     "BatchActor",
     "BatchSummary",
+    "BeamSearchParams",
     "CheckpointError",
     "CompletionOutput",
+    "EngineArgs",
     "GuidedDecodingParams",
     "GuidedDecodingRequest",
     "HostLostError",
@@ -68,12 +87,17 @@ __all__ = [
     "Logprob",
     "OfflineChat",
     "Params",
+    "PoolingOutput",
     "PoolingParams",
+    "PoolingRequestOutput",
     "Quantized",
     "RequestMetrics",
     "RequestOutput",
+    "RequestOutputKind",
     "SamplingParams",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
     "WeightsDonatedError",
     "dequantize",
     "destroy_distributed_environment",
@@ -110,3 +134,4 @@ __all__ = [
 
 _take_over_memory_management()
 _cache_quick_compilations()
+_install_vllm_paths(__name__)

@@ -64,6 +64,34 @@ class RequestMetrics:
     time_per_token: float | None  # mean gap between the later tokens
     latency: float | None  # from arrival to the end
     speculation: SpeculationMetrics | None = None  # if any of its steps had drafts
+    queued_time: float | None = None  # from arrival until it was first scheduled
+    prefill_time: float | None = None  # from then to the first token
+    decode_time: float | None = None  # from the first token to the latest
+
+    # The same as vLLM has them. Its times are on another clock, so only their differences match.
+
+    @property
+    def first_token_latency(self) -> float | None:
+        return self.time_to_first_token
+
+    @property
+    def queued_ts(self) -> float:
+        return self.arrival_time
+
+    @property
+    def scheduled_ts(self) -> float | None:
+        return self._after(self.queued_time)
+
+    @property
+    def first_token_ts(self) -> float | None:
+        return self._after(self.time_to_first_token)
+
+    @property
+    def last_token_ts(self) -> float | None:
+        return self._after(self.time_to_first_token, self.decode_time)
+
+    def _after(self, *spans: float | None) -> float | None:
+        return None if None in spans else self.arrival_time + sum(filter(None, spans))
 
 
 @dataclasses.dataclass
@@ -127,7 +155,7 @@ class RequestOutput:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PoolingOutput:
-    """A prompt's pooled vector. `embedding` and `probs` are vLLM's names for it, as a list."""
+    """A prompt's pooled vector. vLLM's `embedding` and `probs` are it as a list."""
 
     data: Float[np.ndarray, " size"]
 
@@ -136,6 +164,11 @@ class PoolingOutput:
         return list(map(float, self.data))
 
     probs = embedding
+
+    @property
+    def score(self) -> float:
+        """The one number that `LLM.score` gives."""
+        return self.data.item()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,6 +179,24 @@ class PoolingRequestOutput:
     outputs: PoolingOutput
     prompt_token_ids: list[int]
     finished: bool = True
+
+
+@dataclasses.dataclass
+class BeamSearchSequence:
+    """One beam. As in vLLM, its `tokens` and `text` begin with the prompt."""
+
+    tokens: list[int]
+    logprobs: list[dict[int, Logprob]]  # the candidates for each generated token
+    cum_logprob: float = 0.0
+    text: str | None = None
+    finish_reason: FinishReason | None = None
+
+
+@dataclasses.dataclass
+class BeamSearchOutput:
+    """What `beam_search` gives for one prompt."""
+
+    sequences: list[BeamSearchSequence]  # the best first
 
 
 class RequestOutputs(list[RequestOutput]):

@@ -1,11 +1,12 @@
 """What a caller asks for: `SamplingParams`, and the `Request` that the scheduler holds."""
 
 import dataclasses
+import enum
 import math
 import numbers
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from atom_jax.checks import check_counts, check_switches, is_integer
 from atom_jax.hooks import (
@@ -16,6 +17,11 @@ from atom_jax.hooks import (
     parse_capture,
     parse_list,
 )
+
+_MOST_BAD_WORDS, _LONGEST_BAD_WORD = 10_000, 256  # each costs time before the request can start
+# The least values of the integer fields that may be `None`. -1 means no limit.
+_LEAST = {"max_tokens": 0, "prompt_logprob_start": 0, "logprobs": -1, "prompt_logprobs": -1}
+_LEAST |= {"thinking_token_budget": -1, "truncate_prompt_tokens": -1}
 
 
 def _integer(name: str, value: Any, low: float = -math.inf) -> int:
@@ -56,6 +62,30 @@ def _stop_strings(values: Any) -> list[str]:
     if "" in stops:
         raise ValueError("stop must not hold an empty string, which would match at once")
     return stops
+
+
+def _bad_words(values: Any) -> list[str]:
+    is_list = isinstance(values, Iterable) and not isinstance(values, str)
+    words = list(values) if is_list else []
+    if not is_list or not all(isinstance(word, str) for word in words):
+        raise TypeError(f"bad_words must be a list of texts; got {values!r:.60}")
+    if len(words) > _MOST_BAD_WORDS or not all(0 < len(w) <= _LONGEST_BAD_WORD for w in words):
+        raise ValueError(
+            f"bad_words takes up to {_MOST_BAD_WORDS} words, of 1 to {_LONGEST_BAD_WORD} characters"
+        )
+    return words
+
+
+class RequestOutputKind(enum.Enum):
+    """What each result of a streamed request holds.
+
+    Example:
+        options = SamplingParams(output_kind=RequestOutputKind.DELTA)
+    """
+
+    CUMULATIVE = 0  # all that has been generated
+    DELTA = 1  # what is new since the last result
+    FINAL_ONLY = 2  # all of it, and only the last result is given
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -118,7 +148,9 @@ class SamplingParams:
         seed: Makes the samples repeatable.
         max_tokens: `None` is the rest of the context, and 0 only scores the prompt.
         stop: A string or a list of them. The first to complete ends the text.
-        logprobs: How many of the likeliest tokens to report beside each one drawn.
+        logprobs: How many of the likeliest tokens to report beside each one drawn; -1 is all.
+        bad_words: Words that the output may not hold.
+        thinking_token_budget: The most tokens in a reasoning model's thought.
         structured_outputs: A JSON schema, regex, choice or grammar that the text must follow.
         capture: The activations to return, as in `{"residual": [0, 10]}`.
         interventions: Edits to the activations, which run inside the step.
@@ -156,6 +188,11 @@ class SamplingParams:
     capture: Mapping[str, Layers] | None = None
     interventions: Sequence[Intervention] | None = None
     logits_processors: Sequence[LogitsProcessor] | None = None
+    bad_words: Sequence[str] | None = None
+    thinking_token_budget: int | None = None
+    truncate_prompt_tokens: int | None = None
+    output_kind: RequestOutputKind | None = None  # `None` is cumulative
+    spaces_between_special_tokens: bool | None = None  # `None` is `True`
 
     def __post_init__(
         self,
@@ -177,9 +214,19 @@ class SamplingParams:
             self.seed = _integer("seed", self.seed)
         if self.seed == -1:  # vLLM's way to say that there is none
             self.seed = None
-        for name in ("max_tokens", "logprobs", "prompt_logprobs", "prompt_logprob_start"):
+        for name, low in _LEAST.items():
             if getattr(self, name) is not None:
-                setattr(self, name, _integer(name, getattr(self, name), low=0))
+                setattr(self, name, _integer(name, getattr(self, name), low))
+        if self.thinking_token_budget == -1:
+            self.thinking_token_budget = None
+        if self.truncate_prompt_tokens == 0:
+            raise ValueError("truncate_prompt_tokens must be at least 1, or -1 for the context")
+        if self.bad_words is not None:
+            self.bad_words = _bad_words(self.bad_words)
+        if self.output_kind is not None:
+            self.output_kind = RequestOutputKind(self.output_kind)
+        if self.spaces_between_special_tokens is not None:
+            check_switches(spaces_between_special_tokens=self.spaces_between_special_tokens)
         if self.prompt_logprob_start is not None and self.prompt_logprobs is None:
             raise ValueError(
                 "prompt_logprob_start needs prompt_logprobs; 0 gives only each token's"
@@ -229,27 +276,71 @@ class SamplingParams:
             if getattr(self, name) is not None:
                 setattr(self, name, parse_list(name, getattr(self, name), kind))
 
+    @classmethod
+    def from_optional(cls, **fields: Any) -> Self:
+        """The same as calling the class, but `None` is a field's default. `max_tokens` keeps it."""
+        return cls(**{n: v for n, v in fields.items() if v is not None or n == "max_tokens"})
+
+    @property
+    def needs_masks(self) -> bool:
+        """Whether the host says which tokens may come next, so that it must see each one first."""
+        has_budget = self.thinking_token_budget is not None
+        return bool(self.structured_outputs or self.bad_words or has_budget)
+
     def clone(self) -> "SamplingParams":
         """An independent copy, validated again in case a field was assigned."""
         return dataclasses.replace(self)
 
 
 @dataclasses.dataclass(frozen=True)
+class BeamSearchParams:
+    """The options of `beam_search`.
+
+    Attributes:
+        beam_width: How many sequences are kept at each step, and returned.
+        temperature: As in vLLM it changes nothing: beams are ranked by the model's own logprobs.
+        length_penalty: A beam's score is its logprob over its length to this power.
+        include_stop_str_in_output: As in vLLM's offline search, there are no stop strings.
+
+    Example:
+        (out,) = llm.beam_search(["Rivers flow"], BeamSearchParams(beam_width=4, max_tokens=20))
+    """
+
+    beam_width: int
+    max_tokens: int
+    ignore_eos: bool = False
+    temperature: float = 0.0
+    length_penalty: float = 1.0
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        _integer("beam_width", self.beam_width, low=1)
+        _integer("max_tokens", self.max_tokens, low=1)
+        _number("temperature", self.temperature, low=0)
+        _number("length_penalty", self.length_penalty, -20, 20)
+        check_switches(ignore_eos=self.ignore_eos, skip_special_tokens=self.skip_special_tokens)
+
+
+@dataclasses.dataclass(frozen=True)
 class PoolingParams:
-    """The options of `embed`.
+    """The options of `embed` and `classify`.
 
     Attributes:
         dimensions: Keep only the first so many numbers, as a Matryoshka model allows.
         normalize: Whether to scale the result to length 1. By default the checkpoint decides.
+        use_activation: `False` gives a classifier's logits. For `embed` it is `normalize`.
     """
 
     dimensions: int | None = None
     normalize: bool | None = None
+    use_activation: bool | None = None
 
     def __post_init__(self) -> None:
         check_counts(dimensions=self.dimensions)
-        if self.normalize is not None:
-            check_switches(normalize=self.normalize)
+        for name in ("normalize", "use_activation"):
+            if getattr(self, name) is not None:
+                check_switches(**{name: getattr(self, name)})
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

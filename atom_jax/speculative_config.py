@@ -12,12 +12,6 @@ MOST_DRAFTS = 31  # each is a pass of the drafter, and a row of logits for every
 NO_LENGTH = "speculative_config needs num_speculative_tokens, such as 4."
 _MOST_LOOKUP = 64
 _DEFAULT_LOOKUP = 5
-_ATOM_KEYS = {
-    "method": "method",
-    "draft_model": "model",
-    "num_speculative_tokens": "num_speculative_tokens",
-}
-ATOM_OPTIONS = tuple(_ATOM_KEYS)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -124,13 +118,3 @@ def parse_speculative_config(given: Any) -> SpeculativeConfig | None:
     keys = [field.name for field in dataclasses.fields(SpeculativeConfig)]
     refuse_unknown(list(map(str, given)), keys, "key of speculative_config")
     return SpeculativeConfig(**{key: value for key, value in given.items() if value is not None})
-
-
-def from_atom_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The `speculative_config` that ATOM's three options stand for; empty if none is given."""
-    found = {key: options[name] for name, key in _ATOM_KEYS.items() if name in options}
-    if found and "speculative_config" in options:
-        raise ValueError(
-            f"Pass either speculative_config or {', '.join(ATOM_OPTIONS)}, which make one."
-        )
-    return found

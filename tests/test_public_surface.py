@@ -17,12 +17,14 @@ def test_the_public_surface():
 
     assert " ".join(atom_jax.__all__) == (
         "COMPILER_OPTIONS LLM RULES Adapter "
-        "AsyncEngineArgs AsyncEngineDeadError AsyncLLMEngine BatchActor BatchSummary "
-        "CheckpointError CompletionOutput "
+        "AsyncEngineArgs AsyncEngineDeadError AsyncLLM AsyncLLMEngine BatchActor BatchSummary "
+        "BeamSearchParams CheckpointError CompletionOutput EngineArgs "
         "GuidedDecodingParams GuidedDecodingRequest HostLostError Intervention "
-        "LLMEngine LoRARequest LogitsProcessor Logprob OfflineChat Params PoolingParams "
-        "Quantized RequestMetrics RequestOutput "
-        "SamplingParams StructuredOutputsParams WeightsDonatedError dequantize "
+        "LLMEngine LoRARequest LogitsProcessor Logprob OfflineChat Params "
+        "PoolingOutput PoolingParams PoolingRequestOutput "
+        "Quantized RequestMetrics RequestOutput RequestOutputKind "
+        "SamplingParams StructuredOutputsParams TextPrompt TokensPrompt "
+        "WeightsDonatedError dequantize "
         "destroy_distributed_environment destroy_model_parallel forward generate init_lora "
         "load load_drafter load_lora merge_lora pack pack_rollouts plan "
         "profile quantize rank_plans record register_attention_backend register_backend "
@@ -31,24 +33,27 @@ def test_the_public_surface():
     )
     assert " ".join(name for name in dir(atom_jax.AsyncLLMEngine) if name[0] != "_") == (
         "abort abort_all_requests check_health dead_error errored from_engine_args generate "
-        "get_tokenizer is_sleeping reset_prefix_cache shutdown sleep update_params wake_up"
+        "get_tokenizer is_paused is_sleeping pause_generation reset_prefix_cache "
+        "resume_generation shutdown sleep start_profile stop_profile update_params wake_up"
     )
     assert arguments(atom_jax.StructuredOutputsParams) == (
         "json regex choice grammar json_object whitespace_pattern disable_any_whitespace"
     )
     assert all(hasattr(atom_jax, name) for name in atom_jax.__all__)
     assert " ".join(name for name in dir(atom_jax.LLM) if name[0] != "_") == (
-        "abort_request add_request attention_backend chat classify close embed follow generate "
-        "get_default_sampling_params get_tokenizer has_unfinished_requests is_sleeping "
-        "kv_cache_tokens max_model_len params reset_prefix_cache reward sleep step "
-        "update_params wake_up"
+        "abort_request add_request attention_backend beam_search chat classify close embed encode "
+        "follow from_engine_args generate get_default_sampling_params get_metrics "
+        "get_num_unfinished_requests get_tokenizer has_unfinished_requests is_sleeping "
+        "kv_cache_tokens llm_engine max_model_len model_config params reset_prefix_cache reward "
+        "score sleep start_profile step stop_profile update_params wake_up"
     )
     sizes = "tensor_parallel_size pipeline_parallel_size data_parallel_size"
     layers = "pipeline_layers enable_expert_parallel"
     step = "card interconnect batch context prompt_tokens options"
     assert arguments(atom_jax.load) == (
         "model dtype load_format quantization revision tokenizer skip_tokenizer_init hf_overrides "
-        f"trust_remote_code use_tqdm mesh rules {sizes} {layers}"
+        "trust_remote_code tokenizer_revision download_dir hf_token "
+        f"use_tqdm mesh rules {sizes} {layers}"
     )
     assert arguments(atom_jax.shard) == f"params mesh rules {sizes} {layers}"
     assert arguments(atom_jax.quantize) == "params scheme group_size"
@@ -100,7 +105,8 @@ def test_the_public_surface():
         "include_stop_str_in_output logprobs prompt_logprobs prompt_logprob_start "
         "logit_bias allowed_token_ids "
         "detokenize skip_special_tokens structured_outputs guided_decoding capture "
-        "interventions logits_processors"
+        "interventions logits_processors bad_words thinking_token_budget truncate_prompt_tokens "
+        "output_kind spaces_between_special_tokens"
     )
 
 

@@ -98,9 +98,9 @@ def _stored_weights(files: ModelFiles, config: DrafterConfig, load_format: str) 
     return _WeightSource(config, reader, target_ids)
 
 
-def drafter_method(model: str | os.PathLike[str], revision: str | None = None) -> Method | None:
+def drafter_method(model: str | os.PathLike[str], options: LoadOptions) -> Method | None:
     """The method that a checkpoint is a drafter for, or `None` if it is an ordinary model."""
-    files = ModelFiles(model, revision)
+    files = ModelFiles(model, options.revision, options.hub)
     path = files.find(files.config_name)
     return drafter_configs.method_of(read_json(path), files.name) if path else None
 
@@ -123,15 +123,13 @@ def read_drafter(
     model: str | os.PathLike[str],
     target: Params,
     method: Method | None,
-    load_format: str,
-    revision: str | None,
+    options: LoadOptions,
 ) -> DrafterParams:
     """`load_drafter`, for a target that is placed, and whose weights may still be shapes.
 
     A drafter that does not fit it is refused by its config, before any weight is fetched.
     """
-    load_format = LoadOptions(load_format=load_format).load_format
-    files = ModelFiles(model, revision)
+    files, load_format = ModelFiles(model, options.revision, options.hub), options.load_format
     config = (
         MtpConfig.beside(target.config) if method == "mtp" else _read_config(files, method, target)
     )
@@ -141,7 +139,7 @@ def read_drafter(
     if load_format == "dummy":
         source = _WeightSource(config, dummy.random_weights(config), np.arange(config.vocab_size))
     elif isinstance(config, MtpConfig):
-        stored_model = StoredModel.open(model, LoadOptions(revision=revision))
+        stored_model = StoredModel.open(model, options)
         source = _WeightSource(config, mtp.stored_weights(stored_model, config), np.arange(0))
     else:
         source = _stored_weights(files, config, load_format)
@@ -188,4 +186,5 @@ def load_drafter(
         drafter = atom_jax.load_drafter("z-lab/Qwen3-8B-DFlash-b16", params)
         llm = atom_jax.LLM(params, speculative_config={"model": drafter})
     """
-    return read_drafter(model, placed(target, ParallelOptions()), method, load_format, revision)
+    options = LoadOptions(load_format=load_format, revision=revision)
+    return read_drafter(model, placed(target, ParallelOptions()), method, options)

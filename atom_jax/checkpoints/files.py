@@ -8,6 +8,7 @@ from typing import Any
 
 from atom_jax.checkpoints.errors import CheckpointError
 from atom_jax.checkpoints.hub import HubRepository
+from atom_jax.config import HubAccess
 
 _INSTEAD_OF_GGUF = (
     "llama.cpp's format, which atom_jax does not read. Load the safetensors model that it was "
@@ -24,7 +25,12 @@ def named_config(model: object) -> Path | None:
 class ModelFiles:
     """The files of `model`: a folder, a Hub id, a JSON config alone, or a `named_config`."""
 
-    def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        revision: str | None = None,
+        access: HubAccess | None = None,
+    ) -> None:
         if not isinstance(model, str | os.PathLike) or not os.fspath(model):
             raise TypeError(f"model must be a Hub id or a folder; got {model!r}")
         path = named_config(model) or Path(model).expanduser()
@@ -33,7 +39,8 @@ class ModelFiles:
             self.config_name, path = path.name, path.parent
         self.folder = path if path.is_dir() else None
         self.name = str(self.folder or model)
-        self._hub = HubRepository(self.name, revision)
+        self._access = access or HubAccess()
+        self._hub = HubRepository(self.name, revision, self._access)
         if self.folder is not None and revision is not None:
             raise ValueError(f"revision applies to Hub ids, and {self.name} is a folder.")
         self._warn_of_modelscope()
@@ -54,6 +61,14 @@ class ModelFiles:
     def offline(self) -> bool:
         """Whether this is a Hub model that is read from the cache alone."""
         return self.folder is None and self._hub.offline_snapshot is not None
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """What transformers' `from_pretrained` needs to find these same files."""
+        return {
+            "revision": self.revision,
+            "local_files_only": self.offline,
+        } | self._access._asdict()
 
     def find(self, filename: str) -> Path | None:
         """The file on disk, or `None` if the model has none of that name."""

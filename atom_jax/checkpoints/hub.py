@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from atom_jax.checkpoints.errors import CheckpointError
+from atom_jax.config import HubAccess
 
 # A cached model or tokenizer has at least one of these.
 _MAIN_FILES = "config.json", "atom_jax.json", "tokenizer_config.json", "tokenizer.json"
@@ -20,9 +21,10 @@ class HubRepository:
     left by a failed load cannot pass for a whole one, callers fetch optional files first.
     """
 
-    def __init__(self, name: str, revision: str | None) -> None:
+    def __init__(self, name: str, revision: str | None, access: HubAccess) -> None:
         self.name = name
         self.revision = revision
+        self._cache_dir, self._token = access
 
     @functools.cached_property
     def offline_snapshot(self) -> Path | None:
@@ -37,7 +39,7 @@ class HubRepository:
         # One request with no retries: a download would retry for 23 s on each uncached name.
         url = hf_hub_url(self.name, main_file.name, revision=self.revision)
         try:
-            get_hf_file_metadata(url, timeout=_PROBE_SECONDS)
+            get_hf_file_metadata(url, token=self._token, timeout=_PROBE_SECONDS)
         except (errors.EntryNotFoundError, errors.RevisionNotFoundError):
             return None
         except Exception:  # the types of its HTTP library differ between its releases
@@ -52,7 +54,14 @@ class HubRepository:
             return snapshot / filename if (snapshot / filename).is_file() else None
         with self._explained(filename):
             try:
-                return Path(hf_hub_download(self.name, filename, revision=self.revision))
+                path = hf_hub_download(
+                    self.name,
+                    filename,
+                    revision=self.revision,
+                    cache_dir=self._cache_dir,
+                    token=self._token,
+                )
+                return Path(path)
             except errors.RemoteEntryNotFoundError:
                 return None
             except errors.LocalEntryNotFoundError as error:
@@ -70,7 +79,7 @@ class HubRepository:
             return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")]
         with self._explained("the list of files"):
             try:
-                siblings = model_info(self.name, revision=self.revision).siblings
+                siblings = model_info(self.name, revision=self.revision, token=self._token).siblings
             except errors.HfHubHTTPError as error:
                 if not _is_not_found(error):
                     raise
@@ -81,7 +90,7 @@ class HubRepository:
         """A cached file's path; a marker if it is known to be absent; or else `None`."""
         from huggingface_hub import try_to_load_from_cache
 
-        return try_to_load_from_cache(self.name, filename, revision=self.revision)
+        return try_to_load_from_cache(self.name, filename, self._cache_dir, self.revision)
 
     @contextlib.contextmanager
     def _explained(self, wanted: str) -> Iterator[None]:

@@ -34,8 +34,11 @@ def load(
     revision: str | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
     skip_tokenizer_init: bool = False,
-    hf_overrides: Mapping[str, Any] | None = None,
+    hf_overrides: Mapping[str, Any] | Callable[[Any], Any] | None = None,
     trust_remote_code: bool = False,
+    tokenizer_revision: str | None = None,
+    download_dir: str | os.PathLike[str] | None = None,
+    hf_token: str | bool | None = None,
     use_tqdm: bool = True,
     mesh: Any = None,
     rules: str | Rules | None = None,
@@ -57,7 +60,8 @@ def load(
         quantization: Quantises a plain checkpoint. A quantised one is found without it.
         revision: A branch, tag or commit on the Hub.
         tokenizer: A Hub id or a folder to take the tokenizer from instead.
-        hf_overrides: Changes to the fields of config.json.
+        hf_overrides: Changes to the fields of config.json, or a function that edits the config.
+        download_dir, hf_token: Where the Hub's files are kept, and the token to fetch them with.
 
     Example:
         params = atom_jax.load("HuggingFaceTB/SmolLM2-135M-Instruct", quantization="int8")
@@ -71,6 +75,9 @@ def load(
         skip_tokenizer_init=skip_tokenizer_init,
         hf_overrides=hf_overrides,
         trust_remote_code=trust_remote_code,
+        tokenizer_revision=tokenizer_revision,
+        download_dir=download_dir,
+        hf_token=hf_token,
     )
     parallel = ParallelOptions(
         mesh=mesh,

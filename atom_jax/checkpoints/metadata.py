@@ -1,9 +1,11 @@
 """A checkpoint's config and generation defaults, read with transformers."""
 
 import copy
+import dataclasses
 import functools
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -64,10 +66,7 @@ def read_config_fields(files: ModelFiles, trust_remote_code: bool) -> dict[str, 
     fields = read_json(files.require(files.config_name))
     if trust_remote_code and "AutoConfig" in (fields.get("auto_map") or {}):
         config = import_transformers().AutoConfig.from_pretrained(
-            files.name,
-            revision=files.revision,
-            local_files_only=files.offline,
-            trust_remote_code=True,
+            files.name, trust_remote_code=True, **files.keywords
         )
         return config.to_dict()
     return fields
@@ -107,6 +106,26 @@ def generation_defaults(fields: Fields, hf_config: HFConfig) -> GenerationDefaul
     stated = [name for name in _SAMPLING_FIELDS if fields.get(name) is not None]
     sampling = tuple((_SAMPLING_FIELDS[name], fields[name]) for name in stated)
     return GenerationDefaults(tuple(eos), sampling)
+
+
+def with_generation_options(
+    defaults: GenerationDefaults, source: str | os.PathLike[str], overrides: Fields
+) -> GenerationDefaults:
+    """The defaults under `generation_config` and `override_generation_config`."""
+    if source == "vllm":
+        defaults = dataclasses.replace(defaults, sampling=())
+    elif source != "auto":
+        if not (path := Path(source, GENERATION).expanduser()).is_file():
+            raise ValueError(
+                f"generation_config must be auto, vllm, or a folder with a {GENERATION}; "
+                f"got {str(source)!r}"
+            )
+        own_end = SimpleNamespace(eos_token_id=defaults.eos_token_ids)
+        defaults = generation_defaults(read_json(path), own_end)
+    changes = {_SAMPLING_FIELDS.get(name, name): value for name, value in overrides.items()}
+    return dataclasses.replace(
+        defaults, sampling=tuple((dict(defaults.sampling) | changes).items())
+    )
 
 
 def generation_fields(defaults: GenerationDefaults, original: Fields) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from atom_jax.checkpoints import formats, metadata, pooling, unsupported, wrappe
 from atom_jax.checkpoints.files import ModelFiles
 from atom_jax.checkpoints.formats.base import Settings
 from atom_jax.checkpoints.manifest import Manifest, find_manifest
-from atom_jax.checkpoints.overrides import apply_overrides
+from atom_jax.checkpoints.overrides import apply_overrides, overrides_made_by
 from atom_jax.config import LoadOptions
 from atom_jax.models import ModelConfig, paths
 from atom_jax.models.families import FAMILIES
@@ -42,28 +42,30 @@ class StoredModel:
     def open(cls, model: str | os.PathLike[str], options: LoadOptions) -> "StoredModel":
         """Read the config, and refuse a model that we cannot run. No weight is fetched."""
         load_plugins()
-        root = files = ModelFiles(model, options.revision)
+        root = files = ModelFiles(model, options.revision, options.hub)
         if manifest := find_manifest(root):
             files = ModelFiles(manifest.fetch(root, weights=False))
         else:
             unsupported.refuse_adapter(root)
         # A save holds the fields that custom code gave, and not that code.
         original = metadata.read_config_fields(files, options.trust_remote_code and not manifest)
+        overrides = options.hf_overrides
+        if callable(overrides):
+            overrides = overrides_made_by(overrides, original, files.name)
         if is_wrapped := wrapped.is_wrapped(original):
             original = wrapped.text_fields(original, files.name)
-            overrides = wrapped.text_overrides(options.hf_overrides)
-            options = dataclasses.replace(options, hf_overrides=overrides)
+            overrides = wrapped.text_overrides(overrides)
         elif is_wrapped := wrapped.is_unwrapped(original):
             original = wrapped.with_text_class(original)
         original = pooling.sentence_fields(files) | original
-        fields = apply_overrides(original, options.hf_overrides, files.name)
+        fields = apply_overrides(original, overrides, files.name)
         settings = fields.pop("quantization_config", None)
         hf_config = metadata.parse_config(fields, files.name)
         # What `save` wrote is a model as we ran it, whatever its config.json once stood for.
         if not manifest:
             unsupported.refuse_other_maths(fields, files.name)
-        elif options.hf_overrides:
-            changed = {"model_type": fields["model_type"], **options.hf_overrides}
+        elif overrides:
+            changed = {"model_type": fields["model_type"], **overrides}
             unsupported.refuse_other_maths(changed, files.name)
         config = unsupported.find_family(fields, files.name).configure(hf_config)
         if not manifest and pooling.only_pools(fields):  # a save without it is a language model
@@ -75,7 +77,7 @@ class StoredModel:
         # As they are built, the layers refuse what they lack, such as an unknown activation.
         unsupported.refuse_partial_rope(graph_of(config), files.name)
         return cls(
-            options=options,
+            options=dataclasses.replace(options, hf_overrides=overrides),
             root=root,
             files=files,
             manifest=manifest,

@@ -1,7 +1,8 @@
 """`hf_overrides`: changes to the fields of config.json. Only what they name changes."""
 
 import contextlib
-from collections.abc import Mapping
+import copy
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from atom_jax.checkpoints import metadata, pooling, unsupported
@@ -44,6 +45,27 @@ def apply_overrides(stored: Fields, overrides: Fields | None, model: str) -> dic
     if not known.issuperset(overrides):
         refuse_unknown(overrides, known | _keys_read(fields, model), "hf_overrides key")
     return fields
+
+
+def overrides_made_by(edit: Callable[[Any], Any], stored: Fields, model: str) -> dict[str, Any]:
+    """The fields that a function changes in transformers' config, in place or in its result."""
+
+    def fields_of(config: Any) -> dict[str, Any]:
+        return copy.deepcopy(config.to_dict() if hasattr(config, "to_dict") else vars(config))
+
+    config = metadata.parse_config(stored, model)
+    if "quantization_config" in stored:
+        config.quantization_config = copy.deepcopy(stored["quantization_config"])
+    before = fields_of(config)
+    return _differences(before, fields_of(edit(config) or config))
+
+
+def _differences(before: Fields, after: Fields) -> dict[str, Any]:
+    changes = {name: after.get(name) for name in {**before, **after}}
+    changes = {name: value for name, value in changes.items() if value != before.get(name)}
+    if changes.get("text_config") and before.get("text_config"):
+        changes["text_config"] = _differences(before["text_config"], after["text_config"])
+    return changes
 
 
 def _of_first_layers(fields: Fields, count: Any) -> dict[str, Any]:

@@ -30,8 +30,9 @@ def read_tokenizer(files: ModelFiles, options: LoadOptions, optional: bool) -> A
     """The tokenizer that `options` ask for. An `optional` one is `None` if the model has none."""
     if options.skip_tokenizer_init:
         return None
-    if options.tokenizer is not None:
-        files = ModelFiles(options.tokenizer)
+    if options.tokenizer is not None or options.tokenizer_revision is not None:
+        source = files.name if options.tokenizer is None else options.tokenizer
+        files = ModelFiles(source, options.tokenizer_revision, options.hub)
     found = _fetch(files)
     # Given no vocabulary, transformers would build an empty tokenizer without a word.
     if found.keys().isdisjoint(_VOCABULARY_FILES):
@@ -77,12 +78,7 @@ def _load(files: ModelFiles, found: dict[str, Path], trust_remote_code: bool) ->
         blank = transformers.PreTrainedConfig(tokenizer_class=config.get("tokenizer_class"))
         load = functools.partial(load, config=blank)
     if not any(map(_has_byte_order_mark, found.values())):
-        return load(
-            files.name,
-            revision=files.revision,
-            local_files_only=files.offline,
-            trust_remote_code=trust_remote_code,
-        )
+        return load(files.name, trust_remote_code=trust_remote_code, **files.keywords)
     # transformers fails on a mark in JSON, and would put a template's mark into every prompt.
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, _NAMED_TEMPLATES).mkdir()

@@ -5,25 +5,27 @@ import contextlib
 import dataclasses
 import functools
 import threading
-import types
 import uuid
 import weakref
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from atom_jax.checks import check_switches, refuse_unknown
-from atom_jax.config import OPTION_NAMES
-from atom_jax.engine import recovery
+import jax
+
+from atom_jax.checks import check_choice, check_switches
+from atom_jax.config.compat.names import EngineArgs
+from atom_jax.engine import profiling, recovery
 from atom_jax.engine.background import AsyncEngineDeadError, EngineThread, Stream
 from atom_jax.engine.input_processor import sampling_for_each
 from atom_jax.engine.llm import ONLY_THE_FIRST
+from atom_jax.engine.output_kinds import Reader
 from atom_jax.engine.request_state import RequestState
 from atom_jax.engine.setup import Model, start_engine
 from atom_jax.engine.threads import in_thread
 from atom_jax.models import Params
 from atom_jax.models.updating import in_place_of
 from atom_jax.outputs import RequestOutput
-from atom_jax.requests import SamplingParams
+from atom_jax.requests import RequestOutputKind, SamplingParams
 from atom_jax.startup import check_not_forked, is_forked
 
 
@@ -39,14 +41,6 @@ def start_thread(model: Model, options: Mapping[str, Any]) -> EngineThread:
 def _stop(thread: EngineThread) -> None:
     if not is_forked():  # a child has no such thread
         thread.stop()
-
-
-class AsyncEngineArgs(types.SimpleNamespace):
-    """A model and the options of `LLM`, as attributes. One that was not given is `None`."""
-
-    def __init__(self, model: Model, **options: Any) -> None:
-        refuse_unknown(options, OPTION_NAMES, "engine option")
-        super().__init__(model=model, **dict.fromkeys(OPTION_NAMES) | options)
 
 
 class AsyncLLMEngine:
@@ -69,7 +63,7 @@ class AsyncLLMEngine:
         self._stop = weakref.finalize(self, _stop, self._thread)  # at exit too
 
     @classmethod
-    def from_engine_args(cls, engine_args: AsyncEngineArgs) -> Self:
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
         return cls(**vars(engine_args))
 
     async def generate(
@@ -81,14 +75,17 @@ class AsyncLLMEngine:
         priority: int = 0,
         lora_request: Any = None,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """Cumulative results, the last of which is `finished`. A slow reader skips some.
+        """Results of the request's `output_kind`, the last of which is `finished`.
 
+        A slow reader gets fewer of them, and loses nothing.
         Cancelling the task or closing the generator aborts the request.
         """
         await self.check_health()
-        name, stream = uuid.uuid4().hex if request_id is None else request_id, Stream()
+        name = uuid.uuid4().hex if request_id is None else request_id
         inputs = self._thread.inputs
         (options,) = sampling_for_each(inputs.params, sampling_params, 1)
+        stream = Stream(final_only=options.output_kind is RequestOutputKind.FINAL_ONLY)
+        reader = Reader(options.output_kind)
         with self._lock:
             if self._streams.setdefault(name, stream) is not stream:
                 raise ValueError(
@@ -106,7 +103,8 @@ class AsyncLLMEngine:
                 async for news in results:
                     if news[0].finished:
                         self._forget(name, stream)
-                    yield news[0]
+                    if (output := reader.read(news[0])) is not None:
+                        yield output
         finally:
             self._forget(name, stream)
 
@@ -131,6 +129,38 @@ class AsyncLLMEngine:
         """Forget all cached prefixes. While requests are running, it does nothing and says so."""
         check_not_forked()
         return await asyncio.wrap_future(self._thread.call(self._thread.engine.reset_prefix_cache))
+
+    async def pause_generation(self, *, mode: str = "abort", clear_cache: bool = True) -> None:
+        """Run no step until `resume_generation`. Requests that come meanwhile wait.
+
+        Args:
+            mode: What becomes of the running requests: `abort`, `wait` for them, or `keep` them.
+            clear_cache: Whether to forget the cached pages. Kept requests compute theirs again.
+        """
+        check_choice("mode", mode, ("abort", "wait", "keep"))
+        await self.check_health()
+        thread = self._thread
+        if clear_cache and thread.engine.executor.spans_hosts:
+            raise RuntimeError("On several hosts, pass clear_cache=False.")
+        if mode == "wait":
+            await thread.wait_for_running()
+        await asyncio.wrap_future(thread.pause(clear_cache))
+        if mode == "abort":
+            await self.abort_all_requests()
+
+    async def resume_generation(self) -> None:
+        await self.check_health()
+        await asyncio.wrap_future(self._thread.resume())
+
+    async def is_paused(self) -> bool:
+        return self._thread.paused
+
+    async def start_profile(self, profile_prefix: str | None = None) -> None:
+        """Start JAX's profiler, as `LLM.start_profile` does."""
+        profiling.start(self._thread.engine.options, profile_prefix)
+
+    async def stop_profile(self) -> None:
+        await asyncio.to_thread(jax.profiler.stop_trace)
 
     async def update_params(
         self, params: Params, *, copy: bool = False, recompute: bool = True

@@ -30,6 +30,7 @@ Outputs = dict[int, RequestOutput]  # by the request's place in its stream
 
 # How much of one request is queued between two steps. It is more than a step can take in.
 _SEQUENCES_A_PART, _TOKENS_A_PART = 512, 1 << 18
+_POLL_SECONDS = 0.01
 
 
 class AsyncEngineDeadError(RuntimeError):
@@ -106,6 +107,7 @@ class EngineThread:
         # Readers share the interpreter with this thread. Above this rate they get fewer, larger
         # results, so that it keeps the device busy. First and last results never wait.
         self.results_per_second, self._next_results_at = math.inf, 0.0
+        self.paused = False  # then it runs commands, and no steps
         self._cause: BaseException | None = None
         self._alive, self._lock = True, threading.RLock()
         self._inbox: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
@@ -166,6 +168,23 @@ class EngineThread:
     def update_weights(self, weights: Weights, recompute: bool) -> Future[None]:
         return self.call(lambda: self._note(self.engine.update_weights(weights, recompute)))
 
+    async def wait_for_running(self) -> None:
+        """Wait for the requests that are in the engine now, whether or not they are being read."""
+        running = await asyncio.wrap_future(self.call(lambda: list(self._readers)))
+        while self._alive and not self.paused and any(each in self._readers for each in running):
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def pause(self, clear_cache: bool) -> Future[None]:
+        def command() -> None:
+            self.paused, engine = True, self.engine
+            if clear_cache and not engine.reset_prefix_cache():  # so some requests are running
+                self._note(engine.update_weights(engine.executor.weights, recompute=True))
+
+        return self.call(command)
+
+    def resume(self) -> Future[None]:
+        return self.call(lambda: setattr(self, "paused", False))
+
     def stop(self) -> None:
         """Fail what is running, and free the pool."""
         self.call(lambda: setattr(self, "_alive", False))
@@ -191,7 +210,7 @@ class EngineThread:
             while self._alive:
                 self._run_commands(wait=True)
                 with quick_garbage_collection():
-                    while self._alive and self.engine.busy:
+                    while self._alive and self.engine.busy and not self.paused:
                         self._step()
                         self._publish()
                         self._run_commands(wait=False)

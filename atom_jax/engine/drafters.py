@@ -36,6 +36,7 @@ def drafter_for(
     target: Params,
     loading: LoadOptions | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
+    use_tqdm: bool = True,
 ) -> Drafter | None:
     """The drafter that `config` names. The target's weights may still be shapes.
 
@@ -61,7 +62,6 @@ def drafter_for(
     if config.method == "custom":
         return _own_function(config.proposer, target, _num_drafts(config))
     loading = loading or LoadOptions()
-    load_format = "dummy" if loading.load_format == "dummy" else "auto"
     if config.method == "mtp" and config.model is None:
         if checkpoint is None:
             raise ValueError(
@@ -70,17 +70,22 @@ def drafter_for(
             )
         revision = config.revision or loading.revision
         config = dataclasses.replace(config, model=checkpoint, revision=revision)
-    if _reads_features(config):
-        return _feature_drafter(config, target, load_format)
-    options = LoadOptions(
-        dtype=str(target.dtype),
-        load_format=load_format,
-        quantization=config.quantization,
+    source = LoadOptions(
+        load_format="dummy" if loading.load_format == "dummy" else "auto",
         revision=config.revision,
+        download_dir=loading.download_dir,
+        hf_token=loading.hf_token,
+    )
+    if _reads_features(config, source):
+        return _feature_drafter(config, target, source)
+    options = dataclasses.replace(
+        source,
+        dtype=str(target.dtype),
+        quantization=config.quantization,
         skip_tokenizer_init=target.tokenizer is None,
         trust_remote_code=loading.trust_remote_code,
     )
-    return _draft_model(config.model, target, options, _num_drafts(config))
+    return _draft_model(config.model, target, options, _num_drafts(config), use_tqdm)
 
 
 def _num_drafts(config: SpeculativeConfig, default: int | None = None) -> int:
@@ -89,7 +94,7 @@ def _num_drafts(config: SpeculativeConfig, default: int | None = None) -> int:
     return min(int(drafts), MOST_DRAFTS)
 
 
-def _reads_features(config: SpeculativeConfig) -> bool:
+def _reads_features(config: SpeculativeConfig, source: LoadOptions) -> bool:
     """Whether the drafter is an EAGLE-3, DFlash or MTP one, and not a whole model."""
     if isinstance(config.model, Params | DrafterParams):
         found = config.model.config.method if isinstance(config.model, DrafterParams) else None
@@ -101,7 +106,7 @@ def _reads_features(config: SpeculativeConfig) -> bool:
         return found is not None
     if config.method in _PROPOSERS:
         return True
-    found = drafter_method(config.model, config.revision)
+    found = drafter_method(config.model, source)
     if found and config.method:
         raise ValueError(
             f"{config.model} is for method={found!r}, not 'draft_model'. Leave it out."
@@ -109,14 +114,14 @@ def _reads_features(config: SpeculativeConfig) -> bool:
     return found is not None
 
 
-def _feature_drafter(config: SpeculativeConfig, target: Params, load_format: str) -> Drafter:
+def _feature_drafter(config: SpeculativeConfig, target: Params, source: LoadOptions) -> Drafter:
     if config.quantization:
         raise ValueError("Only a draft_model can be quantised. Leave out its quantization.")
     if isinstance(config.model, DrafterParams):
         drafter = place(config.model, target)
     else:
         method: Any = config.method
-        drafter = read_drafter(config.model, target, method, load_format, config.revision)
+        drafter = read_drafter(config.model, target, method, source)
     drafts = _num_drafts(config, drafter.config.num_speculative_tokens)
     proposer = _PROPOSERS[drafter.config.method](drafter.config)
     return Drafter(proposer, features.weights_of(drafter), drafts)
@@ -130,7 +135,9 @@ def _own_function(given: Any, target: Params, drafts: int) -> Drafter:
     return Drafter(UserFunction.of(function, drafts), function, drafts)
 
 
-def _draft_model(model: Any, target: Params, options: LoadOptions, drafts: int) -> Drafter:
+def _draft_model(
+    model: Any, target: Params, options: LoadOptions, drafts: int, use_tqdm: bool
+) -> Drafter:
     layout = target.layout
     assert layout is not None
     parallel = ParallelOptions()
@@ -148,7 +155,7 @@ def _draft_model(model: Any, target: Params, options: LoadOptions, drafts: int) 
                 model = jax.device_put(model, layout.place)
             draft = cast(placed(model, parallel), options.dtype)
         else:
-            draft, load_weights = open_model(model, options, parallel, use_tqdm=True)
+            draft, load_weights = open_model(model, options, parallel, use_tqdm)
             _check_vocabulary(draft, target)
             draft = dataclasses.replace(draft, weights=load_weights())
     return Drafter(DraftModel(_graph_of_draft(draft)), draft.weights, drafts)

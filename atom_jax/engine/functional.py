@@ -97,7 +97,7 @@ def generate(
     each = sampling_for_each(params, sampling_params, len(prompts))
     if sampling_fields:
         each = [dataclasses.replace(options, **sampling_fields) for options in each]
-    widest = max((max(o.logprobs or 0, o.prompt_logprobs or 0) for o in each), default=0)
+    widths = {width or 0 for o in each for width in (o.logprobs, o.prompt_logprobs)}
     adapters = AdapterCache(params.config, params.dtype, len(prompts))
     given = one_for_each(adapter, len(prompts))
     options = EngineOptions(
@@ -107,7 +107,7 @@ def generate(
         attention_backend=attention_backend,
         kernel_backends=kernel_backends or {},
         speculative_config=parse_speculative_config(speculative_config),
-        max_logprobs=max(widest, EngineOptions.max_logprobs),
+        max_logprobs=-1 if -1 in widths else max({EngineOptions.max_logprobs, *widths}),
     )
     drafter = drafter_for(options.speculative_config, params)
     spec = runner_spec(params, options, None, drafter)

@@ -146,15 +146,21 @@ def hooks_of(
     return RequestHooks(args, captures, HookSet.union([own]))
 
 
-def cache_salt(hooks: RequestHooks | None) -> bytes:
-    """The salt of a request's pages: equal only for requests whose keys and values are alike."""
+def cache_salt(hooks: RequestHooks | None, given: str | None = None) -> bytes:
+    """The salt of a request's pages: equal only for requests whose keys and values are alike.
+
+    `given` is the caller's own, which keeps requests apart even so.
+    """
     steering = [item for item in hooks.args.items() if item[0].layers] if hooks else []
     digest = hashlib.blake2b(digest_size=16)
     for edit, arguments in steering:
         digest.update(repr(edit).encode())
         digest.update(b"".join(array.tobytes() for array in arguments.own))
         digest.update(b"".join(arguments.shared_digests))
-    return digest.digest() if steering else b""
+    salt = digest.digest() if steering else b""
+    if given is None:
+        return salt
+    return salt + hashlib.sha256(given.encode(errors="surrogatepass")).digest()
 
 
 def unite_hook_sets(requests: Sequence[RequestState]) -> None:

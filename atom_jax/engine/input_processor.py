@@ -3,10 +3,10 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from atom_jax.checks import is_integer
+from atom_jax.checks import is_integer, refuse_unknown
 from atom_jax.config import EngineOptions
 from atom_jax.engine import prompt_embeds
 from atom_jax.engine.adapters import AdapterCache, one_for_each
@@ -22,9 +22,12 @@ from atom_jax.requests import (
 )
 from atom_jax.runner import RunnerSpec
 from atom_jax.sampling.metadata import request_key
+from atom_jax.text.chat_sampling import ChatSamplingParams
 from atom_jax.text.detokenizer import Decoder
 from atom_jax.text.grammar import Grammar, compile_grammar
-from atom_jax.text.prompts import parse_prompt, split_prompts
+from atom_jax.text.markup import THINK, ThoughtFormat, thought_format_of
+from atom_jax.text.prompts import Prompt, Truncation, parse_prompt, salt_of, split_prompts
+from atom_jax.text.token_rules import BadWords, ThinkingBudget, TokenRules
 
 
 def default_sampling(params: Params) -> SamplingParams:
@@ -55,6 +58,13 @@ def sampling_for_each(params: Params, given: Any, count: int) -> list[SamplingPa
     return [item.clone() for item in each]
 
 
+def tokens_to_keep(tokenization_kwargs: Mapping[str, Any] | None) -> int | None:
+    """`truncate_prompt_tokens`, where vLLM's calls now take it."""
+    given = dict(tokenization_kwargs or {})
+    refuse_unknown(given, ["truncate_prompt_tokens"], "key of tokenization_kwargs")
+    return SamplingParams(**given).truncate_prompt_tokens
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class InputProcessor:
     """Tokenises and checks requests for one engine. Any thread may use it."""
@@ -71,7 +81,7 @@ class InputProcessor:
         return None if self.params.tokenizer is None else Decoder(self.params.tokenizer)
 
     @functools.cached_property
-    def _eos(self) -> tuple[int, ...]:
+    def eos_token_ids(self) -> tuple[int, ...]:
         params, size = self.params, self.params.config.vocab_size
         named = (*params.generation.eos_token_ids, getattr(params.tokenizer, "eos_token_id", None))
         return tuple(sorted({t for t in named if t is not None and 0 <= t < size}))
@@ -79,11 +89,52 @@ class InputProcessor:
     def _grammar(self, options: SamplingParams, label: str) -> Grammar | None:
         if options.structured_outputs is None:
             return None
-        vocabulary = self.params.tokenizer, self.params.config.vocab_size, self._eos
+        vocabulary = self.params.tokenizer, self.params.config.vocab_size, self.eos_token_ids
         try:
             return compile_grammar(options.structured_outputs, *vocabulary)
         except ValueError as error:
             raise ValueError(f"{label}: {error}") from None
+
+    @functools.cached_property
+    def _bad_words(self) -> Callable[[tuple[str, ...]], BadWords]:
+        """Tokenises a list of words once for all the requests that have it."""
+        tokenizer, size = self.params.tokenizer, self.params.config.vocab_size
+        return functools.lru_cache(16)(lambda words: BadWords(words, tokenizer, size))
+
+    def _thinking_budget(self, options: SamplingParams, label: str) -> ThinkingBudget | None:
+        if options.thinking_token_budget is None:
+            return None
+        tokenizer, stated = self.params.tokenizer, self.options.reasoning_config
+        form = thought_format_of(str(tokenizer.chat_template))
+        if isinstance(options, ChatSamplingParams) and options.markup.may_think:
+            form = options.markup.thought
+        elif form is None and THINK.closer in tokenizer.get_added_vocab():
+            form = THINK
+        opener, ending = stated.get("reasoning_start_str"), stated.get("reasoning_end_str")
+        if opener and ending and (form is None or form.closer not in ending):
+            form = ThoughtFormat(opener, ending)
+        if form is None:
+            raise ValueError(
+                f"{label} has a thinking_token_budget, but the model's chat template shows no "
+                "thoughts. Start the engine with reasoning_config={'reasoning_start_str': ..., "
+                "'reasoning_end_str': ...}."
+            )
+        if opener:
+            form = ThoughtFormat(opener, form.closer)
+        return ThinkingBudget.of(
+            options.thinking_token_budget, form, ending or form.closer, tokenizer
+        )
+
+    def _token_rules(
+        self, options: SamplingParams, prompt: Prompt, label: str
+    ) -> TokenRules | None:
+        if not options.bad_words and options.thinking_token_budget is None:
+            return None
+        if self.params.tokenizer is None:
+            raise ValueError(f"{label}: bad_words and thinking_token_budget need a tokenizer.")
+        bad_words = self._bad_words(tuple(options.bad_words)) if options.bad_words else None
+        budget = self._thinking_budget(options, label)
+        return TokenRules(bad_words, budget, prompt.token_ids, self.eos_token_ids)
 
     def index_vocabulary(self) -> None:
         """Do now what the first grammar would stall every thread for."""
@@ -98,6 +149,7 @@ class InputProcessor:
         guided: Any = None,
         priority: Any = None,
         lora: Any = None,
+        keep: int | None = None,
     ) -> list[RequestState]:
         """The requests of one `generate` call, from its arguments."""
         prompts = split_prompts(prompts)
@@ -105,6 +157,8 @@ class InputProcessor:
         if guided is not None:
             guided = GuidedDecodingRequest(**guided) if isinstance(guided, Mapping) else guided
             each = [dataclasses.replace(options, guided_decoding=guided) for options in each]
+        if keep is not None:
+            each = [dataclasses.replace(options, truncate_prompt_tokens=keep) for options in each]
         priority = 0 if priority is None else priority
         ranks = list(priority) if isinstance(priority, Iterable) else [priority] * len(prompts)
         if len(ranks) != len(prompts):
@@ -149,7 +203,12 @@ class InputProcessor:
         """Check and tokenise one request. Errors begin with `label`; `name` is its `request_id`."""
         tokenizer, vocab_size = self.params.tokenizer, self.params.config.vocab_size
         given, options = prompt_embeds.as_tokens(given, options, self.spec.graph, label)
-        prompt = parse_prompt(given, tokenizer, vocab_size, label, self.max_model_len)
+        truncation = self.truncation(options.truncate_prompt_tokens, options.max_tokens != 0)
+        prompt = parse_prompt(given, tokenizer, vocab_size, label, self.max_model_len, truncation)
+        if options.logprobs == -1:
+            options = dataclasses.replace(options, logprobs=vocab_size)
+        if options.prompt_logprobs == -1:
+            options = dataclasses.replace(options, prompt_logprobs=vocab_size)
         max_tokens = self._max_tokens(len(prompt.token_ids), options, label)
         if not self.params.config.pooling.generates and (
             max_tokens or options.prompt_logprobs is not None
@@ -160,7 +219,7 @@ class InputProcessor:
             )
         stop_ids = frozenset(options.stop_token_ids or ())
         if not options.ignore_eos or options.structured_outputs:  # a grammar may allow no more
-            stop_ids = stop_ids.union(self._eos)
+            stop_ids = stop_ids.union(self.eos_token_ids)
         self._check_options(options, stop_ids, label)
         scores_from = options.prompt_logprob_start or 0
         if scores_from >= len(prompt.token_ids):
@@ -170,6 +229,7 @@ class InputProcessor:
             )
         decoder = self.decoder if options.detokenize else None
         grammar = self._grammar(options, label)
+        rules = self._token_rules(options, prompt, label)
         self._check_priority(priority, label)
         hooks = hooks_of(options, self.spec.graph, self.spec.dtype, label)
         if hooks and len(self.spec.layout.hosts) > 1:
@@ -177,8 +237,8 @@ class InputProcessor:
                 f"{label}: captures, interventions and logits processors cannot reach other hosts. "
                 "Run the model on one."
             )
-        salt = cache_salt(hooks)
-        single_step = bool(hooks or options.structured_outputs)
+        salt = cache_salt(hooks, salt_of(given, label))
+        single_step = bool(hooks) or options.needs_masks
 
         number = next(self.request_numbers)
         address = (int(self.options.seed), number) if options.seed is None else (options.seed,)
@@ -201,9 +261,14 @@ class InputProcessor:
             )
             for index in range(options.n)
         ]
-        return RequestState(
-            str(number) if name is None else name, prompt, requests, decoder, grammar
-        )
+        name = str(number) if name is None else name
+        return RequestState(name, prompt, requests, decoder, grammar, rules)
+
+    def truncation(self, keep: int | None, generates: bool) -> Truncation | None:
+        """What `truncate_prompt_tokens` means here. -1 leaves room to generate one token."""
+        if keep is None:
+            return None
+        return Truncation(self.max_model_len - generates if keep == -1 else keep)
 
     def _check_priority(self, priority: Any, label: str) -> None:
         if not is_integer(priority):
@@ -243,7 +308,7 @@ class InputProcessor:
             if (wanted := getattr(options, name) or 0) > self.spec.max_logprobs:
                 raise ValueError(
                     f"{label}: {name}={wanted} is above the limit of {self.spec.max_logprobs}. "
-                    "Lower it, or raise the engine's max_logprobs."
+                    "Lower it, or raise the engine's max_logprobs, for which -1 is no limit."
                 )
         if options.stop and self.params.tokenizer is None:
             raise ValueError(f"{label}: stop strings need a tokenizer. Use stop_token_ids.")

@@ -2,36 +2,46 @@
 
 import itertools
 import logging
+import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from atom_jax.checks import check_switches
+import jax
+
+from atom_jax.checks import check_choice, check_counts, check_switches
+from atom_jax.config.compat.names import EngineArgs
 from atom_jax.distributed import HostLostError, MultiHostExecutor
-from atom_jax.engine import recovery, setup
+from atom_jax.engine import metrics, profiling, recovery, setup
 from atom_jax.engine.adapters import one_for_each
+from atom_jax.engine.beam_search import Search, run_searches
 from atom_jax.engine.core import WEIGHTS_UPDATED, Engine
-from atom_jax.engine.input_processor import InputProcessor, default_sampling, sampling_for_each
+from atom_jax.engine.input_processor import (
+    InputProcessor,
+    default_sampling,
+    sampling_for_each,
+    tokens_to_keep,
+)
 from atom_jax.engine.offline import run_to_completion
-from atom_jax.engine.pooling import Pooler, Task
+from atom_jax.engine.output_kinds import Reader
+from atom_jax.engine.pooling import PoolingCalls
 from atom_jax.engine.request_state import RequestState
 from atom_jax.models import Params
 from atom_jax.models.updating import in_place_of
-from atom_jax.outputs import PoolingRequestOutput, RequestOutput
-from atom_jax.requests import GuidedDecodingRequest, PoolingParams, SamplingParams
+from atom_jax.outputs import BeamSearchOutput, RequestOutput
+from atom_jax.requests import BeamSearchParams, GuidedDecodingRequest, SamplingParams
 from atom_jax.startup import check_not_forked, is_forked, quick_garbage_collection
 from atom_jax.text.chat import render_chat
 from atom_jax.text.chat_sampling import stop_in_answer
 from atom_jax.text.messages import final_text, names_of, split_conversations
-from atom_jax.text.prompts import in_batches, split_prompts
+from atom_jax.text.prompts import split_prompts
 
 logger = logging.getLogger("atom_jax")
 
-_POOLED_AT_ONCE = 1 << 16  # tokens
 ONLY_THE_FIRST = "Only the first host takes requests. On this one, call LLM(...).follow()."
 Sampling = SamplingParams | Sequence[SamplingParams] | None
 
 
-class LLMEngine:
+class LLMEngine(PoolingCalls):
     """A model with a KV pool, for offline generation. `LLM` is the same under vLLM's name.
 
     Args:
@@ -46,10 +56,17 @@ class LLMEngine:
 
     def __init__(self, model: setup.Model, **options: Any) -> None:
         self._parts: tuple[Engine, Params] | None = setup.start_engine(model, options)
+        self._name = setup.name_of(model, self._engine.options)
         self._request_numbers = itertools.count()
         self._added: dict[str, RequestState] = {}  # by `add_request`, and not yet ended
         self._unreported: dict[RequestState, None] = {}  # of those, the next `step`'s results
+        self._readers: dict[RequestState, Reader] = {}  # of those that have an `output_kind`
         logger.info(repr(self))  # as text: a kept log record would keep the engine alive
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        """An engine with the model and the options in `engine_args`."""
+        return cls(**vars(engine_args))
 
     def _open(self) -> tuple[Engine, Params]:
         if self._parts is None:
@@ -81,6 +98,16 @@ class LLMEngine:
     def attention_backend(self) -> str:
         engine, _ = self._open()
         return engine.executor.spec.backends["attention"]
+
+    @property
+    def llm_engine(self) -> Self:
+        """This engine. vLLM's `LLM` holds an `LLMEngine`, and here they are one."""
+        return self
+
+    @property
+    def model_config(self) -> types.SimpleNamespace:
+        """The fields of vLLM's that programs read. `params.config` describes the model."""
+        return types.SimpleNamespace(max_model_len=self.max_model_len, served_model_name=self._name)
 
     def __repr__(self) -> str:
         if self._parts is None:
@@ -122,6 +149,9 @@ class LLMEngine:
     def _step(self) -> list[RequestState]:
         return self._advance(self._engine.step)
 
+    def _run(self, requests: list[RequestState], use_tqdm: bool = False) -> list[RequestOutput]:
+        return run_to_completion(self._engine, requests, self._step, use_tqdm)
+
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer."""
         if self.params.tokenizer is None:
@@ -143,6 +173,7 @@ class LLMEngine:
         guided_options_request: GuidedDecodingRequest | Mapping[str, Any] | None = None,
         priority: int | Sequence[int] | None = None,
         lora_request: Any = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Complete one prompt or many. The results are in the same order.
 
@@ -152,6 +183,7 @@ class LLMEngine:
             use_tqdm: Whether to show a progress bar.
             priority: One for all, or one for each, if the engine's scheduling policy reads it.
             lora_request: A `LoRARequest` or an `Adapter` for all prompts, or one for each.
+            tokenization_kwargs: May hold a `truncate_prompt_tokens` for all prompts.
 
         Example:
             outs = llm.generate(["Rivers flow", "Once"], SamplingParams(temperature=0))
@@ -159,60 +191,50 @@ class LLMEngine:
         if (prompts is None) == (prompt_token_ids is None):
             raise TypeError("Pass either prompts or prompt_token_ids.")
         prompts = prompt_token_ids if prompts is None else prompts
+        keep = tokens_to_keep(tokenization_kwargs)
 
         def work() -> list[RequestOutput]:
             requests = self._inputs().process_batch(
-                prompts, sampling_params, guided_options_request, priority, lora_request
+                prompts, sampling_params, guided_options_request, priority, lora_request, keep
             )
-            return run_to_completion(self._engine, requests, self._step, use_tqdm)
+            return self._run(requests, use_tqdm)
 
         return self._engine.executor.together(work)
 
-    def embed(
-        self, prompts: Any, pooling_params: PoolingParams | None = None, **options: Any
-    ) -> list[PoolingRequestOutput]:
-        """Each prompt's embedding. The keywords are `use_tqdm` and `lora_request`.
+    @quick_garbage_collection()
+    def beam_search(
+        self,
+        prompts: Any,
+        params: BeamSearchParams,
+        lora_request: Any = None,
+        use_tqdm: bool = False,
+        concurrency_limit: int | None = None,
+    ) -> list[BeamSearchOutput]:
+        """Each prompt's likeliest completions, as far as a beam search finds them.
+
+        Args:
+            prompts, lora_request: As for `generate`.
+            concurrency_limit: The prompts searched at once. By default their beams fill a step.
 
         Example:
-            (out,) = llm.embed("Rivers flow to the sea.")
-            vector = out.outputs.embedding
+            (out,) = llm.beam_search(["Rivers flow"], BeamSearchParams(beam_width=4, max_tokens=20))
+            print(out.sequences[0].text)
         """
-        return self._pool("embed", prompts, pooling_params, **options)
+        if not isinstance(params, BeamSearchParams):
+            raise TypeError(f"params must be a BeamSearchParams; got {params!r:.60}")
+        check_counts(concurrency_limit=concurrency_limit)
 
-    def classify(self, prompts: Any, **options: Any) -> list[PoolingRequestOutput]:
-        """Each prompt's probability of each label, in `outputs.probs`. See `embed`."""
-        return self._pool("classify", prompts, None, **options)
-
-    def reward(self, prompts: Any, **options: Any) -> list[PoolingRequestOutput]:
-        """A classifier's logits for each prompt, in `outputs.data`. See `embed`."""
-        return self._pool("reward", prompts, None, **options)
-
-    @quick_garbage_collection()
-    def _pool(
-        self,
-        task: Task,
-        prompts: Any,
-        options: PoolingParams | None,
-        *,
-        use_tqdm: bool = True,
-        lora_request: Any = None,
-    ) -> list[PoolingRequestOutput]:
-        if not isinstance(options, PoolingParams | None):
-            raise TypeError(f"pooling_params must be a PoolingParams; got {options!r:.60}")
-        pooler, inputs = Pooler(self.params, task, options or PoolingParams()), self._inputs()
-        prompts, results = split_prompts(prompts), list[PoolingRequestOutput]()
-        adapters = inputs.adapters_for(one_for_each(lora_request, len(prompts)))
-        limits = self.params.tokenizer, self.params.config.vocab_size, self.max_model_len
-        # All are checked first. They run in batches, since a mean holds every token's row.
-        for batch in list(in_batches(map(pooler.formatted, prompts), *limits, _POOLED_AT_ONCE)):
-            requests = [
-                pooler.request(inputs, prompt, f"Prompt {index}", adapters[index])
-                for index, prompt in enumerate(batch, len(results))
+        def work() -> list[BeamSearchOutput]:
+            inputs, each = self._inputs(), split_prompts(prompts)
+            adapters = inputs.adapters_for(one_for_each(lora_request, len(each)))
+            searches = [
+                Search(inputs, params, prompt, f"Prompt {index}", adapters[index])
+                for index, prompt in enumerate(each)
             ]
-            results += map(
-                pooler.output, run_to_completion(self._engine, requests, self._step, use_tqdm)
-            )
-        return results
+            at_once = concurrency_limit or max(inputs.spec.max_num_seqs // params.beam_width, 1)
+            return run_searches(searches, self._run, at_once, use_tqdm)
+
+        return self._engine.executor.together(work)
 
     def follow(self) -> None:
         """On any host but the first: run the first one's steps, until it closes its engine."""
@@ -273,7 +295,8 @@ class LLMEngine:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
-        lora_request: Any = None,
+        chat_template_content_format: str = "auto",
+        **options: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation or many, through the model's chat template.
 
@@ -282,10 +305,14 @@ class LLMEngine:
             sampling_params: As for `generate`.
             tools: Function descriptions, which the template shows to the model.
             chat_template_kwargs: Variables of the template, such as `enable_thinking`.
+            chat_template_content_format: A message's parts are always joined into a string.
+            **options: `lora_request`, `priority` and `tokenization_kwargs`, as for `generate`.
 
         Example:
             (out,) = llm.chat([{"role": "user", "content": "Name a river."}])
         """
+        content_format = chat_template_content_format
+        check_choice("chat_template_content_format", content_format, ("auto", "string"))
         template_options = {
             "tools": tools,
             "chat_template": chat_template,
@@ -301,16 +328,16 @@ class LLMEngine:
         given = sampling_for_each(self.params, sampling_params, len(prompts))
         each = [
             stop_in_answer(
-                options,
+                sampling,
                 tokenizer,
                 prompt,
                 chat_template=chat_template,
                 tool_names=names_of(tools),
                 prefill=final_text(turns) if continue_final_message else "",
             )
-            for options, prompt, turns in zip(given, prompts, conversations, strict=True)
+            for sampling, prompt, turns in zip(given, prompts, conversations, strict=True)
         ]
-        return self.generate(prompts, each, use_tqdm, lora_request=lora_request)
+        return self.generate(prompts, each, use_tqdm, **options)
 
     def add_request(
         self,
@@ -334,22 +361,30 @@ class LLMEngine:
             (adapter,) = inputs.adapters_for([lora_request])
             request = inputs.process(prompt, options, label, request_id, priority, adapter)
             self._engine.add([request])
+            if options.output_kind is not None:
+                self._readers[request] = Reader(options.output_kind)
             self._added[request_id] = request
 
     def step(self) -> list[RequestOutput]:
-        """Run one step. Returns a cumulative result for each added request that changed.
+        """Run one step. Returns a result for each added request that changed; see `output_kind`.
 
         The host is a step ahead, so a token is returned by the call after the one that starts it.
         """
         self._check_leads()
         with self._engine.lock:
             self._step()
-            outputs = [request.output() for request in self._unreported]
+            outputs = [self._output_of(request) for request in self._unreported]
             for request in self._unreported:
-                if request.finished and self._added.get(request.request_id) is request:
-                    del self._added[request.request_id]
+                if request.finished:
+                    self._readers.pop(request, None)
+                    if self._added.get(request.request_id) is request:
+                        del self._added[request.request_id]
             self._unreported.clear()
-            return outputs
+            return [output for output in outputs if output is not None]
+
+    def _output_of(self, request: RequestState) -> RequestOutput | None:
+        reader = self._readers.get(request)
+        return reader.read(request.output()) if reader else request.output()
 
     def abort_request(self, request_id: str | Iterable[str]) -> None:
         """End added requests; the next `step` reports them. Unknown ids are passed over."""
@@ -365,9 +400,40 @@ class LLMEngine:
         """Whether an added request has yet to end and be reported by `step`."""
         return bool(self._added or self._unreported)
 
-    def reset_prefix_cache(self) -> bool:
-        """Forget all cached prefixes. While requests are running, it does nothing and says so."""
-        return self._engine.reset_prefix_cache()
+    def get_num_unfinished_requests(self) -> int:
+        return len({*self._added.values(), *self._unreported})
+
+    def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+        """Forget all cached prefixes, and return whether it did.
+
+        While requests are running it does nothing, unless they may be computed again.
+        """
+        engine = self._engine
+        with engine.lock:
+            if reset_running_requests and engine.busy and not engine.executor.spans_hosts:
+                self._advance(lambda: engine.update_weights(engine.executor.weights, True))
+                return True
+            return engine.reset_prefix_cache()
+
+    def get_metrics(self) -> list[metrics.Metric]:
+        """The engine's counters, gauges and histograms, under vLLM's names.
+
+        Example:
+            (tokens,) = (m.value for m in llm.get_metrics() if m.name == "vllm:generation_tokens")
+        """
+        engine = self._engine
+        if engine.options.disable_log_stats:
+            raise RuntimeError("This engine reports no metrics. Leave out disable_log_stats.")
+        with engine.lock:
+            return metrics.snapshot(engine, self._name)
+
+    def start_profile(self, profile_prefix: str | None = None) -> None:
+        """Start JAX's profiler, which writes to `profiler_config`'s folder or this subfolder."""
+        profiling.start(self._engine.options, profile_prefix)
+
+    def stop_profile(self) -> None:
+        """Stop the profiler, and write its trace."""
+        jax.profiler.stop_trace()
 
     def close(self) -> None:
         """Free the pool and let go of the weights."""
@@ -376,6 +442,7 @@ class LLMEngine:
                 self._engine.close()
             self._parts = None
             self._added.clear()
+            self._readers.clear()
             self._unreported.clear()
 
     def __enter__(self) -> Self:
@@ -387,11 +454,3 @@ class LLMEngine:
 
 class LLM(LLMEngine):
     __doc__ = LLMEngine.__doc__
-
-
-def destroy_model_parallel() -> None:
-    """Do nothing: vLLM's clean-up scripts call this, but an engine holds no process groups."""
-
-
-def destroy_distributed_environment() -> None:
-    """Do nothing: vLLM's clean-up scripts call this, but an engine holds no process groups."""

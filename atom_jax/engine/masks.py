@@ -4,6 +4,8 @@ Ordinary grammars are computed together, while the device runs the forward pass.
 late, each of its grammars is given a thread of its own, which shows the slow ones. A sequence whose
 mask is late is *parked*: the engine takes it out of the scheduler, and queues it again with its
 tokens once the mask is there.
+
+`bad_words` and `thinking_token_budget` then narrow these masks. They are quick, and park nothing.
 """
 
 import collections
@@ -20,6 +22,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from atom_jax.engine.request_state import SequenceState
+from atom_jax.sampling.draw import mask_words
 from atom_jax.text.grammar import Grammar
 from atom_jax.text.grammar.matcher import (
     Mask,
@@ -91,7 +94,8 @@ class _Pending(NamedTuple):
 class GrammarMasks:
     """One engine's masks, and its parked sequences."""
 
-    def __init__(self) -> None:
+    def __init__(self, vocab_size: int) -> None:
+        self._words = mask_words(vocab_size)
         self._batch_thread: tuple[ThreadPoolExecutor, LLExecutor] | None = None
         self._lanes: dict[Grammar, _Lane] = {}
         self._pending: dict[SequenceState, _Pending] = {}
@@ -101,6 +105,20 @@ class GrammarMasks:
         self, sequences: Mapping[int, SequenceState], rows: int
     ) -> tuple[Masks, list[SequenceState]]:
         """The masks of these rows, and the sequences to park, whose rows mean nothing."""
+        if with_grammar := {row: s for row, s in sequences.items() if s.parent.grammar}:
+            masks, late = self._grammars_masks(with_grammar, rows)
+        else:
+            masks, late = np.empty((rows, self._words), np.int32), []
+        for row, sequence in sequences.items():
+            if rules := sequence.parent.rules:
+                if row not in with_grammar:
+                    masks[row] = -1
+                rules.restrict(masks[row], sequence.place())
+        return masks, late
+
+    def _grammars_masks(
+        self, sequences: Mapping[int, SequenceState], rows: int
+    ) -> tuple[Masks, list[SequenceState]]:
         patience = PATIENCE_SECONDS + PATIENCE_SECONDS_A_ROW * len(sequences)
         together, apart = dict[int, SequenceState](), dict[int, SequenceState]()
         for row, sequence in sequences.items():
@@ -160,13 +178,32 @@ class GrammarMasks:
         firsts = list(itertools.accumulate((len(each) + 1 for each in drafts), initial=0))
         by_token = np.zeros((num_tokens, masks.shape[1]), masks.dtype)
         by_token[[firsts[row] for row in sequences]] = masks[list(sequences)]
+        if with_grammar := {row: s for row, s in sequences.items() if s.parent.grammar}:
+            by_token = self._grammars_draft_masks(by_token, with_grammar, drafts, firsts)
+        for row, sequence in sequences.items():
+            if rules := sequence.parent.rules:
+                place = sequence.place()
+                for at, draft in enumerate(drafts[row], firsts[row] + 1):
+                    if row not in with_grammar:
+                        by_token[at] = -1
+                    place = rules.after(place, [draft])
+                    rules.restrict(by_token[at], place)
+        return by_token
+
+    def _grammars_draft_masks(
+        self,
+        by_token: Masks,
+        sequences: Mapping[int, SequenceState],
+        drafts: list[list[int]],
+        firsts: list[int],
+    ) -> Masks:
         quick = {
             firsts[row]: (sequence.matcher(), drafts[row])
             for row, sequence in sequences.items()
             if sequence.parent.grammar not in self._lanes
         }
         ahead = by_token.copy()  # a late batch would go on writing to it
-        patience = PATIENCE_SECONDS + PATIENCE_SECONDS_A_ROW * num_tokens
+        patience = PATIENCE_SECONDS + PATIENCE_SECONDS_A_ROW * len(by_token)
         if self._run_batch(functools.partial(fill_draft_masks, quick, ahead), patience):
             return ahead
         for row, sequence in sequences.items():

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from atom_jax.engine.metrics import FinishedRequests
 from atom_jax.engine.request_state import RequestState, SequenceState
 from atom_jax.outputs import DraftOutcomes, FinishReason
 from atom_jax.runner import RowLogprobs, StepOutput
@@ -19,11 +20,18 @@ class OutputProcessor:
         self.sequences: dict[int, SequenceState] = {}  # by the scheduler's request id
         self.totals: Counter[str] = Counter()  # tokens: prompt, cached, generated; and preempted
         self.drafts: DraftOutcomes = Counter()
+        self.finished = FinishedRequests()
         self._changed: dict[RequestState, None] = {}  # a set that keeps its order
 
     def take_changed(self) -> list[RequestState]:
         changed, self._changed = list(self._changed), {}
         return changed
+
+    def note_scheduled(self, plan: Plan) -> None:
+        """End the time in the queue of the sequences that a plan admits."""
+        for admission in plan.admitted:
+            if sequence := self.sequences.get(admission.request.id):
+                sequence.parent.note_scheduled(time.perf_counter())
 
     def process(
         self, plan: Plan, output: StepOutput, events: Events
@@ -48,6 +56,7 @@ class OutputProcessor:
             self._append(sequence, tokens, output.logprobs[row] if output.logprobs else (), reason)
             if sequence.finish_reason:
                 del self.sequences[request_id]
+                self._count_if_finished(sequence.parent)
                 if reason is None:
                     stopped.append((request_id, sequence.finish_reason))
         for request_id, reason in events.finished.items():
@@ -80,9 +89,14 @@ class OutputProcessor:
             self._changed[sequence.parent] = None
             sequence.parent.note_update(time.perf_counter())
             sequence.end(reason)
+            self._count_if_finished(sequence.parent)
         if held := self.sequences.get(sequence.request.id) is sequence:
             del self.sequences[sequence.request.id]
         return held
+
+    def _count_if_finished(self, request: RequestState) -> None:
+        if request.finished:
+            self.finished.add(request)
 
     def roll_back(self) -> list[SequenceState]:
         """After an interrupt: the unfinished sequences in order, less any half-accepted token."""

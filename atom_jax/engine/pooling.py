@@ -1,10 +1,13 @@
-"""`embed`, `classify` and `reward`: a prompt's last hidden states, pooled.
+"""`embed`, `classify`, `reward` and `score`: a prompt's last hidden states, pooled.
 
 The engine runs the prompt as any other, and captures the rows that the pooling reads.
 """
 
+import abc
 import dataclasses
 import functools
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -12,7 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from atom_jax.engine.input_processor import InputProcessor
+from atom_jax.checks import check_choice
+from atom_jax.engine.adapters import one_for_each
+from atom_jax.engine.input_processor import InputProcessor, tokens_to_keep
 from atom_jax.engine.request_state import RequestState
 from atom_jax.kernels import Kernels
 from atom_jax.models import Context, Params
@@ -20,13 +25,125 @@ from atom_jax.models.graph import ModuleGraph, Weights, graph_of
 from atom_jax.models.ops import Ops
 from atom_jax.outputs import PoolingOutput, PoolingRequestOutput, RequestOutput
 from atom_jax.requests import PoolingParams, RequestAdapter, SamplingParams
+from atom_jax.startup import quick_garbage_collection
 from atom_jax.text.chat import chat_text
-from atom_jax.text.prompts import Prompt, RenderedChat
+from atom_jax.text.prompts import Prompt, RenderedChat, in_batches, salt_of, split_prompts
 
 Task = Literal["embed", "classify", "reward"]
 
+_POOLED_AT_ONCE = 1 << 16  # tokens
 _SITE = "residual", -1
 _TYPES = "LAST", "MEAN", "WEIGHTED_MEAN", "CLS"
+
+
+class PoolingCalls(abc.ABC):
+    """The calls of `LLM` that pool."""
+
+    @abc.abstractmethod
+    def _inputs(self) -> InputProcessor: ...
+
+    @abc.abstractmethod
+    def _run(self, requests: list[RequestState], use_tqdm: bool) -> list[RequestOutput]: ...
+
+    def embed(
+        self, prompts: Any, pooling_params: PoolingParams | None = None, **options: Any
+    ) -> list[PoolingRequestOutput]:
+        """Each prompt's embedding.
+
+        The keywords are those of `generate`: `use_tqdm`, `lora_request` and `tokenization_kwargs`.
+        Here `truncate_prompt_tokens` keeps a prompt's beginning.
+
+        Example:
+            (out,) = llm.embed("Rivers flow to the sea.")
+            vector = out.outputs.embedding
+        """
+        return self._pool("embed", prompts, pooling_params, **options)
+
+    def classify(
+        self, prompts: Any, pooling_params: PoolingParams | None = None, **options: Any
+    ) -> list[PoolingRequestOutput]:
+        """Each prompt's probability of each label, in `outputs.probs`. See `embed`."""
+        return self._pool("classify", prompts, pooling_params, **options)
+
+    def reward(self, prompts: Any, **options: Any) -> list[PoolingRequestOutput]:
+        """A classifier's logits for each prompt, in `outputs.data`. See `embed`."""
+        return self._pool("reward", prompts, None, **options)
+
+    def encode(
+        self,
+        prompts: Any,
+        pooling_params: PoolingParams | None = None,
+        *,
+        pooling_task: Literal["embed", "classify"] = "embed",
+        **options: Any,
+    ) -> list[PoolingRequestOutput]:
+        """`embed` or `classify`, by name."""
+        check_choice("pooling_task", pooling_task, ("embed", "classify"))
+        return self._pool(pooling_task, prompts, pooling_params, **options)
+
+    def score(
+        self, queries: str | Sequence[str], documents: str | Sequence[str], /, **options: Any
+    ) -> list[PoolingRequestOutput]:
+        """The cosine of each document's embedding with its query's, in `outputs.score`.
+
+        Args:
+            queries: One for all documents, or one for each.
+            **options: Those of `embed`.
+
+        Example:
+            best = max(out.outputs.score for out in llm.score("Where do rivers end?", passages))
+        """
+        if self._inputs().params.config.pooling.num_labels:
+            raise ValueError(
+                "score compares embeddings, and this model is a classifier. Write each pair into "
+                "the model's own prompt, and call classify."
+            )
+        queries, documents = split_prompts(queries), split_prompts(documents)
+        if len(queries) not in (1, len(documents)):
+            raise ValueError(
+                f"There are {len(queries)} queries and {len(documents)} documents. Pass one query "
+                "for all, or one each."
+            )
+        found = self.embed([*queries, *documents], PoolingParams(normalize=True), **options)
+        of_queries, of_documents = found[: len(queries)], found[len(queries) :]
+        return [
+            PoolingRequestOutput(
+                document.request_id,
+                PoolingOutput(query.outputs.data[None] @ document.outputs.data),
+                query.prompt_token_ids + document.prompt_token_ids,
+            )
+            for query, document in zip(itertools.cycle(of_queries), of_documents, strict=False)
+        ]
+
+    @quick_garbage_collection()
+    def _pool(
+        self,
+        task: Task,
+        prompts: Any,
+        options: PoolingParams | None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: Any = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[PoolingRequestOutput]:
+        if not isinstance(options, PoolingParams | None):
+            raise TypeError(f"pooling_params must be a PoolingParams; got {options!r:.60}")
+        inputs = self._inputs()
+        params, pooler = inputs.params, Pooler(inputs.params, task, options or PoolingParams())
+        cut = inputs.truncation(tokens_to_keep(tokenization_kwargs), generates=False)
+        prompts, results = split_prompts(prompts), list[PoolingRequestOutput]()
+        adapters = inputs.adapters_for(one_for_each(lora_request, len(prompts)))
+        salts = [salt_of(prompt, f"Prompt {index}") for index, prompt in enumerate(prompts)]
+        limits = params.tokenizer, params.config.vocab_size, inputs.max_model_len, _POOLED_AT_ONCE
+        texts = map(pooler.formatted, prompts)
+        # All are checked first. They run in batches, since a mean holds every token's row.
+        for batch in list(in_batches(texts, *limits, cut and cut._replace(side="right"))):
+            requests = [
+                pooler.request(inputs, prompt, f"Prompt {index}", adapters[index], salts[index])
+                for index, prompt in enumerate(batch, len(results))
+            ]
+            results += map(pooler.output, self._run(requests, use_tqdm))
+        return results
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +174,8 @@ class Pooler:
     def formatted(self, given: Any) -> Any:
         """A text as the checkpoint wants it, with its prompt or in its chat template."""
         pooling = self.params.config.pooling
+        if isinstance(given, Mapping) and given.keys() - {"cache_salt"} == {"prompt"}:
+            given = given["prompt"]
         if not isinstance(given, str) or not given:
             return given
         if not pooling.as_chat:
@@ -74,10 +193,16 @@ class Pooler:
         return range(last, last + 1)
 
     def request(
-        self, inputs: InputProcessor, prompt: Prompt, label: str, adapter: RequestAdapter | None
+        self,
+        inputs: InputProcessor,
+        prompt: Prompt,
+        label: str,
+        adapter: RequestAdapter | None,
+        salt: str | None = None,
     ) -> RequestState:
         options = SamplingParams(max_tokens=0, capture=dict([_SITE]), detokenize=False)
-        state = inputs.process(prompt, options, label, adapter=adapter)
+        given = {"prompt_token_ids": prompt.token_ids, "cache_salt": salt}
+        state = inputs.process(given, options, label, adapter=adapter)
         assert state.sequences[0].activations is not None
         state.sequences[0].activations.skip(self.rows_of(prompt).start)
         return state
@@ -101,9 +226,10 @@ class Pooler:
         pooling, options = self.params.config.pooling, self.options
         if self.task == "embed":
             x = x[: options.dimensions]
-            normalizes = pooling.normalize if options.normalize is None else options.normalize
+            asked = options.use_activation if options.normalize is None else options.normalize
+            normalizes = pooling.normalize if asked is None else asked
             return x / max(float(np.linalg.norm(x)), 1e-12) if normalizes else x
-        if self.task == "reward" or pooling.activation is None:
+        if self.task == "reward" or pooling.activation is None or options.use_activation is False:
             return x
         total = np.logaddexp.reduce(x) if pooling.activation == "softmax" else np.logaddexp(x, 0)
         return np.exp(x - total)

@@ -24,17 +24,22 @@ def as_tokens(
     prompt: Any, options: SamplingParams, graph: ModelGraph, label: str
 ) -> tuple[Any, SamplingParams]:
     """The prompt and its options, rewritten if it is `{"prompt_embeds": [tokens, hidden]}`."""
-    if not isinstance(prompt, Mapping) or set(prompt) != {"prompt_embeds"}:
+    if not isinstance(prompt, Mapping) or set(prompt) - {"cache_salt"} != {"prompt_embeds"}:
         return prompt, options
-    table = np.asarray(prompt["prompt_embeds"], np.float32)
+    rows = prompt["prompt_embeds"]
+    if hasattr(rows, "detach"):  # PyTorch's, which may be in bfloat16 or on a GPU
+        rows = rows.detach().float().cpu().numpy()
+    table = np.asarray(rows, np.float32)
     check_embeddings(graph, table.shape, 2, f"{label}: prompt_embeds")
-    if options.prompt_logprobs is not None or options.repetition_penalty != 1:
+    reads_ids = options.prompt_logprobs is not None or options.truncate_prompt_tokens
+    if reads_ids or options.repetition_penalty != 1:
         raise ValueError(
-            f"{label} has no token ids, which prompt_logprobs and repetition_penalty need. "
-            "Leave those out."
+            f"{label} has no token ids, which prompt_logprobs and repetition_penalty need, as does "
+            "truncate_prompt_tokens. Leave those out."
         )
     length = len(table)
     spare = max(1 << (length - 1).bit_length(), _SHORTEST) - length
     first = Intervention(EMBED, 0, _replace, np.pad(table, ((0, spare), (0, 0))), length)
     interventions = [first, *(options.interventions or ())]
-    return [0] * length, dataclasses.replace(options, interventions=interventions)
+    placeholders = {"prompt_token_ids": [0] * length, "cache_salt": prompt.get("cache_salt")}
+    return placeholders, dataclasses.replace(options, interventions=interventions)

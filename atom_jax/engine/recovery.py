@@ -60,7 +60,7 @@ def make_ready(engine: Engine) -> None:
         engine.interrupted = True
         engine.executor.allocate(make_room=reclaim_idle_pools)
         engine.scheduler.restart(engine.executor.scheduler_config(engine.policy))
-        engine.in_flight, engine.masks = [], GrammarMasks()
+        engine.in_flight, engine.masks = [], GrammarMasks(engine.executor.spec.config.vocab_size)
         for sequence in engine.outputs.roll_back():
             engine.scheduler.add(sequence.request, sequence.token_ids)
         engine.interrupted = False

@@ -25,6 +25,7 @@ from atom_jax.text.grammar import Grammar
 from atom_jax.text.grammar.checking import Allowance, TextChecker
 from atom_jax.text.grammar.matcher import Matcher, StopRules
 from atom_jax.text.prompts import Prompt
+from atom_jax.text.token_rules import Place, TokenRules
 
 logger = logging.getLogger("atom_jax")
 
@@ -57,11 +58,12 @@ class RequestState:
         requests: Sequence[Request],
         decoder: Decoder | None,
         grammar: Grammar | None = None,
+        rules: TokenRules | None = None,
     ) -> None:
         self.request_id, self.prompt = request_id, prompt
         self.options = requests[0].sampling
         self.decoder = decoder  # None if no text is wanted
-        self.grammar = grammar
+        self.grammar, self.rules = grammar, rules
         self.check_allowance = Allowance()  # for checking stop strings against the grammar
         self._prompt_token_ids: list[int] | None = None  # one list for all its snapshots
         self._token_names = {} if decoder is None else _TOKEN_NAMES.setdefault(decoder, {})
@@ -74,8 +76,9 @@ class RequestState:
         self.num_cached_tokens: int | None = None
         self.drafts: DraftOutcomes = Counter()
         self.arrival_time, self._started = time.time(), time.perf_counter()
+        self._scheduled_at: float | None = None
         self._first_token_at: float | None = None
-        self._last_update_at = self._started
+        self._last_token_at = self._last_update_at = self._started
 
     @property
     def finished(self) -> bool:
@@ -84,11 +87,14 @@ class RequestState:
             s.finish_reason for s in self.sequences
         )
 
+    def note_scheduled(self, now: float) -> None:
+        self._scheduled_at = self._scheduled_at or now
+
     def note_update(self, now: float) -> None:
         self._last_update_at = now
 
     def note_token(self, now: float) -> None:
-        self._last_update_at = now
+        self._last_token_at = self._last_update_at = now
         if self._first_token_at is None:
             self._first_token_at = now
 
@@ -132,17 +138,22 @@ class RequestState:
             for sequence in self.sequences:
                 sequence.note_failure(cause)
 
-    def output(self) -> RequestOutput:
-        """The request's result so far, which later steps do not change."""
-        first, last, finished = self._first_token_at, self._last_update_at, self.finished
+    def metrics(self) -> RequestMetrics:
+        scheduled, first, last = self._scheduled_at, self._first_token_at, self._last_token_at
         gaps = max(len(sequence.token_ids) for sequence in self.sequences) - 1
-        metrics = RequestMetrics(
+        return RequestMetrics(
             arrival_time=self.arrival_time,
             time_to_first_token=None if first is None else first - self._started,
             time_per_token=(last - first) / gaps if first is not None and gaps > 0 else None,
-            latency=last - self._started if finished else None,
+            latency=self._last_update_at - self._started if self.finished else None,
             speculation=SpeculationMetrics.of(self.drafts) if self.drafts else None,
+            queued_time=None if scheduled is None else scheduled - self._started,
+            prefill_time=None if first is None or scheduled is None else first - scheduled,
+            decode_time=None if first is None else last - first,
         )
+
+    def output(self) -> RequestOutput:
+        """The request's result so far, which later steps do not change."""
         self._prompt_token_ids = self._prompt_token_ids or list(self.prompt.token_ids)
         scored = self.options.prompt_logprobs is not None
         return RequestOutput(
@@ -151,9 +162,9 @@ class RequestState:
             prompt_token_ids=self._prompt_token_ids,
             prompt_logprobs=list(self.prompt_logprobs) if scored else None,
             outputs=[sequence.output(index) for index, sequence in enumerate(self.sequences)],
-            finished=finished,
+            finished=self.finished,
             num_cached_tokens=self.num_cached_tokens or 0,
-            metrics=metrics,
+            metrics=self.metrics(),
         )
 
 
@@ -177,6 +188,7 @@ class SequenceState:
     def roll_back(self) -> None:
         """Drop a token that an interrupt left half accepted; it will be drawn again."""
         self.drop_matcher()
+        self._place: Place | None = None
         del self.token_ids[self._num_whole :], self.logprobs[self._num_whole :]
         self.stop_reason: int | str | None = None
         del self._token_logprobs[self._num_whole :]
@@ -210,6 +222,14 @@ class SequenceState:
             stops = StopRules(stop_tokens, wanted, options.min_tokens)
             self._matcher = Matcher(self.parent.grammar, self.token_ids, stops)
         return self._matcher
+
+    def place(self) -> Place:
+        """The sequence's place in its request's `rules`."""
+        rules = self.parent.rules
+        assert rules is not None
+        place = self._place or rules.start
+        self._place = rules.after(place, self.token_ids[place.generated :])
+        return self._place
 
     def drop_matcher(self) -> None:
         if self._matcher is not None:
@@ -267,8 +287,13 @@ class SequenceState:
             self._finish("error", cause)
 
     def _why_no_token(self) -> str:
-        if self._matcher is None:
+        if self._matcher is None and self.parent.rules is None:
             return NOT_FINITE
+        if self._matcher is None:
+            return (
+                "bad_words or thinking_token_budget left no token that the other options allow: "
+                f"loosen them. Or else: {NOT_FINITE}"
+            )
         cause = self._matcher.error or "the other options ban all that it allows"
         return f"The grammar left no token ({cause:.300}): simplify them. Or else: {NOT_FINITE}"
 

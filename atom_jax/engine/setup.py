@@ -7,15 +7,17 @@ from typing import Any
 
 from atom_jax import distributed, scheduler
 from atom_jax.checkpoints import open_model
+from atom_jax.checkpoints.metadata import with_generation_options
 from atom_jax.config import EngineOptions, LoadOptions, parse_options
 from atom_jax.engine import recovery
 from atom_jax.engine.core import Engine
 from atom_jax.engine.drafters import drafter_for
+from atom_jax.engine.input_processor import default_sampling
 from atom_jax.models import Params
 from atom_jax.models.graph import Weights
 from atom_jax.models.quantizing import cast
 from atom_jax.models.sharded import placed
-from atom_jax.runner import Executor, RunnerSpec, runner_spec
+from atom_jax.runner import Executor, RunnerSpec, runner_spec, sizing
 from atom_jax.runner.speculation.proposer import Drafter
 from atom_jax.startup import before_using_jax
 
@@ -52,6 +54,23 @@ def make_engine(
     return Engine(executor, distributed.ReplicatedScheduler(replicas), policy)
 
 
+def name_of(model: Model, options: EngineOptions) -> str:
+    """What metrics call the model."""
+    if options.served_model_name:
+        return options.served_model_name[0]
+    return model.config.model_type if isinstance(model, Params) else os.fspath(model)
+
+
+def _with_generation_options(params: Params, options: EngineOptions) -> Params:
+    source, overrides = options.generation_config, options.override_generation_config
+    if source == "auto" and not overrides:
+        return params
+    generation = with_generation_options(params.generation, source, overrides)
+    params = dataclasses.replace(params, generation=generation)
+    default_sampling(params)  # a bad value is refused now, and not in each request
+    return params
+
+
 def start_engine(
     model: Model, options: Mapping[str, Any], *, streaming: bool = False
 ) -> tuple[Engine, Params]:
@@ -71,7 +90,8 @@ def start_engine(
         if loading.dtype != "auto":
             params = cast(params, loading.dtype)
     else:
-        params, load_weights = open_model(model, loading, parallel, use_tqdm=True)
+        params, load_weights = open_model(model, loading, parallel, running.use_tqdm_on_load)
+    params = _with_generation_options(params, running)
     assert params.layout is not None
     if len(params.layout.hosts) < (cluster.nnodes or 1):
         raise ValueError(
@@ -80,8 +100,11 @@ def start_engine(
         )
 
     checkpoint = None if isinstance(model, Params) else model
-    drafter = drafter_for(running.speculative_config, params, loading, checkpoint)
+    drafter = drafter_for(
+        running.speculative_config, params, loading, checkpoint, running.use_tqdm_on_load
+    )
     spec = runner_spec(params, running, None, drafter)
+    running = sizing.with_pool_in_pages(spec, running)
     engine = make_engine(spec, running, params.weights, drafter, streaming=streaming)
     with engine.lock:
         # On a CPU it takes minutes. That is worth it only where streams would stall later.

@@ -15,11 +15,13 @@ from atom_jax.kernels.recurrence.xla import ROWS_AT_ONCE
 from atom_jax.models import host_memory, paths, placing
 from atom_jax.models.graph import Weights
 from atom_jax.runner.adapters import table_shapes
+from atom_jax.runner.buckets import EFFICIENT_TOKENS
 from atom_jax.runner.spec import RunnerSpec
 from atom_jax.runner.state import proposer_shapes
 
 GIB = 1 << 30
 CPU_POOL_BYTES = 2 * GIB
+_FEW_LOGPROBS = 256  # a row's alternatives, up to which they fit the workspace's slack
 _DRIVER_RESERVE = GIB // 4  # for loading programs
 _FRAGMENTATION = 0.03  # share of a card that the allocator may be unable to hand out
 
@@ -74,6 +76,10 @@ def page_bytes(spec: RunnerSpec, stage: int) -> int:
     return max(token_bytes * spec.page_size, 1)  # a stage's layers may keep nothing
 
 
+def largest_page_bytes(spec: RunnerSpec) -> int:
+    return max(page_bytes(spec, stage) for stage in range(len(spec.layout.stages)))
+
+
 def weight_bytes(spec: RunnerSpec, weights: Weights) -> int:
     """What a stage's weights take of each of its devices' memory."""
     on_host = host_memory.kept_on_the_host(spec.config, spec.layout, spec.device.platform)
@@ -108,6 +114,10 @@ def workspace_bytes(spec: RunnerSpec, weights: Weights) -> int:
     # Prompts are scored between those stages' launches, so the two share their room.
     logit_rows = 2 * spec.max_num_seqs + max(copies * spec.max_num_seqs, 2 * spec.scored_rows)
     logit_rows += (copies - 1) * spec.most_verified
+    if spec.max_logprobs > _FEW_LOGPROBS:
+        # Ids and values: of a step's scored prompts, of the step before, and for sorting them.
+        rows = min(spec.max_num_batched_tokens, EFFICIENT_TOKENS) + spec.max_num_seqs
+        total += 3 * rows * spec.max_logprobs * 8
     return total + logit_rows * config.vocab_size * 4 + _speculation_bytes(spec)
 
 
@@ -215,7 +225,7 @@ def full_batch_pages(spec: RunnerSpec) -> int:
 
 def cpu_pages(spec: RunnerSpec) -> int:
     """A CPU's pool: a modest default, and no more than a full batch of full contexts."""
-    largest = max(page_bytes(spec, stage) for stage in range(len(spec.layout.stages)))
+    largest = largest_page_bytes(spec)
     sharing = len(spec.layout.devices)  # virtual devices share the machine's memory
     return max(min(CPU_POOL_BYTES // sharing // largest, full_batch_pages(spec)), 1)
 

@@ -1,5 +1,6 @@
 """The size of an engine's KV pool, from its options and its devices' free memory."""
 
+import dataclasses
 import logging
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -25,6 +26,19 @@ def local_stages(spec: RunnerSpec) -> Iterator[tuple[jax.Device, int]]:
     for stage in range(len(spec.layout.stages)):
         for device in spec.layout.part((stage,)).local_devices:
             yield device, stage
+
+
+def with_pool_in_pages(spec: RunnerSpec, options: EngineOptions) -> EngineOptions:
+    """The options, with `kv_cache_memory_bytes` also stated as `num_gpu_blocks_override`."""
+    if (size := options.kv_cache_memory_bytes) is None:
+        return options
+    if options.num_gpu_blocks_override:
+        raise ValueError("Pass either kv_cache_memory_bytes or num_gpu_blocks_override, not both.")
+    if size < (page := memory.largest_page_bytes(spec)):
+        raise ValueError(f"kv_cache_memory_bytes={size} is less than one page of {page}. Raise it.")
+    return dataclasses.replace(
+        options, num_gpu_blocks_override=memory.pool_pages(spec, size // page)
+    )
 
 
 def local_budget(
@@ -53,7 +67,10 @@ def size_pool(
     """The pool that the options ask for, or else the largest that there is room for."""
     needed = spec.num_pages_for(options.max_model_len or 2)
     if options.num_gpu_blocks_override:
-        pages, remedy = int(options.num_gpu_blocks_override), "Raise num_gpu_blocks_override."
+        name = (
+            "kv_cache_memory_bytes" if options.kv_cache_memory_bytes else "num_gpu_blocks_override"
+        )
+        pages, remedy = options.num_gpu_blocks_override, f"Raise {name}."
         if room and pages > room.pages:
             raise ValueError(f"A pool of {pages} pages does not fit. {room.remedy(pages)}")
     elif room:

@@ -24,7 +24,7 @@ class SamplingMetadata(NamedTuple):
     top_p: Float[Array, " rows"]
     min_p: Float[Array, " rows"]
     adjusts_logits: Int[Array, " rows"]  # see the function of that name
-    has_grammar: Int[Array, " rows"]
+    has_grammar: Int[Array, " rows"]  # or any other mask from the host
     repetition_penalty: Float[Array, " rows"]
     frequency_penalty: Float[Array, " rows"]
     presence_penalty: Float[Array, " rows"]
@@ -59,7 +59,7 @@ def adjusts_logits(options: SamplingParams) -> bool:
         or options.min_tokens
         or options.logit_bias
         or options.allowed_token_ids
-        or options.structured_outputs
+        or options.needs_masks
         or options.logits_processors
     )
 
@@ -87,7 +87,7 @@ def metadata_of(request: Request, slot: int) -> tuple[float, ...]:
         "top_p": 1 if greedy else options.top_p,
         "min_p": 0 if greedy else options.min_p,
         "adjusts_logits": adjusts_logits(options),
-        "has_grammar": options.structured_outputs is not None,
+        "has_grammar": options.needs_masks,
         "repetition_penalty": options.repetition_penalty,
         "frequency_penalty": options.frequency_penalty,
         "presence_penalty": options.presence_penalty,

@@ -54,6 +54,11 @@ class Decoder:
         self.lead = _find_lead(self.backend)
         self._lead_text = self.backend.decode(self.lead)
 
+    @functools.cached_property
+    def added_tokens(self) -> dict[int, str]:
+        """The text of each special token, and of the others that were added to the vocabulary."""
+        return {id_: each.content for id_, each in self.backend.get_added_tokens_decoder().items()}
+
     def text_of(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
         text = self.backend.decode([*self.lead, *tokens], skip_special_tokens)
         return text[len(self._lead_text) :]
@@ -87,6 +92,8 @@ class Detokenizer:
         follows_text = len(prompt) > 1 or decoder.text_of(prompt, self._skip)  # not a lone BOS
         self._stream = DecodeStream(decoder.lead if follows_text else [], self._skip)
         self._held: list[int] = []  # tokens that have given no text yet
+        self._joins_added = options.spaces_between_special_tokens is False and not self._skip
+        self._follows_added = False
 
         chat = options if isinstance(options, ChatSamplingParams) else None
         self._skipped_ids = chat.skipped_token_ids if chat else frozenset()
@@ -109,6 +116,10 @@ class Detokenizer:
         if piece is None:
             return None
         self._held = []
+        if self._joins_added:
+            added = self._decoder.added_tokens.get(token)
+            piece = added if added and self._follows_added else piece
+            self._follows_added = added is not None
         return self._cut_at_first(self._extend(piece, may_stop))
 
     def flush(self, *, may_stop: bool = True, cut_short: bool = True) -> str | None:

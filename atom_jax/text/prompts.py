@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Set
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,13 @@ _TOKENS_A_CUT = 64  # far more than cutting a text in two adds
 class Prompt(NamedTuple):
     text: str | None
     token_ids: tuple[int, ...]
+
+
+class Truncation(NamedTuple):
+    """How many of a prompt's tokens to keep, and at which end the others are dropped."""
+
+    tokens: int
+    side: Literal["left", "right"] = "left"
 
 
 class RenderedChat(NamedTuple):
@@ -104,12 +111,14 @@ def parse_prompt(
     vocab_size: int,
     label: str,
     max_model_len: int | None = None,
+    truncation: Truncation | None = None,
 ) -> Prompt:
     """Errors begin with `label`, which says which of the caller's prompts this is.
 
     A text that is far too long for `max_model_len` is refused without being tokenised.
     """
     text, ids = _text_or_ids(prompt, label)
+    added: tuple[int, ...] = ()  # what the tokenizer puts around any text
     if ids is None:
         assert text is not None
         check_text(text, label)
@@ -117,10 +126,16 @@ def parse_prompt(
             raise ValueError(
                 f"{label} is text, but the model has no tokenizer. Pass token ids, or load one."
             )
-        if max_model_len is not None:
+        part, is_plain = text, not isinstance(prompt, RenderedChat)
+        if truncation is not None:  # the rest of a huge text is never tokenised
+            most = CHARACTERS_A_TOKEN * truncation.tokens + _SLICE_CHARACTERS
+            part = text[-most:] if truncation.side == "left" else text[:most]
+            added = encode(tokenizer, "", add_special_tokens=is_plain)
+        elif max_model_len is not None:
             check_may_fit(tokenizer, text, max_model_len, label)
-        is_plain = not isinstance(prompt, RenderedChat)
-        ids = list(encode(tokenizer, text, add_special_tokens=is_plain)) if text else []
+        ids = list(encode(tokenizer, part, add_special_tokens=is_plain)) if text else []
+    if truncation is not None and len(ids) > truncation.tokens:
+        ids = _truncated(ids, added, truncation)
     if not ids:
         raise ValueError(f"{label} is empty. Give it at least one token, or leave it out.")
     if set(map(type, ids)) != {int}:
@@ -137,17 +152,37 @@ def parse_prompt(
     return Prompt(text, tuple(ids))
 
 
+def _truncated(ids: list[int], added: tuple[int, ...], truncation: Truncation) -> list[int]:
+    """The kept ids. As in transformers, a BOS or EOS that the tokenizer `added` stays."""
+    head = [token for token, own in zip(added, ids, strict=False) if token == own]
+    tail = list(added[len(head) :])
+    if (room := truncation.tokens - len(added)) < 1:
+        head, tail, room = [], [], truncation.tokens
+    body = ids[len(head) : len(ids) - len(tail)]
+    return head + (body[-room:] if truncation.side == "left" else body[:room]) + tail
+
+
+def salt_of(prompt: Any, label: str) -> str | None:
+    """A prompt's `cache_salt`. Cached pages are shared only where it is equal."""
+    salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
+    if salt is not None and not (isinstance(salt, str) and salt):
+        raise ValueError(f"{label}: cache_salt must be text that is not empty, or be left out.")
+    return salt
+
+
 def in_batches(
     prompts: Iterable[Any],
     tokenizer: "Tokenizer | None",
     vocab_size: int,
     max_model_len: int,
     most: int,
+    truncation: Truncation | None = None,
 ) -> Iterator[list[Prompt]]:
     """The prompts, parsed as they are needed, in lists of up to `most` tokens or of one prompt."""
     batch, held = list[Prompt](), 0
     for index, given in enumerate(prompts):
-        prompt = parse_prompt(given, tokenizer, vocab_size, f"Prompt {index}", max_model_len)
+        label = f"Prompt {index}"
+        prompt = parse_prompt(given, tokenizer, vocab_size, label, max_model_len, truncation)
         if (length := len(prompt.token_ids)) > max_model_len:
             raise ValueError(
                 f"Prompt {index} has {length} tokens, more than max_model_len ({max_model_len}). "
@@ -195,11 +230,15 @@ def _text_or_ids(prompt: Any, label: str) -> tuple[str | None, list[Any] | None]
     if isinstance(prompt, RenderedChat):
         return prompt.text, None
     if isinstance(prompt, Mapping):
-        if not prompt or not set(prompt) <= {"prompt", "prompt_token_ids"}:
+        # vLLM's programs pass keys such as multi_modal_data with nothing in them.
+        stated = {key: value for key, value in prompt.items() if value is not None}
+        keys = {key for key, value in stated.items() if not isinstance(value, Mapping) or value}
+        if not prompt or not keys <= {"prompt", "prompt_token_ids", "cache_salt"}:
             raise ValueError(
-                f"{label} has the keys {list(prompt)}; use 'prompt' or 'prompt_token_ids'. "
-                "Messages go to chat()."
+                f"{label} has the keys {list(prompt)}; use 'prompt' or 'prompt_token_ids', and "
+                "perhaps 'cache_salt'. Messages go to chat(), and only text is read."
             )
+        prompt = stated
         text = prompt.get("prompt")
         prompt = prompt.get("prompt_token_ids", text)
     if isinstance(prompt, str):

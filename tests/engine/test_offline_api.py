@@ -276,7 +276,7 @@ def test_other_engines_spellings(params, caplog):
     plain = {"tensor_parallel_size": 1, "quantization": None, "kv_cache_dtype": "auto"}
     llm = atom_jax.LLMEngine(params, level=0, kv_cache_block_size=8, dtype="half", **moot, **plain)
     assert (llm.params.dtype, llm._engine.executor.spec.page_size) == (jnp.float16, 8)
-    assert caplog.messages == [f"No effect under XLA: {', '.join(moot)}."]
+    assert caplog.messages == ["No effect here: disable_custom_all_reduce, max_seq_len_to_capture."]
     atom_jax.destroy_model_parallel()
     atom_jax.destroy_distributed_environment()
 

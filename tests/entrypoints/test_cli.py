@@ -7,7 +7,7 @@ import sys
 import pytest
 import tiny
 
-from atom_jax.config import OPTION_NAMES
+from atom_jax.config.parsing import OWN_NAMES
 from atom_jax.entrypoints import flags
 from atom_jax.entrypoints.cli import main
 from atom_jax.research.workloads import STANDARD, make_workload
@@ -49,7 +49,7 @@ def test_errors_are_one_line(folder, capsys):
 
 
 def test_every_option_is_a_flag():
-    assert set(OPTION_NAMES) - {"kv_cache_block_size"} == {*flags.ENGINE, "seed"}
+    assert set(OWN_NAMES) - set(flags.ENGINE) == {"seed"}
 
 
 def test_the_standard_workloads():

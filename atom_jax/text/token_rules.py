@@ -1,0 +1,148 @@
+"""`bad_words` and `thinking_token_budget`: what a sequence's last tokens allow to come next.
+
+The rules become masks, as a grammar does, so they need nothing of their own on the device.
+"""
+
+import collections
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from atom_jax.config import Tokenizer
+from atom_jax.text.grammar.matcher import Mask
+from atom_jax.text.markup import HARMONY_THOUGHT, MESSAGE, ThoughtFormat
+from atom_jax.text.prompts import check_text, encode
+
+Ids = tuple[int, ...]
+
+
+def _ends_with(tokens: Sequence[int], ending: Ids, end: int | None = None) -> bool:
+    end = len(tokens) if end is None else end
+    return end >= len(ending) and tuple(tokens[end - len(ending) : end]) == ending
+
+
+def _ban(mask: Mask, tokens: Iterable[int]) -> None:
+    octets = mask.data.cast("B")
+    for token in tokens:
+        octets[token >> 3] &= ~(1 << token % 8)
+
+
+class BadWords:
+    """Token sequences that an output may not hold. As in vLLM, only the last token is banned."""
+
+    def __init__(self, words: Iterable[str], tokenizer: Tokenizer, vocab_size: int) -> None:
+        self._banned_after = collections.defaultdict[Ids, set[int]](set)
+        for word in words:
+            check_text(word, "One of bad_words")
+            # A word has other tokens after a space than at the start of a line.
+            for text in (word.lstrip() or word, " " + (word.lstrip() or word)):
+                ids = encode(tokenizer, text, add_special_tokens=False)
+                if ids and ids[-1] < vocab_size:
+                    self._banned_after[ids[:-1]].add(ids[-1])
+        self._always = np.full(-(-vocab_size // 32), -1, np.int32)
+        _ban(self._always, self._banned_after.pop((), ()))
+        self._lengths = sorted(set(map(len, self._banned_after)))
+        self.reach = max(self._lengths, default=0)  # how many tokens `restrict` looks back
+
+    def restrict(self, mask: Mask, output: Ids) -> None:
+        """Clear the tokens that would complete a word after these last ones of an output."""
+        mask[: len(self._always)] &= self._always
+        for length in self._lengths:
+            _ban(mask, self._banned_after.get(output[-length:], ()))
+
+
+class ThinkingBudget(NamedTuple):
+    """How long a thought may be, and the tokens that open and close one."""
+
+    tokens: int
+    opener: Ids
+    closer: Ids  # the model's own
+    forced: Ids  # what ends a thought that has used its budget
+
+    @classmethod
+    def of(
+        cls, tokens: int, form: ThoughtFormat, ending: str, tokenizer: Tokenizer
+    ) -> "ThinkingBudget":
+        opener = form.heading + MESSAGE * (form == HARMONY_THOUGHT)
+        return cls(tokens, *(_tag_ids(tokenizer, text) for text in (opener, form.closer, ending)))
+
+    @property
+    def reach(self) -> int:
+        return max(len(self.opener), len(self.closer), len(self.forced))
+
+    def closes(self, tokens: Sequence[int], end: int | None = None) -> bool:
+        return _ends_with(tokens, self.closer, end) or _ends_with(tokens, self.forced, end)
+
+    def spent_in(self, prompt: Ids, ends_of_turns: Collection[int]) -> int | None:
+        """The length of the thought that a prompt leaves open in its last turn, if any."""
+        lasts = {self.opener[-1], self.closer[-1], self.forced[-1], *ends_of_turns}
+        for end in range(len(prompt), 0, -1):
+            if prompt[end - 1] in lasts:
+                if prompt[end - 1] in ends_of_turns or self.closes(prompt, end):
+                    return None
+                if _ends_with(prompt, self.opener, end):
+                    return len(prompt) - end
+        return None
+
+    def next_forced(self, recent: Ids) -> int:
+        """The next token of the ending, which the sequence may have begun."""
+        begun = (n for n in range(len(self.forced)) if _ends_with(recent, self.forced[:n]))
+        return self.forced[max(begun)]
+
+
+def _tag_ids(tokenizer: Tokenizer, text: str) -> Ids:
+    """A tag's tokens in the midst of a text. Alone, SentencePiece would put a space before it."""
+    lead, whole = (encode(tokenizer, "\n" + rest, add_special_tokens=False) for rest in ("", text))
+    if whole[: len(lead)] == lead and len(whole) > len(lead):
+        return whole[len(lead) :]
+    return encode(tokenizer, text, add_special_tokens=False)
+
+
+class Place(NamedTuple):
+    """All that the rules need to know of a sequence."""
+
+    recent: Ids  # its last few tokens, which at first are the prompt's
+    generated: int
+    thought: int | None  # the length of its open thought
+
+
+class TokenRules:
+    """One request's rules. Its sequences each keep a `Place`, which begins as `start`."""
+
+    def __init__(
+        self,
+        bad_words: BadWords | None,
+        budget: ThinkingBudget | None,
+        prompt: Ids,
+        ends_of_turns: Collection[int],
+    ) -> None:
+        self._bad_words, self._budget = bad_words, budget
+        self._reach = max(bad_words.reach if bad_words else 1, budget.reach if budget else 1, 1)
+        thought = budget.spent_in(prompt, ends_of_turns) if budget else None
+        self.start = Place(prompt[-self._reach :], 0, thought)
+
+    def after(self, place: Place, tokens: Iterable[int]) -> Place:
+        recent, generated, thought = place
+        for token in tokens:
+            recent, generated = (*recent, token)[-self._reach :], generated + 1
+            if self._budget is None:
+                continue
+            if thought is not None:
+                thought = None if self._budget.closes(recent) else thought + 1
+            elif _ends_with(recent, self._budget.opener):
+                thought = 0
+        return Place(recent, generated, thought)
+
+    def restrict(self, mask: Mask, place: Place) -> None:
+        """Narrow a mask, which may be a grammar's. A thought ends as soon as that allows it to."""
+        if self._budget and place.thought is not None and place.thought >= self._budget.tokens:
+            token = self._budget.next_forced(place.recent)
+            octets, bit = mask.data.cast("B"), 1 << token % 8
+            if octets[token >> 3] & bit:
+                mask[:] = 0
+                octets[token >> 3] = bit
+                return
+        if self._bad_words:
+            output = place.recent[max(len(place.recent) - place.generated, 0) :]
+            self._bad_words.restrict(mask, output)
