@@ -29,7 +29,7 @@ class Engine:
         self.executor, self.scheduler, self.policy = executor, scheduler, policy
         self.options, self.lock = executor.options, executor.lock
         self.outputs = OutputProcessor()
-        self.masks = GrammarMasks()
+        self.masks = GrammarMasks(executor.spec.config.vocab_size)
         spec, kept = executor.spec, max(self.options.max_cpu_loras, self.options.max_loras)
         self.adapters = AdapterCache(spec.config, spec.dtype, kept)
         self.in_flight: list[LaunchedStep] = []  # launched, and not yet committed
@@ -43,6 +43,7 @@ class Engine:
             previous, self.in_flight = self.in_flight, []
             with TraceAnnotation("schedule and launch"):
                 for plan in self.scheduler.schedule():  # one, unless the model is on a mesh
+                    self.outputs.note_scheduled(plan)
                     step, masks = self.executor.forward(plan), None
                     if step.grammar_rows:  # a mask needs the token before it
                         self._commit(previous)
