@@ -157,7 +157,7 @@ class RequestOutput:
 class PoolingOutput:
     """A prompt's pooled vector. vLLM's `embedding` and `probs` are it as a list."""
 
-    data: Float[np.ndarray, " size"]
+    data: Float[np.ndarray, "*tokens size"]
 
     @property
     def embedding(self) -> list[float]:

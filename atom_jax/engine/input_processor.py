@@ -22,12 +22,10 @@ from atom_jax.requests import (
 )
 from atom_jax.runner import RunnerSpec
 from atom_jax.sampling.metadata import request_key
-from atom_jax.text.chat_sampling import ChatSamplingParams
 from atom_jax.text.detokenizer import Decoder
 from atom_jax.text.grammar import Grammar, compile_grammar
-from atom_jax.text.markup import THINK, ThoughtFormat, thought_format_of
 from atom_jax.text.prompts import Prompt, Truncation, parse_prompt, salt_of, split_prompts
-from atom_jax.text.token_rules import BadWords, ThinkingBudget, TokenRules
+from atom_jax.text.token_rules import BadWords, TokenRules, thinking_budget
 
 
 def default_sampling(params: Params) -> SamplingParams:
@@ -101,39 +99,19 @@ class InputProcessor:
         tokenizer, size = self.params.tokenizer, self.params.config.vocab_size
         return functools.lru_cache(16)(lambda words: BadWords(words, tokenizer, size))
 
-    def _thinking_budget(self, options: SamplingParams, label: str) -> ThinkingBudget | None:
-        if options.thinking_token_budget is None:
-            return None
-        tokenizer, stated = self.params.tokenizer, self.options.reasoning_config
-        form = thought_format_of(str(tokenizer.chat_template))
-        if isinstance(options, ChatSamplingParams) and options.markup.may_think:
-            form = options.markup.thought
-        elif form is None and THINK.closer in tokenizer.get_added_vocab():
-            form = THINK
-        opener, ending = stated.get("reasoning_start_str"), stated.get("reasoning_end_str")
-        if opener and ending and (form is None or form.closer not in ending):
-            form = ThoughtFormat(opener, ending)
-        if form is None:
-            raise ValueError(
-                f"{label} has a thinking_token_budget, but the model's chat template shows no "
-                "thoughts. Start the engine with reasoning_config={'reasoning_start_str': ..., "
-                "'reasoning_end_str': ...}."
-            )
-        if opener:
-            form = ThoughtFormat(opener, form.closer)
-        return ThinkingBudget.of(
-            options.thinking_token_budget, form, ending or form.closer, tokenizer
-        )
-
     def _token_rules(
         self, options: SamplingParams, prompt: Prompt, label: str
     ) -> TokenRules | None:
         if not options.bad_words and options.thinking_token_budget is None:
             return None
-        if self.params.tokenizer is None:
+        if (tokenizer := self.params.tokenizer) is None:
             raise ValueError(f"{label}: bad_words and thinking_token_budget need a tokenizer.")
-        bad_words = self._bad_words(tuple(options.bad_words)) if options.bad_words else None
-        budget = self._thinking_budget(options, label)
+        size, tags = self.params.config.vocab_size, self.options.reasoning_config
+        try:
+            bad_words = self._bad_words(tuple(options.bad_words)) if options.bad_words else None
+            budget = thinking_budget(options, tokenizer, size, tags)
+        except ValueError as error:
+            raise ValueError(f"{label}: {error}") from None
         return TokenRules(bad_words, budget, prompt.token_ids, self.eos_token_ids)
 
     def index_vocabulary(self) -> None:

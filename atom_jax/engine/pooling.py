@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +29,7 @@ from atom_jax.startup import quick_garbage_collection
 from atom_jax.text.chat import chat_text
 from atom_jax.text.prompts import Prompt, RenderedChat, in_batches, salt_of, split_prompts
 
-Task = Literal["embed", "classify", "reward"]
+Task = Literal["embed", "classify", "reward", "token_embed", "token_classify"]
 
 _POOLED_AT_ONCE = 1 << 16  # tokens
 _SITE = "residual", -1
@@ -74,11 +74,11 @@ class PoolingCalls(abc.ABC):
         prompts: Any,
         pooling_params: PoolingParams | None = None,
         *,
-        pooling_task: Literal["embed", "classify"] = "embed",
+        pooling_task: Task = "embed",
         **options: Any,
     ) -> list[PoolingRequestOutput]:
-        """`embed` or `classify`, by name."""
-        check_choice("pooling_task", pooling_task, ("embed", "classify"))
+        """A task by its name. `token_embed` and `token_classify` give a row for each token."""
+        check_choice("pooling_task", pooling_task, get_args(Task))
         return self._pool(pooling_task, prompts, pooling_params, **options)
 
     def score(
@@ -154,9 +154,17 @@ class Pooler:
     task: Task
     options: PoolingParams
 
+    @property
+    def _embeds(self) -> bool:
+        return self.task in ("embed", "token_embed")
+
+    @property
+    def _by_token(self) -> bool:
+        return self.task.startswith("token_")
+
     def __post_init__(self) -> None:
         config, dimensions = self.params.config, self.options.dimensions
-        if self.task != "embed" and not config.pooling.num_labels:
+        if not self._embeds and not config.pooling.num_labels:
             raise ValueError(
                 f"{self.task} needs the head of a ...ForSequenceClassification checkpoint, which "
                 "this model lacks. Use embed."
@@ -168,7 +176,7 @@ class Pooler:
                 "hf_overrides={'pooler_config': {'pooling_type': ...}}."
             )
         size = config.embedding_size or config.hidden_size
-        if dimensions is not None and (self.task != "embed" or dimensions > size):
+        if dimensions is not None and (not self._embeds or dimensions > size):
             raise ValueError(f"dimensions is for embed, and at most {size}; got {dimensions}.")
 
     def formatted(self, given: Any) -> Any:
@@ -187,6 +195,8 @@ class Pooler:
     def rows_of(self, prompt: Prompt) -> range:
         """The positions that are pooled. As in transformers, a classifier passes over padding."""
         pooling, ids = self.params.config.pooling, prompt.token_ids
+        if self._by_token:
+            return range(len(ids))
         if pooling.pooling_type != "LAST":
             return range(1 if pooling.pooling_type == "CLS" else len(ids))
         last = next((n for n in reversed(range(len(ids))) if ids[n] != pooling.pad_token_id), 0)
@@ -214,9 +224,12 @@ class Pooler:
         padded = np.pad(rows, ((0, (1 << (count - 1).bit_length()) - count), (0, 0)))
         head = graph_of(self.params.config).head
         given = self.params.weights["head"], padded.astype(self.params.dtype)
-        found = np.asarray(_through_head(*given, head=head, scores=self.task != "embed"))[:count]
+        found = np.asarray(_through_head(*given, head=head, scores=not self._embeds))[:count]
         weights = np.arange(1, count + 1) if pooling.pooling_type == "WEIGHTED_MEAN" else None
-        pooled = self._finished(np.average(found.astype(np.float64), 0, weights))
+        if self._by_token:
+            pooled = np.stack([self._finished(row) for row in found.astype(np.float64)])
+        else:
+            pooled = self._finished(np.average(found.astype(np.float64), 0, weights))
         if not np.isfinite(pooled).all():
             raise FloatingPointError("The pooled output is not finite. Use a wider dtype.")
         data = PoolingOutput(pooled.astype(np.float32))
@@ -224,7 +237,7 @@ class Pooler:
 
     def _finished(self, x: Float[np.ndarray, " size"]) -> Float[np.ndarray, " size"]:
         pooling, options = self.params.config.pooling, self.options
-        if self.task == "embed":
+        if self._embeds:
             x = x[: options.dimensions]
             asked = options.use_activation if options.normalize is None else options.normalize
             normalizes = pooling.normalize if asked is None else asked

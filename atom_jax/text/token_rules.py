@@ -4,14 +4,16 @@ The rules become masks, as a grammar does, so they need nothing of their own on 
 """
 
 import collections
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from atom_jax.config import Tokenizer
+from atom_jax.requests import SamplingParams
+from atom_jax.text.chat_sampling import ChatSamplingParams
 from atom_jax.text.grammar.matcher import Mask
-from atom_jax.text.markup import HARMONY_THOUGHT, MESSAGE, ThoughtFormat
+from atom_jax.text.markup import HARMONY_THOUGHT, MESSAGE, THINK, thought_format_of
 from atom_jax.text.prompts import check_text, encode
 
 Ids = tuple[int, ...]
@@ -36,7 +38,8 @@ class BadWords:
         for word in words:
             check_text(word, "One of bad_words")
             # A word has other tokens after a space than at the start of a line.
-            for text in (word.lstrip() or word, " " + (word.lstrip() or word)):
+            bare = word.lstrip() or word
+            for text in (bare, " " + bare):
                 ids = encode(tokenizer, text, add_special_tokens=False)
                 if ids and ids[-1] < vocab_size:
                     self._banned_after[ids[:-1]].add(ids[-1])
@@ -60,13 +63,6 @@ class ThinkingBudget(NamedTuple):
     closer: Ids  # the model's own
     forced: Ids  # what ends a thought that has used its budget
 
-    @classmethod
-    def of(
-        cls, tokens: int, form: ThoughtFormat, ending: str, tokenizer: Tokenizer
-    ) -> "ThinkingBudget":
-        opener = form.heading + MESSAGE * (form == HARMONY_THOUGHT)
-        return cls(tokens, *(_tag_ids(tokenizer, text) for text in (opener, form.closer, ending)))
-
     @property
     def reach(self) -> int:
         return max(len(self.opener), len(self.closer), len(self.forced))
@@ -89,6 +85,38 @@ class ThinkingBudget(NamedTuple):
         """The next token of the ending, which the sequence may have begun."""
         begun = (n for n in range(len(self.forced)) if _ends_with(recent, self.forced[:n]))
         return self.forced[max(begun)]
+
+
+def thinking_budget(
+    options: SamplingParams, tokenizer: Tokenizer, vocab_size: int, stated: Mapping[str, str]
+) -> ThinkingBudget | None:
+    """A request's budget, if it has one. `stated` is the engine's `reasoning_config`."""
+    if options.thinking_token_budget is None:
+        return None
+    own_opener, own_closer = _models_tags(options, tokenizer)
+    opener = stated.get("reasoning_start_str") or own_opener
+    forced = stated.get("reasoning_end_str") or own_closer
+    closer = own_closer if own_closer and own_closer in forced else forced
+    tags = [_tag_ids(tokenizer, text) for text in (opener, closer, forced)]
+    if not all(ids and max(ids) < vocab_size for ids in tags):
+        raise ValueError(
+            "thinking_token_budget needs the tags around a thought, and this model shows none that "
+            "it can write. Start the engine with "
+            "reasoning_config={'reasoning_start_str': ..., 'reasoning_end_str': ...}."
+        )
+    return ThinkingBudget(options.thinking_token_budget, *tags)
+
+
+def _models_tags(options: SamplingParams, tokenizer: Tokenizer) -> tuple[str, str]:
+    """The texts that open and close a thought, which are empty if the model has none."""
+    form = thought_format_of(str(tokenizer.chat_template))
+    if isinstance(options, ChatSamplingParams) and options.markup.may_think:
+        form = options.markup.thought
+    elif form is None and THINK.closer in tokenizer.get_added_vocab():
+        form = THINK
+    if form is None:
+        return "", ""
+    return form.heading + (MESSAGE if form == HARMONY_THOUGHT else ""), form.closer
 
 
 def _tag_ids(tokenizer: Tokenizer, text: str) -> Ids:
@@ -118,7 +146,7 @@ class TokenRules:
         ends_of_turns: Collection[int],
     ) -> None:
         self._bad_words, self._budget = bad_words, budget
-        self._reach = max(bad_words.reach if bad_words else 1, budget.reach if budget else 1, 1)
+        self._reach = max([1, *(rule.reach for rule in (bad_words, budget) if rule)])
         thought = budget.spent_in(prompt, ends_of_turns) if budget else None
         self.start = Place(prompt[-self._reach :], 0, thought)
 

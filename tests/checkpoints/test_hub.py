@@ -46,7 +46,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         hub.asked.append(name)
         if name in hub.failing:
             return 503, "", b""
-        if repo == "gated":
+        lacks_token = repo == "private" and self.headers["Authorization"] != "Bearer made-up"
+        if repo == "gated" or lacks_token:
             return 403, "GatedRepo", b""
         if not folder.is_dir():
             return 404, "RepoNotFound", b""
@@ -138,6 +139,17 @@ def test_what_is_out_of_reach_is_explained(hub):
     assert "neither a folder nor a model" in hub.load("absent")["error"]
     assert "no revision 'v9'" in hub.load("tiny", revision="v9")["error"]
     assert "config.json of org/tiny is not in the local" in hub.load("tiny", offline=True)["error"]
+
+
+def test_a_token_a_download_folder_and_the_tokenizers_revision(hub, tmp_path):
+    hub.publish("private")
+    assert "is gated" in hub.load("private")["error"]
+    options = {"hf_token": "made-up", "download_dir": str(tmp_path)}
+    assert hub.load("private", **options)["template"] == TEMPLATES
+    assert {"model.safetensors", "tokenizer.json"} <= {path.name for path in tmp_path.rglob("*")}
+    assert not list((hub.root / "home").glob("**/*private/**/*.json"))
+    assert hub.load("private", offline=True, **options)["template"] == TEMPLATES
+    assert "no revision 'v9'" in hub.load("private", tokenizer_revision="v9", **options)["error"]
 
 
 def test_a_save_loads(hub):

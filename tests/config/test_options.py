@@ -67,6 +67,13 @@ def test_a_launch_line_of_vllms(caplog):
     assert parse_options({"max_model_len": -1, "kv_transfer_config": None}) == parse_options({})
 
 
+def test_engine_args_are_a_dataclass():
+    args = dataclasses.replace(EngineArgs("m", swap_space=0, seed=1), max_num_seqs=2)
+    given = dataclasses.asdict(args)
+    assert (given.pop("model"), args.dtype) == ("m", None)
+    assert parse_options(given).running == EngineOptions(seed=1, max_num_seqs=2)
+
+
 def test_a_token_is_never_shown(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "old")
     assert "secret" not in repr(parse_flags("--hf-token secret"))

@@ -47,6 +47,10 @@ def test_a_classifier_gives_transformers_logits_and_is_exported_whole(name, labe
     close(vectors(llm.reward(PROMPTS)), logits)
     probabilities = [x.softmax(0) if labels > 1 else x.sigmoid() for x in logits]
     close([output.outputs.probs for output in llm.classify(PROMPTS)], probabilities)
+    close(vectors(llm.classify(PROMPTS, PoolingParams(use_activation=False))), logits)
+    raw, prompt = PoolingParams(use_activation=False), PROMPTS[0][:5]
+    (by_token,) = vectors(llm.encode([prompt], raw, pooling_task="token_classify"))
+    close(by_token, [model(prompt[:end]).logits[0] for end in range(1, 6)])
     with pytest.raises(ValueError, match="no language model's head"):
         llm.generate([5])
 

@@ -7,8 +7,9 @@ import pytest
 import tiny
 
 from atom_jax import SamplingParams, StructuredOutputsParams
-from atom_jax.text.markup import GEMMA_THOUGHT, HARMONY_THOUGHT
-from atom_jax.text.token_rules import BadWords, ThinkingBudget, TokenRules
+from atom_jax.text.chat_sampling import ChatSamplingParams
+from atom_jax.text.markup import GEMMA_THOUGHT, HARMONY_THOUGHT, Markup, Phase
+from atom_jax.text.token_rules import BadWords, ThinkingBudget, TokenRules, thinking_budget
 
 TAGS = {"reasoning_start_str": "ok", "reasoning_end_str": "D.!"}
 OPEN, CLOSE = tiny.ID["ok"], [tiny.ID["D."], tiny.ID["!"]]
@@ -56,8 +57,8 @@ def test_only_a_words_last_token_is_banned_and_only_in_the_output(params):
     rules = TokenRules(BadWords(words, params.tokenizer, 320), None, (flow, flow), ())
     for length in [0, 1, 2, 5] * 20:
         output = rng.choices([flow, south, 7], k=length)
-        banned = {go} | {south for _ in [0] if output[-1:] == [flow]}
-        banned |= {rivers for _ in [0] if output[-2:] == [flow, flow]}
+        spelled = [go], [flow, south], [flow, flow, rivers]
+        banned = {ids[-1] for ids in spelled if [*output, ids[-1]][-len(ids) :] == ids}
         assert set(range(320)) - allowed(rules, output) == banned
 
 
@@ -89,7 +90,8 @@ def test_a_thought_begins_after_its_whole_heading(params):
         (HARMONY_THOUGHT, "<|channel|>analysis<|message|>"),
         (GEMMA_THOUGHT, "<|channel>thought"),
     ]:
-        budget = ThinkingBudget.of(0, form, form.closer, params.tokenizer)
+        chat = ChatSamplingParams(thinking_token_budget=0, markup=Markup(Phase.START, thought=form))
+        budget = thinking_budget(chat, params.tokenizer, 320, {})
         assert list(budget.opener) == tiny.byte_ids(heading)
 
 

@@ -323,3 +323,15 @@ def test_without_a_tokenizer(params):
             call()
     with pytest.raises(ValueError, match="no chat template"):
         llm.chat(HELLO)
+
+
+def test_spaces_between_special_tokens():
+    backend = Tokenizer(models.WordLevel({"go": 0, "<a>": 1, "<b>": 2}))  # it joins with spaces
+    backend.add_special_tokens(["<a>", "<b>"])
+    decoder = Decoder(PreTrainedTokenizerFast(tokenizer_object=backend))
+    for spaces, expected in [(True, " <a> <b> go"), (False, " <a><b> go")]:
+        options = SamplingParams(skip_special_tokens=False, spaces_between_special_tokens=spaces)
+        detokenizer = Detokenizer(decoder, [0], options)
+        for token in (1, 2, 0):
+            detokenizer.push(token)
+        assert detokenizer.text == expected

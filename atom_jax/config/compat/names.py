@@ -1,6 +1,7 @@
 """The small classes and functions that vLLM's programs import, and the engine does not need."""
 
 import argparse
+import dataclasses
 import gc
 import types
 import uuid
@@ -44,7 +45,18 @@ class EmbedsPrompt(TypedDict):
 PromptType = str | list[int] | TextPrompt | TokensPrompt | EmbedsPrompt
 
 
-class EngineArgs(types.SimpleNamespace):
+# Programs call `dataclasses.asdict` and `replace` on vLLM's `EngineArgs`.
+_EveryOption: Any = dataclasses.make_dataclass(
+    "EveryOption",
+    [(name, Any, None) for name in ("model", *OPTION_NAMES)],
+    bases=(types.SimpleNamespace,),
+    init=False,
+    repr=False,
+    eq=False,
+)
+
+
+class EngineArgs(_EveryOption):
     """A model and the options of `LLM`, as attributes. One that was not given is `None`.
 
     Example:
@@ -56,10 +68,6 @@ class EngineArgs(types.SimpleNamespace):
         check_names(options)
         super().__init__(model=model, **options)
 
-    def __getattr__(self, name: str) -> None:
-        if name not in OPTION_NAMES:
-            raise AttributeError(f"{name!r} is not an engine option.")
-
     def __repr__(self) -> str:
         given = (f"{n}={v!r}" for n, v in vars(self).items() if v is not None and n != "hf_token")
         return f"{type(self).__name__}({', '.join(given)})"
@@ -67,8 +75,8 @@ class EngineArgs(types.SimpleNamespace):
     @staticmethod
     def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         """Give the parser `--model`, and a flag for each option."""
-        flags.add_flags(parser, "engine", {"model": (str, "A Hub id or a folder")})
-        flags.add_flags(parser, "engine options", flags.all_flags())
+        model: flags.Table = {"model": (str, "A Hub id or a folder")}
+        flags.add_flags(parser, "engine", model | flags.all_flags())
         return parser
 
     @classmethod

@@ -11,7 +11,7 @@ MOOT = """
     moe_backend linear_backend sparse_indexer_topk_backend gdn_prefill_backend
     kda_prefill_backend kda_decode_backend guided_decoding_backend use_fp64_gumbel
 
-    distributed_executor_backend worker_use_ray engine_use_ray disable_custom_all_reduce
+    worker_use_ray engine_use_ray disable_custom_all_reduce
     data_parallel_backend all2all_backend all2all_timeout_seconds distributed_timeout_seconds
     cpu_distributed_timeout_seconds disable_nccl_for_dp_synchronization dp_sync_interval
     data_parallel_coordinator_startup_timeout_seconds enable_nccl_comm_suspend enable_hc_sp
@@ -79,7 +79,8 @@ REFUSED = {
     "Pass coordinator_address='HOST:PORT', with nnodes and node_rank.": """
         master_addr master_port data_parallel_address data_parallel_rpc_port
     """,
-    "One process drives all replicas. Pass data_parallel_size alone.": """
+    "One process drives all of a host's devices. Pass only the parallel sizes.": """
+        distributed_executor_backend
         data_parallel_rank data_parallel_start_rank data_parallel_size_local
         data_parallel_hybrid_lb data_parallel_external_lb data_parallel_multi_port_external_lb
     """,
@@ -143,6 +144,7 @@ HARMLESS: dict[str, tuple[object, ...]] = {
     "runner": ("generate", "pooling"),
     "task": ("generate", "embed", "classify", "reward"),
     "convert": ("none", "embed"),
+    "distributed_executor_backend": ("mp", "ray", "uni"),
     "tokenizer_mode": ("hf",),
     "config_format": ("hf",),
     "kv_offloading_backend": ("native",),
