@@ -21,7 +21,8 @@ class Piece(NamedTuple):
 
     kind: Kind
     text: str
-    end: int  # where in the reply it ends
+    start: int  # in the reply
+    end: int
     call: int  # the index of the latest call
 
 
@@ -58,6 +59,7 @@ class MessageBuilder:
         self._num_calls = 0
         self._has_content = False
         self._last_span: Span | None = None
+        self._kind_began = 0  # where the latest spans of one kind begin
         # The blanks with which each part ends so far. They are sent when more of it follows.
         self._blanks = dict.fromkeys((Kind.THOUGHT, Kind.CONTENT, Kind.ARGUMENTS), "")
 
@@ -81,6 +83,8 @@ class MessageBuilder:
     def _delta_of(self, spans: Iterable[Span]) -> Delta:
         delta = Delta()
         for span in spans:
+            if self._last_span and self._last_span.kind is not span.kind:
+                self._kind_began = span.start
             self._last_span = span
             if span.kind is Kind.CALL:
                 self._num_calls += 1
@@ -103,5 +107,6 @@ class MessageBuilder:
 
     def _add(self, delta: Delta, kind: Kind, text: str, end: int) -> None:
         if text and (kind in (Kind.THOUGHT, Kind.CONTENT) or self._call_is_wanted):
-            delta.pieces.append(Piece(kind, text, end, self._num_calls - 1))
+            start = max(end - len(text), self._kind_began)  # its blanks may be from before a tag
+            delta.pieces.append(Piece(kind, text, start, end, self._num_calls - 1))
             self._has_content |= kind is Kind.CONTENT

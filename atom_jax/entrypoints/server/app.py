@@ -14,7 +14,6 @@ from atom_jax.engine.background import EngineThread
 from atom_jax.entrypoints.server import chat, completions, embeddings, tokens
 from atom_jax.entrypoints.server.bodies import BodyReader
 from atom_jax.entrypoints.server.exchange import Exchange
-from atom_jax.entrypoints.server.metrics import Metrics
 from atom_jax.entrypoints.server.service import Service
 from atom_jax.entrypoints.server.settings import Settings
 from atom_jax.entrypoints.server.translated import responses_request, routes
@@ -36,7 +35,7 @@ _POSTS: dict[str, Callable[..., Any]] = {
 
 def make_app(thread: EngineThread, settings: Settings) -> FastAPI:
     service, app = Service(thread, settings), FastAPI(openapi_url=None, redirect_slashes=False)
-    metrics, reader = Metrics(thread, service.name), BodyReader(settings)
+    reader = BodyReader(settings)
     card = {"object": "model", "created": int(time.time()), "owned_by": "atom_jax"}
     card["max_model_len"] = thread.inputs.max_model_len
     if settings.api_key:
@@ -81,7 +80,7 @@ def make_app(thread: EngineThread, settings: Settings) -> FastAPI:
 
     @app.get("/metrics")
     async def scrape() -> Response:
-        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.exception_handler(ApiError)
     async def refuse(request: Request, error: ApiError) -> Response:

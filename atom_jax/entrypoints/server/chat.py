@@ -23,7 +23,7 @@ from atom_jax.text.prompts import Prompt
 from atom_jax.text.reply import open_call_in
 from atom_jax.text.reply_grammar import enforce
 
-_NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
+_PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 _MAX_OPEN_CALL = 1 << 16  # characters, over all samples, since each parses the call again
 
 
@@ -100,9 +100,25 @@ class _Choice(Choice):
         return message
 
 
+def _arguments_schema(function: protocol.Function) -> Json:
+    """A function's schema. If it simply lists its parameters, it takes no others.
+
+    JSON Schema would allow any, and a model that is made to call may then invent them for ever.
+    """
+    schema: Json = {"type": "object"} | (function.parameters or {"properties": {}})
+    listed, required = schema.get("properties"), schema.get("required", [])
+    is_plain = (
+        schema.keys() <= _PLAIN_KEYWORDS
+        and isinstance(listed, dict)
+        and isinstance(required, list)
+        and listed.keys() >= set(map(str, required))
+    )
+    return schema | {"additionalProperties": False} if is_plain else schema
+
+
 def _tool_markup(service: Preparer, request: protocol.Chat) -> Markup:
     functions, choice = [tool.function for tool in request.tools], request.tool_choice
-    tools = {f.name: {"type": "object"} | (f.parameters or _NO_ARGUMENTS) for f in functions}
+    tools = {function.name: _arguments_schema(function) for function in functions}
     if len(tools) < len(functions):
         raise ApiError("Two tools have one name. Rename one.", "tools")
     form, single = service.tool_format, not request.parallel_tool_calls
@@ -190,6 +206,8 @@ def process(
     options = service.sampling(request, max_tokens=max_tokens, logprobs=top)
     markup, prompt = _tool_markup(service, request), service.render(request)
     markup = _resumed(markup, service, request, prompt)
+    if request.reasoning_effort == "none" and markup.may_think and not markup.is_harmony:
+        options.thinking_token_budget = 0  # the template has no switch for it
     strict = any(tool.function.strict for tool in request.tools)
     strict |= len(markup.tools) < len(request.tools)  # only a grammar keeps it from the others
     options = _with_markup(options, markup, service, strict)

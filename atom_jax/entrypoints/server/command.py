@@ -57,7 +57,7 @@ def _serve(arguments: argparse.Namespace) -> int:
     (model,) = models
     if arguments.node_rank:
         return terminal.follow(model, flags.given(arguments, _ENGINE))
-    defaults: dict[str, Any] = {"served_model_name": [model]}
+    defaults: dict[str, Any] = {"served_model_name": arguments.served_model_name or [model]}
     defaults["api_key"] = _keys_from_environment()
     settings = Settings(**defaults | flags.given(arguments, FLAGS))
     with _bind(settings.host, settings.port) as listener:

@@ -69,7 +69,8 @@ def prepare(
 ) -> tuple[list[RequestState], list[_Choice]]:
     prompts, fields = protocol.each_prompt(request.prompt), {"logprobs": request.logprobs}
     if request.echo and request.logprobs is not None:
-        fields["prompt_logprobs"] = max(request.logprobs, request.prompt_logprobs or 0)
+        tops = request.logprobs, request.prompt_logprobs or 0
+        fields["prompt_logprobs"] = -1 if -1 in tops else max(tops)  # -1 is all
     options = service.sampling(request, len(prompts), **fields)
     states, choices = [], list[_Choice]()
     for index, given in enumerate(prompts):

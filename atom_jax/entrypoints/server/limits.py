@@ -16,6 +16,7 @@ from atom_jax.text.prompts import TextTooLongError, check_characters, check_may_
 MAX_STOPS, MAX_STOP_LENGTH = 64, 512
 MAX_LISTED_IDS = 1 << 20  # of biases, allowed ids and stop tokens, over all of a request's samples
 MAX_STOP_IDS = 1024
+MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH = 1024, 64  # every step looks them up for each sample
 MAX_ITEMS = 1 << 18  # in any field but the prompt; as many as the largest vocabularies have
 MAX_TOKENISED = 1 << 18  # tokens of a text that may pass the context, to be counted or truncated
 
@@ -91,6 +92,10 @@ def check_sampling(options: SamplingParams, prompts: int) -> None:
         raise ApiError(f"Use at most {MAX_STOPS} stops of {MAX_STOP_LENGTH} characters.", "stop")
     if len(stop_ids) > MAX_STOP_IDS:
         raise ApiError(f"Use at most {MAX_STOP_IDS} stop_token_ids.", "stop_token_ids")
+    words = options.bad_words or ()
+    if len(words) > MAX_BAD_WORDS or any(len(word) > MAX_BAD_WORD_LENGTH for word in words):
+        message = f"Use at most {MAX_BAD_WORDS} bad_words of {MAX_BAD_WORD_LENGTH} characters."
+        raise ApiError(message, "bad_words")
     listed = len(stop_ids) + len(options.logit_bias or ()) + len(options.allowed_token_ids or ())
     if listed * options.n * prompts > MAX_LISTED_IDS:
         raise ApiError(

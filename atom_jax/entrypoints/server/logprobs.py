@@ -64,13 +64,16 @@ def for_completions(
 def for_chat(
     tokens: Sequence[int], entries: Sequence[Entry], top: int, decoder: Decoder, as_ids: bool
 ) -> list[Json]:
+    """`top` is how many alternatives each token gets, and -1 is all."""
+    count = None if top == -1 else top
+
     def describe(token: int, found: Logprob) -> Json:
         name, raw = _name(token, found, None if as_ids else decoder), list(decoder.bytes_of(token))
         return {"token": name, "logprob": _finite(found), "bytes": raw}
 
     return [
         describe(token, entry[token])
-        | {"top_logprobs": [describe(*item) for item in _ranked(entry)[:top]]}
+        | {"top_logprobs": [describe(*item) for item in _ranked(entry)[:count]]}
         for token, entry in zip(tokens, entries, strict=True)
     ]
 

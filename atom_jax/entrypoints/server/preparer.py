@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 from atom_jax.engine.background import Outputs
@@ -21,11 +21,18 @@ from atom_jax.text.markup import (
     thought_format_of,
     tool_format_of,
 )
-from atom_jax.text.prompts import Prompt, check_text, encode, parse_prompt
+from atom_jax.text.prompts import Prompt, Truncation, check_text, encode, parse_prompt
 
 B = TypeVar("B", bound=protocol.Body)
 
 _SAMPLING_FIELDS = {f.name for f in dataclasses.fields(SamplingParams)} - {"logprobs"}
+# gpt-oss knows only low, medium and high.
+_HARMONY_EFFORTS: dict[protocol.Effort, protocol.Effort] = {
+    "none": "low",
+    "minimal": "low",
+    "xhigh": "high",
+    "max": "high",
+}
 
 
 def check_outputs(states: Sequence[RequestState], outputs: Outputs) -> None:
@@ -47,9 +54,7 @@ class Preparer:
         added = getattr(self.tokenizer, "added_tokens_decoder", {})
         self.added_tokens = {token.content: index for index, token in added.items()}
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
-        self.defaults: Json = {}
-        if settings.generation_config == "auto":
-            self.defaults = dict(self.inputs.params.generation.sampling)
+        self.defaults: Json = dict(self.inputs.params.generation.sampling)
 
         template = str(settings.chat_template or getattr(self.tokenizer, "chat_template", ""))
         self.tool_format = TOOL_FORMATS.get(settings.tool_call_parser) or tool_format_of(template)
@@ -64,6 +69,10 @@ class Preparer:
         )
         if self.tool_format == HARMONY:  # its calls cannot be told from its thoughts otherwise
             self.thought_format = HARMONY_THOUGHT
+        self.can_think = bool(
+            self.thought_format or thought_format_of(template) or inputs.options.reasoning_config
+        )
+        self._check_variables(settings.default_chat_template_kwargs)
 
     def parse(self, kind: type[B], body: Json) -> B:
         limits.check_lengths(body)
@@ -118,17 +127,36 @@ class Preparer:
         }
         if request.add_generation_prompt is None:
             options["add_generation_prompt"] = not request.continue_final_message
-        if self.tokenizer is not None:
-            reserved = {"self", "label", "tokenizer", "messages", "conversations"}
-            reserved.update(inspect.signature(self.tokenizer.apply_chat_template).parameters)
-            if taken := sorted(reserved.intersection(request.chat_template_kwargs)):
-                message = f"chat_template_kwargs is for the template's variables, not {taken[0]!r}."
-                raise ApiError(message, "chat_template_kwargs")
+        self._check_variables(request.chat_template_kwargs)
+        options |= self.settings.default_chat_template_kwargs
         if effort := request.reasoning_effort:  # a template reads one of these, if it can think
+            if self.thought_format == HARMONY_THOUGHT:
+                effort = _HARMONY_EFFORTS.get(effort, effort)
             options |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         options |= request.chat_template_kwargs
         text = chat_text(self.tokenizer, request.messages, "The chat", **options)
         return self.tokenise(text, "The chat", request.add_special_tokens)
+
+    def _check_variables(self, variables: Iterable[str]) -> None:
+        if self.tokenizer is None:
+            return
+        reserved = {"self", "label", "tokenizer", "messages", "conversations"}
+        reserved.update(inspect.signature(self.tokenizer.apply_chat_template).parameters)
+        if taken := sorted(reserved.intersection(variables)):
+            message = f"chat_template_kwargs is for the template's variables, not {taken[0]!r}."
+            raise ValueError(message)
+
+    def _truncated(self, prompt: Prompt, request: protocol.OpenAI, cap: int | None) -> Prompt:
+        keep = request.truncate_prompt_tokens
+        if keep == -1:  # as much as leaves room for the reply
+            keep = max(self.inputs.max_model_len - (1 if cap is None else cap), 1)
+        if keep is None or len(prompt.token_ids) <= keep:
+            return prompt
+        # From the text, a BOS that the tokenizer adds can be told apart, and is kept.
+        given = prompt.text if prompt.text and request.add_special_tokens else prompt.token_ids
+        size, cut = self.inputs.params.config.vocab_size, Truncation(keep, request.truncation_side)
+        kept = parse_prompt(given, self.tokenizer, size, "The prompt", truncation=cut)
+        return Prompt(None, kept.token_ids)
 
     def process(
         self,
@@ -139,9 +167,8 @@ class Preparer:
         cap: int | None,
     ) -> RequestState:
         """Make a prompt's engine request. `cap`, the client's own `max_tokens`, must fit."""
-        keep = request.truncate_prompt_tokens if isinstance(request, protocol.OpenAI) else None
-        if keep is not None and len(prompt.token_ids) > keep:
-            prompt = Prompt(None, prompt.token_ids[-keep:])
+        if isinstance(request, protocol.OpenAI):
+            prompt = self._truncated(prompt, request, cap)
         length, limit = len(prompt.token_ids), self.inputs.max_model_len
         if length + (1 if cap is None else cap) > limit:
             raise ApiError(
@@ -150,4 +177,6 @@ class Preparer:
                 code="context_length_exceeded",
             )
         adapter = self.adapters.get(request.model or "")
-        return self.inputs.process(prompt, options, label, None, request.priority, adapter)
+        given = {"prompt": prompt.text, "prompt_token_ids": prompt.token_ids}
+        given["cache_salt"] = request.cache_salt
+        return self.inputs.process(given, options, label, None, request.priority, adapter)

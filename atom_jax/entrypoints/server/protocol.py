@@ -37,8 +37,6 @@ class Body(Part):
         "use_beam_search": Unsupported(_NO_BEAMS, (False,)),
         "verbosity": VERBOSITY,
         "web_search_options": Unsupported("Offer a function in tools, and search yourself."),
-        "bad_words": Unsupported("Use logit_bias.", ([],)),
-        "spaces_between_special_tokens": Unsupported("Leave it out.", (True,)),
     }
 
     model: str | None = None
@@ -67,6 +65,7 @@ class SamplingFields(Body):
 
     stream: bool = False
     priority: int = 0
+    cache_salt: str | None = Field(None, min_length=1, max_length=1024)
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -83,6 +82,9 @@ class SamplingFields(Body):
     skip_special_tokens: bool | None = None
     logit_bias: dict[str, float] | None = None
     allowed_token_ids: list[int] | None = None
+    bad_words: Items[str] | None = None
+    thinking_token_budget: int | None = None
+    spaces_between_special_tokens: bool | None = None
     structured_outputs: Json | None = None
 
 
@@ -129,7 +131,9 @@ class OpenAI(Sampled):
     prompt_logprob_start: int | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
-    truncate_prompt_tokens: int | None = Field(None, ge=1)
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    add_special_tokens: bool = False
 
 
 class Completion(OpenAI):

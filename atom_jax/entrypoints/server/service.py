@@ -9,6 +9,7 @@ from atom_jax.engine.background import EngineThread, Outputs, Stream
 from atom_jax.engine.request_state import RequestState
 from atom_jax.engine.threads import in_thread
 from atom_jax.entrypoints.server import limits
+from atom_jax.entrypoints.server.metrics import Metrics
 from atom_jax.entrypoints.server.preparer import Preparer, check_outputs
 from atom_jax.entrypoints.server.settings import Settings
 from atom_jax.entrypoints.server.transport import ApiError
@@ -42,23 +43,33 @@ class _Place:
 _own_place = contextvars.ContextVar[_Place]("own_place")  # each request is a task of its own
 
 
-class _FreeingStream(Stream):
-    """Frees a place as its samples finish, whether or not the client reads their results."""
+class _WatchedStream(Stream):
+    """Frees a place as its samples finish, and times its results, whether or not they are read."""
 
-    def __init__(self, place: _Place, final_only: bool) -> None:
+    def __init__(self, place: _Place, metrics: Metrics, final_only: bool) -> None:
         super().__init__(final_only)
-        self._place = place
+        self._place, self._metrics = place, metrics
+        self._decode_times: dict[int, float] = {}  # at each request's last result
 
     def put(self, news: Outputs | BaseException) -> None:
         if not isinstance(news, BaseException):
             self._place.free(sum(len(out.outputs) for out in news.values() if out.finished))
+            self._time(news)
         super().put(news)
+
+    def _time(self, news: Outputs) -> None:
+        for index, output in news.items():
+            if (now := output.metrics.decode_time) is not None:
+                if gap := now - self._decode_times.get(index, now):
+                    self._metrics.inter_token_latency.observe(gap)
+                self._decode_times[index] = now
 
 
 class Service(Preparer):
     def __init__(self, thread: EngineThread, settings: Settings) -> None:
         super().__init__(thread.inputs, settings)
         self.thread, self.queued = thread, 0  # samples
+        self.metrics = Metrics(thread.engine, self.name)
         self.inputs.index_vocabulary()
         thread.results_per_second = settings.max_chunks_per_second
 
@@ -81,7 +92,8 @@ class Service(Preparer):
     async def run(
         self, states: Sequence[RequestState], streamed: bool
     ) -> AsyncGenerator[Outputs, None]:
-        results = self.thread.results(_FreeingStream(_own_place.get(), not streamed), states)
+        stream = _WatchedStream(_own_place.get(), self.metrics, final_only=not streamed)
+        results = self.thread.results(stream, states)
         async with contextlib.aclosing(results):
             async for news in results:
                 check_outputs(states, news)

@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from atom_jax.checks import check_choice
 from atom_jax.entrypoints import flags
@@ -13,7 +14,6 @@ from atom_jax.text.markup import THOUGHT_FORMATS, TOOL_FORMATS
 _CHOICES = {
     "tool_call_parser": ("auto", *TOOL_FORMATS),
     "reasoning_parser": ("auto", "none", *THOUGHT_FORMATS),
-    "generation_config": ("auto", "vllm"),
     "uvicorn_log_level": ("critical", "error", "warning", "info", "debug"),
 }
 
@@ -21,13 +21,15 @@ FLAGS: flags.Table = {
     "host": (str, "address to listen on (127.0.0.1)"),
     "port": (int, "8000; 0 takes a free one", "server_port"),
     "api_key": (tuple, "keys that clients must send; or set ATOM_JAX_API_KEY or VLLM_API_KEY"),
-    "served_model_name": (tuple, "names that requests may use; replies carry the first"),
     "lora_modules": (tuple, "NAME=PATH for each adapter, which a request's model then picks"),
     "chat_template": (str, "a Jinja file, or the template itself"),
+    "default_chat_template_kwargs": (
+        json.loads,
+        "the template's variables, unless a request sets them",
+    ),
     "tool_call_parser": (str, ", ".join(_CHOICES["tool_call_parser"])),
     "enable_auto_tool_choice": (bool, "allow tool_choice auto (on if the format is known)"),
     "reasoning_parser": (str, ", ".join(_CHOICES["reasoning_parser"])),
-    "generation_config": (str, "auto takes the checkpoint's sampling defaults, vllm does not"),
     "max_body_bytes": (int, "of a request (32 MiB)"),
     "max_reply_bytes": (int, "of a reply's logprobs, token ids and echoes (64 MiB)"),
     "max_n": (int, "samples of a prompt (128)"),
@@ -51,10 +53,10 @@ class Settings:
     api_key: Sequence[str] = ()
     lora_modules: Sequence[str] = ()
     chat_template: str | None = None
+    default_chat_template_kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     tool_call_parser: str = "auto"
     enable_auto_tool_choice: bool | None = None
     reasoning_parser: str = "auto"
-    generation_config: str = "auto"
     max_body_bytes: int = 32 << 20
     max_reply_bytes: int = 64 << 20
     max_n: int = 128
@@ -81,6 +83,8 @@ class Settings:
             raise ValueError("--host is empty. To listen on every address, pass 0.0.0.0.")
         if not all(key.strip() for key in self.api_key):
             raise ValueError("The API key is empty. Give one, or leave the option out.")
+        if not isinstance(self.default_chat_template_kwargs, Mapping):
+            raise ValueError("--default-chat-template-kwargs must be a JSON object.")
         if self.chat_template is not None:
             object.__setattr__(self, "chat_template", _read_template(self.chat_template))
         names = [*self.served_model_name, *self.adapter_paths]

@@ -132,6 +132,7 @@ def test_a_final_message_of_the_assistant_is_continued(agent, prompts):
 def test_thinking_reaches_the_template(agent, prompts):
     ask(agent, thinking={"type": "disabled"}, max_tokens=1)
     assert prompts[-1]["enable_thinking"] is False
+    assert ask(agent, thinking={"type": "enabled", "budget_tokens": 1}).content[0].thinking == "Hm"
     hidden = {"type": "adaptive", "display": "omitted"}
     message = ask(agent, thinking=hidden, output_config={"effort": "high"})
     assert (prompts[-1]["enable_thinking"], prompts[-1]["reasoning_effort"]) == (True, "high")

@@ -11,6 +11,9 @@ from hypothesis import strategies as st
 from atom_jax.entrypoints.server import chat, completions, protocol
 from atom_jax.entrypoints.server.preparer import Preparer
 from atom_jax.entrypoints.server.settings import Settings
+from atom_jax.entrypoints.server.translated import routes
+from atom_jax.entrypoints.server.translated.anthropic_request import MessagesRequest
+from atom_jax.entrypoints.server.translated.responses_request import ResponsesRequest
 from atom_jax.entrypoints.server.transport import ApiError
 from atom_jax.text.chat import chat_text
 
@@ -79,6 +82,23 @@ BODIES = st.one_of(
     ),
 )
 
+ROLES = ["user", "assistant", "system"]
+ITEMS = (
+    record(role=ROLES, content=PARTS)
+    | record(type=["reasoning"], content=PARTS)
+    | record(type=["function_call"], call_id=WORDS, name=["f"], arguments=WORDS)
+    | record(type=["function_call_output"], output=WORDS)
+)
+BLOCKS = (
+    record(type=["text", "thinking"], text=WORDS, thinking=WORDS)
+    | record(type=["tool_use"], id=WORDS, name=["f"], input=[{"a": 1}])
+    | record(type=["tool_result"], tool_use_id=WORDS, content=PARTS)
+)
+TURNS = record(role=ROLES, content=st.lists(BLOCKS, max_size=2))
+TRANSLATED_BODIES = bodies(ResponsesRequest, input=st.lists(ITEMS, max_size=3)) | bodies(
+    MessagesRequest, messages=st.lists(TURNS, max_size=3)
+)
+
 
 @pytest.fixture(scope="module")
 def preparer(params):
@@ -99,7 +119,9 @@ def assert_raised_on_purpose(error):
 def check_body(preparer, kind, body):
     try:
         request = preparer.parse(kind, body)
-        (chat if kind is protocol.Chat else completions).prepare(preparer, request)
+        {protocol.Chat: chat, protocol.Completion: completions}.get(kind, routes).prepare(
+            preparer, request
+        )
     except ApiError as refusal:
         assert refusal.response().status_code in (400, 404)
     except (ValueError, TypeError) as refusal:
@@ -123,6 +145,11 @@ def check_conversation(tokenizer, messages, template):
 @example((protocol.Completion, {"prompt": "go", "logit_bias": {"9" * 5000: 1}}))
 @example((protocol.Completion, {"prompt": "go", "guided_regex": "\ud800"}))
 def test_any_body_is_accepted_or_refused_by_name(preparer, case):
+    check_body(preparer, *case)
+
+
+@given(TRANSLATED_BODIES)
+def test_so_is_any_body_of_the_other_apis(preparer, case):
     check_body(preparer, *case)
 
 

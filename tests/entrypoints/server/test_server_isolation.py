@@ -146,6 +146,13 @@ def test_a_reply_that_could_be_huge_is_refused_before_any_work(server, plans, pa
     assert not plans
 
 
+def test_a_streamed_response_counts_each_copy_of_its_logprobs(params):
+    body = {"input": "go", "top_logprobs": 1, "max_output_tokens": 2}
+    with serving.on_a_thread(params, max_reply_bytes=800) as server:
+        found = [server.call("/v1/responses", body | {"stream": s})[0] for s in (False, True)]
+    assert found == [200, 400]
+
+
 def test_without_a_cap_a_chat_runs_as_far_as_its_reply_fits(params, monkeypatch):
     monkeypatch.setattr("atom_jax.entrypoints.server.limits._LEAST_DEFAULT_CAP", 4)
     body = {"messages": user("go"), "logprobs": True, "ignore_eos": True}

@@ -16,6 +16,7 @@ import serving
 import tiny
 from serving import LONG, user
 
+import atom_jax
 from atom_jax.entrypoints.cli import main
 from atom_jax.entrypoints.server import preparer
 from atom_jax.runner import Runner
@@ -56,11 +57,16 @@ def test_a_priority_is_heeded_or_refused(params, server, slow_steps):
 def test_a_key_guards_every_route_but_health(params):
     with serving.on_a_thread(params, api_key=["one", "two"]) as server:
         paths = "/metrics", "/v1/models", "/v1/models/m", "/docs", "/health/"
+        paths += "/version", "/v1/responses/a"
         posts = TEXT, "/v1/chat/completions", "/generate", "/tokenize", "/detokenize"
-        for headers in ({}, {"Authorization": "Bearer onë"}, {"Authorization": "Basic one"}):
+        posts += "/v1/responses", "/v1/messages", "/v1/messages/count_tokens"
+        wrong = {"Authorization": "Bearer onë"}, {"Authorization": "Basic one"}, {"x-api-key": ""}
+        for headers in ({}, *wrong):
             assert {server.call(path, None, headers)[0] for path in paths} == {401}
             assert {server.call(path, SHORT, headers)[0] for path in posts} == {401}
-        assert server.call("/health")[0] == 200
+        assert server.call("/health")[0] == server.call("/ping")[0] == 200
+        version = {"version": atom_jax.__version__}
+        assert server.call("/version", None, {"x-api-key": "one"}) == (200, version)
         with pytest.raises(openai.AuthenticationError):
             server.client.models.list()
         assert server.client.with_options(api_key="two").models.list().data[0].id == "m"
@@ -73,12 +79,45 @@ def test_metrics(params):
         now = server.metrics()
         assert (now["prefix_cache_queries_total"], now["prefix_cache_hits_total"]) == (80, 32)
         assert (now["generation_tokens_total"], now["length"]) == (6, 2)
-        for name in ("time_to_first_token", "request_time_per_output_token", "e2e_request_latency"):
+        assert (now["request_prompt_tokens_sum"], now["request_generation_tokens_bucket"]) == (
+            80,
+            2,
+        )
+        assert now["request_max_num_generation_tokens_sum"] == 6
+        times = "time_to_first_token", "request_time_per_output_token", "e2e_request_latency"
+        for name in (*times, "request_queue_time", "request_prefill_time", "request_decode_time"):
             assert now[f"{name}_seconds_count"] == 2
             assert now[f"{name}_seconds_sum"] > 0
         assert now["num_preemptions_total"] == 0
+        server.call(TEXT, SHORT | {"stream": True})
+        later = server.metrics()
+        decoding = later["request_decode_time_seconds_sum"] - now["request_decode_time_seconds_sum"]
+        assert later["inter_token_latency_seconds_sum"] == pytest.approx(decoding)
         server.call(TEXT, LONG | {"n": 3, "max_tokens": 100})
         assert server.metrics()["num_preemptions_total"] > 0
+
+
+def test_disable_log_stats_leaves_out_the_engines_metrics(params):
+    with serving.on_a_thread(params, {"disable_log_stats": True}) as server:
+        text = server.call("/metrics")[1]
+    assert ("vllm:" in text, "process_cpu" in text) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [("/v1/responses", {"input": "go"}), ("/v1/messages", {"messages": user("go")})],
+)
+def test_the_other_apis_share_the_queue_and_end_with_their_clients(params, slow_steps, path, body):
+    body = body | {"ignore_eos": True}
+    with serving.on_a_thread(params, max_queue=2) as server:
+        running = [server.send(path, body | {"stream": stream}) for stream in (True, False)]
+        tiny.wait_until(lambda: server.metrics()["num_requests_running"] == 2)
+        status, reply = server.call(path, body)
+        assert (status, reply["error"]["type"]) == (429, "rate_limit_error")
+        for connection in running:
+            connection.close()
+        tiny.wait_until(lambda: server.metrics()["abort"] == 2)
+        assert server.call(TEXT, SHORT | {"n": 2})[0] == 200
 
 
 def test_a_stream_with_drafts_is_the_same_and_its_acceptance_is_counted(params, llm):

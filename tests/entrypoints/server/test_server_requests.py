@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import re
 import socket
 
@@ -88,6 +89,13 @@ REFUSED = [
     (CHAT, HI | {"tools": [TOOL]}, 400, "--tool-call-parser"),
     (CHAT, HI | {"tools": [TOOL, TOOL], "tool_choice": "required"}, 400, "one name"),
     (CHAT, HI | {"tool_choice": TOOL}, 400, "not in tools"),
+    (CHAT, HI | {"tools": [{"type": "custom"}]}, 400, "tools.0: .*'custom'.*'function'"),
+    (CHAT, HI | {"tools": [TOOL | {"function": {}}]}, 400, "tools.0.function.name: Field req"),
+    (CHAT, HI | {"tools": [TOOL], "functions": [{"name": "f"}]}, 400, "Use tools alone"),
+    (CHAT, HI | {"verbosity": "low"}, 400, "in the system prompt"),
+    (CHAT, HI | {"reasoning_effort": "some"}, 400, "'minimal'"),
+    (CHAT, HI | {"bad_words": ["x"] * 1025}, 400, "at most 1024 bad_words"),
+    (CHAT, HI | {"truncate_prompt_tokens": 0}, 400, "at least 1"),
     ("/generate", {"prompt": [1]}, 400, "prompt"),
     ("/detokenize", {"tokens": [-1]}, 400, "-1"),
     ("/completions", GO, 404, "/v1"),
@@ -135,6 +143,58 @@ def test_what_clients_send_unasked(server):
     extra = {"user": "u", "best_of": 1, "suffix": None, "stop": None, "seed": -1, "logit_bias": {}}
     _, reply = server.call(TEXT, GO | extra | {"ignore_eos": True})
     assert reply["usage"]["completion_tokens"] == 16
+
+
+def test_the_official_clients_moot_fields_change_nothing(server):
+    fields = HI | {"model": "m", "temperature": 0}
+    moot = {"store": True, "service_tier": "flex", "verbosity": "medium", "metadata": {"a": "b"}}
+    moot |= {"prediction": {"type": "content", "content": "x"}, "prompt_cache_retention": "24h"}
+    create = server.client.chat.completions.create
+    reply = create(**fields, **moot, extra_body={"request_id": "mine"})
+    assert (reply.id, reply.choices) == ("chatcmpl-mine", create(**fields).choices)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [(TEXT, {"prompt": "salt " * 9}), ("/v1/responses", {"input": "salt " * 9})],
+)
+def test_a_salt_keeps_prompts_apart_in_the_cache(server, path, body):
+    def is_cached(salt):
+        reply = server.call(
+            path, body | {"cache_salt": salt, "stop_token_ids": [9], "allowed_token_ids": [9]}
+        )[1]
+        return '"cached_tokens": 0' not in json.dumps(reply["usage"])
+
+    assert [is_cached(salt) for salt in "aab"] == [False, True, False]
+
+
+def test_bad_words_and_tokens_as_ids(server):
+    (b,) = tiny.byte_ids("b")
+    body = {"allowed_token_ids": [tiny.ID["▁go"], b], "bad_words": ["go"], "max_tokens": 3}
+    body |= {"logit_bias": {tiny.ID["▁go"]: 50}, "return_tokens_as_token_ids": True}
+    (text,) = server.call(TEXT, GO | body | {"logprobs": 0})[1]["choices"]
+    (chat,) = server.call(CHAT, HI | body | {"logprobs": True})[1]["choices"]
+    names = [entry["token"] for entry in chat["logprobs"]["content"]]
+    assert names == text["logprobs"]["tokens"] == [f"token_id:{b}"] * 3
+
+
+def test_truncation_is_the_tokenizers(server, params):
+    def kept(**fields):
+        body = {"prompt": "abcdef", "return_token_ids": True, "max_tokens": 1} | fields
+        return server.call(TEXT, body)[1]["choices"][0]["prompt_token_ids"]
+
+    theirs = params.tokenizer("abcdef", truncation=True, max_length=3)["input_ids"]
+    assert kept(truncate_prompt_tokens=3, truncation_side="right") == theirs
+    assert kept(truncate_prompt_tokens=3) == [theirs[0], *tiny.byte_ids("ef")]
+    assert len(kept(prompt=[5] * 600, truncate_prompt_tokens=-1, max_tokens=2)) == 510
+
+
+def test_logprobs_of_the_whole_vocabulary(params):
+    with serving.on_a_thread(params, {"max_logprobs": -1}) as server:
+        (chat,) = server.call(CHAT, HI | {"logprobs": True, "top_logprobs": -1})[1]["choices"]
+    top = chat["logprobs"]["content"][0]["top_logprobs"]
+    assert len(top) == tiny.VOCAB
+    assert sum(math.exp(each["logprob"]) for each in top) == pytest.approx(1, abs=1e-4)
 
 
 def test_messages_are_normalised_before_the_template(server, params):
@@ -211,7 +271,7 @@ def test_generate(server, llm):
 def test_the_checkpoints_defaults_apply_field_by_field(params, config, varies):
     generation = dataclasses.replace(params.generation, sampling=(("top_k", 1),))
     with serving.on_a_thread(
-        dataclasses.replace(params, generation=generation), generation_config=config
+        dataclasses.replace(params, generation=generation), {"generation_config": config}
     ) as server:
 
         def differ(**fields):

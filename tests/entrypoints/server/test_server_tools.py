@@ -11,6 +11,7 @@ import tiny
 from serving import user
 
 import atom_jax
+from atom_jax.entrypoints.server import chat, protocol
 from atom_jax.text.markup import GEMMA, HARMONY_TAGS
 
 CITY = {"properties": {"city": {"enum": ["Oslo", "Köln"]}}, "required": ["city"]}
@@ -171,6 +172,58 @@ def test_a_grammar_follows_a_thought_in_another_format(params, parsers, pieces, 
         reasoning, said, calls, reason = ask(server, tools=[WEATHER, TIME], tool_choice=WEATHER)
         assert (reasoning, said, reason) == ("Hmm.", "", "tool_calls")
         jsonschema.validate(parsed(calls)[0][1], CITY)
+
+
+def test_the_older_spelling_of_calls(agent, prompts):
+    fields = {"model": "m", "temperature": 0, "functions": [WEATHER["function"], TIME["function"]]}
+    completions = agent.client.chat.completions
+    (choice,) = completions.create(**fields, messages=user("go")).choices
+    call = choice.message.function_call
+    assert (parsed([(call.name, call.arguments)]), choice.finish_reason) == (OSLO, "function_call")
+    result = {"role": "function", "name": "weather", "content": "Rain"}
+    fields |= {"messages": [*user("go"), choice.message, result], "function_call": {"name": "time"}}
+    with completions.stream(**fields) as stream:
+        assert stream.get_final_completion().choices[0].message.function_call.name == "time"
+    _, answer, result = prompts[-1]["messages"]
+    assert (answer["tool_calls"][0]["function"]["name"], result["role"]) == ("weather", "tool")
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_allowed_tools_keep_the_model_from_the_others(params, mode):
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [TIME]}}
+    model = serving.saying(params, ["<tool_call>", '{"name": "weather"}'], ["<tool_call>"])
+    with serving.on_a_thread(model, tool_call_parser="hermes", reasoning_parser="none") as server:
+        calls = ask(server, tools=[WEATHER, TIME], tool_choice=choice, parallel_tool_calls=False)[2]
+    assert parsed(calls) == [("time", {})]
+
+
+@pytest.mark.parametrize(
+    ("schema", "takes_others"),
+    [
+        (None, False),
+        ({"properties": {"a": {}}, "title": "A"}, False),
+        ({"type": "object"}, True),
+        ({"properties": {"a": {}}, "additionalProperties": True}, True),
+        ({"properties": {"a": {}}, "required": ["b"]}, True),
+        ({"properties": {}, "allOf": [{"required": ["b"]}]}, True),
+    ],
+)
+def test_an_enforced_call_invents_no_parameters(schema, takes_others):
+    enforced = chat._arguments_schema(protocol.Function(name="f", parameters=schema))
+    assert jsonschema.Draft202012Validator(enforced).is_valid({"b": 1}) == takes_others
+
+
+def test_a_thought_is_hidden_capped_or_switched_off(params, prompts):
+    model = serving.saying(params, ["<think>", "Hm", "m.", "</think>", "Yes."])
+    no_switch = tiny.CHAT_TEMPLATE.replace("enable_thinking", "other")
+    settings = {"chat_template": no_switch, "default_chat_template_kwargs": {"enable_thinking": 0}}
+    with serving.on_a_thread(model, **settings) as server:
+        assert ask(server, extra_body={"include_reasoning": False})[:2] == ("", "Yes.")
+        assert ask(server, extra_body={"thinking_token_budget": 1})[:2] == ("Hm", "Yes.")
+        assert prompts[-1]["enable_thinking"] == 0
+        assert ask(server, reasoning_effort="none")[:2] == ("", "Yes.")
+        assert ask(server, reasoning_effort="high")[:2] == ("Hmm.", "Yes.")
+        assert (prompts[-1]["reasoning_effort"], prompts[-1]["enable_thinking"]) == ("high", True)
 
 
 def test_a_thought_that_the_template_opens(params):

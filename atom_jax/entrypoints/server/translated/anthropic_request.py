@@ -180,6 +180,7 @@ class MessagesRequest(TranslatedRequest):
             return {"reasoning_effort": "none"}
         return {
             "reasoning_effort": effort,
+            "thinking_token_budget": thinking.budget_tokens,
             "chat_template_kwargs": {"enable_thinking": True} | self.chat_template_kwargs,
             "include_reasoning": self.include_reasoning and thinking.display != "omitted",
         }

@@ -49,7 +49,7 @@ class _TokenFinder:
         starts = self._starts
         starts += logprobs.offsets(sample.token_ids[len(starts) :], self._text)
         # The piece may begin inside a token, or with a character that takes several.
-        first_start = starts[bisect.bisect_right(starts, max(piece.end - len(piece.text), 0)) - 1]
+        first_start = starts[bisect.bisect_right(starts, piece.start) - 1]
         first = max(bisect.bisect_left(starts, first_start), self._num_taken)
         self._num_taken = max(bisect.bisect_left(starts, piece.end), first)
         return slice(first, self._num_taken)

@@ -22,6 +22,8 @@ _WRITERS: dict[type, Any] = {ResponsesRequest: ResponsesWriter, MessagesRequest:
 def prepare(service: Preparer, request: TranslatedRequest) -> BlockWriter:
     """The writer of a request's reply, with the chat that it stands for."""
     as_chat = request.as_chat()
+    if not service.can_think:  # Anthropic's clients must name a budget, whatever the model
+        as_chat.thinking_token_budget = request.thinking_token_budget
     state, markup = chat.process(
         service, as_chat, cap_must_fit=request.cap_must_fit, copies=request.logprob_copies
     )
