@@ -1,141 +1,112 @@
-"""Calibrate the planner on some shapes, and test it on another. docs/planner.md has the method.
+"""Time steps on a card, or set the planner's predictions beside the times that were stored.
 
-python -m benchmarks.planner --out FILE.json, from the root of the checkout.
+python -m benchmarks.planner measure --out benchmarks/results/h100-planner-NAME.json
+python -m benchmarks.planner predict --out benchmarks/results/cpu-planner.json
+
+Run them from the root of the checkout. The second needs no GPU. docs/planner.md has the method.
 """
 
 import argparse
 import datetime
-import gc
+import functools
 import json
+import multiprocessing
+import threading
 import time
-from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 import atom_jax
-from atom_jax.config import EngineOptions, LoadOptions, ParallelOptions
-from atom_jax.research import CARDS, planner, timing
-from atom_jax.research.plans import Job
+from benchmarks.planner_cases import CASES, CONFIGS, SHAPES, Bench, Row
 
-CONFIGS = Path(__file__).parent / "configs"
-HELD_OUT = "llama-3.1-8b"
+RESULTS = Path(__file__).parent / "results"
+# benchmarks/calibration.py fits to these shapes' steps in this file.
+FITTED_FILE, FITTED_SHAPES = "h100-planner.json", ("qwen3-0.6b", "llama-3072", "llama-5120")
+_MODELS = "smollm2-135m", "qwen2-0.5b", "llama-3.2-1b", "qwen3-0.6b"
+_CASES = [name for name in CASES if name != "lora-gradient"]
 
-
-def _llama(hidden: int, inner: int, layers: int) -> tuple[str, dict[str, int]]:
-    sizes = {"hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": layers}
-    return HELD_OUT, sizes | {"num_attention_heads": hidden // 128}
+_bench = functools.cache(Bench)
 
 
-# A config, and what to change in it.
-SHAPES = {
-    "qwen3-0.6b": ("qwen3-0.6b", {}),
-    "3,072 wide": _llama(3072, 8192, 20),
-    "5,120 wide": _llama(5120, 17408, 12),
-    HELD_OUT: (HELD_OUT, {}),
-}
-BATCHES, CONTEXT, PROMPT, LAUNCHES = (1, 64, 256), 1024, 2048, 32
+def _compile(*setup: Any) -> dict[str, str]:
+    _bench(*setup)
+    return {"card": jax.devices()[0].device_kind, "jax": jax.__version__}
 
 
-def _prompts(count: int, length: int) -> list[list[int]]:
-    return np.random.default_rng(count).integers(0, 10_000, (count, length)).tolist()
+def _measure(case: str, *setup: Any) -> Row:
+    return _bench(*setup).measure(case)
 
 
-def _decode(llm: atom_jax.LLM, batch: int) -> dict[str, float]:
-    """The median time between a sequence's tokens, once all of them are decoding."""
-    engine, sampling = llm._engine, atom_jax.SamplingParams(max_tokens=999, ignore_eos=True)
-    for index, prompt in enumerate(_prompts(batch, CONTEXT)):
-        llm.add_request(str(index), prompt, sampling)
+def measure(given: argparse.Namespace) -> None:
+    """Each model compiles in a process of its own, since lowering holds the interpreter's lock.
 
-    def lengths() -> Any:
-        found = engine.scheduler.replicas[0].state.lengths
-        return found.generated[found.ticket > 0]
+    Then each in turn has the card, and ends to free its pool.
+    """
+    report: dict[str, Any] = {"date": str(datetime.date.today()), "steps": []}
+    card, started = threading.Lock(), time.perf_counter()
 
-    while len(lengths()) < batch or lengths().min() < 12:
-        engine.step()
-    marks = []
-    for _ in range(LAUNCHES):
-        engine.step()
-        marks.append((time.perf_counter(), lengths().mean()))
-    llm.abort_request(map(str, range(batch)))
-    times, generated = np.array(marks).T
-    seconds, context = np.median(np.diff(times) / np.diff(generated)), CONTEXT + generated.mean()
-    return {"batch": batch, "context": round(context), "prompt_tokens": 0, "ms": seconds * 1e3}
+    def run(shape: str) -> None:
+        setup = shape, tuple(given.cases), given.scale
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            facts = process.submit(_compile, *setup).result()
+            print(f"{time.perf_counter() - started:.0f} s: {shape} is compiled", flush=True)
+            with card:
+                report.update(facts)
+                for case in given.cases:
+                    row = {"shape": shape} | process.submit(_measure, case, *setup).result()
+                    report["steps"].append(row | {"ms": round(float(row["ms"]), 3)})
+                    given.out.write_text(json.dumps(report, indent=1) + "\n")
+                    print(
+                        f"{time.perf_counter() - started:.0f} s: {report['steps'][-1]}", flush=True
+                    )
+                process.shutdown()
 
-
-def _prefill(llm: atom_jax.LLM) -> dict[str, float]:
-    """Likewise, with one whole prompt in each step."""
-    for index, prompt in enumerate(_prompts(LAUNCHES // 2, PROMPT)):
-        llm.add_request(str(index), prompt, atom_jax.SamplingParams(max_tokens=1))
-    times = []
-    while llm.has_unfinished_requests():
-        llm.step()
-        times.append(time.perf_counter())
-    return {
-        "batch": 0,
-        "context": 0,
-        "prompt_tokens": PROMPT,
-        "ms": np.median(np.diff(times)) * 1e3,
-    }
+    with ThreadPoolExecutor(len(given.models)) as threads:
+        list(threads.map(run, given.models))
 
 
-def measure() -> Iterator[dict[str, Any]]:
-    options = {"load_format": "dummy", "max_model_len": 4096}
-    options |= {"max_num_batched_tokens": PROMPT, "num_gpu_blocks_override": 20_000}
-    for name, (config, changes) in SHAPES.items():
-        with atom_jax.LLM(CONFIGS / config, hf_overrides=changes, **options) as llm:
-            gc.freeze()  # a collection would take as long as many steps
-            for row in (*(_decode(llm, batch) for batch in BATCHES), _prefill(llm)):
-                yield {"shape": name, **row}
+def predicted(row: Row) -> dict[str, float]:
+    """What `plan` says of a measured step on an H100. A gradient was timed without an update."""
+    config, changes = SHAPES[row["shape"]]
+    options = {name: row[name] for name in ("batch", "context", "prompt_tokens")}
+    if row.get("sampling"):
+        options["sampling_params"] = atom_jax.SamplingParams(**row["sampling"])
+    if "training" in row:
+        options |= row["training"] | {"optimizer": "sgd"}
+    plan = atom_jax.plan(CONFIGS / config, hf_overrides=changes, **options)
+    memory = {"predicted_bytes": sum(plan.memory)} if "training" in row else {}
+    return {"predicted_ms": round(plan.step_seconds * 1e3, 3)} | memory
 
 
-def predictor(rows: list[dict[str, Any]]) -> Any:
-    """From a calibration to each row's predicted milliseconds."""
-    card, cases = CARDS["h100"], []
-    for row in rows:
-        config, changes = SHAPES[row["shape"]]
-        model = planner.read(CONFIGS / config, LoadOptions(hf_overrides=changes))
-        job = Job("", "", card, None, row["batch"], row["context"], row["prompt_tokens"])
-        cases.append(planner.candidate(model, ParallelOptions(), EngineOptions(), job))
-    return lambda fit: np.array(
-        [timing.compute_seconds(case.spec, 0, case.batch, card, fit) * 1e3 for case in cases]
-    )
+def predict(given: argparse.Namespace) -> None:
+    steps = []
+    for file in given.files or sorted(RESULTS.glob("h100-planner*.json")):
+        for row in json.loads(file.read_text())["steps"]:
+            fitted = file.name == FITTED_FILE and row["shape"] in FITTED_SHAPES
+            steps.append(step := {"file": file.name, "fitted": fitted} | row | predicted(row))
+            print(*step.values(), f"{step['predicted_ms'] / step['ms'] - 1:+.1%}", sep=" | ")
+    if given.out:
+        given.out.write_text(json.dumps({"steps": steps}, indent=1) + "\n")
 
 
-def calibrate(rows: list[dict[str, Any]]) -> timing.Calibration:
-    """The least squares of the relative errors, without the held-out shape."""
-    from scipy.optimize import least_squares
-
-    rows = [row for row in rows if row["shape"] != HELD_OUT]
-    predict, measured = predictor(rows), np.array([row["ms"] for row in rows])
-    start = np.array([0.9, 0.7, 3, 30e-6, 30e-6])
-    best = least_squares(
-        lambda x: predict(timing.Calibration(*x * start)) / measured - 1, np.ones(len(start))
-    )
-    return timing.Calibration(*(float(f"{value:.3g}") for value in best.x * start))
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.planner")
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--reuse", action="store_true", help="fit to the measurements in --out")
-    given = parser.parse_args()
-    if given.reuse:
-        report = json.loads(given.out.read_text())
-    else:
-        report = {"date": str(datetime.date.today()), "card": jax.devices()[0].device_kind}
-        report |= {"jax": jax.__version__, "steps": []}
-        for row in measure():
-            report["steps"].append(row | {"ms": round(row["ms"], 3)})
-            given.out.write_text(json.dumps(report, indent=1) + "\n")
-    fit = calibrate(rows := report["steps"])
-    for row, predicted in zip(rows, predictor(rows)(fit), strict=True):
-        row["predicted_ms"] = round(predicted, 3)
-        print(*row.values(), f"{predicted / row['ms'] - 1:+.1%}", sep=" | ")
-    print(fit)
-    given.out.write_text(json.dumps(report | {"calibration": fit._asdict()}, indent=1) + "\n")
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.planner", description=__doc__)
+    commands = parser.add_subparsers(required=True)
+    timing = commands.add_parser("measure", help="time steps, and write each when it is done")
+    timing.add_argument("--out", type=Path, required=True)
+    timing.add_argument("--models", nargs="+", choices=SHAPES, default=_MODELS)
+    timing.add_argument("--cases", nargs="+", choices=CASES, default=_CASES)
+    timing.add_argument("--scale", type=float, default=1.0, help="shrink batches and lengths")
+    timing.set_defaults(run=measure)
+    checking = commands.add_parser("predict", help="predict the steps that were measured")
+    checking.add_argument("files", nargs="*", type=Path, help="by default, all among the results")
+    checking.add_argument("--out", type=Path)
+    checking.set_defaults(run=predict)
+    given = parser.parse_args(arguments)
+    given.run(given)
 
 
 if __name__ == "__main__":

@@ -11,31 +11,62 @@ import random
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import atom_jax
-from atom_jax.research import CostModel, TraceRequest, read_trace
+from atom_jax.research import CostModel, Run, TraceRequest, read_trace
 from atom_jax.research.workloads import make_workload
 
 ROOT = Path(__file__).parent
-MODELS = "llama-3.1-8b", "qwen3-0.6b", "qwen2-0.5b"
+_FAMILIES = "qwen3.5-9b", "gemma-4-12b", "qwen3-30b-a3b", "glm-4.7-flash", "gpt-oss-20b"
+# Reports of `atom-jax bench`, by their paths among the results.
+BESIDE_VLLM = "h100-llama-3.1-8b", "h100-qwen3-0.6b", "h100-qwen2-0.5b"
+REPORTS = (
+    *BESIDE_VLLM,
+    "h100-sweep-llama-3.1-8b",
+    "h100-sweep-qwen3-0.6b",
+    *(f"h100-families/{model}" for model in _FAMILIES),
+)
+FITTED = "h100-qwen2-0.5b", "h100-sweep-qwen3-0.6b"  # by benchmarks/calibration.py
 
 
-def compare(model: str, only: str | None = None) -> Iterator[tuple[str, float, float]]:
-    """Each workload's predicted and measured seconds."""
-    report = json.loads((ROOT / "results" / f"h100-{model}.json").read_text())
-    measured, cost = report["engines"]["atom_jax"], CostModel(ROOT / "configs" / model, "h100")
-    for name, result in measured["workloads"].items():
-        if only in (None, name):
-            work = make_workload(name, report["vocab_size"])
+class Case(NamedTuple):
+    """A workload that was timed on a card."""
+
+    model: str
+    workload: str
+    trace: list[TraceRequest]
+    cost: CostModel
+    pages: int
+    measured_s: float
+
+    def simulate(self) -> Run:
+        options = {"reorder_offline": True, "num_gpu_blocks_override": self.pages}
+        return atom_jax.simulate(self.trace, "fcfs", self.cost, **options)
+
+
+def _was_one_step_a_launch(name: str, requests: int) -> bool:
+    """Whether the engine that a report measured launched single steps, where today's would not."""
+    return (name in BESIDE_VLLM and requests > 16) or name.endswith("qwen3-30b-a3b")
+
+
+def cases(name: str, only: str | None = None, kind: type[CostModel] = CostModel) -> Iterator[Case]:
+    """The workloads of one of `REPORTS`. The simulator does not know prompt logprobs."""
+    report = json.loads((ROOT / "results" / f"{name}.json").read_text())
+    measured, model = report["engines"]["atom_jax"], Path(report["model"]).name
+    for workload, result in measured["workloads"].items():
+        if only in (None, workload) and workload != "scoring":
+            work = make_workload(workload, report["vocab_size"])
             pairs = zip(work.prompts, work.output_lens, strict=True)
-            trace = [
-                TraceRequest(0, *pair) for pair in pairs for _ in range(work.sampling.get("n", 1))
-            ]
-            pages = measured["kv_cache_tokens"] // 16
-            run = atom_jax.simulate(
-                trace, "fcfs", cost, reorder_offline=True, num_gpu_blocks_override=pages
+            samples = work.sampling.get("n", 1)
+            trace = [TraceRequest(0, *pair) for pair in pairs for _ in range(samples)]
+            cost = kind(
+                ROOT / "configs" / model,
+                sampling_params=atom_jax.SamplingParams(**work.sampling),
+                num_scheduler_steps=1 if _was_one_step_a_launch(name, len(trace)) else None,
             )
-            yield name, run.seconds, result["seconds"][0]
+            pages = measured["kv_cache_tokens"] // 16
+            yield Case(model, workload, trace, cost, pages, result["seconds"][0])
 
 
 def chat_trace(count: int) -> list[TraceRequest]:
@@ -53,24 +84,22 @@ def main() -> None:
     parser.add_argument("--trace", type=Path, help="time this file, not 20,000 random requests")
     parser.add_argument("--out", type=Path, help="write the JSON here")
     given = parser.parse_args()
-    models: dict[str, dict[str, dict[str, float]]] = {model: {} for model in MODELS}
-    for model in MODELS:
-        for name, predicted, real in compare(model):
-            error = predicted / real - 1
-            print(f"{model} | {name} | {predicted:.2f} s | {real:.2f} s | {error:+.1%}")
-            models[model][name] = {
-                "predicted_s": round(predicted, 4),
-                "measured_s": real,
-                "error": round(error, 4),
-            }
+    runs = []
+    for name in REPORTS:
+        for case in cases(name):
+            predicted = case.simulate().seconds
+            run = {"report": name, "model": case.model, "workload": case.workload}
+            run |= {"fitted": name in FITTED, "measured_s": case.measured_s}
+            runs.append(run | {"predicted_s": round(predicted, 4)})
+            print(*runs[-1].values(), f"{predicted / case.measured_s - 1:+.1%}", sep=" | ")
     started = time.perf_counter()
     trace = read_trace(given.trace) if given.trace else chat_trace(20_000)
-    print(atom_jax.simulate(trace, "fcfs", CostModel(ROOT / "configs" / MODELS[0])))
+    print(atom_jax.simulate(trace, "fcfs", CostModel(ROOT / "configs" / "llama-3.1-8b")))
     seconds = round(time.perf_counter() - started, 1)
     print(f"Simulated in {seconds} s.")
     if given.out:
-        report = {"models": models, "speed": {"requests": len(trace), "seconds": seconds}}
-        given.out.write_text(json.dumps(report, indent=2) + "\n")
+        report = {"runs": runs, "speed": {"requests": len(trace), "seconds": seconds}}
+        given.out.write_text(json.dumps(report, indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -7,32 +7,32 @@ from typing import Any
 import jax
 
 from atom_jax.config import parse_options
-from atom_jax.research import planner
+from atom_jax.research import candidates
 from atom_jax.runner import memory
 
 _USEFUL_CONTEXT = 8192  # tokens that the pool must hold, unless max_model_len says otherwise
 
 
-def fewest_devices(model: planner.Model, options: Mapping[str, Any]) -> int:
+def fewest_devices(model: candidates.Model, options: Mapping[str, Any]) -> int:
     """The tensor-parallel size. CPU devices share their memory, so there it is 1."""
     loading, parallel, hosts, running = parse_options(options)
     if hosts.nnodes or parallel.mesh is not None:
         raise ValueError("tensor_parallel_size='auto' is for one host, without a mesh.")
     if (card := memory.read_device_memory(jax.local_devices()[0])) is None:
         return 1
-    planned = planner.read(model, loading)
+    planned = candidates.read(model, loading)
     context = running.max_model_len or min(planned.config.context_length, _USEFUL_CONTEXT)
     data, pipeline, _ = parallel.sizes
     most = jax.local_device_count() // (data * pipeline)
     for size in range(1, most + 1):
         try:
             split = dataclasses.replace(parallel, tensor_parallel_size=size)
-            option = planner.candidate(planned, split, running)
+            option = candidates.candidate(planned, split, running)
         except ValueError:
             if size == 1 and not parallel.enable_expert_parallel:
                 raise  # the options are at fault, not the size
             continue
-        pages, _ = planner.pool_of(option, card.total, running.gpu_memory_utilization)
+        pages, _ = candidates.pool_of(option, card.total, running.gpu_memory_utilization)
         if pages >= option.spec.num_pages_for(context):
             return size
     raise ValueError(

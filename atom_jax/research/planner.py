@@ -1,206 +1,103 @@
-"""`plan`: what a sharding strategy would cost, from a config alone."""
+"""`plan` and `rank_plans`: what sharding strategies would cost, from a config alone."""
 
-import collections
 import dataclasses
-import itertools
-import math
-import os
-import types
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-import jax.numpy as jnp
-
-from atom_jax.checkpoints.model import StoredModel
 from atom_jax.checks import check_counts, is_count, refuse_unknown
-from atom_jax.config import EngineOptions, LoadOptions, ParallelOptions, parse_options
-from atom_jax.models import LayerConfig, ModelConfig, Params, paths, placing
-from atom_jax.models.paths import Forms
-from atom_jax.research import timing
-from atom_jax.research.collectives import IN_EVERY_LAYER, Collective, Step, collectives_of, kind_of
+from atom_jax.config import EngineOptions, ParallelOptions, parse_options
+from atom_jax.models import paths
+from atom_jax.research import candidates
+from atom_jax.research.candidates import Model, Planned
+from atom_jax.research.gradient_costs import Training
 from atom_jax.research.hardware import CARDS, INTERCONNECTS, Card, Interconnect, look_up
-from atom_jax.research.plans import Job, Ranking, ShardingPlan, StagePlan
-from atom_jax.runner import RunnerSpec, memory, runner_spec
-from atom_jax.sharding import RULES, Rules, abstract_layout
-from atom_jax.sharding.rules import ALL_TO_ALL, name_of
+from atom_jax.research.plans import Job, Plan
+from atom_jax.research.rankings import Ranking
+from atom_jax.research.step_planner import EnginePlanner, TrainingPlanner
+from atom_jax.research.strategies import Strategy, strategies
+from atom_jax.research.timing import Sampling
+from atom_jax.research.virtual import collectives_of
+from atom_jax.sharding import Rules
 
-Model = str | os.PathLike[str] | Params
-ByKind = dict[LayerConfig, list[Collective]]  # by `kind_of` a layer
+_TRAINING = [field.name for field in dataclasses.fields(Training)]
+_LAYOUT = [field.name for field in dataclasses.fields(ParallelOptions)]
+_OPTIONS = (*candidates.OPTIONS, "sampling_params", *_TRAINING)
+_FOR_ANY_STEP = (*candidates.LOADING, "gpu_memory_utilization", *_LAYOUT)
+_DECODES, _TRAINED_SEQUENCES, _CONTEXT = 256, 8, 1024  # by default
 
-OPTIONS = (
-    "dtype",
-    "quantization",
-    "kv_cache_dtype",
-    "revision",
-    "hf_overrides",
-    "trust_remote_code",
-    "gpu_memory_utilization",
-    "max_num_seqs",
-    "max_num_batched_tokens",
-    "block_size",
-)
-_LAYOUT_OPTIONS = [field.name for field in dataclasses.fields(ParallelOptions)]
+Planner = EnginePlanner | TrainingPlanner
 
 
-class _Device(NamedTuple):
-    """Enough of a GPU for the engine to choose its buckets and kernels."""
-
-    platform: str = "gpu"
-    device_kind: str = "planned"
-    compute_capability: str = "8.0"
-
-
-class Candidate(NamedTuple):
-    spec: RunnerSpec
-    batch: timing.Batch
-    batches: int  # of each replica, in a step
-    forms: Forms
+def _training(options: Mapping[str, Any]) -> Training | None:
+    """The options of training, if the step trains. Those of the other kind of step are refused."""
+    given = {name: value for name, value in options.items() if value is not None}
+    if "train" not in given:
+        if unused := [name for name in given if name in _TRAINING]:
+            raise ValueError(f"{unused[0]} is for a training step. Pass train='all' or 'lora' too.")
+        return None
+    if unused := [name for name in given if name not in (*_TRAINING, *_FOR_ANY_STEP)]:
+        raise ValueError(f"{unused[0]} is for an engine's step. Leave out it, or train.")
+    return Training(**{name: given[name] for name in _TRAINING if name in given})
 
 
-class Planned(NamedTuple):
-    name: str
-    config: ModelConfig
-    dtype: jnp.dtype  # on a GPU
-    forms: Forms
-
-
-def read(model: Model, loading: LoadOptions) -> Planned:
-    if isinstance(model, Params):
-        if loading != LoadOptions(dtype=loading.dtype):
-            raise ValueError(
-                "These Params are loaded already: of loading options, pass only dtype."
-            )
-        dtype = model.dtype if loading.dtype == "auto" else jnp.dtype(loading.dtype)
-        return Planned(model.config.model_type, model.config, dtype, paths.forms_of(model.weights))
-    source = Path(model).parent if Path(model).name == "config.json" else model
-    stored = StoredModel.open(source, loading)
-    dtype = stored.dtype("gpu")
-    return Planned(Path(source).absolute().name, stored.config, dtype, stored.likely_forms(dtype))
-
-
-def _job(model: Planned, card: Any, link: Any, *sizes: Any) -> Job:
-    name, config, dtype, forms = model
-    batch, context, prompt_tokens = sizes
-    context = min(1024, config.context_length) if context is None else context
-    sizes = batch, context, prompt_tokens
-    for size, value in zip(Job._fields[-3:], sizes, strict=True):
-        if value != 0 and not is_count(value):
-            raise ValueError(f"{size} must be 0 or a positive integer; got {value!r}")
-    if not batch + prompt_tokens:
+def _check_sizes(job: Job, model: Planned) -> None:
+    for name in ("batch", "context", "prompt_tokens"):
+        if (value := getattr(job, name)) != 0 and not is_count(value):
+            raise ValueError(f"{name} must be 0 or a positive integer; got {value!r}")
+    if job.context > (most := model.config.context_length):
+        raise ValueError(f"context={job.context} is above the model's {most} tokens.")
+    if job.training and not (job.batch and job.context > max(job.prompt_tokens, 1)):
+        raise ValueError("No token is scored. Set batch above 0, and context above prompt_tokens.")
+    if not job.tokens:
         raise ValueError("The step is empty. Set batch or prompt_tokens above 0.")
-    if context > config.context_length:
-        raise ValueError(f"context={context} is above the model's {config.context_length} tokens.")
-    card = look_up(card, CARDS)
-    types = " and ".join([*paths.kinds_in(forms), str(dtype)])
-    return Job(name, types, card, look_up(link or card.interconnect, INTERCONNECTS), *sizes)
 
 
-def candidate(
-    model: Planned, parallel: ParallelOptions, options: EngineOptions, job: Job | None = None
-) -> Candidate:
-    """Predict one layout's memory and speed. With no `job`, the step timed is one decode."""
-    _, config, dtype, forms = model
-    whole, context = ((job.batch, job.prompt_tokens), job.context) if job else ((1, 0), 0)
-    layout = abstract_layout(parallel, len(config.layers), placing.extents(config))
-    config = placing.fitted(config, layout)
-    decodes, prompt = (math.ceil(n / layout.replicas) for n in whole)
-    params = Params(placing.shapes(config, layout, dtype, forms), config, layout=layout)
-    spec = runner_spec(params, options, _Device())
-    for name, size in (("max_num_batched_tokens", decodes + prompt), ("max_num_seqs", decodes)):
-        if size > getattr(spec, name):
-            if getattr(options, name):
-                raise ValueError(f"A replica's step needs {name}={size}. Raise it, or drop it.")
-            larger: dict[str, Any] = {name: size}
-            spec = dataclasses.replace(spec, **larger)
-    batches = min(len(layout.stages), max(decodes, math.ceil(prompt / 256)))
-    batch = timing.Batch(math.ceil(decodes / batches), context, math.ceil(prompt / batches))
-    return Candidate(spec, batch, batches, forms)
-
-
-def _collectives(found: ByKind, option: Candidate, stage: int) -> list[Collective]:
-    """A stage's collectives, from those of models of one layer."""
-    spec, layout = option.spec, option.spec.layout
-    last, counts = len(layout.stages) - 1, collections.Counter[Collective]()
-    for collective in next(iter(found.values())):
-        at_its_end = stage == (0 if collective.part == "embed" else last)
-        counts[collective] += at_its_end and collective.part not in IN_EVERY_LAYER
-    for index in layout.stages[stage]:
-        own = found[kind_of(spec.config.layers[index])]
-        counts.update(collective for collective in own if collective.part in IN_EVERY_LAYER)
-    if stage < last:
-        rows = spec.buckets.for_tokens(option.batch.tokens).tokens // layout.split.ways("tokens")
-        shape = rows, spec.config.residual_size
-        counts[Collective("hand-over", "hidden", shape, str(spec.dtype), 2)] = 1
-    elif last:
-        counts[Collective("hand-over", "tokens", (spec.max_num_seqs + 1,), "int32", 2)] = 1
-    return [collective._replace(times=times) for collective, times in (+counts).items()]
-
-
-def pool_of(
-    option: Candidate, memory_bytes: float, share: float
-) -> tuple[int, list[memory.Budget]]:
-    """A candidate's pool in pages, and each stage's budget."""
-    spec, layout, budgets = option.spec, option.spec.layout, []
-    total = int(memory_bytes)
-    for stage in range(len(layout.stages)):
-        weights = placing.shapes(spec.config, layout, spec.dtype, option.forms, stage)
-        device = memory.DeviceMemory(total, total - memory.weight_bytes(spec, weights), cap=total)
-        budgets.append(memory.budget_of(spec, stage, weights, device, share))
-    return memory.pool_pages(spec, min(budget.pages for budget in budgets)), budgets
-
-
-def _needed_tokens(job: Job, spec: RunnerSpec) -> int:
-    """The room that a replica's step takes in its pool."""
-    config, replicas = spec.scheduler_config(num_pages=0), spec.layout.replicas
-    pages = math.ceil(job.batch / replicas) * config.peak_pages(job.context)
-    if prompt := math.ceil(job.prompt_tokens / replicas):  # one chunk, so no window frees a page
-        pages += config.pages_for(prompt) * len(config.windows) + config.state_pages
-    return math.ceil(pages / len(config.windows)) * spec.page_size
-
-
-def _evaluate(job: Job, option: Candidate, found: ByKind, share: float) -> ShardingPlan:
-    spec, layout, stages = option.spec, option.spec.layout, []
-    pages, budgets = pool_of(option, job.card.memory_bytes, share)
-    for stage, budget in enumerate(budgets):
-        collectives = tuple(_collectives(found, option, stage))
-        stages.append(
-            StagePlan(
-                layers=layout.stages[stage],
-                weight_bytes=budget.weight_bytes,
-                workspace_bytes=budget.workspace_bytes,
-                kv_bytes=pages * budget.page_bytes,
-                collectives=collectives,
-                compute_seconds=timing.compute_seconds(
-                    spec, stage, option.batch, job.card, forms=option.forms
-                ),
-                collective_seconds=sum(
-                    timing.collective_seconds(one, job.interconnect) for one in collectives
-                ),
-            )
+def _jobs(
+    model: Model,
+    card: str | Card,
+    link: str | Interconnect | None,
+    batches: Sequence[int | None],
+    context: int | None,
+    prompt_tokens: int,
+    options: Mapping[str, Any],
+) -> tuple[Planned, list[Job]]:
+    """The model, and a job for each batch size."""
+    training, sampling = _training(options), Sampling.of(options.get("sampling_params"))
+    planned = candidates.read(model, parse_options(_of_engine(options)).loading)
+    if training and not training.rank and planned.forms:
+        raise ValueError("Quantised matrices have no gradient. Pass train='lora'.")
+    card, default_batch = look_up(card, CARDS), _TRAINED_SEQUENCES if training else _DECODES
+    jobs = [
+        Job(
+            model=planned.name,
+            dtype=" and ".join([*paths.kinds_in(planned.forms), str(planned.dtype)]),
+            card=card,
+            interconnect=look_up(link or card.interconnect, INTERCONNECTS),
+            batch=default_batch if batch is None else batch,
+            context=min(_CONTEXT, planned.config.context_length) if context is None else context,
+            prompt_tokens=prompt_tokens,
+            sampling=sampling,
+            training=training,
         )
-    return ShardingPlan(
-        job=job,
-        mesh=types.MappingProxyType(dict(layout.mesh.shape)),
-        rules=name_of(layout.rules, layout.mesh.shape),
-        replicas=layout.replicas,
-        batches=option.batches,
-        stages=tuple(stages),
-        kv_cache_tokens=pages * spec.page_size,
-        needed_tokens=_needed_tokens(job, spec),
-    )
+        for batch in batches
+    ]
+    for job in jobs:
+        _check_sizes(job, planned)
+    return planned, jobs
 
 
-def _plans(job: Job, candidates: list[Candidate], share: float) -> Iterator[ShardingPlan]:
-    steps, kinds = [], dict.fromkeys(map(kind_of, candidates[0].spec.config.layers))
-    for spec, batch, *_ in candidates:
-        bucket = spec.buckets.for_tokens(batch.tokens)._replace(row_ends_only=False)
-        steps += [
-            Step.of(spec.config, str(spec.dtype), spec.layout, bucket, kind) for kind in kinds
-        ]
-    found = iter(collectives_of(steps))
-    for option in candidates:
-        yield _evaluate(job, option, {kind: next(found) for kind in kinds}, share)
+def _of_engine(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: options[name] for name in (*candidates.OPTIONS, *_LAYOUT) if name in options}
+
+
+def _planner(model: Planned, job: Job, strategy: Strategy, options: EngineOptions) -> Planner:
+    return (TrainingPlanner if job.training else EnginePlanner)(model, job, strategy, options)
+
+
+def _plans(planners: Sequence[Planner]) -> list[Plan]:
+    """All their programs are compiled at once, since that starts a process."""
+    compiled = collectives_of([each for one in planners for each in one.programs.values()])
+    return [planner.plan(compiled) for planner in planners]
 
 
 def plan(
@@ -210,33 +107,35 @@ def plan(
     *,
     card: str | Card = "h100",
     interconnect: str | Interconnect | None = None,
-    batch: int = 256,
+    batch: int | None = None,
     context: int | None = None,
     prompt_tokens: int = 0,
     **options: Any,
-) -> ShardingPlan:
+) -> Any:
     """Memory, collectives and the predicted time of one step. No weight is read and no GPU needed.
+
+    The result is a `ShardingPlan`, or with `train` a `TrainingPlan`.
 
     Args:
         model: A Hub id, a folder or a `Params`.
         mesh: A mesh, or a dict of its sizes.
-        batch: The sequences that the step decodes, in all replicas together.
+        batch: The step's sequences, in all replicas together: 256, or in training 8.
         context: The tokens that each holds: 1,024 if the model allows.
-        prompt_tokens: The tokens that the step prefills besides.
-        options: docs/planner.md lists them.
+        prompt_tokens: The tokens that the step prefills besides. In training, those of each
+            sequence that are not scored.
+        options: `train="all"` or `"lora"` plans a training step. docs/planner.md lists the others.
 
     Example:
         print(atom_jax.plan(model, {"pipeline": 2, "tensor": 4}, card="a100-80gb"))
+        print(atom_jax.plan(model, {"data": 8}, train="lora", batch=64, context=2048))
     """
-    refuse_unknown(options, (*OPTIONS, *_LAYOUT_OPTIONS), "planning option")
-    planned = read(model, parse_options(options).loading)
-    job = _job(planned, card, interconnect, batch, context, prompt_tokens)
-    _, parallel, _, running = parse_options(options | {"mesh": mesh, "rules": rules})
+    refuse_unknown(options, (*_OPTIONS, *_LAYOUT), "planning option")
+    planned, (job,) = _jobs(model, card, interconnect, [batch], context, prompt_tokens, options)
+    _, parallel, _, running = parse_options(_of_engine(options) | {"mesh": mesh, "rules": rules})
     layout = getattr(model, "layout", None)
     if parallel == ParallelOptions() and layout is not None and layout.mesh is not None:
         parallel = layout.options
-    option = candidate(planned, parallel, running, job)
-    (found,) = _plans(job, [option], running.gpu_memory_utilization)
+    (found,) = _plans([_planner(planned, job, Strategy("", parallel), running)])
     return found
 
 
@@ -246,35 +145,38 @@ def rank_plans(
     *,
     card: str | Card = "h100",
     interconnect: str | Interconnect | None = None,
-    batch: int = 256,
+    batch: int | Iterable[int] | None = None,
     context: int | None = None,
     prompt_tokens: int = 0,
     **options: Any,
 ) -> Ranking:
-    """Rank `plan`'s results for every mesh of that many devices, under each built-in rule set.
+    """Rank `plan`'s results for every mesh of that many devices, under each table of rules.
+
+    Args:
+        batch: One size, or several, of which `Ranking.plot` draws latency against throughput.
+        options: `rules` has tables of your own, to try beside the built-in ones: one, a list, or a
+            dict from names to tables. The devices are shared in every way among the mesh axes
+            that a table names. The other keywords are `plan`'s.
 
     Example:
-        best = atom_jax.rank_plans(model, devices=4, batch=0, prompt_tokens=8192)[0]
+        mine = {**atom_jax.RULES["megatron"], "mlp": ("wide", "tensor")}
+        best = atom_jax.rank_plans(model, devices=4, rules={"wide": mine})[0]
+        llm = atom_jax.LLM(model, **best.options)
     """
-    refuse_unknown(options, OPTIONS, "ranking option")
+    refuse_unknown(options, (*_OPTIONS, "rules"), "ranking option")
     check_counts(devices=devices or 0)
-    planned = read(model, parse_options(options).loading)
-    job = _job(planned, card, interconnect, batch, context, prompt_tokens)
-    running, candidates, refusals = parse_options(options).running, [], []
-    divisors = [n for n in range(1, devices + 1) if devices % n == 0]
-    strategies = [(rules, False) for rules in RULES]
-    if planned.config.experts:
-        strategies += [(rules, True) for rules in (*RULES, ALL_TO_ALL)]
-    for tensor, pipeline in itertools.product(divisors, repeat=2):
-        data, rest = divmod(devices, tensor * pipeline)
-        mesh = {"data": data, "pipeline": pipeline, "tensor": tensor}
-        for rules, experts in () if rest else strategies if tensor > 1 else [("megatron", False)]:
+    own_rules = options.pop("rules", None)
+    batches = list(dict.fromkeys(batch)) if isinstance(batch, Iterable) else [batch]
+    if not batches:
+        raise ValueError("batch is empty. Pass at least one size.")
+    planned, jobs = _jobs(model, card, interconnect, batches, context, prompt_tokens, options)
+    running, planners, refusals = parse_options(_of_engine(options)).running, [], []
+    for strategy in strategies(planned.config, devices, own_rules, bool(jobs[0].training)):
+        for job in jobs:
             try:
-                parallel = ParallelOptions(mesh=mesh, rules=rules, enable_expert_parallel=experts)
-                candidates.append(candidate(planned, parallel, running, job))
+                planners.append(_planner(planned, job, strategy, running))
             except ValueError as refusal:
                 refusals.append(refusal)
-    if not candidates:
+    if not planners:
         raise refusals[0]
-    plans = _plans(job, candidates, running.gpu_memory_utilization)
-    return Ranking(sorted(plans, key=lambda plan: (not plan.fits, plan.step_seconds)))
+    return Ranking(sorted(_plans(planners), key=lambda p: (not p.fits, -p.tokens_per_second)))

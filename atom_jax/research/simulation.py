@@ -16,8 +16,9 @@ from atom_jax import scheduler
 from atom_jax.checks import refuse_unknown
 from atom_jax.config import EngineOptions, parse_options
 from atom_jax.requests import Request
-from atom_jax.research.costs import CostModel, Step
+from atom_jax.research.costs import CostModel
 from atom_jax.research.runs import Run, Tally
+from atom_jax.research.timing import Step
 from atom_jax.research.traces import BLOCK_TOKENS, TraceRequest, checked, read_trace
 from atom_jax.scheduler import SchedulerConfig
 from atom_jax.scheduler.cascade import CascadeGroups
@@ -127,7 +128,8 @@ class _Simulation:
                 )
             caching = options.enable_prefix_caching
             config = cost.spec.scheduler_config(pages, prefix_caching=caching, policy=policy)
-            config = dataclasses.replace(config, num_scheduler_steps=1)  # the host takes no time
+            # The cost model shares a launch's time among its steps.
+            config = dataclasses.replace(config, num_scheduler_steps=1)
         else:
             tokens = options.max_num_batched_tokens or SchedulerConfig.max_num_batched_tokens
             config = SchedulerConfig(
@@ -141,6 +143,9 @@ class _Simulation:
             )
         self.cost, self.reorders = cost, options.reorder_offline
         self.capacity = pages and pages * options.block_size
+        # A prefix cache keeps every token that is written, until the pool is full.
+        self.written = 0
+        self.cacheable = (self.capacity if options.enable_prefix_caching else None) or math.inf
         self.state, self.tally, self.now = scheduler.new_state(config), Tally(), -math.inf
         self.prompts = _Prompts()
         self.refused: dict[int, str] = {}
@@ -196,8 +201,13 @@ class _Simulation:
         )
         self.state = scheduler.add(self.state, request)
         self.tally.arrive(request, given.arrival, index)
+        if isinstance(self.cost, CostModel):
+            self.now += self.cost.arrival_seconds(length)
 
     def _seconds(self, step: Step) -> float:
+        if isinstance(self.cost, CostModel):
+            self.written += step.decodes + step.prefill_tokens
+            return self.cost(step, evicts=self.written > self.cacheable)
         seconds = self.cost(step)
         try:
             if 0 <= seconds < math.inf:

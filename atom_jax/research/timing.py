@@ -1,161 +1,181 @@
-"""A step's predicted time: a roofline for each matmul and for attention, and fixed costs."""
+"""The predicted time of an engine's step: its kernels on a device, and its launch on the host."""
 
 import collections
-import functools
-import math
 from typing import NamedTuple
 
 import jax
 
-from atom_jax.cache import Paged, PartSpec, RecurrentState
-from atom_jax.kernels.quantized import BITS
-from atom_jax.models.graph import ModuleGraph
+from atom_jax.cache import PagedLatent, RecurrentState
+from atom_jax.kernels.linear.op import FEW_ROWS
+from atom_jax.kernels.paged_attention.fused_decode import MOST_ROWS
 from atom_jax.models.paths import Forms
-from atom_jax.research.collectives import Collective
-from atom_jax.research.hardware import Card, Interconnect
+from atom_jax.requests import SamplingParams
+from atom_jax.research import roofline
+from atom_jax.research.hardware import Card
+from atom_jax.research.roofline import Calibration, Roofline
 from atom_jax.runner import RunnerSpec
+from atom_jax.runner.buckets import Bucket
+from atom_jax.sampling.metadata import adjusts_logits
 
-_LINK_SHARE = 0.75  # of an interconnect's bandwidth that a collective gets; an assumption
-_PASSES = {"all-reduce": 2}  # a ring reduces, and then gathers
-_SPLIT_AXES = "kv_heads", "heads", "mlp"
-
-
-class Calibration(NamedTuple):
-    """Fitted to an H100 by benchmarks/planner.py. Other cards are taken to do as well."""
-
-    read_share: float = 0.897  # of the data sheet's bandwidth
-    matmul_share: float = 0.705  # of its arithmetic
-    overlap: float = 19.1  # reading and multiplying add up as this norm: 1 is their sum
-    layer_s: float = 43e-6  # small kernels, and the gaps between kernels
-    one_row_layer_s: float = 18.4e-6  # one row has fused kernels, so fewer of them
+_MATMUL_ROWS = 64  # queries that attention brings to a shared page at once
+_MIXTURE_KERNELS = 5  # to choose experts, sort and gather their rows, and sum the results
+_STEP_KERNELS = 20  # for the step's inputs, attention's work items, the head and the draw
+# The scheduler's time for a prefilled token's share of a page, timed by itself on a CPU.
+_INDEXING_S = 0.8e-6  # to allocate the page, index it, and later free it
+_EVICTING_S = 2.2e-6  # to take it from the prefix cache first, once that has filled the pool
 
 
-class Batch(NamedTuple):
-    """What passes through the stages together."""
+class Step(NamedTuple):
+    """What a cost model is told."""
 
     decodes: int
-    context: int  # of each of them
-    prompt_tokens: int  # of one new prompt
+    context_tokens: int  # that the decodes attend to, all together
+    chunks: tuple[tuple[int, int], ...] = ()  # of prompts: the first position, and how many tokens
+    shared_tokens: int = 0  # of `context_tokens`, those in pages that another decode reads already
 
     @property
-    def tokens(self) -> int:
-        return self.decodes + self.prompt_tokens
+    def prefill_tokens(self) -> int:
+        return sum(count for _, count in self.chunks) if self.chunks else 0
 
 
-def _rates(spec: RunnerSpec, card: Card, fit: Calibration) -> tuple[float, float]:
-    """Bytes and operations a second."""
-    slower = 1 if spec.dtype.itemsize == 2 else 16  # no tensor cores
-    return card.bytes_per_s * fit.read_share, card.flops_per_s * fit.matmul_share / slower
+class Sampling(NamedTuple):
+    """What the requests ask of the sampler, as far as that takes time."""
 
+    filters: bool = False  # top-k, top-p or min-p
+    adjusts_logits: bool = False  # as penalties do; a second program
+    logprobs: bool = False  # a third
 
-def _attention_work(spec: RunnerSpec, cache: Paged) -> tuple[float, float]:
-    """The bytes of one token's keys and values in a layer, and one query's operations on them."""
-    split = spec.layout.split
-    operations = 4 * spec.config.num_heads * cache.shape(1, 1)[-1] / split.ways("cache_heads")
-    return cache.bytes_a_token(spec.cache_dtype, split), operations
+    @classmethod
+    def of(cls, options: SamplingParams | None) -> "Sampling":
+        if options is None:
+            return cls()
+        if not isinstance(options, SamplingParams):
+            raise TypeError(f"sampling_params must be a SamplingParams; got {options!r:.60}")
+        filters = options.top_k > 0 or options.top_p < 1 or options.min_p > 0
+        return cls(filters, adjusts_logits(options), options.logprobs is not None)
 
-
-def attention_rates(spec: RunnerSpec, cache: Paged, card: Card) -> tuple[float, float]:
-    """The seconds to read one token's keys and values in a layer, and for a query to use them."""
-    size, operations = _attention_work(spec, cache)
-    bandwidth, arithmetic = _rates(spec, card, Calibration())
-    return size / bandwidth, operations / arithmetic
-
-
-def state_seconds(spec: RunnerSpec, cache: PartSpec, card: Card) -> float:
-    """The seconds to read and write one sequence's recurrent state in a layer, if it has one."""
-    return _state_bytes(spec, cache) / _rates(spec, card, Calibration())[0]
-
-
-def _state_bytes(spec: RunnerSpec, cache: PartSpec) -> float:
-    if not isinstance(cache, RecurrentState):
-        return 0
-    return 2 * cache.bytes_a_sequence(max_pending=0) / spec.layout.split.ways("cache_heads")
-
-
-def compute_seconds(
-    spec: RunnerSpec,
-    stage: int,
-    batch: Batch,
-    card: Card,
-    fit: Calibration = Calibration(),  # noqa: B008
-    forms: Forms | None = None,
-) -> float:
-    """One device's time for a batch in a stage, without its collectives."""
-    config, layout, size = spec.config, spec.layout, spec.dtype.itemsize
-    split, bucket = layout.split, spec.buckets.for_tokens(batch.tokens)
-    # Quantised matrices are taken to be read as fast as plain ones, and multiplied as fast.
-    packed = max((BITS[form.kind] / 8 for form in (forms or {}).values()), default=size)
-    bandwidth, arithmetic = _rates(spec, card, fit)
-
-    def roofline(moved: float, flops: float) -> float:
-        times = moved / bandwidth, flops / arithmetic
-        return sum(time**fit.overlap for time in times) ** (1 / fit.overlap)
-
-    def matmul(axis: str, width: int, rows: float) -> float:
-        """The time of a matmul between the hidden size and `width`.
-
-        An op before or after it moves its ends again.
-        """
-        weights = config.hidden_size * (width := width // split.ways(axis))
-        ends = rows * (config.hidden_size + width) * size / bandwidth
+    @property
+    def passes(self) -> int:
+        """How often an array of the logits' size is written or read."""
+        plain = 2  # by the head, and by the draw
+        adjusted = 5  # the logits and two tables are read, and the result is written and drawn from
+        reductions = 4  # the best, the total, the rank and the likeliest
         return (
-            roofline(weights * (size if axis == "vocab" else packed), 2 * rows * weights) + 2 * ends
+            plain + 2 * self.filters + adjusted * self.adjusts_logits + reductions * self.logprobs
         )
 
-    def rows_of(*axes: str) -> float:
-        free = set(split.mesh_axes("tokens")).difference(*map(split.mesh_axes, axes))
-        return bucket.tokens / math.prod(layout.mesh.shape[name] for name in free)
 
-    def attention(cache: PartSpec) -> float:
-        if (pages := spec.graph.pages_read(cache)) is None:  # a recurrence's arithmetic is left out
-            return (
-                (batch.decodes + (batch.prompt_tokens > 0)) * _state_bytes(spec, cache) / bandwidth
+class _Attention(NamedTuple):
+    """The layers that have one cache spec."""
+
+    layers: int
+    window: int | None
+    key_bytes: float  # of a token's key and value
+    pair_flops: float  # for a decode's queries to use them
+    prompt_pair_flops: float
+
+
+def bucket_for(spec: RunnerSpec, step: Step) -> Bucket:
+    """The shape that the engine pads a step to."""
+    if step.chunks:
+        return spec.buckets.for_tokens(step.decodes + step.prefill_tokens)
+    return spec.buckets.for_decodes(step.decodes)
+
+
+class StageTimer:
+    """Predicts the steps of one stage of a pipeline, or of a whole model, without collectives."""
+
+    def __init__(
+        self,
+        spec: RunnerSpec,
+        forms: Forms,
+        card: Card,
+        sampling: Sampling,
+        fit: Calibration,
+        stage: int = 0,
+    ) -> None:
+        graph, split, config = spec.graph, spec.layout.split, spec.config
+        self._spec, self._sampling, self._fit = spec, sampling, fit
+        self._roofline = Roofline(card, spec.dtype, forms, fit)
+        self._is_last = stage == len(spec.layout.stages) - 1
+        layers = spec.layout.stages[stage]
+        self._layers = collections.Counter(graph.layers[at] for at in layers)
+        self._mixtures = sum(config.layers[at].sparse for at in layers)
+        weights = sum(len(jax.tree.leaves(graph.layers[at].weight_specs)) for at in layers)
+        scales = sum(path[0] == "layers" and path[1] in layers for path in forms)
+        self._arrays = weights + scales + len(spec.cache.arrays[stage])
+
+        parts = [graph.cache_parts[at] for at in graph.parts_of(layers)]
+        states = (part.bytes_a_sequence(0) for part in parts if isinstance(part, RecurrentState))
+        self._state_bytes = 2 * sum(states) / split.ways("cache_heads")  # read, and written
+        heads, self._attention = config.num_heads / split.ways("cache_heads"), []
+        for pages, count in collections.Counter(map(graph.pages_read, parts)).items():
+            if pages is not None:
+                width = pages.shape(1, 1)[-1]
+                # A prompt's latents are expanded into heads.
+                widths = width, config.head_dim if isinstance(pages, PagedLatent) else width
+                flops = (roofline.pair_flops(heads, each) for each in widths)
+                size = pages.bytes_a_token(spec.cache_dtype, split)
+                self._attention.append(_Attention(count, pages.window, size, *flops))
+        self._one_read_serves = max(_MATMUL_ROWS // config.group, 1)
+        self._by_size: dict[tuple[int, bool], tuple[float, int]] = {}
+
+    def device_seconds(self, step: Step) -> float:
+        """The time of the step's kernels."""
+        rates, (decodes, context, chunks, shared) = self._roofline, step
+        seconds, _ = self._of_size(step)
+        seconds += (decodes + len(chunks)) * self._state_bytes / rates.bytes_per_s
+        read: float
+        for layers, window, key_bytes, pair_flops, prompt_pair_flops in self._attention:
+            if window:  # such layers share nothing
+                pairs = read = min(context, decodes * window)
+            else:
+                pairs, read = context, context - shared + shared / self._one_read_serves
+            attending = rates.seconds(read * key_bytes, pairs * pair_flops)
+            for start, count in chunks:
+                behind = roofline.keys_behind(start, count, window)
+                attending += behind * rates.seconds(key_bytes, count * prompt_pair_flops)
+            seconds += layers * attending
+        return seconds
+
+    def host_seconds(self, step: Step, evicts: bool) -> float:
+        """The host's time for the step. It works on one while the device runs the one before."""
+        fit, (_, adjusts, logprobs) = self._fit, self._sampling
+        _, steps = self._of_size(step)
+        seconds = (fit.program_s + self._arrays * fit.array_s) / steps
+        if self._is_last:  # these are spent once for all the stages
+            seconds += step.prefill_tokens * (_INDEXING_S + evicts * _EVICTING_S)
+            seconds += (adjusts + logprobs) * fit.program_s
+            seconds += step.decodes * (fit.row_s + logprobs * fit.logprobs_s)
+        return seconds
+
+    def _of_size(self, step: Step) -> tuple[float, int]:
+        """The device's time for all but attention, and the steps that share a launch."""
+        key = step.decodes + step.prefill_tokens, not step.chunks
+        if key not in self._by_size:
+            bucket = bucket_for(self._spec, step)
+            is_plain = not (self._sampling.adjusts_logits or self._sampling.logprobs)
+            steps = self._spec.buckets.steps_for(step.decodes)
+            self._by_size[key] = (
+                self._bucket_seconds(bucket),
+                steps if bucket.decode_only and is_plain else 1,
             )
-        window = pages.window
-        context, behind = (min(n, window or n) for n in (batch.context, batch.prompt_tokens // 2))
-        read, operations = _attention_work(spec, pages)
-        return roofline(batch.decodes * context * read, batch.prompt_tokens * behind * operations)
+        return self._by_size[key]
 
-    def projections(layer: ModuleGraph) -> float:
-        """The layer's matmuls, but for the router's and the routed experts'."""
-        total = 0.0
-        for weight in jax.tree.leaves(layer.weight_specs):
-            if weight.quantizable and "experts" not in weight.logical_axes:
-                axis = next((each for each in weight.logical_axes if each in _SPLIT_AXES), "")
-                total += matmul(axis, math.prod(weight.shape) // config.hidden_size, rows_of(axis))
-        return total
-
-    def experts() -> float:
-        """Tokens are taken to choose evenly, and an expert to do as well as a dense matmul."""
-        assert config.experts is not None
-        count, chosen, width = config.experts.total, config.experts.chosen, config.experts.width
-        names = [name for axis in split.assign(("experts", "mlp")) for name in axis]
-        ways = math.prod(layout.mesh.shape[name] for name in names)
-        each = config.hidden_size * width * (2 + config.gated_mlp) / ways
-        rows = rows_of("experts", "mlp")
-        read = count * (1 - (1 - chosen / count) ** rows)
-        return roofline(read * each * packed, 2 * rows * chosen * each)
-
-    @functools.cache
-    def whole_layer(layer: ModuleGraph, sparse: bool) -> float:
-        fixed = fit.one_row_layer_s if bucket.tokens == 1 else fit.layer_s
-        return fixed + projections(layer) + (sparse and experts())
-
-    layers = layout.stages[stage]
-    total = sum(whole_layer(spec.graph.layers[at], config.layers[at].sparse) for at in layers)
-    parts = collections.Counter(spec.graph.cache_parts[at] for at in spec.graph.parts_of(layers))
-    total += sum(count * attention(part) for part, count in parts.items())
-    if stage == len(layout.stages) - 1:
-        draw = bucket.rows * config.vocab_size * 4 / bandwidth
-        total += matmul("vocab", config.vocab_size, bucket.rows) + draw
-    return total
-
-
-def collective_seconds(collective: Collective, link: Interconnect) -> float:
-    """The time of all a collective's repeats. None is taken to overlap with computing."""
-    share = (collective.devices - 1) / collective.devices * _PASSES.get(collective.kind, 1)
-    sent = collective.bytes * (
-        1 if collective.kind in ("collective-permute", "hand-over") else share
-    )
-    return collective.times * (link.latency_s + sent / (link.bytes_per_s * _LINK_SHARE))
+    def _bucket_seconds(self, bucket: Bucket) -> float:
+        rates, config, split = self._roofline, self._spec.config, self._spec.layout.split
+        # RoPE, attention and its merge are one kernel for a few decodes. Two norms and the
+        # activation are part of the matmuls for a few rows.
+        attending = 1 if bucket.decode_only and bucket.tokens <= MOST_ROWS else 3
+        between = 0 if bucket.tokens == 1 else 2 if bucket.tokens <= FEW_ROWS else 3
+        seconds, kernels = 0.0, _STEP_KERNELS + self._mixtures * _MIXTURE_KERNELS
+        for layer, count in self._layers.items():
+            matmuls = roofline.layer_matmuls(layer, config, split, bucket.tokens).values()
+            seconds += count * sum(map(rates.matmul_seconds, matmuls))
+            kernels += count * (len(matmuls) + attending + between)
+        if self._is_last:
+            head = roofline.head_matmul(config, split, bucket.rows)
+            seconds += rates.seconds(head.weights * rates.itemsize, head.flops)
+            logits = bucket.rows * config.vocab_size * 4
+            seconds += self._sampling.passes * logits / rates.bytes_per_s
+        return seconds + kernels * self._fit.kernel_s

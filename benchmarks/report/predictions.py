@@ -1,6 +1,5 @@
 """Tables of predicted times against measured ones: the simulator's and the planner's."""
 
-import math
 from pathlib import Path
 
 from benchmarks.report.bench import MODELS
@@ -8,45 +7,60 @@ from benchmarks.report.markdown import blocks, paragraph, signed_percent, table
 from benchmarks.report.results import Report, read
 
 _WORKLOADS = "offline", "latency", "prefill", "few-shot", "rollouts", "chat", "long-prompts"
-_HELD_OUT = "llama-3.1-8b"  # the shape that benchmarks/planner.py leaves out of its fit
+
+
+def _label(model: str, fitted: bool) -> str:
+    return MODELS.get(model, model) + " (fitted)" * fitted
 
 
 def simulation(results: Path) -> str:
     report = read(results / "cpu-simulation.json")
-    rows = [
-        [MODELS[model], *(signed_percent(runs[workload]["error"]) for workload in _WORKLOADS)]
-        for model, runs in report["models"].items()
-    ]
-    header = ["Error", *(f"`{workload}`" for workload in _WORKLOADS)]
+    by_report: dict[str, list[Report]] = {}
+    for run in report["runs"]:
+        by_report.setdefault(run["report"], []).append(run)
+    rows, sentences = [], []
+    for name, runs in by_report.items():
+        label = _label(runs[0]["model"], runs[0]["fitted"])
+        errors = {run["workload"]: run["predicted_s"] / run["measured_s"] - 1 for run in runs}
+        if "sweep" in name:
+            low, high = (signed_percent(end(errors.values())) for end in (min, max))
+            sentences.append(f"In the sweep of {label}, the errors run from {low} to {high}.")
+        else:
+            rows.append(
+                [label, *(signed_percent(errors[w]) if w in errors else "" for w in _WORKLOADS)]
+            )
+    header = ["Error of the prediction", *(f"`{workload}`" for workload in _WORKLOADS)]
     speed = report["speed"]
-    sentence = f"Simulating {speed['requests']:,} chat requests takes {speed['seconds']:.0f} s."
-    return blocks(table(header, rows), sentence)
-
-
-def _error(step: Report) -> float:
-    return float(step["predicted_ms"] / step["ms"] - 1)
+    sentences.append(
+        f"Simulating {speed['requests']:,} chat requests takes {speed['seconds']:.0f} s."
+    )
+    return blocks(table(header, rows), paragraph(" ".join(sentences)))
 
 
 def _describe(step: Report) -> str:
+    if training := step.get("training"):
+        return "An adapter's gradient" if training["train"] == "lora" else "A gradient"
     if step["prompt_tokens"]:
-        return f"a prompt of {step['prompt_tokens']:,}"
-    return "1 decode" if step["batch"] == 1 else f"{step['batch']} decodes"
+        return f"A prompt of {step['prompt_tokens']:,}"
+    decodes = "1 decode" if step["batch"] == 1 else f"{step['batch']} decodes"
+    if sampling := step.get("sampling"):
+        return f"{decodes}, {'logprobs' if 'logprobs' in sampling else 'penalties'}"
+    return decodes
 
 
 def planner(results: Path) -> str:
-    steps = read(results / "h100-planner.json")["steps"]
-    rows = []
-    for step in steps:
-        if step["shape"] == _HELD_OUT:
-            times = f"{step['ms']:.2f}", f"{step['predicted_ms']:.2f}"
-            rows.append([_describe(step).capitalize(), *times, signed_percent(_error(step))])
-
-    fitted = [step for step in steps if step["shape"] != _HELD_OUT]
-    *_, second_worst, worst = sorted(fitted, key=lambda step: abs(_error(step)))
-    sentence = (
-        f"The fitted steps are within {math.ceil(100 * abs(_error(second_worst)))}%, except "
-        f"{_describe(worst)} on {MODELS.get(worst['shape'], worst['shape'])}, whose error is "
-        f"{signed_percent(_error(worst))}."
-    )
-    header = ["Step", "Measured, ms", "Predicted, ms", "Error"]
-    return blocks(table(header, rows), paragraph(sentence))
+    """A table for each file of measurements."""
+    files: dict[str, dict[str, dict[str, str]]] = {}
+    for step in read(results / "cpu-planner.json")["steps"]:
+        row = files.setdefault(step["file"], {}).setdefault(
+            _label(step["shape"], step["fitted"]), {}
+        )
+        error = signed_percent(step["predicted_ms"] / step["ms"] - 1)
+        row[_describe(step)] = f"{step['ms']:.2f} ({error})"
+    parts = []
+    for file, models in files.items():
+        steps = list(dict.fromkeys(step for row in models.values() for step in row))
+        rows = [[model, *(row.get(step, "") for step in steps)] for model, row in models.items()]
+        caption = f"`{file}`: the measured ms, and in brackets the error of the prediction."
+        parts += [paragraph(caption), table(["Model", *steps], rows)]
+    return blocks(*parts)

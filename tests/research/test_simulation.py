@@ -127,8 +127,22 @@ def test_lengths_alone_run_as_prompts_that_all_differ(rng, policy):
 
 
 def test_the_h100s_offline_time_is_predicted_within_a_tenth():
-    ((_, predicted, measured),) = simulation.compare("llama-3.1-8b", only="offline")
-    assert predicted == pytest.approx(measured, rel=0.1)
+    (case,) = simulation.cases("h100-llama-3.1-8b", only="offline")
+    assert case.simulate().seconds == pytest.approx(case.measured_s, rel=0.1)
+
+
+@pytest.mark.parametrize("model", ["qwen2-0.5b", "qwen3-0.6b"])
+def test_a_small_models_rollouts_which_wait_for_the_host_are_predicted_within_a_fifth(model):
+    (case,) = simulation.cases(f"h100-{model}", only="rollouts")
+    assert case.simulate().seconds == pytest.approx(case.measured_s, rel=0.2)
+
+
+def test_a_full_prefix_cache_slows_a_small_models_prompts():
+    trace, cost = [(0, 2048, 1)] * 20, CostModel(LLAMA.with_name("qwen2-0.5b"))
+    small = {"max_num_batched_tokens": 2048, "num_gpu_blocks_override": 256}
+    evicting = atom_jax.simulate(trace, "fcfs", cost, **small)
+    plain = atom_jax.simulate(trace, "fcfs", cost, **small, enable_prefix_caching=False)
+    assert evicting.seconds > 1.3 * plain.seconds
 
 
 def test_the_cost_model_is_told_of_each_step():
