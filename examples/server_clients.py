@@ -1,4 +1,4 @@
-"""Every route of a server, such as `atom-jax serve HuggingFaceTB/SmolLM2-135M-Instruct`."""
+"""The routes of a server, such as `atom-jax serve HuggingFaceTB/SmolLM2-135M-Instruct`."""
 
 import json
 import sys
@@ -17,12 +17,16 @@ messages = [{"role": "user", "content": "Name a river."}]
 chunks = client.chat.completions.create(model=model, messages=messages, max_tokens=8, stream=True)
 print("Chat:", [chunk.choices[0].delta.content for chunk in chunks])
 
+response = client.responses.create(model=model, input="Name a river.", max_output_tokens=8)
+print("Response:", repr(response.output_text))
+
 
 def call(path: str, **body: object) -> str:
     with urllib.request.urlopen(url + path, json.dumps(body).encode() if body else None) as reply:
         return reply.read().decode()
 
 
+print(call("/v1/messages", messages=messages, max_tokens=8))  # Anthropic's format
 print(call("/generate", prompt="Rivers flow", max_tokens=8))
 tokens = json.loads(call("/tokenize", prompt="Rivers flow"))["tokens"]
 print(call("/detokenize", tokens=tokens))

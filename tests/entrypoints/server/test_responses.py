@@ -44,7 +44,8 @@ def ask(server, **fields):
     assert [e["item"] for e in events if e["type"].endswith("item.done")] == streamed["output"]
     for item in streamed["output"]:
         deltas = [e["delta"] for e in events if e.get("item_id") == item["id"] and "delta" in e]
-        assert "".join(deltas) == (item.get("arguments") or item["content"][0]["text"])
+        parts = item.get("summary") or item.get("content")
+        assert "".join(deltas) == (parts[0]["text"] if parts else item["arguments"])
     return Response.model_validate(whole), events
 
 
@@ -75,6 +76,15 @@ def test_the_events_of_a_thought_a_text_and_calls_come_in_order(agent):
         *item("function_call_arguments", has_part=False) * 2,
         "completed",
     ]
+
+
+def test_a_client_that_asks_for_a_summary_gets_the_thought_there(agent, prompts):
+    response, events = ask(agent, reasoning={"summary": "auto"})
+    thought = response.output[0]
+    assert (thought.summary[0].text, thought.content) == ("Hmm.", None)
+    assert events[3]["type"] == "response.reasoning_summary_part.added"
+    agent.client.responses.input_tokens.count(input=[*user("go"), *response.output])
+    assert prompts[-1]["messages"][1]["reasoning"] == "Hmm."
 
 
 def test_the_sdk_parses_a_structured_reply_and_a_strict_call(agent):
@@ -142,13 +152,9 @@ def test_every_byte_of_a_character_has_its_logprob(agent):
     )
 
 
-def test_allowed_tools_keep_the_model_from_the_others(agent, prompts):
-    choice = {
-        "type": "allowed_tools",
-        "mode": "auto",
-        "tools": [{"type": "function", "name": "time"}],
-    }
-    response, _ = ask(agent, tools=[WEATHER, TIME], tool_choice=choice | {"mode": "required"})
+def test_the_template_sees_the_tools_that_are_not_allowed(agent, prompts):
+    choice = {"type": "allowed_tools", "mode": "required", "tools": [TIME]}
+    response, _ = ask(agent, tools=[WEATHER, TIME], tool_choice=choice)
     assert {item.name for item in response.output[1:]} == {"time"}
     assert len(prompts[0]["tools"]) == 2
 

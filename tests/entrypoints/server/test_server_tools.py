@@ -226,6 +226,13 @@ def test_a_thought_is_hidden_capped_or_switched_off(params, prompts):
         assert (prompts[-1]["reasoning_effort"], prompts[-1]["enable_thinking"]) == ("high", True)
 
 
+def test_harmony_gets_an_effort_that_it_knows(params, prompts):
+    with serving.on_a_thread(params, tool_call_parser="openai") as server:
+        for effort in ("none", "medium", "max"):
+            server.call("/tokenize", {"messages": user("go"), "reasoning_effort": effort})
+    assert [prompt["reasoning_effort"] for prompt in prompts] == ["low", "medium", "high"]
+
+
 def test_a_thought_that_the_template_opens(params):
     template = tiny.CHAT_TEMPLATE + "{% if false %}</think>{% endif %}<think>"
     chain = [*tiny.byte_ids(">H"), "▁go", "</s>"]

@@ -3,7 +3,7 @@
 import itertools
 import time
 import uuid
-from typing import Any
+from typing import Any, NamedTuple
 
 from atom_jax.entrypoints.server.translated.blocks import Block, BlockWriter, PreparedChat
 from atom_jax.entrypoints.server.translated.responses_request import ResponsesRequest
@@ -11,26 +11,35 @@ from atom_jax.entrypoints.server.transport import ApiError, Json
 from atom_jax.outputs import RequestOutput
 from atom_jax.text.cursor import Kind
 
+_ARGUMENTS = "function_call_arguments"
 _ID_PREFIXES = {Kind.THOUGHT: "rs", Kind.CONTENT: "msg", Kind.CALL: "fc"}
-_TEXT_EVENTS = {
-    Kind.THOUGHT: "reasoning_text",
-    Kind.CONTENT: "output_text",
-    Kind.CALL: "function_call_arguments",
-}
 
 
-def _part(block: Block) -> Json:
-    """The one content part of a thought or a text."""
-    part: Json = {"type": _TEXT_EVENTS[block.kind], "text": block.text}
-    if block.kind is Kind.CONTENT:
-        part |= {"annotations": [], "logprobs": list(block.logprobs)}
-    return part
+class _PartNames(NamedTuple):
+    """What the API calls the one part that holds an item's text."""
+
+    type: str
+    text_event: str
+    part_event: str = "content_part"
+    field: str = "content"  # of the item
+
+
+_TEXT = _PartNames("output_text", "output_text")
+_THOUGHT = _PartNames("reasoning_text", "reasoning_text")
+# Some clients read a thought only here, and ask for it.
+_SUMMARY = _PartNames("summary_text", "reasoning_summary_text", "reasoning_summary_part", "summary")
+
+
+def _scores(block: Block, entries: list[Json]) -> Json:
+    return {"logprobs": list(entries)} if block.kind is Kind.CONTENT else {}
 
 
 class ResponsesWriter(BlockWriter):
     def __init__(self, chat: PreparedChat, request: ResponsesRequest) -> None:
         super().__init__(chat)
         self._key, self._numbers = uuid.uuid4().hex, itertools.count()
+        thought = _SUMMARY if request.reasoning.summary else _THOUGHT
+        self._names = {Kind.CONTENT: _TEXT, Kind.THOUGHT: thought}
         self._response: Json = {
             "id": request.request_id or f"resp_{self._key}",
             "object": "response",
@@ -54,24 +63,26 @@ class ResponsesWriter(BlockWriter):
         item = self._item(block) | {"status": "in_progress"}
         if block.kind is Kind.CALL:
             return [self._event("output_item.added", output_index=block.index, item=item)]
+        names = self._names[block.kind]
+        item[names.field] = []
         return [
-            self._event("output_item.added", output_index=block.index, item=item | {"content": []}),
-            self._block_event("content_part.added", block, part=_part(block)),
+            self._event("output_item.added", output_index=block.index, item=item),
+            self._block_event(f"{names.part_event}.added", block, part=self._part(block)),
         ]
 
     def on_text(self, block: Block, text: str, entries: list[Json]) -> list[Json]:
-        scores = {"logprobs": entries} if block.kind is Kind.CONTENT else {}
-        return [self._block_event(f"{_TEXT_EVENTS[block.kind]}.delta", block, delta=text, **scores)]
+        name = _ARGUMENTS if block.kind is Kind.CALL else self._names[block.kind].text_event
+        return [self._block_event(f"{name}.delta", block, delta=text, **_scores(block, entries))]
 
     def on_close(self, block: Block) -> list[Json]:
-        done = f"{_TEXT_EVENTS[block.kind]}.done"
         if block.kind is Kind.CALL:
-            events = [self._block_event(done, block, name=block.name, arguments=block.text)]
+            call = {"name": block.name, "arguments": block.text}
+            events = [self._block_event(f"{_ARGUMENTS}.done", block, **call)]
         else:
-            scores = {"logprobs": block.logprobs} if block.kind is Kind.CONTENT else {}
+            names, scores = self._names[block.kind], _scores(block, block.logprobs)
             events = [
-                self._block_event(done, block, text=block.text, **scores),
-                self._block_event("content_part.done", block, part=_part(block)),
+                self._block_event(f"{names.text_event}.done", block, text=block.text, **scores),
+                self._block_event(f"{names.part_event}.done", block, part=self._part(block)),
             ]
         item = self._item(block)
         return [*events, self._event("output_item.done", output_index=block.index, item=item)]
@@ -86,7 +97,8 @@ class ResponsesWriter(BlockWriter):
         code = "server_error" if error.status >= 500 else "invalid_prompt"
         failed = {"status": "failed", "error": {"code": code, "message": details["message"]}}
         # The specification has the details at the top, and the SDK raises for those in `error`.
-        events.append(details | error.body | self._event("error") | {"type": "error"})
+        number = next(self._numbers)
+        events.append(details | error.body | {"type": "error", "sequence_number": number})
         return [*events, self._event("failed", response=self._response | failed)]
 
     def result(self, output: RequestOutput) -> Json:
@@ -111,7 +123,7 @@ class ResponsesWriter(BlockWriter):
 
     def _block_event(self, name: str, block: Block, /, **fields: Any) -> Json:
         if block.kind is not Kind.CALL:
-            fields["content_index"] = 0
+            fields[f"{self._names[block.kind].field}_index"] = 0
         return self._event(name, item_id=self._item_id(block), output_index=block.index, **fields)
 
     def _item_id(self, block: Block) -> str:
@@ -122,6 +134,12 @@ class ResponsesWriter(BlockWriter):
         if block.kind is Kind.CALL:
             call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
             return {"type": "function_call", **item, **call}
+        parts = {self._names[block.kind].field: [self._part(block)]}
         if block.kind is Kind.THOUGHT:
-            return {"type": "reasoning", **item, "summary": [], "content": [_part(block)]}
-        return {"type": "message", **item, "role": "assistant", "content": [_part(block)]}
+            return {"type": "reasoning", **item, "summary": [], **parts}
+        return {"type": "message", **item, "role": "assistant", **parts}
+
+    def _part(self, block: Block) -> Json:
+        part = {"type": self._names[block.kind].type, "text": block.text}
+        notes: Json = {"annotations": []} if block.kind is Kind.CONTENT else {}
+        return part | notes | _scores(block, block.logprobs)

@@ -126,13 +126,14 @@ class TextOptions(Part):
 
 
 class Reasoning(Part):
-    moot = ("summary", "generate_summary")  # the thought itself is returned
     unsupported: ClassVar = {
         "context": Unsupported("The chat template decides which thoughts it shows.", ("auto",)),
+        "generate_summary": Unsupported("Use summary."),
         "mode": Unsupported("Use effort.", ("standard",)),
     }
 
     effort: protocol.Effort | None = None
+    summary: Literal["auto", "concise", "detailed"] | None = None  # it is the whole thought
 
 
 class ResponsesRequest(TranslatedRequest):
