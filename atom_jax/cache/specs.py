@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -22,11 +22,8 @@ class PagedKV:
     num_kv_heads: int
     head_dim: int
     window: int | None = None
-
-    @property
-    def logical_axes(self) -> Axes:
-        """The names of the leading axes of `shape`, which the sharding rules may split."""
-        return None, "cache_heads"
+    # The names of the leading axes of `shape`, which the sharding rules may split.
+    logical_axes: ClassVar[Axes] = None, "cache_heads", None, "context"
 
     def shape(self, num_pages: int, page_size: int) -> tuple[int, ...]:
         """The shape of an array of that many pages."""
@@ -35,23 +32,20 @@ class PagedKV:
     def bytes_a_token(self, dtype: jnp.dtype, split: Split) -> int:
         """What one token takes on each device."""
         values = math.prod(self.shape(num_pages=1, page_size=1)) // split.ways("cache_heads")
-        return values * jnp.dtype(dtype).itemsize
+        return -(-values * jnp.dtype(dtype).itemsize // split.ways("context"))
 
 
 @dataclasses.dataclass(frozen=True)
 class PagedLatent:
     """One vector for each token, which all heads read as their key and as their value.
 
-    Every device of a mesh holds all of them.
+    Unless the context is split, every device of a mesh holds all of them.
     """
 
     size: int
     window: int | None = None
-
-    @property
-    def logical_axes(self) -> Axes:
-        """The names of the leading axes of `shape`, none of which is split."""
-        return ()
+    # The names of the leading axes of `shape`, which the sharding rules may split.
+    logical_axes: ClassVar[Axes] = None, None, None, "context"
 
     def shape(self, num_pages: int, page_size: int) -> tuple[int, ...]:
         """The shape of KV pages with one head, and with keys alone."""
@@ -59,7 +53,7 @@ class PagedLatent:
 
     def bytes_a_token(self, dtype: jnp.dtype, split: Split) -> int:
         """What one token takes on each device."""
-        return self.size * jnp.dtype(dtype).itemsize
+        return -(-self.size * jnp.dtype(dtype).itemsize // split.ways("context"))
 
 
 @dataclasses.dataclass(frozen=True)

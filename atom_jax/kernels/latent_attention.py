@@ -77,6 +77,7 @@ def attend_in_pages(
     A large step expands its prompts' contexts, if they fit the room that it has for that.
     """
     (_, plain_dim, rank), page_size = expansion.to_keys.shape, pages.shape[3]
+    page_size *= variant.stripes.ways if variant.stripes else 1  # on all devices together
 
     def absorbed(queries: LatentQueries, batch: RaggedBatch) -> Results:
         plain, turned = jnp.split(queries, [plain_dim], axis=-1)

@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 from atom_jax.kernels.paged_attention.layout import Pages, RaggedBatch
 
 PAGE_SIZE = 16  # a shared prefix is a multiple of it, so that the engine's kernels can read it
+_NO_WINDOW = 1 << 30
 
 ByToken = Int[Array, " tokens"]
 BySeq = Int[Array, " seqs"]
@@ -125,12 +126,13 @@ class KeyTiles(NamedTuple):
     @classmethod
     def of(cls, tokens: Tokens, block: int, tile: int, window: int | None) -> "KeyTiles":
         """Only a block's first token can have a sequence, or a leader, that starts before it."""
-        first, reach = tokens.at(jnp.s_[::block]), (window or len(tokens.indices)) - 1
+        first, reach = tokens.at(jnp.s_[::block]), (window or _NO_WINDOW) - 1
+        ends = tokens.indices[block - 1 :: block] + 1
         own_first = jnp.maximum(first.own_starts, first.indices - reach) // tile
         prefix_first = (first.prefix_starts + jnp.maximum(first.prefix_lens - reach, 0)) // tile
         prefix_end = jnp.minimum(-(-(first.prefix_starts + first.prefix_lens) // tile), own_first)
         prefix_count = jnp.maximum(prefix_end - prefix_first, 0)
-        total = prefix_count + (first.indices + block) // tile - own_first
+        total = prefix_count + -(-ends // tile) - own_first
         return cls(prefix_first, prefix_count, own_first, total)
 
     def nth(self, n: Array) -> Array:

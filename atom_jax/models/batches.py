@@ -10,12 +10,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from atom_jax.cache import Cache
+from atom_jax.cache import Cache, PagedKV, PagedLatent
 from atom_jax.kernels import latent_attention, sparse_attention
 from atom_jax.kernels.latent_attention import Expansion, LatentQueries, Results
 from atom_jax.kernels.paged_attention import AttentionVariant, RaggedBatch, paged_attention
 from atom_jax.kernels.paged_attention.fused_decode import can_fuse, fused_decode
 from atom_jax.kernels.paged_attention.layout import Pages, Queries, holds_fp8, write_pages
+from atom_jax.kernels.paged_attention.stripes import Stripes
 from atom_jax.kernels.recurrence import InputParts, Inputs, Outputs, Rule, StateRows, recur
 from atom_jax.kernels.rope_cache import Heads, rope_cache
 from atom_jax.kernels.sparse_attention import ChosenBlocks, Indexer
@@ -59,9 +60,9 @@ class PagedBatch:
         kv_scales: KVScales | None,
     ) -> Queries:
         """Attend to pages that an earlier layer has written."""
-        pages, split = _required(cache), ops.split
+        pages, split, variant = _required(cache), ops.split, _on_stripes(variant, ops.split)
         whole, by_head = split.spec(), split.spec(None, "cache_heads")
-        in_specs = by_head, by_head, whole, split.spec("cache_heads")
+        in_specs = by_head, split.spec(*PagedKV.logical_axes), whole, split.spec("cache_heads")
         attend = split.on_shards(_with_kernels(ops), in_specs, by_head)
         if kv_scales is None or not holds_fp8(pages):
             return attend(queries, pages, self.ragged, variant)
@@ -77,22 +78,25 @@ class PagedBatch:
         variant: AttentionVariant,
         ops: Ops,
     ) -> tuple[Results, Pages]:
-        """Every device writes all the step's latents, and attends to them with its own heads."""
+        """Every device writes the step's latents, and attends to them with its own heads."""
+        split, variant = ops.split, _on_stripes(variant, ops.split)
 
         def attend(
             batch: PagedBatch, queries: Array, latents: Array, expansion: Expansion, pages: Pages
         ) -> tuple[Results, Pages]:
-            pages = write_pages(pages, latents[:, None, None], batch.slot_mapping)
+            pages = write_pages(pages, latents[:, None, None], batch._own_slots(split))
             given = queries, pages, batch.ragged, variant, expansion
             return latent_attention.attend_in_pages(_with_kernels(ops), *given), pages
 
-        whole, by_head = ops.split.spec(), ops.split.spec(None, "cache_heads")
-        in_specs = whole, by_head, whole, ops.split.spec("cache_heads"), whole
-        run = ops.split.on_shards(attend, in_specs, (by_head, whole))
+        whole, by_head = split.spec(), split.spec(None, "cache_heads")
+        of_pages = split.spec(*PagedLatent.logical_axes)
+        in_specs = whole, by_head, whole, split.spec("cache_heads"), of_pages
+        run = split.on_shards(attend, in_specs, (by_head, of_pages))
         return run(self, queries, latents, expansion, _required(cache))
 
     def choose_blocks(self, indexer: Indexer, cache: Cache, ops: Ops) -> tuple[ChosenBlocks, Pages]:
         """Every device holds all of an indexer's keys, and chooses for all the tokens."""
+        check_indexer_can_run(ops.split)
         queries, keys = map(ops.split.constrain, (indexer.queries, indexer.keys))
         chosen, pages = sparse_attention.choose_in_pages(
             indexer._replace(queries=queries, keys=keys),
@@ -111,15 +115,21 @@ class PagedBatch:
         """Write the step's keys and values, and attend to nothing."""
         kernels, split = ops.kernels, ops.split
 
-        def store(heads: Heads, pages: Pages, slots: Array) -> Pages:
+        def store(batch: PagedBatch, heads: Heads, pages: Pages) -> Pages:
+            slots = batch._own_slots(split)
             _queries, pages = rope_cache(
                 heads, pages, slots, backend=kernels.rope_cache, device=kernels.device
             )
             return pages
 
         whole, by_head = split.spec(), split.spec(None, "cache_heads")
-        in_specs = Heads(by_head, whole, whole), by_head, whole  # type: ignore[arg-type]
-        return split.on_shards(store, in_specs, by_head)(heads, pages, self.slot_mapping)
+        of_pages = split.spec(*PagedKV.logical_axes)
+        in_specs = whole, Heads(by_head, whole, whole), of_pages  # type: ignore[arg-type]
+        return split.on_shards(store, in_specs, of_pages)(self, heads, pages)
+
+    def _own_slots(self, split: Split) -> Int[Array, " tokens"]:
+        """Under `shard_map`, the slot mapping for this device's part of the pages."""
+        return Stripes(split.mesh_axes("context")).own_slots(self.slot_mapping)
 
     def _attend_on_each_device(
         self,
@@ -129,8 +139,8 @@ class PagedBatch:
         ops: Ops,
         chosen: ChosenBlocks | None,
     ) -> tuple[Queries, Pages]:
-        """Run attention under `shard_map`: a device needs only its own heads."""
-        kernels, split = ops.kernels, ops.split
+        """Run attention under `shard_map`: a device needs only its own heads and its own stripe."""
+        kernels, split, variant = ops.kernels, ops.split, _on_stripes(variant, ops.split)
 
         def attend(
             batch: PagedBatch,
@@ -146,8 +156,9 @@ class PagedBatch:
             ):
                 with jax.named_scope("paged_attention"):
                     return fused_decode(heads, pages, batch.slot_mapping, batch.ragged, variant)
+            slots = batch._own_slots(split)
             queries, pages = rope_cache(
-                heads, pages, batch.slot_mapping, backend=kernels.rope_cache, device=kernels.device
+                heads, pages, slots, backend=kernels.rope_cache, device=kernels.device
             )
             to_all = functools.partial(_with_kernels(ops), queries, pages, batch.ragged, variant)
             if chosen is None:
@@ -165,8 +176,10 @@ class PagedBatch:
 
         whole, by_head = split.spec(), split.spec(None, "cache_heads")
         heads_specs = Heads(by_head, whole, whole)  # type: ignore[arg-type]
-        in_specs = whole, heads_specs, by_head, split.spec("cache_heads"), whole
-        return split.on_shards(attend, in_specs, by_head)(self, heads, pages, variant, chosen)
+        of_pages = split.spec(*PagedKV.logical_axes)
+        in_specs = whole, heads_specs, of_pages, split.spec("cache_heads"), whole
+        run = split.on_shards(attend, in_specs, (by_head, of_pages))
+        return run(self, heads, pages, variant, chosen)
 
 
 @jax.tree_util.register_dataclass
@@ -188,15 +201,30 @@ class StateBatch(PagedBatch):
         ragged, split = self.ragged, ops.split
         active = (ragged.query_lens > 0) & (self.slot_mapping[ragged.query_starts] >= 0)
         rows = StateRows(ragged, self.first_page, active, self.max_pending, self.has_drafts)
-        by_head = split.spec(None, "cache_heads")
-        in_specs = rule_specs(rule, split), by_head, by_head, split.spec()
+        by_head, of_pages = split.spec(None, "cache_heads"), split.spec(*PagedKV.logical_axes)
+        in_specs = rule_specs(rule, split), by_head, of_pages, split.spec()
         run = functools.partial(recur, backend=ops.kernels.delta_rule, device=ops.kernels.device)
-        return split.on_shards(run, in_specs, by_head)(rule, inputs, _required(cache), rows)
+        run = split.on_shards(run, in_specs, (by_head, of_pages))
+        return run(rule, inputs, _required(cache), rows)
 
 
 def rule_specs(rule: Rule, split: Split) -> Any:
     """How a rule's arrays are split: by heads, but for those that all heads share."""
     return jax.tree.map(lambda x: split.spec("cache_heads" if len(x) > 1 else None), rule)
+
+
+def check_indexer_can_run(split: Split) -> None:
+    if split.mesh_axes("context"):
+        raise ValueError(
+            "Sparse attention chooses among all of a sequence's keys, so an engine cannot split "
+            "its context. Use tensor_parallel_size in place of context_parallel_size."
+        )
+
+
+def _on_stripes(variant: AttentionVariant, split: Split) -> AttentionVariant:
+    """The variant for a device's part of the pages, if the rules split the context."""
+    over = split.mesh_axes("context")
+    return dataclasses.replace(variant, stripes=Stripes(over)) if over else variant
 
 
 def _required(cache: Cache) -> Pages:

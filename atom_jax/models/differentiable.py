@@ -99,7 +99,9 @@ class Pass:
 
     def divisible(self, tokens: int) -> int:
         """The next size of a part that the mesh can split."""
-        return tokens + -tokens % (self.ops.split.ways("tokens") // self.parts)
+        split = self.ops.split
+        halves = 2 if split.mesh_axes("context") else 1  # see `attend_all_gathered`
+        return tokens + -tokens % (halves * split.ways("tokens") // self.parts)
 
     def cast(self, weights: Weights, module: ModuleGraph) -> Weights:
         """One module's weights in the dtype to compute in. Those kept in another form stay."""

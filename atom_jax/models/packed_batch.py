@@ -15,6 +15,7 @@ from atom_jax.kernels import Kernels, fixed_order, sparse_attention
 from atom_jax.kernels.fixed_order import with_gradient_of
 from atom_jax.kernels.flash_attention import flash_attention
 from atom_jax.kernels.flash_attention import xla as reference
+from atom_jax.kernels.flash_attention.all_gather import attend_all_gathered
 from atom_jax.kernels.flash_attention.xla import KeysValues
 from atom_jax.kernels.latent_attention import Expansion, LatentQueries, Results
 from atom_jax.kernels.packing import Packing
@@ -119,6 +120,10 @@ class PackedBatch:
             return patterns.attend_through(hook, *given, parts=split.ways("batch"))
         if chosen is not None:
             return split.on_shards(reference.attend, (*in_specs, by_part), by_head)(*given, chosen)
+        if over := split.mesh_axes("context"):
+            by_query = split.spec("queries", "cache_heads")
+            own = functools.partial(attend_all_gathered, over=over, backend=kernels.flash_attention)
+            return split.on_shards(own, (by_query, by_query, *in_specs[2:]), by_query)(*given)
         run = functools.partial(
             flash_attention, backend=kernels.flash_attention, device=kernels.device
         )

@@ -14,6 +14,7 @@ from atom_jax.kernels.linear.op import FEW_ROWS
 from atom_jax.kernels.quantized import FP8
 from atom_jax.models import ModelConfig, Params, invariance, paths, placing
 from atom_jax.models.adapter import padded_rank
+from atom_jax.models.batches import check_indexer_can_run
 from atom_jax.models.graph import ModelGraph, graph_of
 from atom_jax.plugins import load_plugins
 from atom_jax.runner.buckets import EFFICIENT_TOKENS, MEMORY_BOUND_TOKENS, Bucket, Buckets, ladder
@@ -39,7 +40,7 @@ class RunnerSpec:
     cache_dtype: jnp.dtype
     layout: Layout
     kernels: Kernels
-    page_size: int
+    page_size: int  # tokens, of which each device holds its stripe if the context is split
     max_num_seqs: int
     max_num_batched_tokens: int
     max_logprobs: int
@@ -59,6 +60,9 @@ class RunnerSpec:
 
     def __post_init__(self) -> None:
         _ = self.backends  # raises now if one that was asked for cannot run
+        later_parts = (part for module in self.graph.modules for part in module.cache_parts[1:])
+        if any(isinstance(part, PagedLatent) for part in later_parts):  # an indexer's keys
+            check_indexer_can_run(self.layout.split)
         if self.max_loras and len(self.layout.hosts) > 1:
             raise ValueError(
                 "Adapters cannot reach other hosts. Use atom_jax.merge_lora, or one host."
@@ -77,6 +81,11 @@ class RunnerSpec:
     def device(self) -> Any:
         """A device that stands for all. For the planner it is only a description."""
         return self.kernels.device
+
+    @property
+    def block_size(self) -> int:
+        """The tokens of a page that one device holds."""
+        return self.page_size // self.layout.split.ways("context")
 
     @property
     def lora_rank(self) -> int:
@@ -104,7 +113,7 @@ class RunnerSpec:
             layout,
             specs,
             stages,
-            page_size=self.page_size,
+            page_size=self.block_size,  # a state has no stripes, so each device keeps its own
             dtype=self.cache_dtype,
             max_pending=self.speculation.max_drafts + 1 if self.speculation else 0,
         )
@@ -154,10 +163,10 @@ class RunnerSpec:
                 device=device,
                 dtype=dtype,
                 head_dim=cache.shape(1, 1)[-1],
-                page_size=self.page_size,
+                page_size=self.block_size,
                 narrow=narrow,
                 fp8=fp8,
-                features=features,
+                features=features + ("stripes",) * (self.block_size < self.page_size),
                 latent=isinstance(cache, PagedLatent),
             )
             for cache, features in attending
@@ -287,7 +296,7 @@ def runner_spec(
         cache_dtype=params.dtype if options.kv_cache_dtype == "auto" else FP8,
         layout=layout,
         kernels=kernels,
-        page_size=int(options.block_size),
+        page_size=int(options.block_size) * layout.split.ways("context"),
         max_num_seqs=int(min(options.max_num_seqs or (256 if on_gpu else 64), tokens)),
         max_num_batched_tokens=tokens,
         max_logprobs=int(min(options.max_logprobs, config.vocab_size)),

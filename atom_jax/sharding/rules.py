@@ -11,7 +11,7 @@ Axes = tuple[str | None, ...]
 Rules = Mapping[str, str | tuple[str, ...] | None]
 Table = tuple[tuple[str, tuple[str, ...]], ...]  # checked rules, of the axes that are really split
 
-MESH_AXES = "data", "pipeline", "tensor"
+MESH_AXES = "data", "pipeline", "context", "tensor"
 
 # The first matmul of each sublayer is split by columns and the second by rows.
 _MEGATRON = {
@@ -20,20 +20,22 @@ _MEGATRON = {
     "vocab": "tensor",
     "kv_heads": "tensor",  # the outputs of the qkv projection
     "cache_heads": "tensor",  # the KV pool, and attention itself
+    "context": "context",  # each sequence's tokens, in the KV pool and in attention
     "heads": "tensor",  # the inputs of attention's output projection
     "mlp": "tensor",
     "experts": None,  # if split, whole experts; "mlp" otherwise splits each of them
     "dispatch": None,  # if split as "experts" is, tokens reach their experts by all-to-all
     "embed": None,  # a layer's matrices are stored split along it, and gathered for use
-    "tokens": None,  # a step's activations, where a matmul does not need them all
+    "tokens": "context",  # a step's activations, where a matmul does not need them all
 }
-_GATHERED = {"kv_heads": None, "heads": None, "mlp": None, "embed": "tensor", "tokens": "tensor"}
+_SEQUENCE_PARALLEL = _MEGATRON | {"tokens": ("context", "tensor")}
+_GATHERED = {"kv_heads": None, "heads": None, "mlp": None, "embed": "tensor"}
 
 RULES: Mapping[str, Rules] = MappingProxyType(
     {
         "megatron": MappingProxyType(_MEGATRON),
-        "sequence-parallel": MappingProxyType(_MEGATRON | {"tokens": "tensor"}),
-        "weight-gathered": MappingProxyType(_MEGATRON | _GATHERED),
+        "sequence-parallel": MappingProxyType(_SEQUENCE_PARALLEL),
+        "weight-gathered": MappingProxyType(_SEQUENCE_PARALLEL | _GATHERED),
     }
 )
 # Only for a model with experts; to any other these are "sequence-parallel".
@@ -87,6 +89,11 @@ def resolve(rules: str | Rules | None, shape: Mapping[str, int], experts: bool =
         raise ValueError(
             "The rule for 'dispatch' must be that for 'experts', and 'tokens' must be split over "
             "those mesh axes too."
+        )
+    if set(table.get("context", ())) & set(table.get("cache_heads", ())):
+        raise ValueError(
+            "The rules for 'context' and 'cache_heads' both split the KV pool, so they need "
+            "different mesh axes. To split it by context alone, set 'cache_heads' to None."
         )
     used = [name for names in table.values() for name in names]
     for name, size in shape.items():

@@ -53,14 +53,17 @@ class Split:
     def for_whole_sequences(self) -> "Split":
         """The rules of the differentiable pass, which is one program for all the replicas.
 
-        It has two more logical axes. Each part of the "batch" has sequences of its own: that is
-        the replicas, and any split of the tokens that attention does not need for its heads.
-        And its "logits" stay split as the vocabulary is.
+        It has three more logical axes. Each part of the "batch" has sequences of its own: that is
+        the replicas, and any split of the tokens that attention does not need for its heads or its
+        context. Attention's "queries" are split over the batch and the context.
+        And the "logits" stay split as the vocabulary is.
         """
-        tokens, heads = self.mesh_axes("tokens"), self.mesh_axes("cache_heads")
-        batch = self.mesh_axes("replicas") + tuple(name for name in tokens if name not in heads)
-        tokens = batch + tuple(name for name in tokens if name not in batch)
-        rules = dict(self.rules) | {"batch": batch, "tokens": tokens}
+        tokens, context = self.mesh_axes("tokens"), self.mesh_axes("context")
+        attention = context + self.mesh_axes("cache_heads")
+        batch = self.mesh_axes("replicas") + tuple(name for name in tokens if name not in attention)
+        queries = batch + context
+        tokens = queries + tuple(name for name in tokens if name not in queries)
+        rules = dict(self.rules) | {"batch": batch, "queries": queries, "tokens": tokens}
         return Split(
             self.mesh, tuple(sorted((rules | {"logits": self.mesh_axes("vocab")}).items()))
         )

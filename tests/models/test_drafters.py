@@ -109,7 +109,8 @@ def test_drafts_stay_right_after_others_were_accepted(target, tmp_path, drafted,
 def test_a_mesh_drafts_the_same(target, tmp_path, drafted, name):
     folder = tiny_drafters.write(tmp_path, name)
     config = {"model": str(folder), **ALWAYS}
-    llm = tiny.engine(target, speculative_config=config, tensor_parallel_size=2, **IN_ORDER)
+    mesh = {"context": 2, "tensor": 2}
+    llm = tiny.engine(target, speculative_config=config, mesh=mesh, **IN_ORDER)
     check_drafts(llm, atom_jax.load_drafter(folder, target), target, drafted)
 
 

@@ -19,6 +19,7 @@ from atom_jax.checkpoints.shards import read_shard
 from atom_jax.checkpoints.tensors import StoredTensors
 from atom_jax.distributed.routing import Router
 from atom_jax.requests import Request
+from atom_jax.runner import Executor
 from benchmarks import pipeline
 
 # Prompts take several steps, and the pool is too small for a full batch.
@@ -43,13 +44,14 @@ def alone(awkward):
         {"pipeline_parallel_size": 2, "pipeline_layers": [1, 2]},
         slow({"pipeline_parallel_size": 3, "async_scheduling": False}),
         slow({"data_parallel_size": 2}),
+        slow({"mesh": {"context": 2, "tensor": 2}, "block_size": 2}),
         slow({"mesh": {"fsdp": 2, "tensor": 4}, "rules": TWO_AXES}),
         slow({"data_parallel_size": 2, "pipeline_parallel_size": 2, "tensor_parallel_size": 2}),
     ],
     ids=str,
 )
 def test_the_same_tokens_under_chunking_caching_and_preemption(awkward, alone, fused, strategy):
-    llm = fused(awkward, **TIGHT, **strategy)
+    llm = fused(awkward, **TIGHT | strategy)
     assert tiny.ids(llm.generate(PROMPTS, EACH)) == tiny.ids(alone.generate(PROMPTS, EACH))
     engine = llm._engine
     assert engine.outputs.totals["preempted"]
@@ -252,6 +254,21 @@ def test_an_interrupt_on_a_mesh_loses_nothing(awkward, alone, fused, monkeypatch
         llm.generate(PROMPTS, EACH)
     (*_, last) = (output for _ in range(40) for output in llm.step())
     assert tiny.ids([last]) == tiny.ids(alone.generate(PROMPTS[1], EACH[1]))
+
+
+def test_a_replica_decodes_on_while_another_is_in_a_long_prefill(params, llm, plans, monkeypatch):
+    prompts, greedy = tiny.random_prompts(2, 90), SamplingParams(temperature=0, max_tokens=12)
+    expected = tiny.ids(llm.generate(prompts, greedy, use_tqdm=False))
+    replicated, finished = tiny.engine(params, data_parallel_size=2), {}
+    monkeypatch.setattr(Executor, "has_ended", lambda _, step: False)  # a very slow device
+    plans.clear()
+    for name, prompt in enumerate(prompts):
+        replicated.add_request(str(name), prompt, greedy)
+    while replicated.has_unfinished_requests():
+        finished |= {each.request_id: each for each in replicated.step() if each.finished}
+    assert list(finished) == ["0", "1"]
+    assert tiny.ids(finished.values()) == expected
+    assert [plan.replica for plan in plans[:14]] == [0, 1, *[0] * 11, 1]
 
 
 def test_routing_weighs_load_and_cached_prefixes():

@@ -123,6 +123,7 @@ MESHES = {
         "data_parallel_size": 2,
         "rules": "weight-gathered",
     },
+    "context": {"mesh": {"context": 2, "tensor": 2}, "rules": "sequence-parallel"},
     "fsdp": {"mesh": {"fsdp": 4}, "rules": {"embed": "fsdp", "tokens": "fsdp"}},
 }
 

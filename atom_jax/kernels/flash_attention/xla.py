@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from atom_jax.kernels.backends import card
 from atom_jax.kernels.packing import KeyTiles, Packing, Tokens
@@ -53,15 +53,22 @@ def attend(
     packing: Packing,
     variant: AttentionVariant,
     chosen: ChosenBlocks | None = None,
+    first: Int[Array, ""] | int = 0,
 ) -> Queries:
-    """`flash_attention` in plain JAX. With `chosen`, a token sees only its chosen blocks."""
+    """`flash_attention` in plain JAX. With `chosen`, a token sees only its chosen blocks.
+
+    The queries may be a run of the tokens, which starts at `first`.
+    """
     size, variant = min(block_size(), len(queries)), variant.map_heads(lambda x: x[..., None, None])
     tokens = packing.tokens.padded(size)
     blocks = len(tokens.indices) // size
+    # The last block of queries is filled up by repeating its last token.
+    rows = jnp.minimum(jnp.arange(len(queries) + -len(queries) % size), len(queries) - 1)
+    of_queries = tokens.at(first + rows)
 
     def in_blocks(x: Array) -> Array:
-        padding = [(0, blocks * size - len(x))] + [(0, 0)] * (x.ndim - 1)
-        return jnp.pad(x, padding).reshape(blocks, size, *x.shape[1:])
+        padded = jnp.pad(x, [(0, -len(x) % size)] + [(0, 0)] * (x.ndim - 1))
+        return padded.reshape(len(padded) // size, size, *x.shape[1:])
 
     # A weight of zero times another sequence's NaN is NaN. So a value passes its NaN to its key.
     keys, values = jnp.unstack(keys_values, axis=2)
@@ -94,14 +101,15 @@ def attend(
         if blocks == 1:
             state = add_tile(state, (keys, values, tokens))
         else:
-            n = jnp.arange(min(packing.longest // size + 4, blocks))
+            n = jnp.arange(min(packing.longest // size + 5, blocks))
             ids = jnp.minimum(seen.nth(n), blocks - 1)
             state, _ = lax.scan(add_if_seen, state, (n, jax.tree.map(lambda x: x[ids], tiles)))
         return jnp.moveaxis(state.acc / state.row_sum, 2, 0).astype(queries.dtype)
 
-    seen = KeyTiles.of(tokens, size, size, variant.window)
+    seen = KeyTiles.of(of_queries, size, size, variant.window)
     if blocks == 1:
-        return attend_block((queries, tokens, seen, chosen))
-    each = in_blocks(queries), tiles[2], seen, jax.tree.map(in_blocks, chosen)
+        return attend_block((queries, of_queries, seen, chosen))
+    of_queries, chosen = jax.tree.map(in_blocks, (of_queries, chosen))
+    each = in_blocks(queries), of_queries, seen, chosen
     attended = lax.map(jax.checkpoint(attend_block, prevent_cse=False), each)
     return attended.reshape(-1, *queries.shape[1:])[: len(queries)]

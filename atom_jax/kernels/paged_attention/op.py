@@ -90,6 +90,8 @@ class _AttentionOp(Op[Problem]):
     def obstacle(self, backend: Backend[Problem], problem: Problem) -> str | None:
         if problem.latent and backend.name not in ("mosaic", "triton", "xla"):
             return "the model's cache holds latents, not keys and values"
+        if "stripes" in problem.features and backend.name not in ("triton", "xla"):
+            return "the context is split among devices, which only 'triton' and 'xla' can merge"
         for feature in problem.features:
             if not backend.takes(feature):
                 return f"the model's attention has {feature}, and it takes no `{feature}` keyword"

@@ -28,6 +28,7 @@ from atom_jax.kernels.paged_attention.layout import (
     saturated,
 )
 from atom_jax.kernels.paged_attention.partials import EMPTY_MAX, LOG2_E, partial_types
+from atom_jax.kernels.paged_attention.stripes import Stripes
 from atom_jax.kernels.paged_attention.triton_merge import merge
 from atom_jax.kernels.paged_attention.variant import AttentionVariant, VariantFields
 from atom_jax.kernels.paged_attention.work_items import (
@@ -107,13 +108,15 @@ def attend(
     tokens, kv_heads, group, head_dim = queries.shape
     head_sets = kv_heads * group // block.heads
     workers = max(multiprocessors() * tiles.workers_per_multiprocessor // head_sets, 1)
-    plan = plan_work(batch, tokens, block, tiles.context, workers, variant.window)
+    stripes = variant.stripes or Stripes()
+    plan = plan_work(batch, tokens, block, tiles.context, workers, variant.window, stripes)
+    own_stripe, ways = stripes.own[None] if stripes.over else None, stripes.ways
     if fp8 := holds_fp8(pages):
         pages = lax.bitcast_convert_type(pages.reshape(*pages.shape[:-1], -1, 2), jnp.uint16)
     parts, head_spans = 2 if fp8 else 1, spans(pages.shape[-1], may_pad=head_dim <= WIDEST_HEAD)
 
     def kernel(q: Ref, pages: Ref, page_ids: Ref, *rest: Ref) -> None:
-        segments, last_visibles, shares, blocks, slopes, partial, lse = rest
+        segments, last_visibles, shares, blocks, slopes, own_stripe, partial, lse = rest
         head_set, worker = pl.program_id(0), pl.program_id(1)
         kv_head = lax.div(head_set, group // block.heads)
         share = Share(*(shares[worker, column] for column in range(shares.shape[1])))
@@ -148,6 +151,8 @@ def attend(
                 keys = read_head(page, 0, slot)
                 values = keys if holds_latents(pages) else read_head(page, 1, slot)
 
+                if own_stripe is not None:  # `Stripes.positions`; a kernel knows no mesh
+                    start, positions = (x * ways + own_stripe[0] for x in (start, positions))
                 visible = variant.visible(last_visible, positions)
                 products = [_dot(q, part.T) for q, part in zip(qs, keys, strict=True)]
                 scores = sum(products[1:], products[0])
@@ -218,6 +223,10 @@ def attend(
         grid=(head_sets, workers),
         warps=tiles.warps,
         stages=tiles.stages,
-    )(rows, pages, batch.page_ids, *plan, block.by_row(variant.slopes))
-    merged = merge(partial, lse, plan.blocks, block, queries.shape, variant.sinks)
-    return merged[:, :, :given_group, : variant.value_dim]
+    )(rows, pages, batch.page_ids, *plan, block.by_row(variant.slopes), own_stripe)
+    sinks, wanted = (
+        stripes.own_sinks(variant.sinks),
+        jnp.s_[:, :, :given_group, : variant.value_dim],
+    )
+    merged = merge(partial, lse, plan.blocks, block, queries.shape, sinks, bool(stripes.over))
+    return stripes.merge(*(x[wanted] for x in merged)) if stripes.over else merged[0][wanted]

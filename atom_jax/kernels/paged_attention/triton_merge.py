@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from atom_jax.kernels.paged_attention.columns import columns, within
 from atom_jax.kernels.paged_attention.layout import WIDEST_HEAD, Queries
-from atom_jax.kernels.paged_attention.partials import EMPTY_MAX, sink_score
+from atom_jax.kernels.paged_attention.partials import EMPTY_MAX, LOG2_E, sink_score
 from atom_jax.kernels.paged_attention.variant import PerHead
 from atom_jax.kernels.paged_attention.work_items import BlockColumn, QueryBlock
 from atom_jax.kernels.triton_call import Ref, load, own_rows, triton_call
@@ -26,10 +26,12 @@ def merge(
     block: QueryBlock,
     shape: tuple[int, ...],
     sinks: PerHead | None,
-) -> Queries:
+    with_lse: bool = False,
+) -> list[Queries]:
     """Combine the partial results, which may be wider than a head, into an array of `shape`.
 
     Sinks are counted here, so that each counts once however many workers share its row.
+    `with_lse` adds a second array: each row's log-sum-exp, in base e.
     """
     (tokens, *_, head_dim), head_sets = shape, partial.shape[1]
     # Only a batch of less than one block has rows to leave out.
@@ -40,7 +42,7 @@ def merge(
     slots = min(max(pl.next_power_of_2(len(partial) // len(blocks)), 4), loaded)
     at_once = loaded // slots
 
-    def kernel(partial: Ref, lse: Ref, blocks: Ref, sinks: Ref | None, out: Ref) -> None:
+    def kernel(partial: Ref, lse: Ref, blocks: Ref, sinks: Ref | None, *outs: Ref) -> None:
         index, head_set = pl.program_id(0), pl.program_id(2)
         flat = own_rows(at_once, axis=1)
         head, token = lax.div(flat, live_tokens), lax.rem(flat, live_tokens)
@@ -67,16 +69,22 @@ def merge(
         else:
             state = acc, sink_score(sinks[head_set, jnp.minimum(head, block.heads - 1)]), zeros + 1
         steps = lax.div(end_slot - first_slot + slots - 1, slots)
-        acc, _, row_sum = lax.fori_loop(0, steps, add_slots, state)
+        acc, row_max, row_sum = lax.fori_loop(0, steps, add_slots, state)
         token += index * block.tokens
+        is_real = (token < tokens) & (head < block.heads)
         plt.store(
-            out.at[token[:, None], head_set, head[:, None], dims],
-            (acc / jnp.maximum(row_sum, 1e-30)[:, None]).astype(out.dtype),
-            mask=within(head_dim, ((token < tokens) & (head < block.heads))[:, None]),
+            outs[0].at[token[:, None], head_set, head[:, None], dims],
+            (acc / jnp.maximum(row_sum, 1e-30)[:, None]).astype(partial.dtype),
+            mask=within(head_dim, is_real[:, None]),
         )
+        if with_lse:
+            total = row_max / LOG2_E + jnp.log(row_sum)
+            plt.store(outs[1].at[token, head_set, head], total, mask=is_real)
 
-    out_type = jax.ShapeDtypeStruct((tokens, head_sets, block.heads, head_dim), partial.dtype)
+    rows = tokens, head_sets, block.heads
+    out_types = [jax.ShapeDtypeStruct((*rows, head_dim), partial.dtype)]
+    out_types += [jax.ShapeDtypeStruct(rows, jnp.float32)] * with_lse
     grid = len(blocks), pl.cdiv(live_rows, at_once), head_sets
     sinks = None if sinks is None else block.by_head_set(sinks)
-    merged = triton_call(kernel, out_type, name="merge", grid=grid)(partial, lse, blocks, sinks)
-    return merged.reshape(shape)
+    merged = triton_call(kernel, out_types, name="merge", grid=grid)(partial, lse, blocks, sinks)
+    return [x.reshape(*shape[:-1], -1) for x in merged]

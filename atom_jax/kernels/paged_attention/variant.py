@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from atom_jax.kernels.paged_attention.alibi import alibi_bias
+from atom_jax.kernels.paged_attention.stripes import Stripes
 
 PerHead = Float[Array, "kv_heads group"]
 
 # Every backend takes `scale` and `window`. It is passed these only when a layer uses them.
-OPTIONAL_FIELDS = ("soft_cap", "slopes", "sinks", "value_dim")
+OPTIONAL_FIELDS = ("soft_cap", "slopes", "sinks", "value_dim", "stripes")
 
 
 class VariantFields(TypedDict):
@@ -25,6 +26,7 @@ class VariantFields(TypedDict):
     slopes: NotRequired[PerHead | None]
     sinks: NotRequired[PerHead | None]
     value_dim: NotRequired[int | None]
+    stripes: NotRequired[Stripes | None]
 
 
 @jax.tree_util.register_dataclass
@@ -40,6 +42,7 @@ class AttentionVariant:
         sinks: One more logit for each query head in the softmax's denominator, as in gpt-oss.
             It is neither scaled nor capped.
         value_dim: Only the first so many numbers of a value count, as in DeepSeek's latents.
+        stripes: The pages are one device's part of a split context. The engine sets it.
 
     Example:
         gemma2 = AttentionVariant(scale=256**-0.5, window=4096, soft_cap=50.0)
@@ -52,6 +55,7 @@ class AttentionVariant:
     slopes: PerHead | None = None
     sinks: PerHead | None = None
     value_dim: int | None = dataclasses.field(default=None, metadata={"static": True})
+    stripes: Stripes | None = dataclasses.field(default=None, metadata={"static": True})
 
     def __post_init__(self) -> None:
         if self.window is not None and self.window < 1:
@@ -66,7 +70,7 @@ class AttentionVariant:
         """The names of the `OPTIONAL_FIELDS` that are in use."""
         return tuple(name for name in OPTIONAL_FIELDS if getattr(self, name) is not None)
 
-    def keywords(self) -> dict[str, float | Array | None]:
+    def keywords(self) -> dict[str, float | Array | Stripes | None]:
         """The keyword arguments that a backend is called with."""
         return {name: getattr(self, name) for name in ("scale", "window", *self.features)}
 

@@ -19,6 +19,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from atom_jax.kernels.paged_attention.layout import RaggedBatch, sum_before
+from atom_jax.kernels.paged_attention.stripes import Stripes
 from atom_jax.kernels.paged_attention.variant import PerHead
 
 _FAR = 1 << 30
@@ -123,13 +124,21 @@ def _shared_tiles(batch: RaggedBatch, tile: int) -> Int[Array, " seqs"]:
 
 
 def plan_work(
-    batch: RaggedBatch, tokens: int, block: QueryBlock, tile: int, workers: int, window: int | None
+    batch: RaggedBatch,
+    tokens: int,
+    block: QueryBlock,
+    tile: int,
+    workers: int,
+    window: int | None,
+    stripes: Stripes = Stripes(),  # noqa: B008
 ) -> WorkPlan:
     """Plan a batch's attention on the device. XLA computes the plan once for all equal layers.
 
     A sequence with a context of zero is passed over. With a window, `batch.shared_lens` is
     ignored: the sequence ahead may have freed the pages that it once shared.
+    With `stripes`, tiles, lengths and windows' starts count the tokens that this device holds.
     """
+    span = tile * stripes.ways  # of the positions in one tile
     seqs, blocks, size = len(batch.query_lens), -(-tokens // block.tokens), block.tokens
     starts = batch.query_starts
 
@@ -150,10 +159,10 @@ def plan_work(
     last_visible = jnp.where(outside, -1, token + to_position[:, None])
     first_tile = jnp.zeros_like(numbers)
     if window:
-        window_start = jnp.maximum(first_token + to_position - window + 1, 0)
+        window_start = stripes.held(jnp.maximum(first_token + to_position - window + 1, 0))
         first_tile = window_start // tile
     elif batch.shared_lens is not None and seqs > 1:
-        shared = _shared_tiles(batch, tile)
+        shared = _shared_tiles(batch, span)
         first_tile = jnp.where(first_token > in_block * size, shared[seq], 0)
         # A later token shares what all the sequences from this one to its own have in common.
         # Padding tokens take the zero of a padding sequence, or the one added here.
@@ -162,13 +171,15 @@ def plan_work(
         later_start, later_shared = (
             x.at[later].get(mode="clip")[:, None] for x in (later_starts, jnp.append(shared, 0))
         )
-        common = jnp.where(later_start <= token[..., None], later_shared, _FAR // tile).min(-1)
-        last_visible = jnp.where(follows, common * tile - 1, last_visible)
+        common = jnp.where(later_start <= token[..., None], later_shared, _FAR // span).min(-1)
+        last_visible = jnp.where(follows, common * span - 1, last_visible)
     unused_rows = (0, 0), (0, block.rows - block.heads * size)
     last_visible = jnp.pad(jnp.tile(last_visible, block.heads), unused_rows, constant_values=-1)
 
     # Number the work items, segment after segment.
-    length = end_token + to_position
+    length = stripes.held(end_token + to_position)
+    if window and stripes.over:  # a device may hold nothing of a short window
+        live &= window_start < length
     item_counts = jnp.where(live, -(-length // tile) - first_tile, 0)
     first_items = sum_before(item_counts, numbers, numbers)
     end_items = first_items + item_counts

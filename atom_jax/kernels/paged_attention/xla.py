@@ -16,6 +16,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from atom_jax.kernels.paged_attention.layout import Pages, Queries, RaggedBatch, as_computed
+from atom_jax.kernels.paged_attention.stripes import Stripes
 from atom_jax.kernels.paged_attention.variant import AttentionVariant, PerHead, VariantFields
 
 DECODES_AT_ONCE = 8
@@ -40,6 +41,17 @@ class _Softmax(NamedTuple):
             return cls(acc, row_max=zeros + _MASKED, row_sum=zeros)
         return cls(acc, row_max=jnp.maximum(zeros + sinks[..., None], _MASKED), row_sum=zeros + 1)
 
+    def result(self, dtype: jnp.dtype) -> "_Result":
+        lse = jnp.where(self.row_max == _MASKED, -jnp.inf, self.row_max + jnp.log(self.row_sum))
+        return _Result((self.acc / self.row_sum).astype(dtype), lse)
+
+
+class _Result(NamedTuple):
+    """The queries' results, and the log-sum-exps by which those of several devices are merged."""
+
+    attended: Queries
+    lse: Float[Array, "*queries 1"]
+
 
 class _Inputs(NamedTuple):
     """What all the passes read."""
@@ -47,6 +59,7 @@ class _Inputs(NamedTuple):
     pages: Pages
     batch: RaggedBatch
     variant: AttentionVariant
+    stripes: Stripes
 
     @property
     def tile_pages(self) -> int:
@@ -78,19 +91,21 @@ def attend(
 ) -> Queries:
     """Paged attention in plain JAX. The keywords are the fields of an `AttentionVariant`."""
     variant = AttentionVariant(**fields)
-    inputs = _Inputs(pages, batch, variant)
-    state = _Softmax.initial(queries, variant.sinks)
+    stripes = variant.stripes or Stripes()
+    inputs = _Inputs(pages, batch, variant, stripes)
+    state = _Softmax.initial(queries, stripes.own_sinks(variant.sinks))
     shared = jnp.int32(0)
     if variant.window is None and len(batch.query_lens) > 1 and batch.shared_lens is not None:
         shared = _count_shared_tiles(inputs)
-        last = jnp.full((1, len(queries)), shared * inputs.tile - 1)
+        last = jnp.full((1, len(queries)), shared * inputs.tile * stripes.ways - 1)
         start = jax.tree.map(lambda x: x[None], state)
         state = _flash(inputs, queries[None], last, batch.page_starts[:1], jnp.int32(0), start)
         state = jax.tree.map(lambda x: x[0], state)
-    out = _attend_blocks(inputs, queries, state, shared, jnp.zeros_like(queries), 1)
+    out = _Result(jnp.zeros_like(queries), jnp.full_like(state.row_max, -jnp.inf))
+    out = _attend_blocks(inputs, queries, state, shared, out, 1)
     if not batch.decode_only:
         out = _attend_blocks(inputs, queries, state, shared, out, QUERY_BLOCK)
-    return out[..., : variant.value_dim]
+    return stripes.merge(out.attended[..., : variant.value_dim], out.lse)
 
 
 def _count_shared_tiles(inputs: _Inputs) -> Int[Array, ""]:
@@ -98,10 +113,11 @@ def _count_shared_tiles(inputs: _Inputs) -> Int[Array, ""]:
     batch = inputs.batch
     padding = batch.query_lens == 0
     before = jnp.where(padding, batch.context_lens[0], batch.context_lens - batch.query_lens)
+    tiles_before = before.min() // (inputs.tile * inputs.stripes.ways)
 
     def is_shared(index: Array) -> Array:
         ids = inputs.page_ids(batch.page_starts, index)
-        return (index < before.min() // inputs.tile) & ((ids == ids[0]) | padding[:, None]).all()
+        return (index < tiles_before) & ((ids == ids[0]) | padding[:, None]).all()
 
     return lax.while_loop(is_shared, lambda index: index + 1, jnp.int32(0))
 
@@ -111,9 +127,9 @@ def _attend_blocks(
     queries: Queries,
     state: _Softmax,
     first_tile: Int[Array, ""],
-    out: Queries,
+    out: _Result,
     block: int,
-) -> Queries:
+) -> _Result:
     """Finish the sequences of one query if `block` is 1, and otherwise all the longer ones."""
     batch = inputs.batch
     lens, query_starts = batch.query_lens, batch.query_starts
@@ -121,7 +137,7 @@ def _attend_blocks(
     blocks = jnp.where(lens == 1 if block == 1 else lens > 1, -(-lens // block), 0)
     block_ends = jnp.cumsum(blocks)
 
-    def attend_items(index: Array, out: Queries) -> Queries:
+    def attend_items(index: Array, out: _Result) -> _Result:
         items = index * at_once + jnp.arange(at_once)
         seq = jnp.minimum((block_ends <= items[:, None]).sum(1), len(lens) - 1)
         offsets = (items - block_ends[seq] + blocks[seq])[:, None] * block + jnp.arange(block)
@@ -130,7 +146,8 @@ def _attend_blocks(
         rows = jnp.where(real, query_starts[seq, None] + offsets, len(queries))
         q, start = jax.tree.map(lambda x: x.at[rows].get(mode="clip"), (queries, state))
         end = _flash(inputs, q, positions, batch.page_starts[seq], first_tile, start)
-        return out.at[rows].set((end.acc / end.row_sum).astype(out.dtype), mode="drop")
+        found = end.result(queries.dtype)
+        return jax.tree.map(lambda x, new: x.at[rows].set(new, mode="drop"), out, found)
 
     return lax.fori_loop(0, -(-block_ends[-1] // at_once), attend_items, out)
 
@@ -145,12 +162,12 @@ def _flash(
 ) -> _Softmax:
     """Continue `state` from `first_tile` up to each query's position, which is -1 for padding."""
     seqs, block, kv_heads, group, _ = q.shape
-    tile, window = inputs.tile, inputs.variant.window
+    tile, window, stripes = inputs.tile, inputs.variant.window, inputs.stripes
     last_half = inputs.pages.shape[2] - 1  # a latent is both the key and the value
-    ends = positions.max(1) + 1
+    ends = stripes.held(positions.max(1) + 1)
     starts = jnp.zeros_like(ends)
     if window:
-        starts = jnp.maximum(positions[:, 0] - window + 1, 0)
+        starts = stripes.held(jnp.maximum(positions[:, 0] - window + 1, 0))
         first_tile = starts // tile
     first_tiles = jnp.broadcast_to(first_tile, seqs)
     q, state = jax.tree.map(
@@ -170,7 +187,7 @@ def _flash(
         # Zero times a stale NaN is NaN, so masking the scores is not enough.
         live = (starts[:, None] <= tile_positions) & (tile_positions < ends[:, None])
         values = jnp.where(live[:, None, :, None], values, 0)
-        key_positions = tile_positions[:, None, None, :]
+        key_positions = stripes.positions(tile_positions)[:, None, None, :]
         scores = variant.scores(dot("shqd,shkd->shqk", q, keys), key_positions)
         scores = jnp.where(variant.visible(query_positions, key_positions), scores, _MASKED)
         row_max = jnp.maximum(state.row_max, scores.max(-1, keepdims=True))
