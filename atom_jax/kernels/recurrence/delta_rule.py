@@ -20,6 +20,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from atom_jax.kernels.recurrence.convolution import CausalConv, Recent
+from atom_jax.kernels.recurrence.triangular import solve_unit_lower
 
 _NORM_EPS = 1e-6
 SLOTS = 8  # for updates that `triton_decode` defers
@@ -130,9 +131,7 @@ class GatedDeltaRule:
         both = beta * jnp.concatenate([jnp.exp(elapsed) * k, v], axis=-1)
         if block > 1:  # each correction also undoes what the earlier ones have added along its key
             overlap = beta * _matmul(k, k.T, is_exact) * between
-            both = lax.linalg.triangular_solve(
-                overlap, both, left_side=True, lower=True, unit_diagonal=True
-            )
+            both = solve_unit_lower(overlap, both)
         probes, fresh = jnp.split(both, [self.key_dim], axis=-1)
         return recent, Solved(
             probes=probes,
