@@ -68,20 +68,35 @@ class MultiHostExecutor(Executor):
         return launched
 
     def wait(self, step: LaunchedStep) -> StepOutput:
-        if (holder := self._holder(step.plan)) == 0:
+        if self._holder(step.plan) == 0:
             return step.wait()
-        number = next(number for number, known in self._remote.items() if known is step)
-        self._channel.send(("report", number))
+        number, output = self._ask_holder("report", step)
         self._forget_up_to(number)
-        return self._channel.receive(holder)
+        return output
+
+    def has_ended(self, step: LaunchedStep) -> bool:
+        if self._holder(step.plan) == 0:
+            return super().has_ended(step)
+        return self._ask_holder("has ended", step)[1]
+
+    def _ask_holder(self, question: str, step: LaunchedStep) -> tuple[int, Any]:
+        """The number of a step on another host, and that host's answer."""
+        number = next(number for number, known in self._remote.items() if known is step)
+        self._channel.send((question, number))
+        return number, self._channel.receive(self._holder(step.plan))
 
     def _holder(self, plan: Plan) -> int:
         """The first of the hosts on which a plan's last stage runs."""
         return self.runners[plan.replica].stages[-1].layout.hosts[0]
 
     def _forget_up_to(self, number: int) -> None:
-        """Steps are waited for in order, so no earlier one will be."""
-        self._remote = {later: step for later, step in self._remote.items() if later > number}
+        """A replica's steps are waited for in order, so no earlier one of its own will be."""
+        replica = self._remote[number].plan.replica
+        self._remote = {
+            other: step
+            for other, step in self._remote.items()
+            if other > number or step.plan.replica != replica
+        }
 
     @quick_garbage_collection()
     def follow(self) -> Any:
@@ -102,9 +117,12 @@ class MultiHostExecutor(Executor):
         elif kind == "sample":
             assert self._pending is not None
             self._sample_here(self._pending, value)
+        elif value not in self._remote:  # the question is for another host
+            return
+        elif kind == "has ended":
+            self._channel.send(super().has_ended(self._remote[value]))
         else:
-            if value in self._remote:
-                self._channel.send(self._remote[value].wait())
+            self._channel.send(self._remote[value].wait())
             self._forget_up_to(value)
 
     def together(self, work: Callable[[], T]) -> T:

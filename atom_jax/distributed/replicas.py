@@ -16,6 +16,7 @@ class ReplicatedScheduler:
 
     def __init__(self, replicas: list[Scheduler]) -> None:
         self.replicas, self._router = replicas, Router(len(replicas))
+        self.passed_over: set[int] = set()  # the replicas that get no step, for now
 
     def add(self, request: Request, generated: Iterable[int] = ()) -> None:
         index = self._router.assign(request, [replica.state for replica in self.replicas])
@@ -25,6 +26,7 @@ class ReplicatedScheduler:
         return [
             plan._replace(replica=index)
             for index, replica in enumerate(self.replicas)
+            if index not in self.passed_over
             for plan in replica.schedule()
         ]
 

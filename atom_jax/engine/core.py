@@ -40,7 +40,7 @@ class Engine:
     def step(self) -> list[RequestState]:
         """Launch a step, and commit the one before while the device works on it."""
         with self.lock, recovery.transaction(self):
-            previous, self.in_flight = self.in_flight, []
+            previous = self._take_previous()
             with TraceAnnotation("schedule and launch"):
                 for plan in self.scheduler.schedule():  # one, unless the model is on a mesh
                     self.outputs.note_scheduled(plan)
@@ -56,6 +56,11 @@ class Engine:
             if not self.busy:
                 self.in_flight = []  # it ran only for requests that have ended since
             return self.outputs.take_changed()
+
+    def _take_previous(self) -> list[LaunchedStep]:
+        """The steps in flight, which the step that is about to be launched will wait for."""
+        previous, self.in_flight = self.in_flight, []
+        return previous
 
     def _commit(self, steps: list[LaunchedStep]) -> None:
         """Wait for each of these steps and accept its tokens. The list is left empty."""

@@ -13,6 +13,7 @@ from atom_jax.engine import recovery
 from atom_jax.engine.core import Engine
 from atom_jax.engine.drafters import drafter_for
 from atom_jax.engine.input_processor import default_sampling
+from atom_jax.engine.replicated import ReplicatedEngine
 from atom_jax.models import Params
 from atom_jax.models.graph import Weights
 from atom_jax.models.quantizing import cast
@@ -51,7 +52,7 @@ def make_engine(
     ]
     if len(replicas) == 1:
         return Engine(executor, replicas[0], policy)
-    return Engine(executor, distributed.ReplicatedScheduler(replicas), policy)
+    return ReplicatedEngine(executor, distributed.ReplicatedScheduler(replicas), policy)
 
 
 def name_of(model: Model, options: EngineOptions) -> str:

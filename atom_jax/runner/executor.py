@@ -92,6 +92,10 @@ class Executor:
         """A step's results, once the device has them."""
         return step.wait()
 
+    def has_ended(self, step: LaunchedStep) -> bool:
+        """Whether the device has finished a step, so that `wait` would not block."""
+        return step.tokens.is_ready()
+
     def _check_not_donated(self, cause: Exception) -> None:
         for path, leaf in jax.tree.leaves_with_path(self.weights):
             if leaf.is_deleted():
