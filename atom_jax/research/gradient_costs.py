@@ -27,7 +27,7 @@ from atom_jax.training import Packed, score_packed
 
 OPTIMIZERS = {"adamw": 2, "adam": 2, "lion": 1, "momentum": 1, "sgd": 0}  # numbers for each weight
 
-_LAST = "mlp", "down", "kernel"
+_LAST = "mlp", "down", "kernel"  # no gradient needs its result, so remat leaves it out
 _BACKWARD_ATTENTION = 2.5  # five matmuls, where the forward pass has two
 _LAYER_KERNELS = 8  # beside a pass's matmuls: norms, RoPE, attention, the activation and the sums
 _LOGITS_AT_ONCE = 2  # a chunk's, and their gradient
@@ -204,55 +204,56 @@ class GradientCosts:
         head = self._head
         logits = _LOGITS_AT_ONCE * head.rows * head.outputs * 4
         hidden = 2 * self._chunks * head.rows * head.inputs * size  # and its gradient
-        return kept + max(
-            largest, logits + hidden + (is_copied + has_gradient) * head.weights * size
-        )
+        head_copies = (is_copied + has_gradient) * head.weights * size
+        return kept + max(largest, logits + hidden + head_copies)
 
     # Operations and time
 
     def work(self) -> Work:
-        flops, model_flops, seconds = map(sum, zip(*self._parts(), strict=True))
-        _, gradients, state, _ = self.memory()
-        update = (
-            3 * gradients + 2 * state
-        ) / self._rates.bytes_per_s  # all but one are written too
-        return Work(flops, model_flops, seconds + update)
+        layers = (self._layer_work(*each) for each in self._layers.items())
+        parts = *layers, *self._attention_work(), self._head_work()
+        flops, model_flops, seconds = map(sum, zip(*parts, strict=True))
+        # The update reads the gradients, and reads and writes the weights and the state.
+        memory = self.memory()
+        updated = 3 * memory.gradients + 2 * memory.optimizer
+        return Work(flops, model_flops, seconds + updated / self._rates.bytes_per_s)
 
-    def _parts(self) -> Iterator[Work]:
-        rates, training, (count, length, scored) = self._rates, self._training, self._sequences
-        # A matmul runs forward, for its input's gradient, and for its matrix's if that is trained.
-        needed = 2 if training.rank else 3
-        passes = needed + training.remat
-        for layer, layers in self._layers.items():
-            by_path = self._matmuls(layer)
-            matmuls = list(by_path.values())
-            whole = roofline.layer_matmuls(layer, self._config, Split(), count * length).values()
-            # No gradient needs the result of a layer's last matmul, so remat leaves it out.
-            runs = [needed if path == _LAST else passes for path in by_path]
-            if rank := padded_rank(training.rank):
-                factors = [half for each in matmuls for half in _factors(each, rank)]
-                matmuls, runs = matmuls + factors, runs + [3 + training.remat] * len(factors)
-            pairs = list(zip(matmuls, runs, strict=True))
-            kernels = sum(runs) + passes * _LAYER_KERNELS
-            seconds = sum(times * rates.matmul_seconds(each) for each, times in pairs)
-            yield Work(
-                layers * sum(times * each.flops for each, times in pairs),
-                layers * needed * sum(each.flops for each in whole) / self._devices,
-                layers * (seconds + kernels * rates.fit.kernel_s),
-            )
-        yield from self._attention()
-        head, runs_of_head = self._head, self._chunks * (needed + 1)  # a chunk is always recomputed
-        moved = _LOGIT_PASSES * head.rows * head.outputs * 4
-        moved += (not training.rank) * 3 * head.weights * rates.itemsize  # to sum its gradient
-        whole_head = roofline.head_matmul(self._config, Split(), count * scored)
-        yield Work(
-            runs_of_head * head.flops,
-            needed * whole_head.flops / self._devices,
-            runs_of_head * rates.seconds(head.weights * rates.itemsize, head.flops)
-            + self._chunks * moved / rates.bytes_per_s,
+    @property
+    def _needed_runs(self) -> int:
+        """A matmul runs forward, for its input's gradient, and for its matrix's if that trains."""
+        return 2 if self._training.rank else 3
+
+    def _layer_work(self, layer: ModuleGraph, count: int) -> Work:
+        rates, remat, needed = self._rates, self._training.remat, self._needed_runs
+        matmuls = self._matmuls(layer)
+        runs = [(each, needed + (remat and path != _LAST)) for path, each in matmuls.items()]
+        if rank := padded_rank(self._training.rank):
+            runs += [(half, 3 + remat) for each in matmuls.values() for half in _lora(each, rank)]
+        kernels = sum(times for _, times in runs) + (needed + remat) * _LAYER_KERNELS
+        seconds = sum(times * rates.matmul_seconds(each) for each, times in runs)
+        tokens = self._sequences.batch * self._sequences.length
+        unsplit = roofline.layer_matmuls(layer, self._config, Split(), tokens).values()
+        return Work(
+            flops=count * sum(times * each.flops for each, times in runs),
+            model_flops=count * needed * sum(each.flops for each in unsplit) / self._devices,
+            seconds=count * (seconds + kernels * rates.fit.kernel_s),
         )
 
-    def _attention(self) -> Iterator[Work]:
+    def _head_work(self) -> Work:
+        rates, head, (batch, _, scored) = self._rates, self._head, self._sequences
+        runs = self._needed_runs + 1  # a chunk is always recomputed
+        moved = _LOGIT_PASSES * head.rows * head.outputs * 4
+        if not self._training.rank:  # a chunk's gradient is added to that of those before
+            moved += 3 * head.weights * rates.itemsize
+        multiplying = runs * rates.seconds(head.weights * rates.itemsize, head.flops)
+        unsplit = roofline.head_matmul(self._config, Split(), batch * scored)
+        return Work(
+            flops=self._chunks * runs * head.flops,
+            model_flops=self._needed_runs * unsplit.flops / self._devices,
+            seconds=self._chunks * (multiplying + moved / rates.bytes_per_s),
+        )
+
+    def _attention_work(self) -> Iterator[Work]:
         """A recurrent layer's own arithmetic is left out."""
         rates, config, (count, length, _) = self._rates, self._config, self._sequences
         runs = 1 + self._training.remat + _BACKWARD_ATTENTION
@@ -262,13 +263,13 @@ class GradientCosts:
             a_head = length * min(length / 2, pages.window or length) * 4 * width
             pairs = self._rows * length * roofline.keys_behind(0, length, pages.window)
             yield Work(
-                runs * self._rows * heads * a_head,
-                3 * count * config.num_heads * a_head / self._devices,
-                runs * pairs * roofline.pair_flops(heads, width) / rates.flops_per_s,
+                flops=runs * self._rows * heads * a_head,
+                model_flops=3 * count * config.num_heads * a_head / self._devices,
+                seconds=runs * pairs * roofline.pair_flops(heads, width) / rates.flops_per_s,
             )
 
 
-def _factors(matmul: Matmul, rank: int) -> list[Matmul]:
+def _lora(matmul: Matmul, rank: int) -> list[Matmul]:
     """An adapter's two matmuls beside this one. Routed experts have none."""
     if matmul.matrices != 1:
         return []

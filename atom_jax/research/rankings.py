@@ -56,7 +56,9 @@ class Ranking(list[Plan]):
             axis.set_major_formatter("{x:,g}")
             axis.set_minor_formatter("")
         ax.set_title(self._caption.replace("; ", "\n"), fontsize=10, loc="left", parse_math=False)
-        ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=8)
+        legend = ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=8)
+        for name in legend.get_texts():
+            name.set_parse_math(False)
         ax.spines[["top", "right"]].set_visible(False)
         return ax
 
