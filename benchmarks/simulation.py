@@ -92,10 +92,10 @@ def main() -> None:
             run |= {"fitted": name in FITTED, "measured_s": case.measured_s}
             runs.append(run | {"predicted_s": round(predicted, 4)})
             print(*runs[-1].values(), f"{predicted / case.measured_s - 1:+.1%}", sep=" | ")
-    started = time.perf_counter()
+    started = time.process_time()
     trace = read_trace(given.trace) if given.trace else chat_trace(20_000)
     print(atom_jax.simulate(trace, "fcfs", CostModel(ROOT / "configs" / "llama-3.1-8b")))
-    seconds = round(time.perf_counter() - started, 1)
+    seconds = round(time.process_time() - started, 1)
     print(f"Simulated in {seconds} s.")
     if given.out:
         report = {"runs": runs, "speed": {"requests": len(trace), "seconds": seconds}}
