@@ -67,7 +67,11 @@ def _instructions(hlo: str) -> Iterator[str]:
 
 
 def parse(hlo: str, dtype: str, devices: int, vocab: int) -> Iterator[Collective]:
-    """The CPU compiler widens 16-bit floats, so all but the logits are given `dtype`."""
+    """A program's collectives, each as often as it runs.
+
+    The CPU compiler widens 16-bit floats, so all are given `dtype`, but for the logits and for what
+    attention merges from the parts of a split context.
+    """
     for found in filter(None, map(_INSTRUCTION.search, _instructions(hlo))):
         kind, group = found["kind"], _group_size(found["rest"], devices)
         part, arrays = ["hidden", *_SCOPES.findall(found["rest"])][-1], []
@@ -79,6 +83,7 @@ def parse(hlo: str, dtype: str, devices: int, vocab: int) -> Iterator[Collective
         if kind == "all-to-all" and len(arrays) > 1:  # a piece for each device
             arrays = [(arrays[0][0], (len(arrays), *(n for n in arrays[0][1] if n > 1)))]
         for element, sizes in arrays:
-            drawn_from = part == "logits" and sizes[-1:] == (vocab,)
-            name = "int32" if element not in ("f", "bf") else "float32" if drawn_from else dtype
+            is_drawn_from = part == "logits" and sizes[-1:] == (vocab,)
+            is_wide = is_drawn_from or "/paged_attention/" in found["rest"]
+            name = "int32" if element not in ("f", "bf") else "float32" if is_wide else dtype
             yield Collective(kind, part, sizes, name, group)

@@ -29,6 +29,9 @@ OPTIMIZERS = {"adamw": 2, "adam": 2, "lion": 1, "momentum": 1, "sgd": 0}  # numb
 
 _LAST = "mlp", "down", "kernel"  # no gradient needs its result, so remat leaves it out
 _BACKWARD_ATTENTION = 2.5  # five matmuls, where the forward pass has two
+# A split context attends in plain XLA. On an H100, the gradient of JAX's own plain attention is
+# this much slower than a kernel's, at 4,096 tokens; ours is taken to be alike.
+_XLA_ATTENTION = 6
 _LAYER_KERNELS = 8  # beside a pass's matmuls: norms, RoPE, attention, the activation and the sums
 _LOGITS_AT_ONCE = 2  # a chunk's, and their gradient
 # A chunk's logits are written and reduced three times. The backward pass does that again, and
@@ -183,6 +186,13 @@ class GradientCosts:
             activations=round(self._activations()),
         )
 
+    @property
+    def _gathered_keys_values(self) -> float:
+        """The numbers that a layer's attention gathers, if the context is split."""
+        config, split = self._config, self._split
+        a_token = 2 * config.num_kv_heads * config.head_dim / split.ways("cache_heads")
+        return (split.ways("context") > 1) * self._rows * self._sequences.length * a_token
+
     def _activations(self) -> float:
         """What the forward pass keeps, and beside it the backward pass of the head or a layer."""
         size, training = self._rates.itemsize, self._training
@@ -195,6 +205,7 @@ class GradientCosts:
         for layer, count in self._layers.items():
             matmuls = self._matmuls(layer).values()
             saved = stream + sum(matmul.activations for matmul in matmuls) * size
+            saved += self._gathered_keys_values * size
             matrices = sum(matmul.weights for matmul in matmuls) * size
             whole = saved + is_copied * matrices
             kept += count * (stream if training.remat else whole)
@@ -257,7 +268,9 @@ class GradientCosts:
         """A recurrent layer's own arithmetic is left out."""
         rates, config, (count, length, _) = self._rates, self._config, self._sequences
         runs = 1 + self._training.remat + _BACKWARD_ATTENTION
-        heads = config.num_heads / self._split.ways("cache_heads")
+        context_ways = self._split.ways("context")  # each device has its share of the queries
+        heads = config.num_heads / self._split.ways("cache_heads") / context_ways
+        flops_per_s = rates.flops_per_s / (_XLA_ATTENTION if context_ways > 1 else 1)
         for pages in filter(None, map(self._graph.pages_read, self._graph.cache_parts)):
             width = pages.head_dim if isinstance(pages, PagedKV) else config.head_dim
             a_head = length * min(length / 2, pages.window or length) * 4 * width
@@ -265,7 +278,7 @@ class GradientCosts:
             yield Work(
                 flops=runs * self._rows * heads * a_head,
                 model_flops=3 * count * config.num_heads * a_head / self._devices,
-                seconds=runs * pairs * roofline.pair_flops(heads, width) / rates.flops_per_s,
+                seconds=runs * pairs * roofline.pair_flops(heads, width) / flops_per_s,
             )
 
 

@@ -1,12 +1,13 @@
 """What `rank_plans` returns: its table, and its plot of latency against throughput."""
 
-import itertools
 from typing import Any
 
 from atom_jax.checks import import_extra
 from atom_jax.display import text_table
 from atom_jax.research import pictures
 from atom_jax.research.plans import Plan, ms
+
+_MOST_NAMED = 20  # strategies in the plot's legend
 
 
 class Ranking(list[Plan]):
@@ -35,14 +36,20 @@ class Ranking(list[Plan]):
         if ax is None:
             pyplot = import_extra("matplotlib.pyplot", "plots")
             ax = pyplot.subplots(figsize=(10, 5.5), layout="constrained")[1]
-        lines: dict[str, list[Plan]] = {plan.strategy: [] for plan in frontier}
-        leaders = set(lines)
-        for plan in sorted((plan for plan in self if plan.fits), key=lambda plan: plan.job.batch):
-            lines.setdefault(plan.strategy, []).append(plan)
-        looks = itertools.cycle(itertools.product("os^Dv", (f"C{n}" for n in range(10))))
-        for (strategy, plans), (marker, colour) in zip(lines.items(), looks, strict=False):
-            weight = {"linewidth": 1.8, "zorder": 3} if strategy in leaders else {"alpha": 0.4}
-            ax.plot(*_points(plans), marker=marker, color=colour, ms=4, label=strategy, **weight)
+        # The frontier's strategies come first, and then the others from the fastest.
+        fitting = [plan for plan in self if plan.fits]
+        leaders = {plan.strategy for plan in frontier}
+        for index, name in enumerate(dict.fromkeys(p.strategy for p in (*frontier, *fitting))):
+            plans = sorted((p for p in fitting if p.strategy == name), key=lambda p: p.job.batch)
+            look: dict[str, Any] = {"color": f"C{index}", "marker": "os"[index // 10 % 2]}
+            if name in leaders:
+                look |= {"label": name, "linewidth": 1.8, "zorder": 3}
+            elif index < _MOST_NAMED:
+                look |= {"label": name, "alpha": 0.5}
+            else:
+                look = {"color": "0.8", "marker": ".", "linewidth": 0.8, "zorder": 1}
+                look["label"] = "the slower ones" if index == _MOST_NAMED else None
+            ax.plot(*_points(plans), markersize=4, **look)
         ax.plot(*_points(frontier), "ko--", lw=1, ms=10, mfc="none", label="frontier, with batch")
         for plan, *point in zip(frontier, *_points(frontier), strict=True):
             place = {"xytext": (-8, 4), "textcoords": "offset points", "ha": "right"}

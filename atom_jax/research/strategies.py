@@ -10,7 +10,7 @@ from atom_jax.sharding import RULES, Rules, abstract_layout
 from atom_jax.sharding.rules import ALL_TO_ALL, with_expert_parallel
 
 # Each device has its own sequences, and its share of every matrix, which it gathers for use.
-_FSDP = {**RULES["megatron"], "embed": "fsdp", "tokens": "fsdp"}
+_FSDP = {**RULES["megatron"], "embed": "fsdp", "tokens": ("fsdp", "context")}
 
 
 class Strategy(NamedTuple):

@@ -18,6 +18,7 @@ from atom_jax.runner.buckets import Bucket
 from atom_jax.sampling.metadata import adjusts_logits
 
 _MATMUL_ROWS = 64  # queries that attention brings to a shared page at once
+_TRITON_PROMPTS = 2.1  # a split context needs that backend, which the ablation finds so much slower
 _MIXTURE_KERNELS = 5  # to choose experts, sort and gather their rows, and sum the results
 _STEP_KERNELS = 20  # for the step's inputs, attention's work items, the head and the draw
 # The scheduler's time for a prefilled token's share of a page, timed by itself on a CPU.
@@ -108,15 +109,18 @@ class StageTimer:
         parts = [graph.cache_parts[at] for at in graph.parts_of(layers)]
         states = (part.bytes_a_sequence(0) for part in parts if isinstance(part, RecurrentState))
         self._state_bytes = 2 * sum(states) / split.ways("cache_heads")  # read, and written
-        heads, self._attention = config.num_heads / split.ways("cache_heads"), []
+        # With a split context, each of a device's heads meets only its stripe of the keys.
+        stripes = split.ways("context")
+        heads, self._attention = config.num_heads / split.ways("cache_heads") / stripes, []
         for pages, count in collections.Counter(map(graph.pages_read, parts)).items():
             if pages is not None:
                 width = pages.shape(1, 1)[-1]
                 # A prompt's latents are expanded into heads.
                 widths = width, config.head_dim if isinstance(pages, PagedLatent) else width
-                flops = (roofline.pair_flops(heads, each) for each in widths)
+                decode, prompt = (roofline.pair_flops(heads, each) for each in widths)
+                prompt *= _TRITON_PROMPTS if stripes > 1 else 1
                 size = pages.bytes_a_token(spec.cache_dtype, split)
-                self._attention.append(_Attention(count, pages.window, size, *flops))
+                self._attention.append(_Attention(count, pages.window, size, decode, prompt))
         self._one_read_serves = max(_MATMUL_ROWS // config.group, 1)
         self._by_size: dict[tuple[int, bool], tuple[float, int]] = {}
 

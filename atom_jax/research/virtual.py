@@ -22,6 +22,7 @@ from jax.stages import Lowered
 
 from atom_jax.config import EngineOptions
 from atom_jax.kernels import Backend, register_backend
+from atom_jax.kernels.paged_attention.stripes import Stripes
 from atom_jax.models import LayerConfig, ModelConfig, Params, placing
 from atom_jax.research.collectives import Collective, parse
 from atom_jax.research.gradient_costs import Sequences, Training, lower_gradient
@@ -92,9 +93,10 @@ class Program(NamedTuple):
 
 
 def _no_attention(
-    queries: jax.Array, *_: Any, value_dim: int | None = None, **__: Any
+    queries: jax.Array, *_: Any, value_dim: int | None = None, stripes: Any = None, **__: Any
 ) -> jax.Array:
-    return queries[..., :value_dim]
+    """The parts of a split context are still merged."""
+    return (stripes or Stripes()).merge(queries[..., :value_dim], queries[..., :1])
 
 
 def _no_flash_attention(queries: jax.Array, keys_values: jax.Array, *_: Any) -> jax.Array:
@@ -120,7 +122,8 @@ def _lower_step(params: Params, bucket: Bucket) -> Lowered:
 def _lower(program: Program) -> Lowered:
     if isinstance(program.work, Bucket):
         return _lower_step(program.shapes(), program.work)
-    backends = {"flash_attention": "none"}
+    # A split context has an attention of its own, with collectives inside.
+    backends = {} if "context" in dict(program.rules) else {"flash_attention": "none"}
     return lower_gradient(program.shapes(), *program.work, kernel_backends=backends)
 
 

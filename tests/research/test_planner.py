@@ -39,6 +39,18 @@ def test_it_lists_the_collectives_of_the_engines_step(awkward, fused, rules):
         assert {size for (_, part), size in sizes.items() if part != "logits"} == {16 * 48 * 2}
 
 
+@pytest.mark.slow
+def test_a_split_context_has_the_engines_collectives(folder, fused):
+    layout = {"mesh": {"context": 2}, "max_num_batched_tokens": 16}
+    llm = fused(folder, num_gpu_blocks_override=64, **layout)
+    vocab = llm.params.config.vocab_size
+    compiled = collections.Counter(collectives.parse(tiny.compiled_step(llm), "float16", 2, vocab))
+    step = {"batch": 4, "prompt_tokens": 12, "context": 9, "max_num_seqs": 4, "dtype": "float16"}
+    (stage,) = atom_jax.plan(folder, **step, **layout).stages
+    assert {one._replace(times=1): one.times for one in stage.collectives} == compiled
+    assert ("all-reduce", "attention", "float32") in {(c.kind, c.part, c.dtype) for c in compiled}
+
+
 @pytest.mark.parametrize(
     "groups", ["{{0,1},{2,3}}", "[2,2]<=[4]", "mesh['a'=2,'b'=2] {'b'}", "mesh['a'=4] {'a':(1)2}"]
 )
@@ -112,7 +124,7 @@ def test_ranking_llama_2_70b_from_the_command_line():
     command = [sys.executable, "-m", "atom_jax", "plan", config, "--devices", "4"]
     rows = subprocess.check_output(command, text=True).splitlines()[3:]
     assert resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss < 4 << 20
-    assert len(rows) == 12
+    assert len(rows) == 18
     assert re.match(r"tensor 4, megatron rules +32\.12", rows[0])
     assert any(re.match(r"data 4 +128\.48 .*does not fit", row) for row in rows[6:])
 

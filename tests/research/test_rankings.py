@@ -69,14 +69,24 @@ def test_a_plans_options_give_that_plan_again(no_collectives):
     assert atom_jax.plan(LLAMA, **own.options) == own
 
 
+def test_a_split_context_holds_and_hastens_one_long_request(no_collectives):
+    ranking = atom_jax.rank_plans(LLAMA, 2, batch=1, context=131_072)
+    plans = {plan.strategy: plan for plan in ranking}
+    split, whole = plans["context 2, megatron rules"], plans["data 2"]
+    assert split.stages[0].weight_bytes == whole.stages[0].weight_bytes
+    assert split.kv_cache_tokens == pytest.approx(2 * whole.kv_cache_tokens, rel=0.02)
+    half_the_keys = 131_072 * 32 * 2 * 8 * 128 * 2 / 2  # in bytes, read at about 3 TB/s
+    assert whole.step_seconds - split.step_seconds == pytest.approx(half_the_keys / 3e12, rel=0.15)
+
+
 def test_the_frontier_is_what_nothing_beats_and_the_plot_shows_every_plan(no_collectives):
-    ranking = atom_jax.rank_plans("qwen2-0.5b", 2, batch=[1, 64, 2048], context=8192)
+    ranking = atom_jax.rank_plans("qwen2-0.5b", 2, batch=[1, 64, 4096], context=8192)
     points = {(p.step_seconds, p.tokens_per_second) for p in ranking if p.fits}
     assert not ranking[-1].fits
     best = {a for a in points if not any(b != a and b[0] <= a[0] and b[1] >= a[1] for b in points)}
     assert {(p.step_seconds, p.tokens_per_second) for p in ranking.frontier} == best
     *lines, frontier = ranking.plot(Figure().subplots()).lines
-    assert {line.get_label() for line in lines} == {p.strategy for p in ranking}
+    assert {line.get_label() for line in lines} == {p.strategy for p in ranking if p.fits}
     for drawn, expected in (lines, points), ([frontier], best):
         found = {tuple(point) for line in drawn for point in line.get_xydata()}
         assert found == {(seconds * 1e3, rate) for seconds, rate in expected}

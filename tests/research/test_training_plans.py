@@ -1,6 +1,7 @@
 """Plans of training steps, against what XLA compiles for the whole model."""
 
 import collections
+import math
 import re
 
 import jax
@@ -29,20 +30,23 @@ def compiled_gradient(layout, sequences, training):
     [
         ({"mesh": {"data": 2, "fsdp": 2, "tensor": 2}, "rules": FSDP}, {"remat": False}),
         ({"mesh": {"tensor": 2}, "rules": "sequence-parallel"}, {"train": "lora"}),
+        ({"mesh": {"context": 2}}, {"remat": False}),
     ],
-    ids=["fsdp", "lora"],
+    ids=["fsdp", "lora", "context"],
 )
 def test_memory_and_collectives_are_those_of_the_compiled_gradient(layout, training):
     training = {"train": "all", "chunk_size": 200} | training
     plan = atom_jax.plan(LLAMA, batch=64, context=32, **SMALL, **layout, **training)
     compiled = compiled_gradient(layout, Sequences(64, 32, 31), training)
-    found = collectives.parse(compiled.as_text(), "float32", 8, SIZES["vocab_size"])
+    devices = math.prod(layout["mesh"].values())
+    found = collectives.parse(compiled.as_text(), "float32", devices, SIZES["vocab_size"])
     planned = {one._replace(times=1): one.times for one in plan.collectives}
     assert planned == collections.Counter(found)
     sizes = compiled.memory_analysis()
     assert plan.memory.weights == pytest.approx(sizes.argument_size_in_bytes, rel=0.01)
     assert plan.memory.gradients == pytest.approx(sizes.output_size_in_bytes, rel=0.01)
-    if not training.get("remat", True):  # a CPU's schedule keeps much that remat would let go
+    # docs/planner.md says why only these activations are comparable.
+    if not training.get("remat", True) and "context" not in layout["mesh"]:
         assert plan.memory.activations == pytest.approx(sizes.temp_size_in_bytes, rel=0.25)
 
 
