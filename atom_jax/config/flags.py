@@ -40,9 +40,8 @@ def table_of(*groups: type[OptionGroup]) -> Table:
 
 def all_flags() -> Table:
     """Our options, and then other engines', which `--help` leaves out."""
-    ours = table_of(*GROUPS)
-    others = {name: parse for name, parse in keywords.flags().items() if name not in ours}
-    return ours | {name: (parse, argparse.SUPPRESS) for name, parse in others.items()}
+    others = {name: (parse, argparse.SUPPRESS) for name, parse in keywords.flags().items()}
+    return table_of(*GROUPS) | others
 
 
 def add_flags(parser: argparse.ArgumentParser, title: str, table: Table) -> None:

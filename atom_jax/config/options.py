@@ -1,7 +1,8 @@
 """Every engine option, stated once.
 
 To add one, add a field. It is then a keyword of `LLM` and a flag of every command, and
-`python -m atom_jax.config.reference` writes its row in docs/engine.md.
+`python -m atom_jax.config.reference` writes its row in docs/engine.md. If vLLM has the name, take
+it out of `compat/tables.py`.
 """
 
 # ruff: noqa: RUF009  (`option` returns a field)

@@ -18,7 +18,7 @@ class Options(NamedTuple):
 
 GROUPS: tuple[type[OptionGroup], ...] = tuple(Options.__annotations__.values())
 OWN_NAMES = tuple(name for group in GROUPS for name in group.declared())
-OPTION_NAMES = (*OWN_NAMES, *(name for name in keywords.NAMES if name not in OWN_NAMES))
+OPTION_NAMES = (*OWN_NAMES, *keywords.NAMES)
 
 
 def check_names(given: Mapping[str, Any]) -> None:
@@ -31,7 +31,7 @@ def parse_options(given: Mapping[str, Any]) -> Options:
     """Split the keywords of `LLM(...)`. As in vLLM, `None` stands for the default."""
     check_names(given)
     stated = {name: value for name, value in given.items() if value is not None}
-    options = keywords.in_our_spelling(stated, OWN_NAMES)
+    options = keywords.in_our_spelling(stated)
     return Options._make(
         group(**{name: options[name] for name in group.declared() if name in options})
         for group in GROUPS

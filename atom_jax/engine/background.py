@@ -179,6 +179,7 @@ class EngineThread:
             self.paused, engine = True, self.engine
             if clear_cache and not engine.reset_prefix_cache():  # so some requests are running
                 self._note(engine.update_weights(engine.executor.weights, recompute=True))
+            self._publish()  # so that no result comes once the caller knows of the pause
 
         return self.call(command)
 

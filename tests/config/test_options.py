@@ -12,7 +12,7 @@ import tiny
 
 import atom_jax
 from atom_jax import EngineArgs, SamplingParams
-from atom_jax.config import EngineOptions, flags, kinds, parse_options, reference
+from atom_jax.config import OPTION_NAMES, EngineOptions, flags, kinds, parse_options, reference
 from atom_jax.config.compat import modules
 
 
@@ -28,6 +28,10 @@ def test_the_manuals_tables_are_current():
     assert page == reference.with_current_tables(page), "Run python -m atom_jax.config.reference"
     stale = page.replace("Tokens in a page", "Words in a page")
     assert stale != page == reference.with_current_tables(stale)
+
+
+def test_no_name_is_stated_twice():
+    assert len(set(OPTION_NAMES)) == len(OPTION_NAMES), "Take it out of compat/tables.py."
 
 
 def test_one_field_gives_the_check_and_the_flag():
@@ -95,6 +99,8 @@ def test_a_token_is_never_shown(monkeypatch):
         ({"profiler_config": {"max_iterations": 3}}, ValueError, "stop_profile"),
         ({"override_generation_config": {"temp": 1}}, TypeError, "'temperature'"),
         ({"method": "ngram", "spec_method": "mtp"}, ValueError, "make one"),
+        ({"pooler_config": {"use_activation": False}}, ValueError, "PoolingParams"),
+        ({"distributed_executor_backend": "external_launcher"}, ValueError, "One process"),
         ({"max_model_len": -2}, ValueError, "positive"),
         ({"served_model_name": []}, TypeError, "list of names"),
         ({"enforce_eager": "no"}, TypeError, "True or False"),

@@ -123,6 +123,26 @@ def test_metrics(params):
         tiny.engine(params, disable_log_stats=True).get_metrics()
 
 
+def test_metrics_of_drafts(params):
+    words = [tiny.ID[word] for word in ("▁go", "▁flow", "▁south", "▁go")]
+    drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+    llm = tiny.engine(tiny.scripted(params, words), speculative_config=drafts)
+    (out,) = tiny.run(llm, [words], max_tokens=9)
+    found = {metric.name.removeprefix("vllm:spec_decode_"): metric for metric in llm.get_metrics()}
+    accepted = out.metrics.speculation.num_accepted_tokens
+    assert found["num_accepted_tokens"].value == accepted > 0
+    assert sum(found["num_accepted_tokens_per_pos"].values) == accepted
+
+
+def test_vllms_pooler_config(folder):
+    llm = tiny.engine(folder, pooler_config=atom_jax.config.PoolerConfig(seq_pooling_type="MEAN"))
+    (whole,) = llm.embed([5, 6, 7], atom_jax.PoolingParams(use_activation=False))
+    (rows,) = llm.encode(
+        [5, 6, 7], atom_jax.PoolingParams(normalize=False), pooling_task="token_embed"
+    )
+    np.testing.assert_allclose(whole.outputs.data, rows.outputs.data.mean(0), atol=1e-5)
+
+
 def test_a_profile_is_written(params, llm, tmp_path):
     with pytest.raises(ValueError, match="profiler_config"):
         llm.start_profile()

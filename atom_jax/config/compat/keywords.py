@@ -25,7 +25,7 @@ _SPECULATION = {
 }
 _MOOT = tables.MOOT.split()
 _ADVICE = {name: advice for advice, names in tables.REFUSED.items() for name in names.split()}
-NAMES = (*RENAMED, *_SPECULATION, *_MOOT, *_ADVICE)
+NAMES = (*RENAMED, *_SPECULATION, "pooler_config", *_MOOT, *_ADVICE)
 
 # The server has flags of its own by these names.
 _NO_FLAG = "chat_template", "reasoning_parser", "shutdown_timeout", *tables.REQUEST_LOGS
@@ -44,11 +44,14 @@ def flags() -> dict[str, Any]:
     """How to parse each of these options' flags."""
     names = [name for name in (*_MOOT, *_ADVICE) if name not in _NO_FLAG]
     found: dict[str, Any] = {name: bool if _SWITCH.fullmatch(name) else any_value for name in names}
+    found["pooler_config"] = json.loads
     return found | {name: int if name.endswith("tokens") else str for name in _SPECULATION}
 
 
 def asks_for_nothing(name: str, value: Any) -> bool:
     """Whether the value turns the option off, leaves it to the engine, or is what we do anyway."""
+    if name == "use_activation":  # for which `False` is a request
+        return value is None
     if value is None or isinstance(value, bool | int | float | str | list | tuple | set | dict):
         return not value or value in ("auto", *tables.HARMLESS.get(name, ()))
     return False
@@ -64,34 +67,34 @@ def drop_others(
     return {name: value for name, value in given.items() if name not in moot and name not in advice}
 
 
-def in_our_spelling(given: Mapping[str, Any], ours: Collection[str]) -> dict[str, Any]:
+def in_our_spelling(given: Mapping[str, Any]) -> dict[str, Any]:
     """The engine options as `options.py` names them. None of the given values is `None`."""
-    others = {name: value for name, value in given.items() if name not in ours}
-    options = {name: value for name, value in given.items() if name in ours}
-    renamed = drop_others(others, _MOOT, _ADVICE)
-    if moot := [n for n, value in others.items() if n in _MOOT and not asks_for_nothing(n, value)]:
+    options = drop_others(given, _MOOT, _ADVICE)
+    if moot := [n for n, value in given.items() if n in _MOOT and not asks_for_nothing(n, value)]:
         logger.warning("No effect here: %s.", ", ".join(moot))
-
-    for other in renamed.keys() & RENAMED:
+    for name, (moot_keys, advice) in tables.KEYS.items():
+        if isinstance(options.get(name), Mapping):
+            options[name] = drop_others(options[name], moot_keys.split(), advice)
+    for other in given.keys() & RENAMED:
         if options.setdefault(RENAMED[other], given[other]) != given[other]:
             raise ValueError(f"{RENAMED[other]} and {other} are one option: pass one.")
-    if parts := [name for name in _SPECULATION if name in renamed]:
-        speculation = {_SPECULATION[name]: given[name] for name in parts}
-        if "speculative_config" in options or len(speculation) < len(parts):
-            raise ValueError(
-                f"Pass either speculative_config or {', '.join(parts)}, which make one."
-            )
-        options["speculative_config"] = speculation
-    return _with_our_values(options)
+    return options | _speculation_in(options) | _pooling_in(options)
 
 
-def _with_our_values(options: dict[str, Any]) -> dict[str, Any]:
-    """Respell what vLLM takes inside an option that we have too."""
-    overrides = options.get("hf_overrides")
-    if isinstance(overrides, Mapping) and "max_model_len" in overrides:  # no model's config has it
-        options["hf_overrides"] = fields = dict(overrides)
-        options.setdefault("max_model_len", fields.pop("max_model_len"))
-    for name, (moot, advice) in tables.KEYS.items():
-        if isinstance(options.get(name), Mapping):
-            options[name] = drop_others(options[name], moot.split(), advice)
-    return options
+def _speculation_in(options: Mapping[str, Any]) -> dict[str, Any]:
+    parts = [name for name in _SPECULATION if name in options]
+    config = {_SPECULATION[name]: options[name] for name in parts}
+    if parts and ("speculative_config" in options or len(config) < len(parts)):
+        raise ValueError(f"Pass either speculative_config or {', '.join(parts)}, which make one.")
+    return {"speculative_config": config} if parts else {}
+
+
+def _pooling_in(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Here the pooling is part of the model's config, so that a save keeps it."""
+    given, overrides = options.get("pooler_config"), options.get("hf_overrides", {})
+    if not given:
+        return {}
+    if not (isinstance(given, Mapping) and isinstance(overrides, Mapping)):
+        raise TypeError("pooler_config must be a dict, and so must hf_overrides beside it.")
+    fields = {key.removeprefix("seq_"): value for key, value in given.items() if value is not None}
+    return {"hf_overrides": {**overrides, "pooler_config": fields}}

@@ -11,7 +11,7 @@ from atom_jax.config.compat import keywords, names, tables
 
 # Each module of vLLM's, and the names that programs take from it.
 PATHS = {
-    "config": "CompilationConfig ProfilerConfig ReasoningConfig",
+    "config": "CompilationConfig PoolerConfig ProfilerConfig ReasoningConfig",
     "distributed": "cleanup_dist_env_and_memory destroy_distributed_environment "
     "destroy_model_parallel",
     "distributed.parallel_state": "cleanup_dist_env_and_memory destroy_distributed_environment "
@@ -46,7 +46,7 @@ def install(package_name: str) -> None:
     """Add vLLM's paths to the package, once it has imported its own names."""
     package = sys.modules[package_name]
     known = vars(names) | vars(package.engine.metrics) | vars(package)
-    known |= {f"{kind}Config": dict for kind in ("Compilation", "Profiler", "Reasoning")}
+    known |= {f"{kind}Config": dict for kind in ("Compilation", "Pooler", "Profiler", "Reasoning")}
     known |= {f"{kind}Output": package.PoolingOutput for kind in _POOLED}
     known |= {f"{kind}RequestOutput": package.PoolingRequestOutput for kind in _POOLED}
     known["EngineDeadError"] = package.AsyncEngineDeadError

@@ -58,9 +58,8 @@ REFUSED = {
     "Change the model's config with hf_overrides.": """
         rope_scaling rope_theta disable_sliding_window engram_config
     """,
-    "Call embed, classify or reward, which need no option; hf_overrides takes a pooler_config.": """
-        runner task convert pooler_config override_pooler_config io_processor_plugin
-        max_lora_cls_labels
+    "Leave it out, and call generate, embed, classify or encode.": """
+        runner task convert io_processor_plugin max_lora_cls_labels
     """,
     "Pass quantization, or kv_cache_dtype for every layer.": """
         quantization_config kv_cache_dtype_skip_layers calculate_kv_scales
@@ -108,8 +107,9 @@ REFUSED = {
     """,
     "Set these for each request, in StructuredOutputsParams.": "structured_outputs_config",
     "Pass JAX functions as SamplingParams(logits_processors=...); see docs/probes.md.": """
-        logits_processors masked_token_ids watermark_config enable_trace_replay
+        logits_processors masked_token_ids watermark_config
     """,
+    "Put the tokens in the prompt, and pass prompt_logprobs=0.": "enable_trace_replay",
     "Pass SamplingParams(capture=...), or logprobs_mode; see docs/probes.md.": """
         enable_return_routed_experts return_sampling_mask aux_output_config
     """,
@@ -159,7 +159,15 @@ HARMLESS: dict[str, tuple[object, ...]] = {
 
 # For an option that is a dict: its moot keys, and the advice for its refused ones.
 KEYS: dict[str, tuple[str, dict[str, str]]] = {
+    "hf_overrides": ("max_model_len", {}),  # vLLM's own example has it, and nothing reads it
     "speculative_config": ("enforce_eager draft_tensor_parallel_size max_model_len", {}),
+    "pooler_config": (
+        "enable_flash_late_interaction",
+        {
+            "task": "Name it in the call: encode(prompts, pooling_task=...).",
+            **dict.fromkeys(("use_activation", "dimensions"), "Pass it in PoolingParams."),
+        },
+    ),
     "profiler_config": (
         """
         torch_profiler_with_stack torch_profiler_with_flops torch_profiler_with_memory
