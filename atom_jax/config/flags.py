@@ -45,7 +45,7 @@ def all_flags() -> Table:
 
 
 def add_flags(parser: argparse.ArgumentParser, title: str, table: Table) -> None:
-    group = parser.add_argument_group(title, conflict_handler="resolve")
+    group = parser.add_argument_group(title)
     for name, (kind, text, *aliases) in table.items():
         how: dict[str, Any] = {"type": kind, "metavar": "JSON" if kind is json.loads else "X"}
         if kind is bool:
