@@ -206,7 +206,22 @@ def _layer_function(how: Pass, layer: ModuleGraph) -> Any:
 
     # What follows from the context alone, such as attention's tables, all layers may share.
     recomputed = True, True, True, True, False, True
-    return jax.checkpoint(run_layer, prevent_cse=recomputed) if how.remat else run_layer
+    if not how.remat:
+        return run_layer
+
+    @functools.partial(jax.checkpoint, prevent_cse=recomputed)
+    def from_pieces(
+        weights: Weights, factors: LayerFactors, pieces: list[Hidden], *rest: Any
+    ) -> Any:
+        return run_layer(weights, factors, jnp.concatenate(pieces, axis=-1), *rest)
+
+    def recomputing(weights: Weights, factors: LayerFactors, x: Hidden, *rest: Any) -> Any:
+        # XLA keeps the input where a weight's gradient will lie later, but only a piece that fits.
+        largest = max((weight.size for weight in jax.tree.leaves(weights)), default=0)
+        pieces = jnp.array_split(x, 2, axis=-1) if largest < x.size <= 2 * largest else [x]
+        return from_pieces(weights, factors, pieces, *rest)
+
+    return recomputing
 
 
 def _split_of(params: Params, batch: Any) -> Split:

@@ -97,9 +97,9 @@ def test_the_memory_of_the_gradient_is_linear_in_the_length():
 @pytest.mark.mosaic
 @pytest.mark.parametrize("name", CASES)
 def test_mosaic_in_the_interpreter(name, interpreted_mosaic, monkeypatch):
-    from atom_jax.kernels.paged_attention import mosaic_stream
+    from atom_jax.kernels.paged_attention import mosaic_prefill
 
-    monkeypatch.setattr(mosaic_stream, "multiprocessors", lambda: 2)
+    monkeypatch.setattr(mosaic_prefill, "multiprocessors", lambda: 2)
     check("mosaic", name, "bfloat16")
 
 
@@ -110,7 +110,7 @@ def test_mosaic_lowers_for_cuda(real_triton, fresh_traces):
     both = jax.jit(functools.partial(with_gradients, lambda q, kv, v: run(q, kv, packing, v)))
     with jax.sharding.use_abstract_mesh(tiny.an_h100()):
         text = both.trace(given, d_out).lower(lowering_platforms=("cuda",)).as_text()
-    assert text.count("custom_call @mosaic_gpu") == 4
+    assert text.count("custom_call @mosaic_gpu") == 3
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""The Hopper backend of `flash_attention`. Forwards, it is the engine's own paged attention."""
+"""The Hopper backend of `flash_attention`. Forwards, it is the engine's own prefill kernel."""
 
 import jax
 import jax.numpy as jnp
@@ -7,18 +7,22 @@ from jaxtyping import Array
 from atom_jax.kernels.flash_attention.mosaic_backward import BLOCK, gradients
 from atom_jax.kernels.flash_attention.xla import KeysValues
 from atom_jax.kernels.packing import Packing
-from atom_jax.kernels.paged_attention import AttentionVariant, mosaic
+from atom_jax.kernels.paged_attention import AttentionVariant
 from atom_jax.kernels.paged_attention.layout import Queries
+from atom_jax.kernels.paged_attention.mosaic_parts import Tiles
+from atom_jax.kernels.paged_attention.mosaic_prefill import prefill
 
 _Saved = tuple[Queries, KeysValues, Packing, AttentionVariant, Queries]
 
 
 @jax.custom_vjp
+@jax.jit  # so that it is lowered once for all equal layers
 def attend(
     queries: Queries, keys_values: KeysValues, packing: Packing, variant: AttentionVariant
 ) -> Queries:
     pages, batch, _ = packing.in_pages(keys_values)
-    return mosaic.attend(queries, pages, batch, **variant.keywords())
+    # It also takes sequences of one token: a kernel for those would double the time to compile.
+    return prefill(queries, pages, batch, variant, Tiles(), fewest=1)
 
 
 def _forward(

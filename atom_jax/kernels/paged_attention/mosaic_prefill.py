@@ -55,12 +55,14 @@ class _Buffers(NamedTuple):
     staging: Staging | None  # for FP8 pages
 
 
-def _blocks_by_cost(batch: RaggedBatch, blocks: int, height: int) -> Int[Array, "blocks 3"]:
+def _blocks_by_cost(
+    batch: RaggedBatch, blocks: int, height: int, fewest: int
+) -> Int[Array, "blocks 3"]:
     """Each block of tokens with the sequences that prefill in it, the costliest first."""
     index = jnp.arange(blocks, dtype=jnp.int32)
     edge, starts = index[:, None] * height, batch.query_starts
     ends, seq = starts + batch.query_lens, jnp.arange(len(starts), dtype=jnp.int32)
-    inside = (batch.query_lens > 1) & (starts < edge + height) & (ends > edge)
+    inside = (batch.query_lens >= fewest) & (starts < edge + height) & (ends > edge)
     cost = jnp.where(inside, batch.context_lens - jnp.maximum(ends - edge - height, 0), 0).sum(1)
     spans = jnp.where(inside, seq, len(seq)).min(1), jnp.where(inside, seq + 1, 0).max(1)
     # Counting ranks compiles much faster than a sort.
@@ -75,9 +77,14 @@ def takes_values(head_dim: int, variant: AttentionVariant) -> bool:
 
 
 def prefill(
-    queries: Queries, pages: Pages, batch: RaggedBatch, variant: AttentionVariant, tiles: Tiles
+    queries: Queries,
+    pages: Pages,
+    batch: RaggedBatch,
+    variant: AttentionVariant,
+    tiles: Tiles,
+    fewest: int = 2,
 ) -> Queries:
-    """Attend the sequences of more than one query. Padding gets zeros, and decodes garbage."""
+    """Attend the sequences of at least `fewest` queries. Padding gets zeros, and the rest garbage."""
     tokens, kv_heads, group, head_dim = queries.shape
     dtype, stages, window = queries.dtype, tiles.prefill_stages, variant.window
     fp8, wide = holds_fp8(pages), head_dim > WIDE_HEAD
@@ -133,8 +140,8 @@ def prefill(
                     first = div(lax.max(position + lax.max(first_row, 0) - window + 1, 0), tile)
                 end = div(position + lax.min(end_row, height) + tile - 1, tile)
                 segment = Segment(first_row, end_row, position, first, end, page_start, length)
-                pl.when(count > 1)(lambda: work(segment, done - first))
-                return lax.select(count > 1, done + end - first, done)
+                pl.when(count >= fewest)(lambda: work(segment, done - first))
+                return lax.select(count >= fewest, done + end - first, done)
 
             return lax.fori_loop(order[rank, _FIRST_SEQ], order[rank, _END_SEQ], next_segment, done)
 
@@ -264,7 +271,7 @@ def prefill(
         cleared=plgpu.Barrier(num_arrivals=consumers),
         staging=Staging.allocate(tile, head_dim, copies) if fp8 else None,
     )
-    tables = jnp.stack(columns, axis=1), _blocks_by_cost(batch, blocks, height)
+    tables = jnp.stack(columns, axis=1), _blocks_by_cost(batch, blocks, height, fewest)
     per_head = variant.map_heads(lambda x: x.ravel().astype(jnp.float32))
     out = mosaic_call.kernel(
         prefill_attention,
