@@ -45,6 +45,7 @@ def load(
     tensor_parallel_size: int | None = None,
     pipeline_parallel_size: int | None = None,
     data_parallel_size: int | None = None,
+    context_parallel_size: int | None = None,
     pipeline_layers: Sequence[int] | None = None,
     enable_expert_parallel: bool | None = None,
 ) -> Params:
@@ -85,6 +86,7 @@ def load(
         tensor_parallel_size=tensor_parallel_size,
         pipeline_parallel_size=pipeline_parallel_size,
         data_parallel_size=data_parallel_size,
+        context_parallel_size=context_parallel_size,
         pipeline_layers=pipeline_layers,
         enable_expert_parallel=enable_expert_parallel,
     )

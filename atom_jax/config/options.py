@@ -109,10 +109,17 @@ class ParallelOptions(OptionGroup):
     tensor_parallel_size: int | None = option(
         None, COUNT, "Devices that share each layer", shown="1", short="-tp"
     )
+    context_parallel_size: int | None = option(
+        None,
+        COUNT,
+        "Devices that share [each sequence's pages](sharding.md#long-contexts)",
+        shown="1",
+        short="-cp",
+    )
     mesh: Any = option(
         None,
         kinds.unchecked(json.loads),
-        "A [mesh](sharding.md#options), or its axes and their sizes, in place of the three sizes",
+        "A [mesh](sharding.md#options), or its axes and their sizes, in place of the four sizes",
     )
     rules: str | Mapping[str, Any] | None = option(
         None,
@@ -130,16 +137,21 @@ class ParallelOptions(OptionGroup):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.mesh is not None and self.sizes != (1, 1, 1):
+        if self.mesh is not None and max(self.sizes) > 1:
             raise ValueError("Pass either a mesh or the parallel sizes, which make one.")
 
     @property
     def _given_sizes(self) -> tuple[int | None, ...]:
-        return self.data_parallel_size, self.pipeline_parallel_size, self.tensor_parallel_size
+        return (
+            self.data_parallel_size,
+            self.pipeline_parallel_size,
+            self.context_parallel_size,
+            self.tensor_parallel_size,
+        )
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        """Data, pipeline and tensor."""
+        """Data, pipeline, context and tensor."""
         return tuple(size or 1 for size in self._given_sizes)
 
     @property
@@ -230,6 +242,11 @@ class EngineOptions(OptionGroup):
     )
     kernel_backends: Mapping[str, str] = option(
         {}, kinds.DICT, "The backend of [each op](kernels.md), such as `linear`"
+    )
+    kernel_tuning: str | os.PathLike[str] | Mapping[str, Any] | None = option(
+        None,
+        kinds.instance_of(str | os.PathLike | Mapping, "a report, or the path of one", str),
+        "A report of `atom-jax ablate`, whose [best tiles](ablations.md#tuning) are used",
     )
     disable_cascade_attn: bool = option(
         False, SWITCH, "Read shared pages for each sequence, not once for the group"

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 
 from atom_jax.checks import refuse_unknown
+from atom_jax.compiling import power_of_two
 from atom_jax.config import EngineOptions, ParallelOptions
 from atom_jax.distributed import hosts
 from atom_jax.engine import recovery, setup
@@ -60,6 +61,7 @@ def generate(
     tensor_parallel_size: int | None = None,
     pipeline_parallel_size: int | None = None,
     data_parallel_size: int | None = None,
+    context_parallel_size: int | None = None,
     **sampling_fields: Any,
 ) -> list[RequestOutput]:
     """Complete one prompt or many, on the devices where the weights lie.
@@ -77,8 +79,8 @@ def generate(
         adapter: A LoRA `Adapter` for all prompts, or one for each, with `None` for the base model.
         logprobs_mode: "processed_logprobs" gives those that the tokens were drawn by.
         batch_invariant: Give a prompt the same bits in any batch, and those that `score` gives.
-        tensor_parallel_size, pipeline_parallel_size, data_parallel_size: Copy the weights to a
-            mesh of that shape, for this call.
+        tensor_parallel_size, pipeline_parallel_size, data_parallel_size, context_parallel_size:
+            Copy the weights to a mesh of that shape, for this call.
         **sampling_fields: Fields of `SamplingParams`, which override `sampling_params`.
 
     Example:
@@ -90,6 +92,7 @@ def generate(
         tensor_parallel_size=tensor_parallel_size,
         pipeline_parallel_size=pipeline_parallel_size,
         data_parallel_size=data_parallel_size,
+        context_parallel_size=context_parallel_size,
     )
     params, prompts = placed(params, parallel), split_prompts(prompts)
     if sampling_fields and sampling_params is None:
@@ -144,7 +147,7 @@ def _room_for(adapters: list[RequestAdapter | None]) -> dict[str, Any]:
     """The engine options for these adapters. There are few such, since each is compiled."""
     if not (distinct := set(filter(None, adapters))):
         return {}
-    slots = min(1 << (len(distinct) - 1).bit_length(), _MOST_LORAS)
+    slots = min(power_of_two(len(distinct)), _MOST_LORAS)
     rank = padded_rank(max(each.value.rank for each in distinct))
     return {"enable_lora": True, "max_loras": slots, "max_lora_rank": rank}
 
@@ -260,5 +263,5 @@ def _pool_size(
         return current
     modest = memory.cpu_pages(spec) if room is None else room.pages // 2
     modest = min(modest, memory.full_batch_pages(spec))
-    pages = max(1 << max(modest.bit_length() - 1, 0), 1 << (longest - 1).bit_length())
+    pages = max(1 << max(modest.bit_length() - 1, 0), power_of_two(longest))
     return pages if room is None else min(pages, room.pages)

@@ -16,6 +16,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from atom_jax.checks import check_choice
+from atom_jax.compiling import power_of_two
 from atom_jax.engine.adapters import one_for_each
 from atom_jax.engine.input_processor import InputProcessor, tokens_to_keep
 from atom_jax.engine.request_state import RequestState
@@ -221,7 +222,7 @@ class Pooler:
         pooling, prompt = self.params.config.pooling, Prompt(None, tuple(output.prompt_token_ids))
         count = len(self.rows_of(prompt))
         rows = (output.activations or {})[_SITE][:count]
-        padded = np.pad(rows, ((0, (1 << (count - 1).bit_length()) - count), (0, 0)))
+        padded = np.pad(rows, ((0, power_of_two(count) - count), (0, 0)))
         head = graph_of(self.params.config).head
         given = self.params.weights["head"], padded.astype(self.params.dtype)
         found = np.asarray(_through_head(*given, head=head, scores=not self._embeds))[:count]

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from atom_jax.compiling import power_of_two
 from atom_jax.hooks import EMBED, Intervention, Token
 from atom_jax.models.graph import ModelGraph
 from atom_jax.models.hook_points import check_embeddings
@@ -38,7 +39,7 @@ def as_tokens(
             "truncate_prompt_tokens. Leave those out."
         )
     length = len(table)
-    spare = max(1 << (length - 1).bit_length(), _SHORTEST) - length
+    spare = max(power_of_two(length), _SHORTEST) - length
     first = Intervention(EMBED, 0, _replace, np.pad(table, ((0, spare), (0, 0))), length)
     interventions = [first, *(options.interventions or ())]
     placeholders = {"prompt_token_ids": [0] * length, "cache_salt": prompt.get("cache_salt")}

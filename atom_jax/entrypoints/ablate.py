@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import json
 import sys
 from pathlib import Path
 
@@ -14,11 +15,25 @@ def configure(parser: argparse.ArgumentParser) -> None:
     goal("--compare", nargs=2, metavar=("BEFORE", "AFTER"), help="two reports; nothing is measured")
     add("--parts", nargs="+", choices=ablation.PARTS, default=ablation.PARTS)
     add("--model", help="a Hub id, a folder or a config's name, end to end (qwen3-0.6b)")
+    add("--tune", action="store_true", help="sweep the tiles at --model's shapes, for an engine")
+    add("--options", type=json.loads, default={}, help="with --tune, the engine's options as JSON")
     add("--switches", nargs="+", choices=ablation.SWITCHES, metavar="NAME", help="only these")
     add("--repeats", type=int, default=3, help="readings of each variant, taken in turns (3)")
     add("--no-tiles", action="store_true", help="try each backend's default settings only")
     add("--commit", help="what to record, where this is not a git checkout")
     parser.set_defaults(run=_run)
+
+
+def _tune(given: argparse.Namespace) -> int:
+    from atom_jax.research import ablation
+
+    if given.model is None or not isinstance(given.options, dict):
+        raise ValueError("--tune needs --model, and any --options must be a JSON object.")
+    report = ablation.tune(given.model, repeats=given.repeats, out=given.out, **given.options)
+    for row in report["best"]:
+        print(f"{row['speedup']:.2f}x: {row['op']}, {row['call']}, up to {row['size']} rows")
+    print(f"{len(report['best'])} calls gain. To use them, pass --kernel-tuning {given.out}")
+    return 0
 
 
 def _run(given: argparse.Namespace) -> int:
@@ -27,6 +42,8 @@ def _run(given: argparse.Namespace) -> int:
     if given.compare:
         print(ablation.compare(*given.compare))
         return 0
+    if given.tune:
+        return _tune(given)
     options = {name: getattr(given, name) for name in ("model", "out", "commit", "repeats")}
     if given.switches:
         options["switches"] = {name: ablation.SWITCHES[name] for name in given.switches}

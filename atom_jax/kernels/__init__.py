@@ -1,12 +1,13 @@
 """The engine's ops, one in each folder: an XLA reference that defines it, and faster backends."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 
-from atom_jax.kernels.backends import Backend, Op
+from atom_jax.kernels.backends import Backend, Op, Wanted, is_auto
 from atom_jax.kernels.draw import DRAW
 from atom_jax.kernels.experts import EXPERTS
 from atom_jax.kernels.flash_attention import FLASH_ATTENTION
@@ -15,6 +16,7 @@ from atom_jax.kernels.paged_attention import ATTENTION
 from atom_jax.kernels.recurrence import DELTA_RULE
 from atom_jax.kernels.rope_cache import ROPE_CACHE
 from atom_jax.kernels.routing import ROUTING
+from atom_jax.kernels.tuning import read_tuning
 
 __all__ = ["OPS", "Backend", "Kernels", "register_attention_backend", "register_backend"]
 
@@ -22,6 +24,7 @@ OPS: dict[str, Op] = {
     op.name: op
     for op in (ATTENTION, FLASH_ATTENTION, DELTA_RULE, LINEAR, ROUTING, EXPERTS, ROPE_CACHE, DRAW)
 }
+TUNABLE = "attention", "delta_rule", "linear", "experts"  # the others take little of a step
 
 
 def _op(name: str) -> Op:
@@ -67,12 +70,12 @@ class Kernels:
     """An engine's backend for each op. "auto" is settled at each call."""
 
     device: jax.Device | None = None
-    attention: str | Backend = "auto"
+    attention: Wanted = "auto"
     flash_attention: str | Backend = "auto"
-    delta_rule: str | Backend = "auto"
-    linear: str | Backend = "auto"
+    delta_rule: Wanted = "auto"
+    linear: Wanted = "auto"
     routing: str | Backend = "auto"
-    experts: str | Backend = "auto"
+    experts: Wanted = "auto"
     rope_cache: str | Backend = "auto"
     draw: str | Backend = "auto"
     prefetch: bool = False  # that of `linear`
@@ -86,8 +89,17 @@ class Kernels:
         chosen: dict[str, Any] = {op.name: op.named(n) for op, n in ops.items() if n != "auto"}
         return cls(device, **chosen)
 
+    def tuned(self, report: str | os.PathLike[str] | Mapping[str, Any]) -> "Kernels":
+        """These, with the best settings in a report of `atom-jax ablate` in place of "auto"."""
+        card = (self.device or jax.devices()[0]).device_kind
+        found = read_tuning(report, card, {op: OPS[op] for op in TUNABLE})
+        chosen: dict[str, Any] = {
+            op: each for op, each in found.items() if getattr(self, op) == "auto"
+        }
+        return dataclasses.replace(self, **chosen)
+
     @property
     def built_in(self) -> bool:
         """Whether no op uses a backend that a user registered."""
         chosen = ((op, getattr(self, name)) for name, op in OPS.items())
-        return all(backend == "auto" or backend in op.built_in for op, backend in chosen)
+        return all(is_auto(backend) or backend in op.built_in for op, backend in chosen)

@@ -1,15 +1,18 @@
 """An op's named backends, and the choice among them."""
 
 import dataclasses
+import functools
 import importlib
 import importlib.util
 import inspect
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
+
+from atom_jax.compiling import power_of_two
 
 # Sizes of FP8 arrays. Up to 4 GiB, Pallas's Triton takes signed 32-bit offsets.
 UNADDRESSABLE = range(2**31 + 1, 2**32 + 1)
@@ -41,6 +44,39 @@ class Backend(Generic[ProblemT]):
         return takes_any or keyword in parameters
 
 
+class Call(NamedTuple):
+    """What calls of an op have in common if they share a tuned setting."""
+
+    shape: str
+    size: int  # the rows or tokens, rounded up to a power of two
+
+    @classmethod
+    def of(cls, shape: str, size: int) -> "Call":
+        return cls(shape, power_of_two(size))
+
+
+class Setting(NamedTuple):
+    """The backend that was fastest for a call, and its tiles if they are not its usual ones."""
+
+    call: Call
+    backend: Backend
+    tiles: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuned:
+    """The choice "auto", apart from the calls for which `atom-jax ablate` found better."""
+
+    settings: tuple[Setting, ...]
+
+
+Wanted: TypeAlias = str | Backend | Tuned  # a backend or its name, or "auto"
+
+
+def is_auto(wanted: Wanted) -> bool:
+    return wanted == "auto" or isinstance(wanted, Tuned)
+
+
 class Op(Generic[ProblemT]):
     """The backends of one op. The built-in ones are given fastest first, the reference last."""
 
@@ -65,8 +101,16 @@ class Op(Generic[ProblemT]):
         """Why the backend cannot run this problem, or None if it can."""
         return backend.obstacle(problem)
 
-    def choose(self, wanted: str | Backend[ProblemT], problem: ProblemT) -> Backend[ProblemT]:
+    def choose(
+        self, wanted: Wanted, problem: ProblemT, call: Call | None = None
+    ) -> Backend[ProblemT]:
         """The fastest backend that can run for "auto"; otherwise the wanted one, or an error."""
+        if isinstance(wanted, Tuned):
+            for measured, backend, tiles in wanted.settings:
+                if measured == call and not self.obstacle(backend, problem):
+                    run = functools.partial(backend.run, tiles=tiles) if tiles else backend.run
+                    return dataclasses.replace(backend, run=run)
+            wanted = "auto"
         if wanted == "auto":
             return next(
                 b for b in self.built_in if not (self.obstacle(b, problem) or b.outpaced(problem))

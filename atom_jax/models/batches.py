@@ -204,8 +204,8 @@ class StateBatch(PagedBatch):
         by_head, of_pages = split.spec(None, "cache_heads"), split.spec(*PagedKV.logical_axes)
         in_specs = rule_specs(rule, split), by_head, of_pages, split.spec()
         run = functools.partial(recur, backend=ops.kernels.delta_rule, device=ops.kernels.device)
-        run = split.on_shards(run, in_specs, (by_head, of_pages))
-        return run(rule, inputs, _required(cache), rows)
+        on_shards = split.on_shards(run, in_specs, (by_head, of_pages))
+        return on_shards(rule, inputs, _required(cache), rows)
 
 
 def rule_specs(rule: Rule, split: Split) -> Any:

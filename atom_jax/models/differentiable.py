@@ -20,7 +20,7 @@ from atom_jax.models import paths, placing, transformer
 from atom_jax.models.adapter import EMBEDDING, Adapter, LayerFactors, attached, stacked
 from atom_jax.models.context import Context
 from atom_jax.models.graph import ModelGraph, ModuleGraph, Weights, graph_of
-from atom_jax.models.hooks import Activations, Hooks, LayerHooks, PassHooks
+from atom_jax.models.hooks import Activations, LayerHooks, PassHooks
 from atom_jax.models.layers import Hidden
 from atom_jax.models.ops import Ops
 from atom_jax.models.packed_batch import PackedBatch
@@ -137,10 +137,8 @@ class Pass:
         factors = stacked(adapter, graph, ends["embed"]["tokens"].dtype) if adapter else {}
         ends["embed"] = attached(ends["embed"], factors.get(EMBEDDING, {}))
         hooks_in = self._hooks_by_layer(hooks, flat)
-        at_embed = Hooks(hooks_in[0].of_embedding())
-        x = transformer.embed(graph, ends, flat.ids, dataclasses.replace(context, hooks=at_embed))
-        inputs = transformer.layer_inputs(graph, ends, flat.ids, x, context)
-        yield x, {(point, 0): rows for point, rows in at_embed.captured.items()}
+        x, inputs, at_embed = transformer.embed(graph, ends, flat.ids, context, hooks_in[0])
+        yield x, at_embed
         caches: list[Any] = []
         for index, layer in enumerate(graph.layers):
             spec = layer.cache_spec

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from atom_jax.cache import Cache, Caches, CacheSpec, Paged, SharedKV
-from atom_jax.hooks import EMBED
+from atom_jax.hooks import EMBED, Site
 from atom_jax.kernels import fixed_order
 from atom_jax.kernels.fixed_order import settled
 from atom_jax.models.context import AttentionLog, Context
@@ -20,7 +20,13 @@ from atom_jax.models.hooks import Activations, Hooks, LayerHooks
 from atom_jax.models.layers import Hidden
 from atom_jax.models.ops import Ops
 
-__all__ = ["LayerOutput", "Weights", "embed", "head", "layer_inputs", "run_layer"]
+__all__ = ["LayerOutput", "Weights", "embed", "head", "run_layer"]
+
+
+class Embedded(NamedTuple):
+    x: Hidden
+    layer_inputs: tuple[Array, ...]  # each layer's `context.layer_input`; few models have any
+    captured: dict[Site, Activations]
 
 
 class LayerOutput(NamedTuple):
@@ -36,23 +42,20 @@ def _scope(name: str, ops: Ops) -> Iterator[None]:
 
 
 def embed(
-    graph: ModelGraph, weights: Weights, tokens: Int[Array, " tokens"], context: Context
-) -> Hidden:
-    """The first layer's input. `context.hooks` are those at `EMBED`."""
+    graph: ModelGraph,
+    weights: Weights,
+    tokens: Int[Array, " tokens"],
+    context: Context,
+    first_layers_hooks: LayerHooks = LayerHooks(),  # noqa: B008
+) -> Embedded:
+    """Embed the tokens. The embedding's hook points count as the first layer's."""
+    module, hooks = graph.embed.bind(weights["embed"]), Hooks(first_layers_hooks.of_embedding())
     with _scope("embed", context.ops):
-        x = graph.embed.bind(weights["embed"])(tokens, context)
-        x = context.hooks(EMBED, x) if context.hooks.missed() else x
-        return settled(x.astype(weights["embed"]["tokens"].dtype))
-
-
-def layer_inputs(
-    graph: ModelGraph, weights: Weights, tokens: Int[Array, " tokens"], x: Hidden, context: Context
-) -> tuple[Array, ...]:
-    """Each layer's `context.layer_input`, from the tokens and their embeddings. Few have any."""
-    if not graph.has_layer_inputs:
-        return ()
-    with _scope("embed", context.ops):
-        return settled(tuple(graph.embed.bind(weights["embed"]).layer_inputs(tokens, x, context)))
+        x = module(tokens, dataclasses.replace(context, hooks=hooks))
+        x = hooks(EMBED, x) if hooks.missed() else x
+        x = settled(x.astype(weights["embed"]["tokens"].dtype))
+        inputs = tuple(module.layer_inputs(tokens, x, context)) if graph.has_layer_inputs else ()
+        return Embedded(x, settled(inputs), {(point, 0): y for point, y in hooks.captured.items()})
 
 
 # Jitted, so that layers which share a graph are traced once.

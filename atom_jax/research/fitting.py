@@ -1,6 +1,7 @@
 """The fewest of this machine's devices that hold a model, from its config alone."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,8 +23,7 @@ def fewest_devices(model: candidates.Model, options: Mapping[str, Any]) -> int:
         return 1
     planned = candidates.read(model, loading)
     context = running.max_model_len or min(planned.config.context_length, _USEFUL_CONTEXT)
-    data, pipeline, _ = parallel.sizes
-    most = jax.local_device_count() // (data * pipeline)
+    most = jax.local_device_count() // math.prod(parallel.sizes[:-1])
     for size in range(1, most + 1):
         try:
             split = dataclasses.replace(parallel, tensor_parallel_size=size)

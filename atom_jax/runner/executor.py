@@ -94,7 +94,7 @@ class Executor:
 
     def has_ended(self, step: LaunchedStep) -> bool:
         """Whether the device has finished a step, so that `wait` would not block."""
-        return step.tokens.is_ready()
+        return step.tokens.is_ready()  # type: ignore[attr-defined]
 
     def _check_not_donated(self, cause: Exception) -> None:
         for path, leaf in jax.tree.leaves_with_path(self.weights):

@@ -21,7 +21,7 @@ from atom_jax.models import Context, transformer
 from atom_jax.models.adapter import EMBEDDING, attached
 from atom_jax.models.batches import PagedBatch, StateBatch
 from atom_jax.models.graph import Weights
-from atom_jax.models.hooks import Activations, Hooks, LayerHooks, Operands
+from atom_jax.models.hooks import Activations, LayerHooks, Operands
 from atom_jax.models.layers import Hidden
 from atom_jax.runner import inputs
 from atom_jax.runner.buckets import Bucket
@@ -236,14 +236,12 @@ def _prepare(
         model.ops, positions, jnp.maximum(step.known, ends)[row], slots_by_token=adapters
     )
     context = context.with_rotations(model.graph.ropes)
-    x, layer_inputs = None, tuple[Array, ...]()
+    x, layer_inputs, captured = None, tuple[Array, ...](), Captured()
     token, operands = Token(tokens, positions), None if hooks is None else hooks.operands()
     hooks_of = {} if hooks is None else hooks.by_layer(token, operands or ())
-    at_embed = Hooks(hooks_of.get(0, LayerHooks()).of_embedding())
     if model.layers.start == 0:
-        hooked = dataclasses.replace(context, hooks=at_embed)
-        x = transformer.embed(model.graph, weights, tokens, hooked)
-        layer_inputs = transformer.layer_inputs(model.graph, weights, tokens, x, context)
+        first = hooks_of.get(0, LayerHooks())
+        x, layer_inputs, captured = transformer.embed(model.graph, weights, tokens, context, first)
     return Prepared(
         context=context,
         # The barrier keeps each layer from working these out of `packed` again.
@@ -254,7 +252,7 @@ def _prepare(
         slots=step.slots,
         tokens=token,
         operands=operands,
-        captured={(point, 0): rows for point, rows in at_embed.captured.items()},
+        captured=captured,
     )
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Sharding
 from jaxtyping import Array, ArrayLike, Int, Shaped
 
+from atom_jax.compiling import power_of_two
 from atom_jax.hooks import LOGITS, Edit, HookSet, RequestHooks, Site, Snapshot, Token
 from atom_jax.kernels.draw import Logits
 from atom_jax.models.hooks import Activations, LayerHooks, Operands, edited
@@ -174,7 +175,7 @@ class HookStore:
         if len(groups) == 1:
             return Sharing(None, tuple(groups))
         # The count is part of the program's shape, so it is rounded up to a power of two.
-        padding = (1 << (len(groups) - 1).bit_length()) - len(groups)
+        padding = power_of_two(len(groups)) - len(groups)
         group = np.pad(group_of_slot[slots], (0, size - len(slots)))
         return Sharing(group, (*groups, *groups[:1] * padding))
 

@@ -289,7 +289,11 @@ def runner_spec(
     if invariance.is_asked_for(options.batch_invariant):
         if speculation or options.kv_cache_dtype != "auto":
             raise invariance.refusal("it needs 16-bit pages, and no speculative decoding")
+        if options.kernel_tuning is not None:
+            raise invariance.refusal("it needs its own tiles, and no kernel_tuning")
         kernels = invariance.invariant_kernels(kernels, params, params.dtype, bool(layout.mesh))
+    elif options.kernel_tuning is not None:
+        kernels = kernels.tuned(options.kernel_tuning)
     return RunnerSpec(
         graph=graph_of(config),
         dtype=params.dtype,

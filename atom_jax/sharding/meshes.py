@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh
 from atom_jax.checks import is_count
 from atom_jax.config import ParallelOptions
 from atom_jax.sharding.layout import Layout
-from atom_jax.sharding.rules import resolve, with_expert_parallel
+from atom_jax.sharding.rules import MESH_AXES, resolve, with_expert_parallel
 
 # For each logical axis, what a split must divide: its size, and what the user knows it as.
 Extents = Mapping[str, tuple[int, str]]
@@ -20,7 +20,8 @@ Extents = Mapping[str, tuple[int, str]]
 
 def _shape(options: ParallelOptions) -> dict[str, int]:
     if options.mesh is None:
-        return dict(zip(("data", "pipeline", "tensor"), options.sizes, strict=True))
+        sizes = zip(MESH_AXES, options.sizes, strict=True)
+        return {name: size for name, size in sizes if size > 1 or name != "context"}
     shape = options.mesh.shape if isinstance(options.mesh, Mesh | AbstractMesh) else options.mesh
     if not isinstance(shape, Mapping) or not all(map(is_count, shape.values())) or not shape:
         raise TypeError(

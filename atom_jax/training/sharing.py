@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from atom_jax.cache import RecurrentState
+from atom_jax.compiling import power_of_two
 from atom_jax.kernels.packing import PAGE_SIZE
 from atom_jax.kernels.recurrence.xla import BLOCK
 from atom_jax.models.differentiable import in_parts
@@ -73,7 +74,7 @@ class Room(NamedTuple):
 
 def _rounded(count: int) -> int:
     """A large count grows by an eighth at most. A small one becomes a power of two."""
-    power = 1 << max(count - 1, 31).bit_length()
+    power = power_of_two(max(count, 32))
     return power if power <= 128 else count + -count % max(power // 16, 128)
 
 

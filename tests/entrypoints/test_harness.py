@@ -1,6 +1,9 @@
 """lm-evaluation-harness: the results of `--model hf`, on a local task of each type of request."""
 
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -58,6 +61,15 @@ def test_the_results_are_those_of_hf(tmp_path):
                 if is_number
                 else ours == theirs
             )
+
+
+def test_the_harness_own_command_finds_the_model(folder, tmp_path):
+    pytest.importorskip("lm_eval")
+    write_tasks(tmp_path)
+    command = [Path(sys.executable).with_name("lm_eval"), "--model", "atom_jax", "--limit", "1"]
+    command += ["--model_args", f"pretrained={folder}", "--include_path", tmp_path]
+    printed = subprocess.check_output([*command, "--tasks", "loglikelihood"], text=True)
+    assert "perplexity" in printed
 
 
 def test_the_choices_share_their_context(params, monkeypatch):

@@ -84,10 +84,10 @@ ON_THE_TENSOR_AXIS = {**atom_jax.RULES["megatron"], "context": "tensor", "cache_
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        slow("gpt-oss", {"mesh": {"context": 3}}),
+        slow("gpt-oss", {"context_parallel_size": 3}),
         slow("deepseek-v3", {"tensor_parallel_size": 2, "rules": ON_THE_TENSOR_AXIS}),
-        slow("qwen3.5", {"mesh": {"context": 2}}),
-        slow("gemma4-small", {"mesh": {"context": 2}}),
+        slow("qwen3.5", {"context_parallel_size": 2}),
+        slow("gemma4-small", {"context_parallel_size": 2}),
     ],
 )
 def test_each_kind_of_state_gives_transformers_tokens(tmp_path, name, options, monkeypatch):
@@ -109,7 +109,7 @@ def test_a_request_too_long_for_one_devices_pages_fits_four(params):
     with pytest.raises(ValueError, match="32"):
         tiny.run(tiny.engine(params, **pool), [prompt])
     expected = tiny.ids(tiny.run(tiny.engine(params), [prompt]))
-    split = tiny.engine(params, mesh={"context": 4}, **pool)
+    split = tiny.engine(params, context_parallel_size=4, **pool)
     assert tiny.ids(tiny.run(split, [prompt])) == expected
     pages = split._engine.executor.runners[0].stages[0].state.kv_cache[0]
     held = [np.any(shard.data, axis=(1, 2, 4)).sum() for shard in pages.addressable_shards]

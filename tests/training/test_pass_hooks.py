@@ -34,7 +34,7 @@ FAMILIES = map(
 )
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", list(FAMILIES))
 def test_the_engine_sees_and_changes_what_forward_does(name, tmp_path):
     params = tiny.load(tiny.write_checkpoint(tmp_path, name))
     capture = every_point(params, "pattern")

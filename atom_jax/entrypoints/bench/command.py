@@ -15,6 +15,7 @@ import jax.numpy as jnp
 
 from atom_jax.checkpoints.files import named_config
 from atom_jax.checkpoints.model import StoredModel
+from atom_jax.compiling import power_of_two
 from atom_jax.config import parse_options
 from atom_jax.entrypoints import flags
 from atom_jax.entrypoints.bench.engines import CONTENDERS
@@ -74,7 +75,7 @@ def _task(arguments: argparse.Namespace) -> tuple[dict[str, Any], StoredModel]:
     config = stored.config
     workloads = {name: make_workload(name, config.vocab_size, arguments.scale) for name in names}
     lengths = {name: workload.longest for name, workload in workloads.items()}
-    context = max(1 << (max(lengths.values()) - 1).bit_length(), _LEAST_CONTEXT)
+    context = max(power_of_two(max(lengths.values())), _LEAST_CONTEXT)
     limit = options.setdefault("max_model_len", min(config.context_length, context))
     largest_batch = max(batch_size_of(name) or 0 for name in names)
     options.setdefault("max_num_seqs", max(largest_batch, _LEAST_NUM_SEQS))

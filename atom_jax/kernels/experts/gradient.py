@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from atom_jax.kernels.backends import Backend, lazily
+from atom_jax.kernels.backends import Wanted, lazily
 from atom_jax.kernels.experts import xla
 from atom_jax.kernels.experts.op import experts
 from atom_jax.kernels.fixed_order import with_gradient_of
@@ -29,7 +29,7 @@ def differentiable_experts(
     activation: str | None = None,
     gated: bool = False,
     zeros_elsewhere: bool = True,
-    backend: str | Backend = "auto",
+    backend: Wanted = "auto",
     device: jax.Device | None = None,
 ) -> Outputs:
     """As `experts`, but always with zeros elsewhere: the gradient would multiply what is there.
@@ -57,19 +57,19 @@ def differentiable_experts(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
 def _multiply(
-    x: Inputs, matrices: Matrices, chosen: Chosen, backend: str | Backend, device: jax.Device | None
+    x: Inputs, matrices: Matrices, chosen: Chosen, backend: Wanted, device: jax.Device | None
 ) -> Outputs:
     return experts(x, matrices, chosen, backend=backend, device=device)
 
 
 def _forward(
-    x: Inputs, matrices: Matrices, chosen: Chosen, backend: str | Backend, device: jax.Device | None
+    x: Inputs, matrices: Matrices, chosen: Chosen, backend: Wanted, device: jax.Device | None
 ) -> tuple[Outputs, tuple[Inputs, Matrices, Chosen]]:
     return _multiply(x, matrices, chosen, backend, device), (x, matrices, chosen)
 
 
 def _backward(
-    backend: str | Backend,
+    backend: Wanted,
     device: jax.Device | None,
     saved: tuple[Inputs, Matrices, Chosen],
     d_y: Outputs,

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from atom_jax.kernels.backends import Backend, Op, lazily, mosaic_obstacle
+from atom_jax.kernels.backends import Backend, Op, Wanted, lazily, mosaic_obstacle
 from atom_jax.kernels.experts import xla
-from atom_jax.kernels.linear.op import Problem, invariant_obstacle, matmul_obstacle
+from atom_jax.kernels.linear.op import Problem, call_of, invariant_obstacle, matmul_obstacle
 from atom_jax.kernels.quantized import Quantized, without_order
 
 EXPERTS = Op[Problem](
@@ -35,7 +35,7 @@ def experts(
     activation: str | None = None,
     gated: bool = False,
     zeros_elsewhere: bool = True,
-    backend: str | Backend = "auto",
+    backend: Wanted = "auto",
     device: jax.Device | None = None,
 ) -> Float[Array, "tokens choices outputs"]:
     """Run `linear` with `kernel[chosen]`, for each token and choice. No other expert is read.
@@ -48,7 +48,7 @@ def experts(
         x = jnp.take_along_axis(x, order.at[chosen].get(mode="clip"), axis=-1)
     problem = Problem.of(x, kernel, activation, device)
     with jax.named_scope("grouped_matmul"):
-        run = EXPERTS.choose(backend, problem).run
+        run = EXPERTS.choose(backend, problem, call_of(chosen.size, kernel, gated)).run
         y = run(x, kernel, chosen, activation=activation, gated=gated)
     is_here = (chosen >= 0) & (chosen < kernel.shape[0])
     return jnp.where(is_here[..., None], y, 0) if zeros_elsewhere else y

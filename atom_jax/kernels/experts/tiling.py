@@ -5,6 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from atom_jax.compiling import power_of_two
+
 
 class Tiling(NamedTuple):
     """The (token, choice) pairs in tiles of one expert each, like vLLM's `moe_align_block_size`.
@@ -37,7 +39,7 @@ def tile_pairs(chosen: Int[Array, "tokens choices"], experts: int, rows: int) ->
 
 def usual_share(chosen: Int[Array, "tokens choices"], experts: int) -> int:
     """How many pairs an expert gets if all are chosen equally, rounded up to a power of two."""
-    return 1 << (-(-chosen.size // experts) - 1).bit_length()
+    return power_of_two(-(-chosen.size // experts))
 
 
 def tile_height(chosen: Int[Array, "tokens choices"], experts: int) -> int:

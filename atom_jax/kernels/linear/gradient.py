@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jaxtyping import Array, Float
 
-from atom_jax.kernels.backends import Backend
+from atom_jax.kernels.backends import Wanted
 from atom_jax.kernels.fixed_order import with_gradient_of
 from atom_jax.kernels.linear.op import linear
 from atom_jax.kernels.norm import Norm
@@ -20,12 +20,12 @@ def differentiable_linear(
     norm: Norm | None = None,
     bias: Array | None = None,
     residual: Array | None = None,
-    backend: str | Backend,
+    backend: Wanted,
     **options: Any,
 ) -> Array:
     """As `linear`, with the gradient of `xla`. "auto" is `xla` too: kernels gain for few rows."""
 
-    def run(backend: str | Backend, x: Array, kernel: Matrix, around: dict[str, Any]) -> Array:
+    def run(backend: Wanted, x: Array, kernel: Matrix, around: dict[str, Any]) -> Array:
         return linear(x, kernel, backend=backend, **around, **options)
 
     function: Any = functools.partial(run, "xla")

@@ -8,7 +8,15 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from atom_jax.kernels.backends import Backend, Op, lazily, mosaic_obstacle, triton_obstacle
+from atom_jax.kernels.backends import (
+    Backend,
+    Call,
+    Op,
+    Wanted,
+    lazily,
+    mosaic_obstacle,
+    triton_obstacle,
+)
 from atom_jax.kernels.linear import xla
 from atom_jax.kernels.norm import Norm
 from atom_jax.kernels.quantized import Form, Matrix, Quantized, without_order
@@ -72,6 +80,16 @@ LINEAR = Op[Problem](
 )
 
 
+def call_of(rows: int, kernel: Matrix, gated: bool) -> Call:
+    """A matmul, as tuning knows it. For `experts`, the rows are pairs of a token and a choice."""
+    *outputs, inputs = kernel.shape
+    if isinstance(kernel, Quantized):
+        form = f"{kernel.kind} in {kernel.form.groups} groups"
+    else:
+        form = f"{8 * kernel.dtype.itemsize} bits"
+    return Call.of(f"{inputs} to {math.prod(outputs)}{', gated' * gated}, {form}", rows)
+
+
 def linear(
     x: Float[Array, "... inputs"],
     kernel: Matrix,
@@ -83,7 +101,7 @@ def linear(
     residual: Array | None = None,
     out_dtype: jnp.dtype | None = None,
     prefetch: bool = False,
-    backend: str | Backend = "auto",
+    backend: Wanted = "auto",
     device: jax.Device | None = None,
 ) -> Array:
     """`residual + activation(norm(x) @ kernel.T + bias)`, of shape `[..., *outputs]`.
@@ -97,7 +115,8 @@ def linear(
     kernel, order = without_order(kernel)
     if order is not None:
         x, norm = (x if norm is None else norm(x))[..., order[0]], None
-    chosen = LINEAR.choose(backend, Problem.of(x, kernel, activation, device))
+    call = call_of(math.prod(x.shape[:-1]), kernel, gated)
+    chosen = LINEAR.choose(backend, Problem.of(x, kernel, activation, device), call)
     hints = {"prefetch": True} if prefetch and chosen.name == "mosaic" else {}
     return chosen.run(
         x,

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Int
 
-from atom_jax.kernels.backends import Backend, lazily, multiprocessors
+from atom_jax.kernels.backends import Wanted, is_auto, lazily, multiprocessors
 from atom_jax.kernels.paged_attention.layout import NARROW_ROWS, WIDEST_HEAD, Pages, RaggedBatch
 from atom_jax.kernels.paged_attention.op import ATTENTION, Problem
 from atom_jax.kernels.paged_attention.variant import AttentionVariant
@@ -20,14 +20,14 @@ def can_fuse(
     pages: Pages,
     batch: RaggedBatch,
     variant: AttentionVariant,
-    backend: str | Backend,
+    backend: Wanted,
     device: jax.Device | None,
 ) -> bool:
     """Whether `fused_decode` can take this call, for which attention's `backend` was asked for."""
     tokens, _, width, head_dim = heads.fused.shape
     mosaic = ATTENTION.named("mosaic")
     problem = Problem.of(heads.fused, pages, batch, variant, device)
-    if backend not in ("auto", mosaic) or mosaic.obstacle(problem):
+    if not (is_auto(backend) or backend == mosaic) or mosaic.obstacle(problem):
         return False
     return (
         batch.decode_only

@@ -84,7 +84,7 @@ def prefill(
     tiles: Tiles,
     fewest: int = 2,
 ) -> Queries:
-    """Attend the sequences of at least `fewest` queries. Padding gets zeros, and the rest garbage."""
+    """Attend the sequences of at least `fewest` queries. Padding gets zeros, others garbage."""
     tokens, kv_heads, group, head_dim = queries.shape
     dtype, stages, window = queries.dtype, tiles.prefill_stages, variant.window
     fp8, wide = holds_fp8(pages), head_dim > WIDE_HEAD

@@ -8,7 +8,9 @@ from jax.typing import DTypeLike
 
 from atom_jax.kernels.backends import (
     Backend,
+    Call,
     Op,
+    Wanted,
     dtype_obstacle,
     lazily,
     mosaic_obstacle,
@@ -118,13 +120,21 @@ ATTENTION = _AttentionOp(
 )
 
 
+def call_of(queries: Queries, pages: Pages, batch: RaggedBatch) -> Call:
+    """A step's attention, as tuning knows it."""
+    tokens, kv_heads, group, head_dim = queries.shape
+    step = "narrow" if batch.narrow else "decodes" if batch.decode_only else "prompts"
+    held = f"{8 * pages.dtype.itemsize} bits{', latent' * holds_latents(pages)}"
+    return Call.of(f"{step}, {kv_heads} x {group} heads of {head_dim}, {held}", tokens)
+
+
 def paged_attention(
     queries: Queries,
     pages: Pages,
     batch: RaggedBatch,
     variant: AttentionVariant | None = None,
     *,
-    backend: str | Backend = "auto",
+    backend: Wanted = "auto",
     device: jax.Device | None = None,
     **fields: Unpack[VariantFields],
 ) -> Queries:
@@ -150,4 +160,5 @@ def paged_attention(
         variant = dataclasses.replace(variant, **fields)
     problem = Problem.of(queries, pages, batch, variant, device)
     with jax.named_scope("paged_attention"):
-        return ATTENTION.choose(backend, problem).run(queries, pages, batch, **variant.keywords())
+        run = ATTENTION.choose(backend, problem, call_of(queries, pages, batch)).run
+        return run(queries, pages, batch, **variant.keywords())

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import jax
 from jax.typing import DTypeLike
 
-from atom_jax.kernels.backends import Backend, Op, lazily, triton_obstacle
+from atom_jax.kernels.backends import Backend, Call, Op, Wanted, lazily, triton_obstacle
+from atom_jax.kernels.paged_attention import RaggedBatch
 from atom_jax.kernels.paged_attention.layout import Pages
 from atom_jax.kernels.recurrence import xla
 from atom_jax.kernels.recurrence.delta_rule import GatedDeltaRule
@@ -47,13 +48,19 @@ DELTA_RULE = Op(
 )
 
 
+def call_of(rule: GatedDeltaRule, tokens: int, batch: RaggedBatch) -> Call:
+    """A step of the delta rule, as tuning knows it."""
+    (heads, group), step = rule.log_rate.shape, "decodes" if batch.decode_only else "prompts"
+    return Call.of(f"{step}, {heads} x {group} heads of {rule.key_dim}", tokens)
+
+
 def recur(
     rule: Rule,
     inputs: Inputs | InputParts,
     pages: Pages,
     rows: StateRows,
     *,
-    backend: str | Backend = "auto",
+    backend: Wanted = "auto",
     device: jax.Device | None = None,
 ) -> tuple[Outputs, Pages]:
     """Take each sequence's state through its tokens of this step.
@@ -74,4 +81,5 @@ def recur(
             return xla.recur(rule, inputs, pages, rows)
         sizes = rule.key_dim, rule.value_dim, floats_a_page(pages)
         problem = Problem(device or jax.devices()[0], inputs[0].dtype, *sizes)
-        return DELTA_RULE.choose(backend, problem).run(rule, inputs, pages, rows)
+        run = DELTA_RULE.choose(backend, problem, call_of(rule, len(inputs[0]), rows.ragged)).run
+        return run(rule, inputs, pages, rows)

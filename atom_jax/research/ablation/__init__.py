@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from atom_jax.checks import check_counts
-from atom_jax.kernels import OPS
+from atom_jax.kernels import OPS, TUNABLE
 from atom_jax.research.ablation.attention import Attention
 from atom_jax.research.ablation.delta_rule import DeltaRule
 from atom_jax.research.ablation.end_to_end import (
@@ -28,6 +28,7 @@ from atom_jax.research.ablation.ops import run_ops
 from atom_jax.research.ablation.reports import Report, compare, name_of
 from atom_jax.research.ablation.small_ops import Draw, Linear, RopeCache, Routing
 from atom_jax.research.ablation.timing import measure_ceilings
+from atom_jax.research.ablation.tuning import best_settings, cases_of
 
 __all__ = [
     "PARTS",
@@ -41,9 +42,11 @@ __all__ = [
     "RopeCache",
     "Routing",
     "Switch",
+    "cases_of",
     "compare",
     "plot",
     "run",
+    "tune",
 ]
 
 PARTS = (*OPS, "end-to-end")
@@ -96,6 +99,7 @@ def run(
         for row in rows:
             latest[name_of(row)] = row
             report[section] = list(latest.values())
+            report["best"] = best_settings(report.get("ops", []))
             print(*(value for value in row.values() if not isinstance(value, dict)), sep=" | ")
             if out is not None:
                 Path(out).write_text(json.dumps(report, indent=1) + "\n")
@@ -108,6 +112,21 @@ def run(
         report |= {"model": model or default_model(), "scale": scale()}
         record("end_to_end", run_end_to_end(report["model"], switches, repeats))
     return report
+
+
+def tune(model: str, *, repeats: int = 3, out: str | Path | None = None, **options: Any) -> Report:
+    """Sweep the tiles at the shapes of a model's engine, and return a report for `kernel_tuning`.
+
+    Args:
+        model: A Hub id or a folder. Its weights are not read.
+        **options: Those of `LLM`, such as `quantization` or `max_num_seqs`.
+
+    Example:
+        llm = atom_jax.LLM(model, kernel_tuning=ablation.tune(model, out="tuned.json"))
+    """
+    if repeats == 1:
+        raise ValueError("Tuning tells a gain from noise by repeats, so it needs at least 2.")
+    return run(TUNABLE, cases=cases_of(model, **options), repeats=repeats, out=out)
 
 
 def plot(report: Any) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from atom_jax.cache import PagedLatent
+from atom_jax.kernels.backends import Call
 from atom_jax.kernels.paged_attention import AttentionVariant, Problem, RaggedBatch, pages_shape
 from atom_jax.kernels.paged_attention.layout import WIDE_HEAD, WIDEST_HEAD
+from atom_jax.kernels.paged_attention.op import call_of
 from atom_jax.research.ablation.case import CACHE_BYTES, Case, Run
 from atom_jax.research.ablation.timing import on_gpu, random_array
 
@@ -37,6 +40,16 @@ def _cudnn_dense(queries: Any, kv: Any, batch: None, *, scale: float, window: No
     return out.reshape(queries.shape)
 
 
+def _changed(usual: Any, **values: Sequence[int]) -> dict[str, dict[str, Any]]:
+    """The tiles that differ from the usual ones in one field."""
+    return {
+        f"{field}={value}": {"tiles": dataclasses.replace(usual, **{field: value})}
+        for field, each in values.items()
+        for value in each
+        if value != getattr(usual, field)
+    }
+
+
 @dataclasses.dataclass
 class Attention(Case):
     """A batch to time paged attention on, such as `Attention("8 decodes", [(1, 1000)] * 8)`."""
@@ -53,6 +66,8 @@ class Attention(Case):
     soft_cap: float | None = None
     sinks: bool = False
     latent: bool = False
+    decode_only: bool = False  # these two are the hints of an engine's decode step
+    narrow: bool = False
     op = "attention"
     calls = 16
 
@@ -81,7 +96,9 @@ class Attention(Case):
         )
 
     def problem(self) -> Problem:
-        problem = Problem(jax.devices()[0], jnp.bfloat16, self.head_dim, PAGE, fp8=self.fp8)
+        problem = Problem(
+            jax.devices()[0], jnp.bfloat16, self.head_dim, PAGE, self.narrow, self.fp8
+        )
         return problem._replace(features=self.variant.features, latent=self.latent)
 
     def inputs(self) -> tuple[Any, ...]:
@@ -91,7 +108,15 @@ class Attention(Case):
         table[:, :common] = table[0, :common]
         starts = np.arange(len(table), dtype=np.int32) * table.shape[1]
         hint = np.full_like(starts, self.shared) if self.shared and self.hinted else None
-        fields: Any = self.queries, self.contexts, starts, table.ravel(), False, hint
+        fields: Any = (
+            self.queries,
+            self.contexts,
+            starts,
+            table.ravel(),
+            self.decode_only,
+            hint,
+            self.narrow,
+        )
         batch = RaggedBatch(*fields)
 
         shape = pages_shape(table.size, self.kv_heads, PAGE, self.head_dim)
@@ -109,12 +134,29 @@ class Attention(Case):
         attend = jax.jit(functools.partial(run, **self.variant.keywords()))
         return [attend(queries[i], pages[i % len(pages)], batch) for i in range(calls)]
 
+    def call(self, *inputs: Any) -> Call:
+        queries, pages, batch = inputs
+        return call_of(queries[0], pages[0], batch)
+
     def tile_settings(self, backend: str) -> dict[str, dict[str, Any]]:
         from atom_jax.kernels.paged_attention import triton
 
         if backend == "triton":
-            shallow = {"shallow": {"tiles": triton.Tiles(deep=False)}}
-            return {"narrow": {"tiles": triton.NARROW}} | (shallow if self.head_dim > 256 else {})
+            if self.head_dim > WIDEST_HEAD:
+                return {
+                    "narrow": {"tiles": triton.NARROW},
+                    **_changed(triton.Tiles(), deep=[False]),
+                }
+            usual, name, other = triton.Tiles(), "narrow", triton.NARROW
+            if self.narrow:
+                usual, name, other = other, "wide", usual
+            return {name: {"tiles": other}} | _changed(
+                usual,
+                context=(32, 128),
+                warps=(2 if self.narrow else 8,),
+                stages=(2, 3, 4),
+                workers_per_multiprocessor=(1, 2, 4),
+            )
         if backend != "mosaic":
             return {}
         from atom_jax.kernels.paged_attention.mosaic import Tiles

@@ -3,15 +3,27 @@
 import abc
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from atom_jax.kernels import OPS
+from atom_jax.kernels.backends import Backend, Call
 
 Run = Callable[..., Any]
 CACHE_BYTES = 128 << 20  # a program's inputs must outgrow any card's L2
+
+
+class Variant(NamedTuple):
+    """A backend, with keywords such as its tiles."""
+
+    backend: Backend
+    keywords: dict[str, Any]
+
+    @property
+    def run(self) -> Run:
+        return functools.partial(self.backend.run, **self.keywords)
 
 
 class Case(abc.ABC):
@@ -33,6 +45,10 @@ class Case(abc.ABC):
     def problem(self) -> Any:
         """What the op's backends judge themselves by."""
 
+    def call(self, *inputs: Any) -> Call | None:
+        """Which of an engine's calls would take this case's best setting, if the op is tunable."""
+        return None
+
     def tile_settings(self, backend: str) -> dict[str, dict[str, Any]]:
         """Keywords to try beside the backend's defaults, by label."""
         return {}
@@ -49,12 +65,12 @@ class Case(abc.ABC):
         )
         return float(jnp.linalg.norm(result - reference) / jnp.linalg.norm(reference))
 
-    def variants(self, tiles: bool) -> dict[str, Run]:
+    def variants(self, tiles: bool) -> dict[str, Variant]:
         """Every backend that can run here, registered ones too."""
-        found: dict[str, Run] = {}
+        found: dict[str, Variant] = {}
         for name, backend in OPS[self.op].backends.items():
             if OPS[self.op].obstacle(backend, self.problem()) is None:
-                found[name] = backend.run
+                found[name] = Variant(backend, {})
                 for label, options in self.tile_settings(name).items() if tiles else ():
-                    found[f"{name} {label}"] = functools.partial(backend.run, **options)
+                    found[f"{name} {label}"] = Variant(backend, options)
         return found

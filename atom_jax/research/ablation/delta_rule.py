@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from atom_jax.kernels.backends import Call
 from atom_jax.kernels.paged_attention import RaggedBatch, pages_shape
 from atom_jax.kernels.recurrence import GatedDeltaRule, Problem, StateRows, layout
 from atom_jax.kernels.recurrence.delta_rule import DEFERRED_LINES, DeltaState
+from atom_jax.kernels.recurrence.op import call_of
 from atom_jax.research.ablation.case import Case, Run
 from atom_jax.research.ablation.timing import random_array
 
@@ -78,6 +80,10 @@ class DeltaRule(Case):
             read, pages = layer(rule, tokens[call], pages, rows)
             outputs.append(read)
         return [*outputs, pages]
+
+    def call(self, *inputs: Any) -> Call:
+        _, rule, _, batch = inputs
+        return call_of(rule, self.tokens, batch)
 
     def tile_settings(self, backend: str) -> dict[str, dict[str, Any]]:
         from atom_jax.kernels.recurrence.triton_head import Tiles

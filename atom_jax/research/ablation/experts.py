@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from atom_jax.kernels import linear
+from atom_jax.kernels.backends import Call
 from atom_jax.kernels.experts.tiling import tile_height
+from atom_jax.kernels.linear.op import call_of
 from atom_jax.research.ablation.case import CACHE_BYTES, Case, Run
 from atom_jax.research.ablation.matrices import (
     problem_of,
@@ -58,6 +60,9 @@ class Experts(Case):
         x, kernels, chosen = inputs
         apply = jax.jit(functools.partial(run, activation=self.activation, gated=self.gated))
         return [apply(x, kernel, chosen) for kernel in kernels[:calls]]
+
+    def call(self, *inputs: Any) -> Call:
+        return call_of(self.chosen.size, inputs[1][0], self.gated)
 
     def tile_settings(self, backend: str) -> dict[str, dict[str, Any]]:
         if backend != "mosaic":

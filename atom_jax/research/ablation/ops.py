@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import jax
 
+from atom_jax.kernels import OPS
+from atom_jax.kernels.tuning import tiles_as_json
 from atom_jax.research.ablation import (
     attention,
     delta_rule,
@@ -17,7 +19,7 @@ from atom_jax.research.ablation import (
     small_ops,
     timing,
 )
-from atom_jax.research.ablation.case import Case
+from atom_jax.research.ablation.case import Case, Variant
 from atom_jax.runner.programs import compiler_options
 
 # As in the engine, but without CUDA graphs, whose kernels not every profiler sees.
@@ -28,6 +30,7 @@ class Trial(NamedTuple):
     compiled: Future[Any]
     inputs: tuple[Any, ...]
     calls: int
+    setting: dict[str, Any]  # what tuning needs to know of it
 
 
 def _waits_for_the_host(case: Case, variant: str) -> bool:
@@ -42,10 +45,32 @@ def _calls(case: Case, variant: str) -> int:
     return 1 if _waits_for_the_host(case, variant) else case.calls
 
 
+def _settings(
+    case: Case, variants: dict[str, Variant], inputs: tuple[Any, ...]
+) -> dict[str, dict[str, Any]]:
+    """The variants that an engine could take in place of its own choice, which is the first."""
+    if (call := case.call(*inputs)) is None:
+        return {}
+    settings: dict[str, dict[str, Any]] = {}
+    for name, (backend, keywords) in variants.items():
+        # One that "auto" passes over may round otherwise, as `fp8` does.
+        if backend in OPS[case.op].built_in and not backend.outpaced(case.problem()):
+            settings[name] = {
+                "call": call.shape,
+                "size": call.size,
+                "backend": backend.name,
+                "tiles": tiles_as_json(keywords["tiles"]) if keywords else None,
+                "is_default": not settings,
+            }
+    return settings
+
+
 def prepare(case: Case, tiles: bool, threads: Executor) -> dict[str, Trial]:
     """Make the inputs and start compiling each variant."""
     inputs, trials = case.inputs(), {}
-    runs = {name: (run, inputs) for name, run in case.variants(tiles).items()}
+    variants = case.variants(tiles)
+    settings = _settings(case, variants, inputs)
+    runs = {name: (variant.run, inputs) for name, variant in variants.items()}
     runs |= {name: (run, lay_out(*inputs)) for name, (run, lay_out) in case.peers().items()}
 
     def build(program: Any, given: tuple[Any, ...]) -> Any:
@@ -54,7 +79,9 @@ def prepare(case: Case, tiles: bool, threads: Executor) -> dict[str, Trial]:
     for name, (run, given) in runs.items():
         calls = _calls(case, name)
         program = functools.partial(case.program, run, calls)
-        trials[name] = Trial(threads.submit(build, program, given), given, calls)
+        trials[name] = Trial(
+            threads.submit(build, program, given), given, calls, settings.get(name, {})
+        )
     return trials
 
 
@@ -64,9 +91,13 @@ def measure(
     """The variants take turns. One that fails or is wrong gets a `failure` and no time."""
     inputs = trials["xla"].inputs
     reference = trials["xla"].compiled.result()(*inputs)[0]
-    rows: dict[str, Any] = {n: {"op": case.op, "shape": case.name, "variant": n} for n in trials}
+    rows: dict[str, Any] = {
+        name: {"op": case.op, "shape": case.name, "variant": name}
+        | ({"setting": trial.setting} if trial.setting else {})
+        for name, trial in trials.items()
+    }
     timings: dict[str, list[timing.Timing]] = {name: [] for name in trials}
-    for turn, (name, (compiled, given, _)) in itertools.product(range(repeats), trials.items()):
+    for turn, (name, (compiled, given, *_)) in itertools.product(range(repeats), trials.items()):
         if "failure" in (row := rows[name]):
             continue
         try:

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from atom_jax.kernels import linear, rope_cache
+from atom_jax.kernels.backends import Call
 from atom_jax.kernels.draw import DrawParams
 from atom_jax.kernels.draw.xla import filtered
-from atom_jax.kernels.linear.op import FEW_ROWS
+from atom_jax.kernels.linear.op import FEW_ROWS, call_of
 from atom_jax.kernels.norm import Norm
 from atom_jax.kernels.paged_attention import pages_shape
-from atom_jax.research.ablation.case import CACHE_BYTES, Case, Run
+from atom_jax.research.ablation.case import CACHE_BYTES, Case, Run, Variant
 from atom_jax.research.ablation.matrices import (
     problem_of,
     random_matrix,
@@ -50,7 +51,7 @@ class Linear(Case):
     def problem(self) -> linear.Problem:
         return problem_of(self.shape, self.quantization, self.activation)
 
-    def variants(self, tiles: bool) -> dict[str, Run]:
+    def variants(self, tiles: bool) -> dict[str, Variant]:
         """Without the backends that would only call `triton`."""
         idle = [] if self.rows > 1 and self.quantization == "fp8" else ["fp8"]
         most = math.inf if self.quantization else FEW_ROWS
@@ -72,6 +73,9 @@ class Linear(Case):
         fixed = {"activation": self.activation, "gated": self.kind == "gated"}
         apply = jax.jit(functools.partial(run, bias=None, out_dtype=jnp.bfloat16, **fixed))
         return [apply(x, w, norm=norm, residual=r) for x, w, norm, r in inputs[0][:calls]]
+
+    def call(self, *inputs: Any) -> Call:
+        return call_of(self.rows, inputs[0][0][1], self.kind == "gated")
 
     def tile_settings(self, backend: str) -> dict[str, dict[str, Any]]:
         if backend == "mosaic" and self.quantization is None:

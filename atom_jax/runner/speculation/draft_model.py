@@ -139,7 +139,7 @@ def _embed(
 ) -> tuple[Hidden, Context]:
     context = Context(target.ops, positions, positions + 1, batch).with_rotations(graph.ropes)
     tokens = tokens.clip(0, graph.config.vocab_size - 1)
-    return transformer.embed(graph, {"embed": embed}, tokens, context), context
+    return transformer.embed(graph, {"embed": embed}, tokens, context).x, context
 
 
 @functools.partial(jax.jit, static_argnames="graph")
