@@ -4,6 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
+from benchmarks.report.chart import stale_chart
 from benchmarks.report.pages import stale_pages
 
 ROOT = Path(__file__).parents[2]
@@ -12,12 +13,12 @@ ROOT = Path(__file__).parents[2]
 def main(arguments: list[str] | None = None, root: Path = ROOT) -> int:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.report",
-        description="Rewrite the marked tables of README.md and docs/ from benchmarks/results.",
+        description="Rewrite the marked tables and the README's chart from benchmarks/results.",
     )
     parser.add_argument("--check", action="store_true", help="write nothing; fail if any is stale")
     given = parser.parse_args(arguments)
     try:
-        stale = stale_pages(root)
+        stale = stale_pages(root) | stale_chart(root)
     except ValueError as refusal:
         print(refusal, file=sys.stderr)
         return 2

@@ -149,14 +149,26 @@ def cpu(results: Path) -> str:
     return blocks(paragraph(method(report)), table(header, rows))
 
 
+def headline_speedups(results: Path) -> dict[str, dict[str, float]]:
+    """Throughput over vLLM's, by the labels of the model and of the workload."""
+    speedups = {}
+    for name in _HEADLINE_MODELS:
+        report = read_run(results / f"h100-{name}.json")
+        speedups[MODELS[name]] = {
+            label: _speedup(report, workload, "vllm")
+            for workload, label in _HEADLINE_WORKLOADS.items()
+        }
+    return speedups
+
+
 def headline(results: Path) -> str:
-    """The README's table: throughput over vLLM's."""
-    reports = {MODELS[name]: read_run(results / f"h100-{name}.json") for name in _HEADLINE_MODELS}
+    """The figures of the README's chart, as a table."""
+    speedups = headline_speedups(results)
     rows = [
-        [label, *(f"{_speedup(report, workload, 'vllm'):.2f}x" for report in reports.values())]
-        for workload, label in _HEADLINE_WORKLOADS.items()
+        [label, *(f"{by_workload[label]:.2f}x" for by_workload in speedups.values())]
+        for label in _HEADLINE_WORKLOADS.values()
     ]
-    return table(["", *reports], rows)
+    return table(["", *speedups], rows)
 
 
 def highlights(results: Path) -> str:

@@ -35,13 +35,14 @@ def _fill_regions(text: str, results: Path) -> str:
         _, end, prose = following.partition(_END)
         if not end:
             raise ValueError(f"the region {name} has no end. Put {_END} after it.")
-        filled += f"<!-- report: {name} -->\n\n{_render(name, results)}\n\n{_END}{prose}"
+        filled += f"<!-- report: {name} -->\n\n{render(name, results)}\n\n{_END}{prose}"
     if text.count(_END) > len(pieces) // 2:
         raise ValueError(f"a {_END} has no start. Put <!-- report: NAME --> on a line before it.")
     return filled
 
 
-def _render(name: str, results: Path) -> str:
+def render(name: str, results: Path) -> str:
+    """The Markdown of the table with that name."""
     if name not in TABLES:
         raise ValueError(f"there is no table {name}. Choose from {', '.join(TABLES)}.")
     try:
