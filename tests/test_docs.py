@@ -1,6 +1,9 @@
-"""The manual's links, and the examples on its page about new models."""
+"""The manual's links and navigation, the README's chart, and the examples about new models."""
 
+import json
 import re
+import shutil
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +13,7 @@ import tiny
 import atom_jax
 from atom_jax.models import Decoder
 from atom_jax.models.families import FAMILIES
+from benchmarks.report.chart import CHART, stale_chart
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
@@ -28,6 +32,30 @@ def test_every_link_leads_somewhere():
             if not path.exists() or (anchor and anchor not in anchors(path)):
                 broken.append(f"{page.name}: {target}#{anchor}")
     assert broken == []
+
+
+def test_every_page_is_in_the_navigation():
+    config = tomllib.loads((ROOT / "docs/site/zensical.toml").read_text())
+    listed = set(re.findall(r"[\w/-]+\.md", str(config["project"]["nav"])))
+    assert {page.name for page in ROOT.glob("docs/*.md")} - listed == set()
+
+
+def test_the_chart_is_stale_when_its_figures_change_and_not_when_its_drawing_does(tmp_path):
+    shutil.copytree(ROOT / "benchmarks/results", tmp_path / "benchmarks/results")
+    chart = tmp_path / CHART
+    chart.parent.mkdir()
+    chart.write_text((ROOT / CHART).read_text().replace("<path ", '<path class="other" '))
+    assert stale_chart(tmp_path) == {}
+
+    file = tmp_path / "benchmarks/results/h100-qwen3-0.6b.json"
+    report = json.loads(file.read_text())
+    for engine, rate in {"atom_jax": 777, "vllm": 100}.items():
+        report["engines"][engine]["workloads"]["latency"]["tokens_per_s"] = rate
+    file.write_text(json.dumps(report))
+    redrawn = stale_chart(tmp_path)[chart]
+    assert "<!-- 7.77x -->" in redrawn  # Matplotlib's comment before a label that it draws
+    chart.write_text(redrawn)
+    assert stale_chart(tmp_path) == {}
 
 
 @pytest.mark.slow
