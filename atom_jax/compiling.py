@@ -8,6 +8,11 @@ COMPILER_OPTIONS = {
     # To merge two matmuls of one input, XLA would copy both matrices at every call.
     "xla_gpu_dot_merger_threshold_mb": 0,
 }
+"""The XLA options that the engine compiles with, for a training step of your own on a GPU.
+
+Example:
+    step = jax.jit(step, compiler_options=atom_jax.COMPILER_OPTIONS)
+"""
 
 
 def power_of_two(count: int) -> int:

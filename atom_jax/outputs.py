@@ -19,7 +19,13 @@ _SHOWN = 20  # completions in a notebook
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Logprob:
-    """A token's log-probability under the model, before penalties, temperature and filters."""
+    """A token's log-probability under the model, before penalties, temperature and filters.
+
+    Attributes:
+        logprob: The natural logarithm of its probability.
+        rank: Its place among all tokens. 1 is the likeliest.
+        decoded_token: Its text.
+    """
 
     logprob: float
     rank: int  # 1 is the likeliest
@@ -57,7 +63,16 @@ class SpeculationMetrics:
 
 @dataclasses.dataclass(frozen=True)
 class RequestMetrics:
-    """Timings of one request, in seconds. Those not known yet are `None`."""
+    """Timings of one request, in seconds. Those not known yet are `None`.
+
+    Attributes:
+        arrival_time: When it arrived, since the epoch.
+        time_to_first_token, latency: From arrival to the first token, and to the end.
+        time_per_token: The mean gap between the later tokens.
+        queued_time: From arrival until it was first scheduled.
+        prefill_time, decode_time: From then to the first token, and from that to the latest.
+        speculation: Its drafts' counts, if any step had drafts. See docs/speculation.md#acceptance.
+    """
 
     arrival_time: float  # since the epoch
     time_to_first_token: float | None
@@ -96,7 +111,17 @@ class RequestMetrics:
 
 @dataclasses.dataclass
 class CompletionOutput:
-    """One sample of a prompt."""
+    """One of a prompt's `n` completions.
+
+    Attributes:
+        index: Which of the `n` it is.
+        text, token_ids: What was generated.
+        logprobs: If asked for, a dict for each token, from token id to `Logprob`.
+        token_logprobs, cumulative_logprob: With `logprobs`, each generated token's, and their sum.
+        finish_reason: "stop", "length", "abort" or "error"; `None` until it ends.
+        stop_reason: The stop string or stop token id. After an error, the advice.
+        activations: What `capture` asked for, by point and layer. See docs/probes.md#captures.
+    """
 
     index: int
     text: str
@@ -118,7 +143,20 @@ class CompletionOutput:
 
 @dataclasses.dataclass
 class RequestOutput:
-    """Everything generated for one prompt so far."""
+    """Everything generated for one prompt so far.
+
+    Attributes:
+        prompt, prompt_token_ids: The prompt's text, if it had one, and its tokens.
+        prompt_logprobs: If asked for, a dict for each prompt token but the first.
+        outputs: A `CompletionOutput` for each of the `n` completions.
+        finished: Whether all of them have ended.
+        num_cached_tokens: The prompt's tokens that were found in the prefix cache.
+        metrics: The request's timings.
+
+    Example:
+        (out,) = llm.generate("Rivers flow", SamplingParams(n=2))
+        texts = [completion.text for completion in out.outputs]
+    """
 
     request_id: str
     prompt: str | None
@@ -136,7 +174,7 @@ class RequestOutput:
 
     @property
     def activations(self) -> dict[tuple[str, int], Any] | None:
-        """The first completion's."""
+        """The first completion's captured activations."""
         return self.outputs[0].activations
 
     def _repr_html_(self) -> str:
@@ -155,12 +193,13 @@ class RequestOutput:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PoolingOutput:
-    """A prompt's pooled vector. vLLM's `embedding` and `probs` are it as a list."""
+    """A prompt's pooled vector, as the NumPy array `data`, and as a list under vLLM's names."""
 
     data: Float[np.ndarray, "*tokens size"]
 
     @property
     def embedding(self) -> list[float]:
+        """`data` as a list. `probs` is the same."""
         return list(map(float, self.data))
 
     probs = embedding

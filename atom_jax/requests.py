@@ -79,6 +79,11 @@ def _bad_words(values: Any) -> list[str]:
 class RequestOutputKind(enum.Enum):
     """What each result of a streamed request holds.
 
+    Attributes:
+        CUMULATIVE: All that has been generated.
+        DELTA: What is new since the last result.
+        FINAL_ONLY: All of it, in a single result at the end.
+
     Example:
         options = SamplingParams(output_kind=RequestOutputKind.DELTA)
     """
@@ -91,6 +96,15 @@ class RequestOutputKind(enum.Enum):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
     """The form that the output must take: exactly one of the first five fields.
+
+    Attributes:
+        json: A JSON schema as a dict, as text, or as a pydantic model.
+        regex: A pattern in Rust's syntax, which the whole text must match.
+        choice: The texts to choose among.
+        grammar: llguidance's Lark, or GBNF.
+        json_object: `True` allows any JSON object.
+        whitespace_pattern: A regex for the whitespace between JSON's tokens.
+        disable_any_whitespace: Allow no such whitespace.
 
     Example:
         verdict = StructuredOutputsParams(choice=["yes", "no"])

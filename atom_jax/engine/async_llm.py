@@ -64,6 +64,7 @@ class AsyncLLMEngine:
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        """An engine with the model and the options in `engine_args`."""
         return cls(**vars(engine_args))
 
     async def generate(
@@ -75,10 +76,21 @@ class AsyncLLMEngine:
         priority: int = 0,
         lora_request: Any = None,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """Results of the request's `output_kind`, the last of which is `finished`.
+        """Stream one request's results. The last of them is `finished`.
 
-        A slow reader gets fewer of them, and loses nothing.
+        A slow reader gets fewer results, and loses no tokens.
         Cancelling the task or closing the generator aborts the request.
+
+        Args:
+            prompt: A text, token ids or a dict, as for `LLM.generate`.
+            sampling_params: Its `output_kind` says whether a result has all the text so far.
+            request_id: A name for `abort`, which no running request has. By default, a new one.
+            priority: Under `scheduling_policy="priority"`, lower is sooner.
+            lora_request: A `LoRARequest` or an `Adapter`.
+
+        Example:
+            async for output in engine.generate("Rivers flow", SamplingParams(max_tokens=8)):
+                print(output.text)
         """
         await self.check_health()
         name = uuid.uuid4().hex if request_id is None else request_id
@@ -123,6 +135,7 @@ class AsyncLLMEngine:
         await asyncio.wrap_future(self._thread.abort(streams))
 
     async def abort_all_requests(self) -> None:
+        """End every request, as `abort` does."""
         await self.abort(list(self._streams))
 
     async def reset_prefix_cache(self) -> bool:
@@ -149,10 +162,12 @@ class AsyncLLMEngine:
             await self.abort_all_requests()
 
     async def resume_generation(self) -> None:
+        """Run steps again, after `pause_generation`."""
         await self.check_health()
         await asyncio.wrap_future(self._thread.resume())
 
     async def is_paused(self) -> bool:
+        """Whether `pause_generation` is in effect."""
         return self._thread.paused
 
     async def start_profile(self, profile_prefix: str | None = None) -> None:
@@ -160,6 +175,7 @@ class AsyncLLMEngine:
         profiling.start(self._thread.engine.options, profile_prefix)
 
     async def stop_profile(self) -> None:
+        """Stop the profiler, and write its trace."""
         await asyncio.to_thread(jax.profiler.stop_trace)
 
     async def update_params(
@@ -201,22 +217,27 @@ class AsyncLLMEngine:
             await asyncio.wrap_future(self._thread.call(wake))
 
     async def is_sleeping(self) -> bool:
+        """Whether the engine has no KV pool now."""
         return not self._thread.engine.executor.runners
 
     async def get_tokenizer(self) -> Any:
+        """The transformers tokenizer."""
         return self._thread.inputs.params.tokenizer
 
     async def check_health(self) -> None:
+        """Raise `AsyncEngineDeadError` if the engine's loop has ended."""
         check_not_forked()
         if not self._thread.alive:
             raise self.dead_error
 
     @property
     def errored(self) -> bool:
+        """Whether the engine's loop has ended, by a failure or by `shutdown`."""
         return not self._thread.alive
 
     @property
     def dead_error(self) -> AsyncEngineDeadError:
+        """The error that calls raise once the engine's loop has ended."""
         return self._thread.dead_error()
 
     def shutdown(self) -> None:

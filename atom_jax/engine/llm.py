@@ -81,10 +81,12 @@ class LLMEngine(PoolingCalls):
 
     @property
     def params(self) -> Params:
+        """The weights that the engine now runs."""
         return self._open()[1]
 
     @property
     def max_model_len(self) -> int:
+        """The most tokens that a request may have, its prompt's included."""
         engine, _ = self._open()
         return engine.executor.max_model_len
 
@@ -96,6 +98,7 @@ class LLMEngine(PoolingCalls):
 
     @property
     def attention_backend(self) -> str:
+        """The name of the attention backend that the engine chose or was given."""
         engine, _ = self._open()
         return engine.executor.spec.backends["attention"]
 
@@ -250,9 +253,16 @@ class LLMEngine(PoolingCalls):
     def update_params(self, params: Params, *, copy: bool = False, recompute: bool = True) -> None:
         """Use these weights from the next step on, and forget the cached prefixes.
 
-        They are resharded and cast as the engine's are. The others are shared, unless `copy`.
-        Running requests compute their keys and values again. With `recompute=False` they keep
-        those of the old weights, so that their later tokens come from neither model alone.
+        Args:
+            params: The same model with other values. Its arrays are moved to the engine's
+                devices and cast to its dtype, if need be.
+            copy: Copy the arrays that the engine would otherwise share with you, so that you
+                may donate yours.
+            recompute: Running requests compute their keys and values again. With `False` they
+                keep those of the old weights, so their later tokens come from neither model alone.
+
+        Example:
+            llm.update_params(optax.apply_updates(llm.params, updates))
         """
         check_switches(copy=copy, recompute=recompute)
         engine, current = self._engine, self.params
@@ -348,7 +358,21 @@ class LLMEngine(PoolingCalls):
         priority: int = 0,
         lora_request: Any = None,
     ) -> None:
-        """Queue one prompt for `step`."""
+        """Queue one prompt for `step`.
+
+        Args:
+            request_id: A name that no unfinished request has.
+            prompt: A text, token ids or a dict, as for `generate`.
+            params: Its `SamplingParams`.
+            priority: Under `scheduling_policy="priority"`, lower is sooner.
+            lora_request: A `LoRARequest` or an `Adapter`.
+
+        Example:
+            llm.add_request("first", "Rivers flow", SamplingParams(max_tokens=8))
+            while llm.has_unfinished_requests():
+                for output in llm.step():
+                    print(output.request_id, output.text)
+        """
         self._check_leads()
         with self._engine.lock:
             if request_id in self._added:
@@ -401,12 +425,15 @@ class LLMEngine(PoolingCalls):
         return bool(self._added or self._unreported)
 
     def get_num_unfinished_requests(self) -> int:
+        """How many added requests have yet to end and be reported by `step`."""
         return len({*self._added.values(), *self._unreported})
 
     def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
         """Forget all cached prefixes, and return whether it did.
 
-        While requests are running it does nothing, unless they may be computed again.
+        Args:
+            reset_running_requests: Compute any running requests again. Without this, the call
+                does nothing while requests are running.
         """
         engine = self._engine
         with engine.lock:

@@ -16,7 +16,16 @@ _schemas: dict[str, Any] = {}
 
 
 def register_schema(name: str, schema: Any) -> None:
-    """Let `json_template` name this JSON schema: a dict, its text, or a pydantic model."""
+    """Name a JSON schema, for the `json_template` of `OfflineChat.batch_infer`.
+
+    Args:
+        name: What `json_template` will call it.
+        schema: A dict, its text, or a pydantic model.
+
+    Example:
+        atom_jax.register_schema("names", {"type": "array", "items": {"type": "string"}})
+        chat.batch_infer(conversations, json_template="names")
+    """
     if not isinstance(name, str) or not name or name.lstrip().startswith("{"):
         raise ValueError(f"A schema's name must be text, such as 'entities'; got {name!r:.60}")
     json_definition(schema)
@@ -43,9 +52,16 @@ class Replies(list[Reply]):
 
 
 class OfflineChat:
-    """Greedy chat with thinking off. It takes the options of `LLM`, which is at hand as `llm`.
+    """Greedy chat with thinking off. Its `LLM` is the attribute `llm`.
 
-    `tensor_parallel_size="auto"` takes the fewest devices that hold the model.
+    Args:
+        model: As for `LLM`.
+        **engine_options: Those of `LLM`. `tensor_parallel_size="auto"` takes the fewest devices
+            that hold the model.
+
+    Example:
+        with OfflineChat("HuggingFaceTB/SmolLM2-135M-Instruct") as chat:
+            text, metadata, _ = chat.infer([{"role": "user", "content": "Name a river."}])
     """
 
     def __init__(self, model: Any, **engine_options: Any) -> None:
@@ -55,14 +71,23 @@ class OfflineChat:
         self.llm = LLM(model, **for_one_job(engine_options))
 
     def infer(self, messages: Messages, max_completion_tokens: int = 2048) -> Reply:
-        """The text, a dict of its prompt, token counts and finish reason, and `None`."""
+        """Answer one conversation, as `(text, metadata, None)`.
+
+        The metadata has `prompt`, `prompt_tokens`, `completion_tokens` and `finish_reason`.
+        """
         (reply,) = self._chat([messages], max_completion_tokens, None, use_tqdm=False)
         return reply
 
     def batch_infer(
         self, conversations: Sequence[Messages], max_tokens: int = 2048, json_template: Any = None
     ) -> Replies:
-        """A list of what `infer` returns, in order. Its `totals` sums the token counts."""
+        """A list of what `infer` returns, in order. Its `totals` sums the token counts.
+
+        Args:
+            conversations: A list of lists of messages.
+            max_tokens: The most tokens of each answer.
+            json_template: A JSON schema for the answers, or a name given to `register_schema`.
+        """
         conversations = list(conversations)
         if conversations and isinstance(conversations[0], dict):
             raise TypeError("batch_infer takes a list of conversations. For one, use infer.")
@@ -86,6 +111,7 @@ class OfflineChat:
         return replies
 
     def close(self) -> None:
+        """Close the engine, which frees its memory."""
         self.llm.close()
 
     def __enter__(self) -> Self:

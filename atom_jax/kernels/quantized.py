@@ -52,6 +52,12 @@ class Quantized:
 
     A group is a run of adjacent codes. If the checkpoint's groups are scattered, the codes are
     sorted by group, and `order` tells which input each belongs to.
+
+    docs/quantization.md#the-leaf has each field's shape.
+
+    Example:
+        small = atom_jax.quantize(params, "int8")
+        matrix = small.weights["layers"][0]["mlp"]["down"]["kernel"].dequantize()
     """
 
     codes: Shaped[Array, "*outputs words"]  # FP8 values, or packed into uint32
@@ -81,6 +87,7 @@ class Quantized:
         return Quantized(axes, by_group, None if self.zeros is None else by_group, order, self.kind)
 
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> Float[Array, "*outputs inputs"]:
+        """The plain matrix that the codes stand for, in `dtype`."""
         values = self.codes if self.kind == "fp8" else unpack(self.codes, BITS[self.kind])
         if self.kind in LEVELS:
             values = jnp.array(LEVELS[self.kind], jnp.float32)[values]

@@ -229,6 +229,10 @@ def placed(adapter: Adapter, params: Params) -> Adapter:
 def merge_lora(params: Params, adapter: Adapter) -> Params:
     """The model with the adapter added to its matrices, so that it costs nothing to run.
 
+    Args:
+        params: The base model. The matrices that the adapter changes must not be quantised.
+        adapter: From `init_lora` or `load_lora`.
+
     Example:
         atom_jax.save(atom_jax.merge_lora(params, adapter), "merged", format="hf")
     """

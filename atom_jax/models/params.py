@@ -35,6 +35,14 @@ class _Metadata:
 class Params:
     """A model's weights as a pytree, with its config and tokenizer as static metadata.
 
+    Attributes:
+        weights: Nested dicts of arrays, laid out as in docs/models.md#weights.
+        config: The architecture and its sizes.
+        generation: The checkpoint's defaults for sampling.
+        tokenizer: The transformers tokenizer.
+        layout: Where `load` or `shard` put the weights.
+        origin: The checkpoint's JSON files by name, for `save`.
+
     Example:
         params = atom_jax.load("HuggingFaceTB/SmolLM2-135M-Instruct")
         params.weights["layers"][0]["mlp"]["down"]["kernel"].shape

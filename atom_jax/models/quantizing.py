@@ -126,7 +126,11 @@ widen = jax.jit(Quantized.dequantize, static_argnums=1)
 
 
 def dequantize(params: Params) -> Params:
-    """A copy with plain matrices of `params.dtype`, which hold the same values."""
+    """A copy of `params` in which each quantised matrix is a plain one of `params.dtype`.
+
+    Example:
+        rounded = atom_jax.dequantize(atom_jax.quantize(params, "int4"))
+    """
     params = placed(params, ParallelOptions())
     weights = paths.map_weights(
         lambda _, w: widen(w, params.dtype) if isinstance(w, Quantized) else w, params.weights

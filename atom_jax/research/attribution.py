@@ -40,7 +40,14 @@ def activation_gradients(
 ) -> ActivationGradients:
     """Differentiate `metric(logits)` by the captured activations, in one pass each way.
 
-    The keywords are those of `forward`.
+    It returns the metric, the activations, and the metric's gradient with respect to each.
+
+    Args:
+        metric: A function from the logits, `[batch, tokens, vocab]`, to a number.
+        params, tokens: As for `forward`.
+        capture: From hook point to layers.
+        interventions: Edits of the activations.
+        **options: The other keywords of `forward`.
 
     Example:
         _, corrupt, slopes = activation_gradients(logit_difference, params, tokens, {"z": "all"})

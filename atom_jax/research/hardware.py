@@ -7,12 +7,35 @@ from atom_jax.runner.memory import GIB
 
 
 class Interconnect(NamedTuple):
+    """The link between devices, as the planner sees it. `INTERCONNECTS` has the known ones.
+
+    Attributes:
+        bytes_per_s: From one device, in one direction.
+        latency_s: The time of the smallest collective.
+
+    Example:
+        link = Interconnect("mine", 25e9, 30e-6)
+        atom_jax.plan("llama-3.1-8b", tensor_parallel_size=2, interconnect=link)
+    """
+
     name: str
     bytes_per_s: float  # from one device, in one direction
     latency_s: float  # of the smallest collective; an assumption, not a measurement
 
 
 class Card(NamedTuple):
+    """A GPU, as the planner sees it. `CARDS` has those that are known by name.
+
+    Attributes:
+        memory_bytes: Its memory, as the driver reports it.
+        bytes_per_s: Its memory's bandwidth.
+        flops_per_s: Its rate for dense matmuls in 16 bits.
+        interconnect: The name of its usual link, in `INTERCONNECTS`.
+
+    Example:
+        atom_jax.plan("llama-3.1-8b", card=Card("mine", 48e9, 1e12, 300e12))
+    """
+
     name: str
     memory_bytes: float  # about what the driver reports, which is less than is advertised
     bytes_per_s: float
@@ -30,6 +53,7 @@ INTERCONNECTS = {
         Interconnect("infiniband", 50e9, 30e-6),
     )
 }
+"""The links that the planner's `interconnect=` knows by name."""
 CARDS = {
     card.name: card
     for card in (
@@ -42,6 +66,7 @@ CARDS = {
         Card("rtx-4090", 23.5 * GIB, 1.008e12, 165e12),
     )
 }
+"""The GPUs that the planner's `card=` knows by name."""
 
 Part = TypeVar("Part", Card, Interconnect)
 

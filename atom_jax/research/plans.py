@@ -127,7 +127,7 @@ class Plan(abc.ABC):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class ShardingPlan(Plan):
-    """The plan of an engine's step."""
+    """What `plan` predicts for an engine's step. docs/planner.md#options lists its fields."""
 
     replicas: int
     batches: int  # into which a pipeline divides a replica's step
@@ -138,13 +138,17 @@ class ShardingPlan(Plan):
 
     @property
     def step_seconds(self) -> float:
-        """A batch must pass every stage, and every batch the slowest one. The host runs ahead."""
+        """The step's predicted time.
+
+        It is the longest of three: one microbatch through every stage, every microbatch through the
+        slowest stage, and the host's work, which overlaps the devices'.
+        """
         times = [stage.compute_seconds + stage.collective_seconds for stage in self.stages]
         return max(sum(times), self.batches * max(times), self.host_seconds)
 
     @property
     def fits(self) -> bool:
-        """Whether the weights and the step's keys and values do."""
+        """Whether the weights, and the step's keys and values, fit in the devices' memory."""
         return self.kv_cache_tokens >= max(self.needed_tokens, 1)
 
     @property

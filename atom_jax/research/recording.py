@@ -50,7 +50,10 @@ class Replayed(NamedTuple):
 
 
 class Recording:
-    """A sequence of `Replayed` steps. No state is stored: each is computed again from the first."""
+    """What `record` gives: a sequence of steps, each with its `time`, `plan` and `state`.
+
+    No state is stored: each is computed again from the first.
+    """
 
     def __init__(self, first: State, journal: list[Entry]) -> None:
         self._first, self._journal, self._began = first, journal, time.perf_counter()
@@ -77,7 +80,7 @@ class Recording:
         return sum(entry.is_step for entry in self._journal)
 
     def replay(self, step: int) -> Replayed:
-        """Negative steps count from the end."""
+        """One step's time, plan and scheduler state. A negative `step` counts from the end."""
         if not is_integer(step) or not -(count := len(self)) <= step < count:
             raise IndexError(f"There is no step {step!r:.60}: {len(self)} were recorded.")
         return next(itertools.islice(self, step % count, None))
@@ -111,7 +114,11 @@ class Recording:
 
 @contextlib.contextmanager
 def record(llm: LLMEngine | AsyncLLMEngine, replica: int = 0) -> Iterator[Recording]:
-    """Note every call of an engine's scheduler. Each data-parallel replica has its own.
+    """Record every call of an engine's scheduler within a `with` block, as a `Recording`.
+
+    Args:
+        llm: An `LLM` or an `AsyncLLMEngine`.
+        replica: Whose scheduler to record, under data parallelism.
 
     Example:
         with atom_jax.record(llm) as recording:

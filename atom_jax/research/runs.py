@@ -71,6 +71,7 @@ class Run:
 
     @property
     def preemptions(self) -> int:
+        """How many times a sequence was preempted."""
         return int(self.steps.preempted.sum())
 
     @property
@@ -92,6 +93,7 @@ class Run:
         return ends[kind] - lives.arrival
 
     def percentile(self, kind: str, percent: float) -> float:
+        """A percentile of `latencies(kind)`, as in `run.percentile("ttft", 99)`."""
         known = (values := self.latencies(kind))[~np.isnan(values)]
         return float(np.percentile(known, percent)) if len(known) else math.nan
 

@@ -27,7 +27,20 @@ _EVICTING_S = 2.2e-6  # to take it from the prefix cache first, once that has fi
 
 
 class Step(NamedTuple):
-    """What a cost model is told."""
+    """One step of a simulation, as a cost model sees it.
+
+    Attributes:
+        decodes: The sequences that decode.
+        context_tokens: The tokens that those attend to, all together.
+        chunks: Each prompt chunk's first position and length.
+        shared_tokens: The `context_tokens` that lie in pages which another decode reads too.
+
+    Example:
+        def seconds(step):
+            return 0.005 + 2e-5 * (step.decodes + step.prefill_tokens)
+
+        atom_jax.simulate(trace, "fcfs", seconds)
+    """
 
     decodes: int
     context_tokens: int  # that the decodes attend to, all together
@@ -36,6 +49,7 @@ class Step(NamedTuple):
 
     @property
     def prefill_tokens(self) -> int:
+        """The sum of the chunks' lengths."""
         return sum(count for _, count in self.chunks) if self.chunks else 0
 
 

@@ -30,6 +30,19 @@ _HEADER_LINES = 10  # a title may stand above the header
 
 
 class TraceRequest(NamedTuple):
+    """One request of a trace for `simulate`.
+
+    Attributes:
+        arrival: When it arrives, in seconds.
+        prompt: Its length, or its token ids.
+        output_tokens: How many tokens it generates.
+        priority: Under the policy "priority", lower is sooner.
+        blocks: With a length, an id for each 512 tokens. Equal leading ids mean a shared prefix.
+
+    Example:
+        trace = [TraceRequest(arrival=i / 10, prompt=500, output_tokens=100) for i in range(50)]
+    """
+
     arrival: float  # in seconds
     prompt: int | Sequence[int]  # its length, or its token ids
     output_tokens: int
@@ -69,7 +82,15 @@ def checked(given: Any) -> TraceRequest:
 
 
 def read_trace(path: str | os.PathLike[str], limit: int | None = None) -> list[TraceRequest]:
-    """The file's first `limit` requests. The earliest arrives at 0. It may be gzipped."""
+    """Read a trace for `simulate`. Its earliest request arrives at 0.
+
+    Args:
+        path: CSV or JSON Lines, which may be gzipped. See docs/simulation.md#traces.
+        limit: Read only this many requests, from the file's start.
+
+    Example:
+        trace = read_trace("conversations.csv", limit=1000)
+    """
     check_counts(limit=limit)
     path, requests = Path(path), []
     with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as raw:

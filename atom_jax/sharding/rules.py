@@ -38,6 +38,11 @@ RULES: Mapping[str, Rules] = MappingProxyType(
         "weight-gathered": MappingProxyType(_SEQUENCE_PARALLEL | _GATHERED),
     }
 )
+"""The built-in tables of sharding rules, by name. See docs/sharding.md#rules.
+
+Example:
+    rules = {**atom_jax.RULES["megatron"], "embed": "fsdp", "tokens": "fsdp"}
+"""
 # Only for a model with experts; to any other these are "sequence-parallel".
 ALL_TO_ALL = "all-to-all"
 _NAMED = {

@@ -94,7 +94,11 @@ def _forward(
 
 
 def unembed(params: Params, residual: Float[ArrayLike, "... embed"]) -> Float[Array, "... vocab"]:
-    """The logits that the model would give if this were its last layer's output: the logit lens.
+    """The logit lens: apply the final norm and the head to any layer's output.
+
+    Args:
+        params: The model.
+        residual: Values captured at the point "residual", with any leading axes.
 
     Example:
         (out,) = atom_jax.generate(params, "Rivers flow", capture={"residual": 10})

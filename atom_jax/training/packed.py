@@ -57,10 +57,15 @@ def pack(
     """Tokenise and pad prompts and completions into the arrays that `score_packed` takes.
 
     Args:
+        params: The model, for its tokenizer and its mesh.
+        prompts, completions: Texts or token lists, in pairs.
         length: The padded length of a prompt with its completion.
         width: The padded length of a completion. With both fixed, scoring compiles only once,
             and so has room for a batch with no padding and no shared prompt.
         num_tokens: Room for only this many tokens, on each device that has a part of the batch.
+
+    Example:
+        packed = atom_jax.pack(params, ["Rivers flow"], [" to the sea."], length=16, width=8)
     """
     check_counts(length=length, width=width, num_tokens=num_tokens)
     prompts, completions = split_prompts(prompts), split_prompts(completions)

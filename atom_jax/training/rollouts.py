@@ -30,7 +30,13 @@ def pack_rollouts(
 ) -> Rollouts:
     """Pack the results of `generate`, with their tokens as they were drawn.
 
-    The keywords are those of `pack`.
+    It returns the arrays for `score_packed`, the sampler's logprobs (`None` unless they were asked
+    for), and the index of each row's prompt.
+
+    Args:
+        params: The model, as for `pack`.
+        outputs: What `generate` returned. Each completion becomes a row.
+        length, width, num_tokens: As for `pack`.
 
     Example:
         outputs = llm.generate(prompts, SamplingParams(n=8, logprobs=0))

@@ -33,7 +33,12 @@ ByToken = Float[Array, "batch width"]
 
 
 class Scores(NamedTuple):
-    """Column `i` is the completion's token `i`."""
+    """What `score` returns. In both arrays, column `i` is the completion's token `i`.
+
+    Attributes:
+        logprobs: Float32, `[batch, width]`. It is zero at padding.
+        mask: False at padding.
+    """
 
     logprobs: ByToken  # zero at padding
     mask: Bool[Array, "batch width"]
@@ -121,7 +126,11 @@ def score_packed(
     capture: Mapping[str, Layers] | None = None,
     interventions: Sequence[Intervention] | None = None,
 ) -> Any:
-    """`score` on arrays, for use under `jax.jit`. `packed` is from `pack`, or any such triple.
+    """`score` on arrays, for use under `jax.jit`. The keywords are those of `score`.
+
+    Args:
+        params: The model.
+        packed: From `pack` or `pack_rollouts`, or any triple of `tokens`, `starts` and `mask`.
 
     Example:
         packed = atom_jax.pack(params, prompts, completions, length=256, width=64)

@@ -56,9 +56,22 @@ class JobActor(_Actor):
 
 
 class BatchActor(_Actor):
-    """A callable for `Dataset.map_batches` that adds `run_batch`'s columns, by its options.
+    """A callable for Ray's `Dataset.map_batches` that adds the columns that `run_batch` does.
 
-    Ray does not number rows, so a `seed` needs `index_column`, which holds their numbers.
+    The other keywords are those of `run_batch`, for prompts, sampling and the engine.
+
+    Args:
+        model: A Hub id, or a folder that every node has.
+        index_column: A column of the rows' numbers. A `seed` needs it, since Ray numbers no rows.
+
+    Example:
+        answered = dataset.map_batches(
+            atom_jax.BatchActor,
+            fn_constructor_args=["HuggingFaceTB/SmolLM2-135M-Instruct"],
+            fn_constructor_kwargs={"column": "question", "max_tokens": 20},
+            batch_size=64,
+            compute=ray.data.ActorPoolStrategy(size=1),
+        )
     """
 
     def __init__(

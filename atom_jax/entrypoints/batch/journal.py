@@ -37,7 +37,16 @@ class Answer(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class BatchSummary:
-    """The counts are of the whole job, over all the runs that it took."""
+    """What `run_batch` returns for a file: the whole job's counts, over all its runs.
+
+    Attributes:
+        rows, failed: All rows, and those that have an error.
+        truncated: Rows that were cut short by `max_tokens` or the context.
+        completion_tokens: The tokens generated.
+        resumed: Rows that were finished before this run.
+        skipped: Lines that are no rows: empty ones, and those above the header.
+        escaped: Cells of a CSV or TSV output that got a `'`, so as not to run as formulas.
+    """
 
     rows: int
     failed: int
@@ -49,6 +58,7 @@ class BatchSummary:
 
     @property
     def answered(self) -> int:
+        """The rows that did not fail."""
         return self.rows - self.failed
 
     def __str__(self) -> str:
