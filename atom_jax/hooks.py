@@ -139,6 +139,7 @@ class LogitsProcessor(_Function):
 
     Args:
         function: It is given one row's float32 logits, and the last token that the row read.
+        *args: Arrays or numbers for the function, which may differ by request.
 
     Example:
         ban = LogitsProcessor(lambda logits, token, banned: logits.at[banned].set(-jnp.inf), 42)

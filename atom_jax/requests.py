@@ -157,14 +157,14 @@ class SamplingParams:
     """How to continue a prompt. The fields are vLLM's; docs/sampling.md describes each.
 
     Args:
-        n: Samples of each prompt.
+        n: Completions of each prompt.
         temperature: 0 is greedy.
-        seed: Makes the samples repeatable.
+        seed: Makes the completions repeatable.
         max_tokens: `None` is the rest of the context, and 0 only scores the prompt.
-        stop: A string or a list of them. The first to complete ends the text.
+        stop: A string or a list of them. The first to appear in full ends the text.
         logprobs: How many of the likeliest tokens to report beside each one drawn; -1 is all.
         bad_words: Words that the output may not hold.
-        thinking_token_budget: The most tokens in a reasoning model's thought.
+        thinking_token_budget: The most tokens that a reasoning model may think for.
         structured_outputs: A JSON schema, regex, choice or grammar that the text must follow.
         capture: The activations to return, as in `{"residual": [0, 10]}`.
         interventions: Edits to the activations, which run inside the step.
@@ -313,8 +313,8 @@ class BeamSearchParams:
     Attributes:
         beam_width: How many sequences are kept at each step, and returned.
         temperature: As in vLLM it changes nothing: beams are ranked by the model's own logprobs.
-        length_penalty: A beam's score is its logprob over its length to this power.
-        include_stop_str_in_output: As in vLLM's offline search, there are no stop strings.
+        length_penalty: A beam's score is its logprob divided by its length to this power.
+        include_stop_str_in_output: No effect, since a beam search has no stop strings.
 
     Example:
         (out,) = llm.beam_search(["Rivers flow"], BeamSearchParams(beam_width=4, max_tokens=20))
@@ -362,7 +362,7 @@ class LoRARequest:
     """An adapter for a request, as vLLM names one.
 
     Attributes:
-        lora_name, lora_int_id: For your own use. The engine knows an adapter by what it holds.
+        lora_name, lora_int_id: For your own use. An adapter is identified by its contents.
         lora_path: A folder in PEFT's format, a Hub id, or an `Adapter`.
 
     Example:

@@ -177,7 +177,7 @@ def load_drafter(
         model: A Hub id or a folder, as SpecForge, EAGLE, DFlash or speculators wrote it.
             For MTP it is the target's own checkpoint.
         target: The model that it drafts for, from `atom_jax.load`.
-        method: "eagle3", "dflash" or "mtp". The config usually tells of the first two.
+        method: "eagle3", "dflash" or "mtp". The first two are usually found from the config.
         load_format: "dummy" draws random weights, and needs only a config.
         revision: A branch, tag or commit on the Hub.
 

@@ -42,7 +42,7 @@ Sampling = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLMEngine(PoolingCalls):
-    """A model with a KV pool, for offline generation. `LLM` is the same under vLLM's name.
+    """A model with a KV pool, for offline generation. `LLM` and `LLMEngine` are the same.
 
     Args:
         model: A Hub id, a folder, or the `Params` from `atom_jax.load`.

@@ -29,15 +29,16 @@ def harvest(
     dtype: str = "float32",
     use_tqdm: bool = True,
 ) -> list[Path]:
-    """Write the prompts' activations to safetensors files, and return those.
+    """Write the prompts' activations to safetensors files, and return the files' paths.
 
-    Memory holds one shard. Each file has a row a token, in tensors such as `residual.10`, and
-    `token_ids`, `positions` and `prompts`, which is the index of the token's prompt.
+    Only one file's rows are in memory at a time. A file has a row for each token, in tensors such
+    as `residual.10`, and in `token_ids`, `positions` and `prompts` (its prompt's index).
 
     Args:
+        llm: The engine that runs the prompts.
         prompts: Texts or token lists. It may be a generator, and is read only as far as needed.
         capture: From hook point to layers.
-        folder: A new or empty one.
+        folder: Where the files go. It must be new or empty.
         shard_tokens: The most tokens in a file, unless one prompt has more.
         dtype: "float32" or "float16".
 

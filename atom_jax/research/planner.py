@@ -120,8 +120,8 @@ def plan(
         model: A Hub id, a folder or a `Params`.
         mesh: A mesh, or a dict of its sizes.
         batch: The step's sequences, in all replicas together: 256, or in training 8.
-        context: The tokens that each holds: 1,024 if the model allows.
-        prompt_tokens: The tokens that the step prefills besides. In training, those of each
+        context: Each sequence's tokens. By default 1,024, if the model allows.
+        prompt_tokens: Prompt tokens that the same step prefills. In training, the tokens of each
             sequence that are not scored.
         options: `train="all"` or `"lora"` plans a training step. docs/planner.md lists the others.
 
@@ -153,10 +153,12 @@ def rank_plans(
     """Rank `plan`'s results for every mesh of that many devices, under each table of rules.
 
     Args:
-        batch: One size, or several, of which `Ranking.plot` draws latency against throughput.
+        model: As for `plan`.
+        devices: How many devices each mesh has.
+        batch: One size, or several. With several, `Ranking.plot` draws latency against throughput.
         options: `rules` has tables of your own, to try beside the built-in ones: one, a list, or a
-            dict from names to tables. The devices are shared in every way among the mesh axes
-            that a table names. The other keywords are `plan`'s.
+            dict from names to tables. Each is tried on every mesh with the axes that it names.
+            The other keywords are `plan`'s.
 
     Example:
         mine = {**atom_jax.RULES["megatron"], "mlp": ("wide", "tensor")}

@@ -73,15 +73,18 @@ def score(
     Padding is not computed, and a prompt that several completions share is computed once.
 
     Args:
+        params: From `atom_jax.load`, on one device or on a mesh without a pipeline.
         prompts: Texts or token ids.
         completions: Texts or token ids, one for each prompt.
-        remat: A gradient recomputes each layer, and keeps only its input.
+        temperature: Divides the logits.
+        remat: Gradient checkpointing: keep only each layer's input, and recompute the rest.
         chunk_size: How many tokens' logits exist at a time.
-        adapter: A LoRA adapter to apply. Differentiate by it alone to train just that.
+        adapter: A LoRA adapter to apply. To train only it, take the gradient for it alone.
         entropies: Return `ScoresWithEntropies` in place of `Scores`.
         dtype: The type to compute in, such as "bfloat16" for float32 master weights.
-        kernel_backends: The backend of "flash_attention" or "experts". "xla" works in forward mode.
-        batch_invariant: Give the very bits of an engine that has this option.
+        kernel_backends: The backend of "flash_attention", "experts" or "linear". `jax.jvp` needs
+            "xla" for the first two.
+        batch_invariant: Give logprobs that are bit-identical to an engine's with this option.
         capture: From hook point to layers. The result is then `(scores, activations)`.
         interventions: Edits of the activations. With these or `capture`, rows are computed whole.
 

@@ -58,9 +58,10 @@ def run_batch(
 ) -> Any:
     """Answer each row of a file, a DataFrame or an Arrow table. See docs/batch.md.
 
-    A table comes back with the new columns; for a file, a `BatchSummary` does.
+    Given a table, it returns that with the new columns. Given a file, it returns a `BatchSummary`.
 
     Args:
+        data: A file's path, a DataFrame, an Arrow table or a dict of lists.
         model: A Hub id, a folder, a `Params` or an `LLM`.
         output: The file to write. With one, a job that was stopped resumes.
         column: The column that holds the prompts.
