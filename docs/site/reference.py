@@ -28,13 +28,23 @@ PAGES = {
 }
 
 
+# A class that has a second public name is shown once, under both.
+_SECOND_NAMES = {"atom_jax.LLMEngine": "LLM", "atom_jax.AsyncLLMEngine": "AsyncLLM"}
+
+
+def _entry(path: str) -> str:
+    if path not in _SECOND_NAMES:
+        return f"::: {path}\n"
+    names = f"{_SECOND_NAMES[path]}, {path.removeprefix('atom_jax.')}"
+    return f"::: {path}\n    options: {{heading: 'atom_jax.{names}', toc_label: '{names}'}}\n"
+
+
 def reference_pages(root: Path) -> dict[str, str]:
     """The Markdown of each page, by its file's name. mkdocstrings fills in each `:::` line."""
     package = griffe.load("atom_jax", search_paths=[root], allow_inspection=False)
     public: dict[str, str] = {}  # from where a name is defined to where users find it
     for module in (package, package["research"]):
-        # In reverse, `AsyncLLMEngine` comes before its alias `AsyncLLM`.
-        for name in sorted(map(str, module.exports), reverse=True):
+        for name in set(map(str, module.exports)) - set(_SECOND_NAMES.values()):
             definition = module[name].canonical_path.removeprefix("atom_jax.")
             public.setdefault(definition, module[name].path)
 
@@ -45,7 +55,7 @@ def reference_pages(root: Path) -> dict[str, str]:
         starts = [start for start in sections if definition.startswith(start)]
         if not starts:
             raise ValueError(f"{path} is on no page. Add its module to PAGES in {__file__}.")
-        sections[max(starts, key=len)].append(f"::: {path}\n")
+        sections[max(starts, key=len)].append(_entry(path))
 
     pages = {}
     for name, (title, starts_text) in PAGES.items():
