@@ -76,10 +76,13 @@ def _of_single_steps() -> Sample:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.calibration", description=__doc__)
     parser.add_argument("files", nargs="*", type=Path)
-    rows = json.loads((planner.RESULTS / planner.FITTED_FILE).read_text())["steps"]
-    rows = [row for row in rows if row["shape"] in planner.FITTED_SHAPES]
+    rows = []
+    for name, shapes in planner.FITTED.items():
+        steps = json.loads((planner.RESULTS / name).read_text())["steps"]
+        rows += [row for row in steps if row["shape"] in shapes]
     for file in parser.parse_args().files:
-        rows += [row for row in json.loads(file.read_text())["steps"] if "training" not in row]
+        rows += json.loads(file.read_text())["steps"]
+    rows = [row for row in rows if "training" not in row]
     samples = [*map(_of_step, rows), *_of_workloads(), _of_single_steps()]
     start = np.array(Calibration())
 

@@ -23,8 +23,11 @@ import atom_jax
 from benchmarks.planner_cases import CASES, CONFIGS, SHAPES, Bench, Row
 
 RESULTS = Path(__file__).parent / "results"
-# benchmarks/calibration.py fits to these shapes' steps in this file.
-FITTED_FILE, FITTED_SHAPES = "h100-planner.json", ("qwen3-0.6b", "llama-3072", "llama-5120")
+# benchmarks/calibration.py fits to these shapes' steps in these files, but to no gradient.
+FITTED = {
+    "h100-planner.json": ("llama-3072", "llama-5120"),
+    "h100-planner-small.json": ("qwen2-0.5b", "qwen3-0.6b"),
+}
 _MODELS = "smollm2-135m", "qwen2-0.5b", "llama-3.2-1b", "qwen3-0.6b"
 _CASES = [name for name in CASES if name != "lora-gradient"]
 
@@ -85,7 +88,7 @@ def predict(given: argparse.Namespace) -> None:
     steps = []
     for file in given.files or sorted(RESULTS.glob("h100-planner*.json")):
         for row in json.loads(file.read_text())["steps"]:
-            fitted = file.name == FITTED_FILE and row["shape"] in FITTED_SHAPES
+            fitted = row["shape"] in FITTED.get(file.name, ())
             steps.append(step := {"file": file.name, "fitted": fitted} | row | predicted(row))
             print(*step.values(), f"{step['predicted_ms'] / step['ms'] - 1:+.1%}", sep=" | ")
     if given.out:

@@ -62,6 +62,12 @@ def with_pooling(config: ModelConfig, fields: Fields, hf: HFConfig) -> ModelConf
     if FIELD not in fields or not only_pools(fields):
         return dataclasses.replace(config, pooling=pooling)
     if any(str(name).endswith(CLASSIFIER) for name in fields["architectures"]):
+        if pooling.pooling_type in {*_TYPES.values()} - {"LAST"}:
+            raise ValueError(
+                f"A classifier scores its last token, so {FIELD} cannot ask for "
+                f"{pooling.pooling_type}. "
+                "Leave it out."
+            )
         usual = "sigmoid" if hf.num_labels == 1 else "softmax"
         pooling = Pooling(
             num_labels=hf.num_labels,

@@ -21,9 +21,6 @@ _MATMUL_ROWS = 64  # queries that attention brings to a shared page at once
 _TRITON_PROMPTS = 2.1  # a split context needs that backend, which the ablation finds so much slower
 _MIXTURE_KERNELS = 5  # to choose experts, sort and gather their rows, and sum the results
 _STEP_KERNELS = 20  # for the step's inputs, attention's work items, the head and the draw
-# The scheduler's time for a prefilled token's share of a page, timed by itself on a CPU.
-_INDEXING_S = 0.8e-6  # to allocate the page, index it, and later free it
-_EVICTING_S = 2.2e-6  # to take it from the prefix cache first, once that has filled the pool
 
 
 class Step(NamedTuple):
@@ -162,9 +159,11 @@ class StageTimer:
         _, steps = self._of_size(step)
         seconds = (fit.program_s + self._arrays * fit.array_s) / steps
         if self._is_last:  # these are spent once for all the stages
-            seconds += step.prefill_tokens * (_INDEXING_S + evicts * _EVICTING_S)
+            seconds += step.prefill_tokens * (fit.indexing_s + evicts * fit.evicting_s)
             seconds += (adjusts + logprobs) * fit.program_s
-            seconds += step.decodes * (fit.row_s + logprobs * fit.logprobs_s)
+            # One plan has several decode steps, even where each of them is launched by itself.
+            planned = 1 if step.chunks else self._spec.buckets.steps_for(step.decodes)
+            seconds += step.decodes * (fit.row_s / planned + logprobs * fit.logprobs_s)
         return seconds
 
     def _of_size(self, step: Step) -> tuple[float, int]:

@@ -53,6 +53,8 @@ def _gap_row(label: str, gap: Report) -> list[str]:
 def score_gap(results: Path) -> str:
     llama = read(results / "h100-workbench.json")
     rows = [_gap_row(f"Llama-3.1-8B, random weights, H100, {llama['dtype']}", llama["gap"])]
+    invariant = read(results / "h200-invariant" / "gap.json")["gap"]
+    rows.append(_gap_row("The same with `batch_invariant`, H200", invariant))
     for dtype, gap in read(results / "h100-parity.json")["gap"].items():
         rows.append(_gap_row(f"A [small trained Llama](#accuracy), H100, {dtype}", gap))
     for dtype in ("bfloat16", "float32"):

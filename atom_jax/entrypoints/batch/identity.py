@@ -14,7 +14,7 @@ from jaxtyping import Array, Shaped, UInt32
 
 from atom_jax.checkpoints.files import ModelFiles
 from atom_jax.checkpoints.manifest import find_manifest
-from atom_jax.config import Tokenizer, parse_options
+from atom_jax.config import HubAccess, Tokenizer, parse_options
 from atom_jax.engine import LLMEngine
 from atom_jax.entrypoints.batch.cells import plain
 from atom_jax.entrypoints.batch.tables import file_digest
@@ -40,9 +40,9 @@ def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(plain(value), sort_keys=True).encode()).hexdigest()
 
 
-def _of_files(name: Any, revision: str | None, only_tokenizer: bool = False) -> str:
+def _of_files(name: Any, revision: str | None, hub: HubAccess, only_tokenizer: bool = False) -> str:
     """A folder is known by its contents, so it may be moved or downloaded again."""
-    files = ModelFiles(name, revision)
+    files = ModelFiles(name, revision, hub)
     manifest = find_manifest(files)
     if files.folder is None:
         first = "tokenizer_config.json" if only_tokenizer else files.config_name
@@ -82,6 +82,13 @@ def _of_params(params: Params) -> str:
     return _digest([jax.device_get(sums), words, params.origin])
 
 
+def _of_generation_config(source: Any) -> Any:
+    """Where the sampling defaults come from, unless that is the checkpoint."""
+    if source in ("auto", "vllm"):
+        return None if source == "auto" else source
+    return file_digest(Path(source, "generation_config.json").expanduser())
+
+
 def of_model(model: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     """The model, and those engine options that change its answers by more than rounding."""
     loading, *_, running = parse_options(options)
@@ -92,11 +99,21 @@ def of_model(model: Any, options: Mapping[str, Any]) -> dict[str, Any]:
             "Forced acceptance gives wrong answers, so a batch job cannot use it. "
             "Leave rejection_sample_method and synthetic_acceptance_length out."
         )
+    if callable(loading.hf_overrides):
+        raise ValueError(
+            "A batch job cannot tell whether a function in hf_overrides has changed since it "
+            "began. Pass a dict, or load the model first and pass its Params."
+        )
+    tokenizer = loading.tokenizer or (model if loading.tokenizer_revision else None)
     found: dict[str, Any] = {
         "model": _of_params(model)
         if isinstance(model, Params)
-        else _of_files(model, loading.revision),
-        "tokenizer": loading.tokenizer and _of_files(loading.tokenizer, None, True),
+        else _of_files(model, loading.revision, loading.hub),
+        "tokenizer": tokenizer
+        and _of_files(tokenizer, loading.tokenizer_revision, loading.hub, True),
+        "generation_config": _of_generation_config(running.generation_config),
+        "override_generation_config": dict(running.override_generation_config) or None,
+        "reasoning_config": dict(running.reasoning_config) or None,
         "max_model_len": running.max_model_len,
         "kv_cache_dtype": running.kv_cache_dtype,
     }

@@ -1,7 +1,7 @@
 """Ablations of every kernel choice, op by op and end to end. docs/ablations.md is the manual."""
 
 import datetime
-import importlib.metadata
+import importlib
 import json
 import subprocess
 from collections.abc import Collection, Iterable
@@ -51,7 +51,7 @@ __all__ = [
 
 PARTS = (*OPS, "end-to-end")
 SWITCHES = PORTABLE | GPU_ONLY
-_PACKAGES = "atom-jax", "jax", "jaxlib", "flax"
+_PACKAGES = "atom_jax", "jax", "jaxlib", "flax"
 
 
 def _commit() -> str | None:
@@ -86,7 +86,7 @@ def run(
         raise ValueError(f"Unknown part {unknown[0]!r}; choose from {', '.join(PARTS)}.")
     if out is not None and not Path(out).parent.is_dir():
         raise ValueError(f"{Path(out).parent} is not a folder. Create it.")
-    packages = {name: importlib.metadata.version(name) for name in _PACKAGES}
+    packages = {name: importlib.import_module(name).__version__ for name in _PACKAGES}
     report: dict[str, Any] = {
         "date": str(datetime.date.today()),
         "card": jax.devices()[0].device_kind,

@@ -45,6 +45,23 @@ def test_params_are_known_by_every_weight_and_its_place(params, scheme):
     assert identity.of_model(jax.tree.map(np.array, model), {})["model"] == names[0]
 
 
+def test_sampling_defaults_are_part_of_a_job(folder, tmp_path):
+    def facts(**options):
+        return identity.stored(identity.of_model(folder, options))
+
+    found = [
+        facts(),
+        facts(generation_config="vllm"),
+        facts(override_generation_config={"top_k": 2}),
+    ]
+    for text in ("{}", '{"top_k": 2}'):
+        (tmp_path / "generation_config.json").write_text(text)
+        found.append(facts(generation_config=tmp_path))
+    assert len(set(map(str, found))) == 5
+    with pytest.raises(ValueError, match="function in hf_overrides"):
+        facts(hf_overrides=lambda config: config)
+
+
 def test_every_edit_of_a_loaded_model_is_noticed(params):
     config, replace = params.config, dataclasses.replace
     lowering = copy.deepcopy(params.tokenizer)
