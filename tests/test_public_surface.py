@@ -47,7 +47,7 @@ def test_the_public_surface():
         "kv_cache_tokens llm_engine max_model_len model_config params reset_prefix_cache reward "
         "score sleep start_profile step stop_profile update_params wake_up"
     )
-    sizes = "tensor_parallel_size pipeline_parallel_size data_parallel_size"
+    sizes = "tensor_parallel_size pipeline_parallel_size data_parallel_size context_parallel_size"
     layers = "pipeline_layers enable_expert_parallel"
     step = "card interconnect batch context prompt_tokens options"
     assert arguments(atom_jax.load) == (

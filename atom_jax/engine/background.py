@@ -101,9 +101,6 @@ class EngineThread:
             adapters=engine.adapters,
             request_numbers=itertools.count(),
         )
-        # Called on this thread when a request has its first token, and when it has finished.
-        self.on_first_token: Callable[[RequestOutput], object] = lambda output: None
-        self.on_finish: Callable[[RequestOutput], object] = lambda output: None
         # Readers share the interpreter with this thread. Above this rate they get fewer, larger
         # results, so that it keeps the device busy. First and last results never wait.
         self.results_per_second, self._next_results_at = math.inf, 0.0
@@ -268,14 +265,10 @@ class EngineThread:
                     self._unpublished[request] = None
                     continue
                 count += len(request.sequences)
-            output = request.output()
-            if request in self._unstarted:
-                self._unstarted.remove(request)
-                self.on_first_token(output)
+            self._unstarted.discard(request)
             if finished or not stream.final_only:
-                news[stream][place] = output
+                news[stream][place] = request.output()
             if finished:
-                self.on_finish(output)
                 ended.append(request)
         if count:
             self._next_results_at = now + count / self.results_per_second

@@ -12,7 +12,7 @@ from atom_jax.outputs import SpeculationMetrics
 if TYPE_CHECKING:
     from atom_jax.engine.core import Engine
 
-_SECONDS = [float(f"{digit}e{power}") for power in range(-3, 4) for digit in (1, 2, 5)]
+_SECONDS = [float(f"{digit}e{power}") for power in range(-3, 4) for digit in (1, 1.5, 2, 3, 5, 7.5)]
 _TOKENS = [float(f"{digit}e{power}") for power in range(7) for digit in (1, 2, 5)]
 # Each histogram of times, and the field of `RequestMetrics` that it counts.
 _TIMES = {
@@ -120,7 +120,7 @@ def snapshot(engine: "Engine", model_name: str) -> list[Metric]:
     }
     labels, found = {"model_name": model_name, "engine": "0"}, list[Metric]()
     if engine.options.speculative_config is not None:
-        drafts = dataclasses.asdict(SpeculationMetrics.of(engine.outputs.drafts))
+        drafts = dataclasses.asdict(SpeculationMetrics.of(engine.outputs.drafts.copy()))
         by_place = list(drafts.pop("num_accepted_tokens_per_pos"))
         found.append(Vector("vllm:spec_decode_num_accepted_tokens_per_pos", labels, by_place))
         counters |= {f"spec_decode_{name}": value for name, value in drafts.items()}

@@ -162,7 +162,8 @@ class StageTimer:
             seconds += step.prefill_tokens * (fit.indexing_s + evicts * fit.evicting_s)
             seconds += (adjusts + logprobs) * fit.program_s
             # One plan has several decode steps, even where each of them is launched by itself.
-            planned = 1 if step.chunks else self._spec.buckets.steps_for(step.decodes)
+            # But tokens with logprobs are taken in one by one.
+            planned = 1 if step.chunks or logprobs else self._spec.buckets.steps_for(step.decodes)
             seconds += step.decodes * (fit.row_s / planned + logprobs * fit.logprobs_s)
         return seconds
 

@@ -39,8 +39,9 @@ def test_the_pages_say_what_the_results_say():
 @pytest.mark.parametrize("name", [name for name in TABLES if f"report: {name} " in PAGES])
 def test_each_table_of_the_pages_has_even_rows(name):
     text = TABLES[name](ROOT / "benchmarks/results")
-    widths = {line.count("|") for line in text.splitlines() if line.startswith("|")}
-    assert len(widths) == (0 if name == "highlights" else 1)
+    tables = [block for block in text.split("\n\n") if block.startswith("|")]
+    widths = {len({line.count("|") for line in each.splitlines()}) for each in tables}
+    assert widths == (set() if name == "highlights" else {1})
 
 
 def test_new_results_replace_the_region_and_nothing_else(root, capsys):

@@ -54,7 +54,7 @@ def test_a_launch_line_of_vllms(caplog):
         "--spec-method ngram --spec-tokens 3 --kv-cache-block-size 8 --runner generate"
     )
     _, parallel, _, running = parse_options(given)
-    assert (model, parallel.sizes) == ("m", (1, 1, 2))
+    assert (model, parallel.sizes) == ("m", (1, 1, 1, 2))
     assert running == EngineOptions(
         max_model_len=25_600,
         enable_prefix_caching=False,

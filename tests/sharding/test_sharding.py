@@ -44,7 +44,7 @@ def alone(awkward):
         {"pipeline_parallel_size": 2, "pipeline_layers": [1, 2]},
         slow({"pipeline_parallel_size": 3, "async_scheduling": False}),
         slow({"data_parallel_size": 2}),
-        slow({"mesh": {"context": 2, "tensor": 2}, "block_size": 2}),
+        slow({"tensor_parallel_size": 4, "decode_context_parallel_size": 2, "block_size": 2}),
         slow({"mesh": {"fsdp": 2, "tensor": 4}, "rules": TWO_AXES}),
         slow({"data_parallel_size": 2, "pipeline_parallel_size": 2, "tensor_parallel_size": 2}),
     ],

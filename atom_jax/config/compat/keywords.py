@@ -9,11 +9,16 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from atom_jax.checks import check_counts
 from atom_jax.config.compat import tables
 
 logger = logging.getLogger("atom_jax")
 
-RENAMED = {"kv_cache_block_size": "block_size"}
+RENAMED = {
+    "kv_cache_block_size": "block_size",
+    "prefill_context_parallel_size": "context_parallel_size",
+}
+_DECODE_CONTEXT = "decode_context_parallel_size"
 # Options that stand for a key of `speculative_config`: ATOM's three, and then vLLM's.
 _SPECULATION = {
     "method": "method",
@@ -25,7 +30,7 @@ _SPECULATION = {
 }
 _MOOT = tables.MOOT.split()
 _ADVICE = {name: advice for advice, names in tables.REFUSED.items() for name in names.split()}
-NAMES = (*RENAMED, *_SPECULATION, "pooler_config", *_MOOT, *_ADVICE)
+NAMES = (*RENAMED, *_SPECULATION, "pooler_config", _DECODE_CONTEXT, *_MOOT, *_ADVICE)
 
 # The server has flags of its own by these names.
 _NO_FLAG = "chat_template", "reasoning_parser", "shutdown_timeout", *tables.REQUEST_LOGS
@@ -44,7 +49,7 @@ def flags() -> dict[str, Any]:
     """How to parse each of these options' flags."""
     names = [name for name in (*_MOOT, *_ADVICE) if name not in _NO_FLAG]
     found: dict[str, Any] = {name: bool if _SWITCH.fullmatch(name) else any_value for name in names}
-    found["pooler_config"] = json.loads
+    found |= {"pooler_config": json.loads, _DECODE_CONTEXT: int}
     return found | {name: int if name.endswith("tokens") else str for name in _SPECULATION}
 
 
@@ -78,7 +83,32 @@ def in_our_spelling(given: Mapping[str, Any]) -> dict[str, Any]:
     for other in given.keys() & RENAMED:
         if options.setdefault(RENAMED[other], given[other]) != given[other]:
             raise ValueError(f"{RENAMED[other]} and {other} are one option: pass one.")
-    return options | _speculation_in(options) | _pooling_in(options)
+    return options | _speculation_in(options) | _pooling_in(options) | _decode_context_in(options)
+
+
+def _decode_context_in(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A mesh on which attention alone regroups the tensor devices, to split the context."""
+    if (context := options.get(_DECODE_CONTEXT, 1)) == 1:
+        return {}
+    names = "data_parallel_size", "pipeline_parallel_size", "tensor_parallel_size"
+    check_counts(**{name: options.get(name) for name in (*names, _DECODE_CONTEXT)})
+    data, pipeline, tensor = (options.get(name, 1) for name in names)
+    if tensor % context or options.keys() & {"mesh", "rules", "context_parallel_size"}:
+        raise ValueError(
+            f"{_DECODE_CONTEXT} must divide tensor_parallel_size, and goes with no mesh, rules or "
+            "context_parallel_size. docs/sharding.md shows how to split a context by rules."
+        )
+    mesh = {"data": data, "pipeline": pipeline, "tensor": tensor // context, "context": context}
+    rules: dict[str, Any] = dict.fromkeys(
+        ("vocab", "kv_heads", "heads", "mlp"), ("tensor", "context")
+    )
+    rules |= {
+        "replicas": "data",
+        "layers": "pipeline",
+        "cache_heads": "tensor",
+        "context": "context",
+    }
+    return dict.fromkeys(names) | {"mesh": mesh, "rules": rules}
 
 
 def _speculation_in(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -84,8 +84,7 @@ REFUSED = {
         data_parallel_hybrid_lb data_parallel_external_lb data_parallel_multi_port_external_lb
     """,
     "Pass tensor_parallel_size, with enable_expert_parallel for a mixture.": """
-        prefill_context_parallel_size decode_context_parallel_size enable_elastic_ep
-        elastic_ep_max_dp_size enable_eplb eplb_config
+        enable_elastic_ep elastic_ep_max_dp_size enable_eplb eplb_config
     """,
     "Pass max_num_seqs, max_num_batched_tokens, or a function as scheduling_policy.": """
         scheduler_cls max_num_scheduled_tokens max_num_active_seqs max_num_partial_prefills
@@ -152,7 +151,6 @@ HARMLESS: dict[str, tuple[object, ...]] = {
     "chat_template_content_format": ("string",),
     "best_of": (1,),
     **dict.fromkeys(("enable_sleep_mode", "enable_prompt_embeds"), (True,)),
-    **dict.fromkeys(("prefill_context_parallel_size", "decode_context_parallel_size"), (1,)),
     **dict.fromkeys(("offload_num_in_group", "offload_prefetch_step"), (1,)),
     **dict.fromkeys(("prefill_schedule_interval", "max_num_partial_prefills"), (1,)),
 }
