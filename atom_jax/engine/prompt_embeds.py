@@ -21,22 +21,32 @@ def _replace(x: Array, token: Token, table: Float[Array, "tokens embed"], length
     return jnp.where(token.position < length, table[token.position], x)
 
 
+def embeds_of(prompt: Any) -> Any:
+    """The rows of a prompt that is `{"prompt_embeds": [tokens, hidden]}`, or else `None`."""
+    has_rows = isinstance(prompt, Mapping) and set(prompt) - {"cache_salt"} == {"prompt_embeds"}
+    return prompt["prompt_embeds"] if has_rows else None
+
+
 def as_tokens(
     prompt: Any, options: SamplingParams, graph: ModelGraph, label: str
 ) -> tuple[Any, SamplingParams]:
-    """The prompt and its options, rewritten if it is `{"prompt_embeds": [tokens, hidden]}`."""
-    if not isinstance(prompt, Mapping) or set(prompt) - {"cache_salt"} != {"prompt_embeds"}:
+    """The prompt and its options, rewritten if it has embeddings."""
+    if (rows := embeds_of(prompt)) is None:
         return prompt, options
-    rows = prompt["prompt_embeds"]
     if hasattr(rows, "detach"):  # PyTorch's, which may be in bfloat16 or on a GPU
         rows = rows.detach().float().cpu().numpy()
     table = np.asarray(rows, np.float32)
     check_embeddings(graph, table.shape, 2, f"{label}: prompt_embeds")
-    reads_ids = options.prompt_logprobs is not None or options.truncate_prompt_tokens
-    if reads_ids or options.repetition_penalty != 1:
+    reads_ids = {
+        "prompt_logprobs": options.prompt_logprobs is not None,
+        "repetition_penalty": options.repetition_penalty != 1,
+        "truncate_prompt_tokens": options.truncate_prompt_tokens is not None,
+        "thinking_token_budget": options.thinking_token_budget is not None,  # for an open thought
+    }
+    if name := next((name for name, is_set in reads_ids.items() if is_set), None):
         raise ValueError(
-            f"{label} has no token ids, which prompt_logprobs and repetition_penalty need, as does "
-            "truncate_prompt_tokens. Leave those out."
+            f"{label}: prompt_embeds have no token ids, which {name} needs. Leave it out, or pass "
+            "the ids."
         )
     length = len(table)
     spare = max(power_of_two(length), _SHORTEST) - length
