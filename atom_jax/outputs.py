@@ -166,6 +166,7 @@ class RequestOutput:
     finished: bool
     num_cached_tokens: int
     metrics: RequestMetrics
+    has_prompt_embeds: bool = False  # `prompt_token_ids` are then zeros
 
     @property
     def text(self) -> str:

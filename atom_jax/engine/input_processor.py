@@ -180,6 +180,7 @@ class InputProcessor:
     ) -> RequestState:
         """Check and tokenise one request. Errors begin with `label`; `name` is its `request_id`."""
         tokenizer, vocab_size = self.params.tokenizer, self.params.config.vocab_size
+        has_embeds = prompt_embeds.embeds_of(given) is not None
         given, options = prompt_embeds.as_tokens(given, options, self.spec.graph, label)
         truncation = self.truncation(options.truncate_prompt_tokens, options.max_tokens != 0)
         prompt = parse_prompt(given, tokenizer, vocab_size, label, self.max_model_len, truncation)
@@ -240,7 +241,7 @@ class InputProcessor:
             for index in range(options.n)
         ]
         name = str(number) if name is None else name
-        return RequestState(name, prompt, requests, decoder, grammar, rules)
+        return RequestState(name, prompt, requests, decoder, grammar, rules, has_embeds)
 
     def truncation(self, keep: int | None, generates: bool) -> Truncation | None:
         """What `truncate_prompt_tokens` means here. -1 leaves room to generate one token."""

@@ -59,8 +59,10 @@ class RequestState:
         decoder: Decoder | None,
         grammar: Grammar | None = None,
         rules: TokenRules | None = None,
+        has_prompt_embeds: bool = False,
     ) -> None:
         self.request_id, self.prompt = request_id, prompt
+        self.has_prompt_embeds = has_prompt_embeds  # the prompt's ids then only hold their places
         self.options = requests[0].sampling
         self.decoder = decoder  # None if no text is wanted
         self.grammar, self.rules = grammar, rules
@@ -165,6 +167,7 @@ class RequestState:
             finished=self.finished,
             num_cached_tokens=self.num_cached_tokens or 0,
             metrics=self.metrics(),
+            has_prompt_embeds=self.has_prompt_embeds,
         )
 
 

@@ -46,6 +46,11 @@ def pack_rollouts(
     check_counts(length=length, width=width, num_tokens=num_tokens)
     if not outputs or not all(isinstance(output, RequestOutput) for output in outputs):
         raise TypeError(f"outputs must be the list that generate returns; got {outputs!r:.60}")
+    if any(output.has_prompt_embeds for output in outputs):
+        raise ValueError(
+            "pack_rollouts needs token ids, which prompt_embeds lack. Score those samples with "
+            "atom_jax.forward(inputs_embeds=...)."
+        )
     samples = [(output, sample) for output in outputs for sample in output.outputs]
     pairs = [(output.prompt_token_ids, sample.token_ids) for output, sample in samples]
     packed = packed_pairs(params, pairs, length, width, num_tokens)
