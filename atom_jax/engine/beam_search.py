@@ -31,10 +31,10 @@ class Search:
                 f"beam_width={params.beam_width} reads {wanted} logprobs a step. Start the engine "
                 f"with max_logprobs={wanted}."
             )
-        self._sampling = SamplingParams(
-            max_tokens=1, temperature=0, logprobs=wanted, detokenize=False
-        )
-        self._prompt = inputs.process(given, self._sampling, label).prompt
+        sampling = SamplingParams(max_tokens=1, temperature=0, logprobs=wanted, detokenize=False)
+        first = inputs.process(given, sampling, label)
+        self._prompt, self._sampling = first.prompt, first.options  # which hold any prompt_embeds
+        self._text_start = len(first.prompt.token_ids) if first.has_prompt_embeds else 0
         self._salt = salt_of(given, label)
         self._longest = min(len(self._prompt.token_ids) + params.max_tokens, inputs.max_model_len)
         self._live = [BeamSearchSequence(list(self._prompt.token_ids), [])]
@@ -99,8 +99,8 @@ class Search:
     def output(self) -> BeamSearchOutput:
         if (tokenizer := self._inputs.params.tokenizer) is not None:
             for beam in self._ended:
-                skip = self._params.skip_special_tokens
-                beam.text = tokenizer.decode(beam.tokens, skip_special_tokens=skip)
+                tokens, skip = beam.tokens[self._text_start :], self._params.skip_special_tokens
+                beam.text = tokenizer.decode(tokens, skip_special_tokens=skip)
         return BeamSearchOutput(self._ended)
 
 
