@@ -19,6 +19,7 @@ from atom_jax.checks import check_choice
 from atom_jax.compiling import power_of_two
 from atom_jax.engine.adapters import one_for_each
 from atom_jax.engine.input_processor import InputProcessor, tokens_to_keep
+from atom_jax.engine.prompt_embeds import embeds_of
 from atom_jax.engine.request_state import RequestState
 from atom_jax.kernels import Kernels
 from atom_jax.models import Context, Params
@@ -135,13 +136,14 @@ class PoolingCalls(abc.ABC):
         prompts, results = split_prompts(prompts), list[PoolingRequestOutput]()
         adapters = inputs.adapters_for(one_for_each(lora_request, len(prompts)))
         salts = [salt_of(prompt, f"Prompt {index}") for index, prompt in enumerate(prompts)]
+        embeds = list(map(embeds_of, prompts))
         limits = params.tokenizer, params.config.vocab_size, inputs.max_model_len, _POOLED_AT_ONCE
         texts = map(pooler.formatted, prompts)
         # All are checked first. They run in batches, since a mean holds every token's row.
         for batch in list(in_batches(texts, *limits, cut and cut._replace(side="right"))):
             requests = [
-                pooler.request(inputs, prompt, f"Prompt {index}", adapters[index], salts[index])
-                for index, prompt in enumerate(batch, len(results))
+                pooler.request(inputs, prompt, f"Prompt {n}", adapters[n], salts[n], embeds[n])
+                for n, prompt in enumerate(batch, len(results))
             ]
             results += map(pooler.output, self._run(requests, use_tqdm))
         return results
@@ -183,6 +185,8 @@ class Pooler:
     def formatted(self, given: Any) -> Any:
         """A text as the checkpoint wants it, with its prompt or in its chat template."""
         pooling = self.params.config.pooling
+        if (embeds := embeds_of(given)) is not None:
+            return [0] * len(embeds)  # for its length
         if isinstance(given, Mapping) and given.keys() - {"cache_salt"} == {"prompt"}:
             given = given["prompt"]
         if not isinstance(given, str) or not given:
@@ -193,14 +197,15 @@ class Pooler:
         text = chat_text(self.params.tokenizer, messages, "The text", add_generation_prompt=False)
         return RenderedChat(text)
 
-    def rows_of(self, prompt: Prompt) -> range:
+    def rows_of(self, prompt: Prompt, has_embeds: bool = False) -> range:
         """The positions that are pooled. As in transformers, a classifier passes over padding."""
         pooling, ids = self.params.config.pooling, prompt.token_ids
         if self._by_token:
             return range(len(ids))
         if pooling.pooling_type != "LAST":
             return range(1 if pooling.pooling_type == "CLS" else len(ids))
-        last = next((n for n in reversed(range(len(ids))) if ids[n] != pooling.pad_token_id), 0)
+        padding = None if has_embeds else pooling.pad_token_id
+        last = next((n for n in reversed(range(len(ids))) if ids[n] != padding), 0)
         return range(last, last + 1)
 
     def request(
@@ -210,17 +215,20 @@ class Pooler:
         label: str,
         adapter: RequestAdapter | None,
         salt: str | None = None,
+        embeds: Any = None,
     ) -> RequestState:
         options = SamplingParams(max_tokens=0, capture=dict([_SITE]), detokenize=False)
         given = {"prompt_token_ids": prompt.token_ids, "cache_salt": salt}
+        if embeds is not None:  # `prompt` may have been truncated
+            given = {"prompt_embeds": embeds[: len(prompt.token_ids)], "cache_salt": salt}
         state = inputs.process(given, options, label, adapter=adapter)
         assert state.sequences[0].activations is not None
-        state.sequences[0].activations.skip(self.rows_of(prompt).start)
+        state.sequences[0].activations.skip(self.rows_of(prompt, state.has_prompt_embeds).start)
         return state
 
     def output(self, output: RequestOutput) -> PoolingRequestOutput:
         pooling, prompt = self.params.config.pooling, Prompt(None, tuple(output.prompt_token_ids))
-        count = len(self.rows_of(prompt))
+        count = len(self.rows_of(prompt, output.has_prompt_embeds))
         rows = (output.activations or {})[_SITE][:count]
         padded = np.pad(rows, ((0, power_of_two(count) - count), (0, 0)))
         head = graph_of(self.params.config).head
