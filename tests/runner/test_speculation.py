@@ -11,7 +11,10 @@ from oracle import ALWAYS, oracle
 
 import atom_jax
 from atom_jax import SamplingParams
+from atom_jax.runner import inputs
+from atom_jax.runner.speculation import step
 from atom_jax.runner.speculation.history import NGram
+from atom_jax.sampling.metadata import blank_metadata
 
 PROMPTS = tiny.random_prompts(5, 40, 9, 3, 14, shared=18)
 
@@ -197,3 +200,18 @@ def test_windows_an_fp8_cache_and_several_steps_a_launch(tmp_path, plans):
 def test_a_wrong_config_is_refused_with_its_remedy(params, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         tiny.engine(params, **options)
+
+
+def test_each_device_ends_with_all_the_drafts_though_their_rows_were_split(params):
+    """A drafter's layers split them on such a mesh, and the host reads one device's for masks."""
+    config = {"method": "ngram", **ALWAYS}
+    llm = tiny.engine(params, context_parallel_size=2, speculative_config=config)
+    (runner,) = llm._engine.executor.runners
+    (stage,), bucket = runner.stages, runner.spec.buckets.with_drafts[-1]
+    packed = inputs.with_metadata(inputs.blank_step(bucket, 1), blank_metadata(bucket.rows, 4))
+    by_row = jax.NamedSharding(stage.whole.mesh, jax.P("context"))
+    drafts = jax.device_put(np.zeros((bucket.rows, bucket.drafts), np.int32), by_row)
+    logits = np.zeros((bucket.tokens, tiny.VOCAB), np.float32)
+    arrays = stage.state.hidden, logits, stage.state.lengths, stage.last_tokens, drafts, packed
+    *_, verified = step._verify(llm.params.weights, *arrays, model=stage.model, bucket=bucket)
+    assert verified.drafts.is_fully_replicated

@@ -149,6 +149,7 @@ def _verify(
         drawn, drafts, layout, metadata, lengths, last_tokens, forced_length=model.forced_length
     )
     all_logits = lax.dynamic_update_slice(all_logits, logits, (0, 0))
+    drafts = model.ops.split.constrain(drafts)  # whole: the host reads one device's, for its masks
     return all_logits, lengths, last_tokens, Verified(result, drafts, drawn)
 
 
