@@ -62,13 +62,7 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True, scope="module")
 def room_for_programs():
-    """Each compiled program maps memory. At Linux's limit of 65,530 maps, XLA crashes."""
-    maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
-        import jax
-
-        jax.clear_caches()
-        gc.collect()
+    tiny.make_room_for_programs()
 
 
 def pytest_unconfigure():

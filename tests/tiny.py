@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import json
 import time
 import zlib
@@ -52,6 +53,16 @@ def expected_logits(name):
 
 def tensors_of(name):
     shapes = expected()["tensors"][name]
+    return {tensor: seeded_tensor(tensor, shape) for tensor, shape in shapes.items()}
+
+
+def mtp_tensors(name):
+    """An MTP layer: one more like the model's second, which attends, and what feeds it."""
+    shapes = {"mtp.fc.weight": (64, 128), "mtp.norm.weight": (64,)}
+    shapes |= {f"mtp.pre_fc_norm_{part}.weight": (64,) for part in ("embedding", "hidden")}
+    for tensor, values in tensors_of(name).items():
+        if "layers.1." in tensor:
+            shapes[tensor.replace("model.layers.1.", "mtp.layers.0.")] = values.shape
     return {tensor: seeded_tensor(tensor, shape) for tensor, shape in shapes.items()}
 
 
@@ -117,6 +128,14 @@ SIZES |= {"enforce_eager": True}
 
 def engine(model, **options):
     return atom_jax.LLM(model, **SIZES | options)
+
+
+def make_room_for_programs():
+    """Each compiled program maps memory. At Linux's limit of 65,530 maps, XLA crashes."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 def is_idle(core):

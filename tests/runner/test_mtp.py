@@ -4,22 +4,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 import tiny
+from tiny import mtp_tensors
 
 import atom_jax
 from atom_jax.models.drafters import eagle3, target_features
 
 MTP = {"method": "mtp", "num_speculative_tokens": 3, "enable_adaptive_verification": False}
 PROMPT = tiny.prompt_of("qwen3.5")[0][:70]
-
-
-def mtp_tensors(name):
-    """One more layer like the model's second, which attends, and what feeds it."""
-    shapes = {"mtp.fc.weight": (64, 128), "mtp.norm.weight": (64,)}
-    shapes |= {f"mtp.pre_fc_norm_{part}.weight": (64,) for part in ("embedding", "hidden")}
-    for tensor, values in tiny.tensors_of(name).items():
-        if "layers.1." in tensor:
-            shapes[tensor.replace("model.layers.1.", "mtp.layers.0.")] = values.shape
-    return {tensor: tiny.seeded_tensor(tensor, shape) for tensor, shape in shapes.items()}
 
 
 def write(folder, name, **changes):
