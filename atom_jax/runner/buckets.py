@@ -150,7 +150,7 @@ class Buckets:
             if may_fuse and fused_decode.suits(lengths, shared, bucket.rows, self.kv_heads):
                 return bucket
         bucket = self.for_tokens(plan.num_tokens)
-        if self._has_narrow_twin(bucket):
+        if self._has_narrow_variant(bucket):
             return bucket._replace(narrow=is_narrow(plan.counts, lengths, shared, self.group))
         return bucket
 
@@ -167,7 +167,7 @@ class Buckets:
     def without_drafts(self) -> list[Bucket]:
         """Every bucket that a plan without drafts can run in, the smallest first."""
         general = [self.for_tokens(tokens) for tokens in self.token_counts]
-        narrow = [each._replace(narrow=True) for each in general if self._has_narrow_twin(each)]
+        narrow = [each._replace(narrow=True) for each in general if self._has_narrow_variant(each)]
         decodes = [self.for_decodes(rows) for rows in range(1, self.max_num_seqs + 1)]
         several = [each._replace(steps=self.steps_for(n)) for n, each in enumerate(decodes, 1)]
         decodes = (
@@ -183,7 +183,7 @@ class Buckets:
             for shape in self.draft_shapes
         ]
 
-    def _has_narrow_twin(self, bucket: Bucket) -> bool:
+    def _has_narrow_variant(self, bucket: Bucket) -> bool:
         """Whether a bucket is also compiled with narrow attention tiles.
 
         Smaller steps need no choice, and larger ones are prompts. FP8 pages gain the most.
