@@ -34,3 +34,9 @@ def attempt(subject):
 def test_a_refusal_names_the_pair_and_the_remedy(pair, folder_of):
     with pytest.raises(ValueError, match=pairs.REFUSED_PAIRS[pair]):
         attempt(Subject(pair, folder_of))
+
+
+def test_the_page_lists_the_same_pairs():
+    lines = (tiny.ROOT / "docs" / "combinations.md").read_text().splitlines()
+    rows = [line[2:].split(" | ") for line in lines if line.startswith("| `")]
+    assert [f"{one} | {other}" for one, other, _reason, _remedy in rows] == list(pairs.REFUSED)
