@@ -27,7 +27,8 @@ REPORTS = (
     "h100-sweep-qwen3-0.6b",
     *(f"h100-families/{model}" for model in _FAMILIES),
 )
-FITTED = "h100-qwen2-0.5b", "h100-sweep-qwen3-0.6b"  # by benchmarks/calibration.py
+# By benchmarks/calibration.py.
+FITTED = "h100-qwen2-0.5b", "h100-qwen3-0.6b", "h100-sweep-qwen3-0.6b"
 
 
 class Case(NamedTuple):

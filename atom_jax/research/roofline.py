@@ -23,17 +23,16 @@ class Calibration(NamedTuple):
 
     # The card
     read_share: float = 0.866  # of the data sheet's bandwidth
-    matmul_share: float = 0.731  # of its arithmetic
-    activation_passes: float = 1.68  # over a matmul's ends, by the norms, RoPE and sums beside it
-    kernel_s: float = 2.63e-6  # to start a kernel, fill its pipeline and drain it
+    matmul_share: float = 0.713  # of its arithmetic
+    activation_passes: float = 1.35  # over a matmul's ends, by the norms, RoPE and sums beside it
+    kernel_s: float = 2.66e-6  # to start a kernel, fill its pipeline and drain it
     # The host
-    array_s: float = 6.17e-6  # for each array that a launch is passed
-    program_s: float = 552e-6  # to upload a program's inputs, launch it and fetch its result
-    row_s: float = 6.23e-6  # to schedule a decode and commit its token
-    logprobs_s: float = 3.73e-6  # to make Python objects of one token's logprobs
-    prompt_token_s: float = 0.135e-6  # to check and hash it when its request arrives
-    indexing_s: float = 0.0264e-6  # for a prefilled token's share of allocating and indexing a page
-    evicting_s: float = 1.83e-6  # and of taking that from a prefix cache that has filled the pool
+    array_s: float = 6.05e-6  # for each array that a launch is passed
+    program_s: float = 539e-6  # to upload a program's inputs, launch it and fetch its result
+    row_s: float = 6.46e-6  # to schedule a decode and commit its token
+    logprobs_s: float = 2.85e-6  # to make Python objects of one token's logprobs
+    prompt_token_s: float = 0.151e-6  # to check and hash it when its request arrives
+    evicting_s: float = 1.87e-6  # for a prefilled token's share of taking a page from a full cache
 
 
 class Matmul(NamedTuple):

@@ -159,7 +159,7 @@ class StageTimer:
         _, steps = self._of_size(step)
         seconds = (fit.program_s + self._arrays * fit.array_s) / steps
         if self._is_last:  # these are spent once for all the stages
-            seconds += step.prefill_tokens * (fit.indexing_s + evicts * fit.evicting_s)
+            seconds += step.prefill_tokens * evicts * fit.evicting_s
             seconds += (adjusts + logprobs) * fit.program_s
             # One plan has several decode steps, even where each of them is launched by itself.
             # But tokens with logprobs are taken in one by one.

@@ -82,8 +82,8 @@ ENTRY %main (x: f32[4]) -> f32[4] {
 
 def test_the_published_predictions_are_todays_and_within_15_percent_of_the_first_measurements():
     published = json.loads((RESULTS / "cpu-planner.json").read_text())["steps"]
-    measured = json.loads((RESULTS / benchmark.FITTED_FILE).read_text())["steps"]
-    rows = [row for row in published if row["file"] == benchmark.FITTED_FILE]
+    measured = json.loads((RESULTS / "h100-planner.json").read_text())["steps"]
+    rows = [row for row in published if row["file"] == "h100-planner.json"]
     assert [row["ms"] for row in rows] == [row["ms"] for row in measured]
     for row in rows:
         assert benchmark.predicted(row)["predicted_ms"] == row["predicted_ms"]

@@ -142,7 +142,7 @@ def test_a_full_prefix_cache_slows_a_small_models_prompts():
     small = {"max_num_batched_tokens": 2048, "num_gpu_blocks_override": 256}
     evicting = atom_jax.simulate(trace, "fcfs", cost, **small)
     plain = atom_jax.simulate(trace, "fcfs", cost, **small, enable_prefix_caching=False)
-    assert evicting.seconds > 1.3 * plain.seconds
+    assert evicting.seconds > 1.1 * plain.seconds
 
 
 def test_the_cost_model_is_told_of_each_step():

@@ -211,7 +211,7 @@ def test_training_with_copied_kv_heads_is_training_the_model(awkward):
         ({"tensor_parallel_size": 3}, r"attention heads \(8\). The sizes that work are 1, 2, 4, 8"),
         ({"pipeline_parallel_size": 4}, "work are 1 to 3"),
         ({"pipeline_parallel_size": 2, "pipeline_layers": [2, 2]}, r"as \[2, 1\] does"),
-        ({"pipeline_layers": "12"}, "must list each stage's layers"),
+        ({"pipeline_layers": "12"}, "must be a list of positive integers"),
         ({"data_parallel_size": 9}, "needs 9 devices, but JAX has 8.*JAX_NUM_CPU_DEVICES=9"),
         ({"tensor_parallel_size": 0}, "positive integer"),
         ({"tensor_parallel_size": 2, "mesh": {"tensor": 2}}, "either a mesh or"),
