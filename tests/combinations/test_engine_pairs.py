@@ -6,9 +6,9 @@ Every engine has adapters and a tight pool, and is updated and put to sleep as i
 import dataclasses
 import itertools
 
+import expectations
 import pairs
 import pytest
-import reference
 import subjects
 import tiny
 from subjects import Ask, Subject
@@ -56,7 +56,7 @@ def arguments(subject, asks):
     prompts = [{"prompt_token_ids": ask.tokens} for ask in asks]
     for index, ask in enumerate(asks):
         if "embeds" in ask.features:
-            _, activations = reference.read(subject, (), ask.tokens)
+            _, activations = expectations.read(subject, (), ask.tokens)
             prompts[index] = {"prompt_embeds": activations["embed", 0]}
         if "salt" in ask.features:
             prompts[index]["cache_salt"] = str(ask)
@@ -99,7 +99,7 @@ def check_a_cache_hit(llm, subject):
     first, again = (tiny.run(llm, [ask.tokens], max_tokens=subjects.GENERATED)[0] for _ in range(2))
     assert not first.num_cached_tokens and again.num_cached_tokens
     for output in (first, again):
-        reference.check_completion(subject, ask, output, output.outputs[0])
+        expectations.check_completion(subject, ask, output, output.outputs[0])
 
 
 def check_batch(llm, subject, batch):
@@ -110,7 +110,7 @@ def check_batch(llm, subject, batch):
         assert len(output.outputs) == options.n
         assert "salt" not in ask.features or not output.num_cached_tokens
         for completion in output.outputs:
-            reference.check_completion(subject, ask, output, completion)
+            expectations.check_completion(subject, ask, output, completion)
     return outputs
 
 
@@ -120,8 +120,8 @@ def check_other_calls(llm, subject):
     beams = llm.beam_search(params=BeamSearchParams(2, 2, ignore_eos=True), **given)
     embeddings = llm.embed(pooling_params=PoolingParams(normalize=False), **given)
     for ask, beam, embedding in zip(asks, beams, embeddings, strict=True):
-        reference.check_beams(subject, ask, beam)
-        reference.check_embedding(subject, ask, embedding)
+        expectations.check_beams(subject, ask, beam)
+        expectations.check_embedding(subject, ask, embedding)
 
 
 CASES = pairs.cover(ENGINE, exercised)
