@@ -58,6 +58,7 @@ def test_gemma_3_holds_over_three_times_the_long_requests():
     assert most_running(GEMMA_3_4B) >= 3 * most_running([PagedKV(4, 256)] * 34) > 100
 
 
+@pytest.mark.slow
 def test_a_windowed_model_generates_far_past_what_its_pool_holds(tmp_path):
     params = tiny.load(tiny.write_checkpoint(tmp_path, "mistral-window"))
     sizes = {"max_num_seqs": 1, "max_num_batched_tokens": 16, "num_gpu_blocks_override": 3}

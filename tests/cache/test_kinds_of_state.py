@@ -103,6 +103,7 @@ def spoil(x, token, _):
 
 
 @pytest.mark.parametrize("name", KINDS)
+@pytest.mark.slow
 def test_a_request_full_of_nan_harms_neither_its_neighbours_nor_its_slot(name, model):
     llm, fields = tiny.engine(model(name), **ROOMY), {"temperature": 0, "ignore_eos": True}
     broken = SamplingParams(interventions=[Intervention("residual", 0, spoil, 0.0)], **fields)
@@ -175,6 +176,7 @@ def test_on_a_mesh_with_drafts_where_it_can_have_them(name, layout, model):
     "options",
     [{"dtype": "bfloat16"}, tiny.slow({"dtype": "float16"}), tiny.slow({"kv_cache_dtype": "fp8"})],
 )
+@pytest.mark.slow
 def test_a_state_keeps_its_float32_bits_in_narrow_pages(options, tmp_path):
     """With no attention at all, only the rounding of the activations is left."""
     stored = tiny.tensors_of("qwen3.5")

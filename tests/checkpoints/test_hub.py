@@ -133,6 +133,7 @@ def hub(tmp_path_factory):
     hub.stop()
 
 
+@pytest.mark.slow
 def test_what_is_out_of_reach_is_explained(hub):
     hub.publish("tiny")
     assert "org/gated is gated" in hub.load("gated")["error"]
@@ -141,6 +142,7 @@ def test_what_is_out_of_reach_is_explained(hub):
     assert "config.json of org/tiny is not in the local" in hub.load("tiny", offline=True)["error"]
 
 
+@pytest.mark.slow
 def test_a_token_a_download_folder_and_the_tokenizers_revision(hub, tmp_path):
     hub.publish("private")
     assert "is gated" in hub.load("private")["error"]

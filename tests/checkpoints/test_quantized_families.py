@@ -164,6 +164,7 @@ def test_tensors_that_transformers_passes_over_are_passed_over(name, tensor, cha
         tiny.load(tiny.write_checkpoint(tmp_path, name, tensors, **changes))
 
 
+@pytest.mark.slow
 def test_random_mxfp4_experts_are_the_same_on_a_mesh():
     sizes = {"num_hidden_layers": 1, "num_local_experts": 4, "vocab_size": 64}
     sizes |= {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 8}

@@ -60,6 +60,7 @@ def test_new_weights_need_no_compilation_nor_pool_and_find_no_old_prefix(params,
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_weights_are_resharded(awkward, trainer, engine):
     new = changed(atom_jax.load(awkward, use_tqdm=False))
     llm, sharded = tiny.engine(awkward, **engine), atom_jax.shard(new, **trainer)

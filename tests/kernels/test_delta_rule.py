@@ -112,6 +112,7 @@ def check(backend, steps, dtype, key_dim=16, value_dim=16, max_pending=0, repeat
 
 
 @pytest.mark.parametrize(("backend", "dtype"), [("xla", "float32"), ("triton", "bfloat16")])
+@pytest.mark.slow
 def test_chunks_then_decodes(backend, dtype):
     check(backend, CHUNKS_THEN_DECODES, dtype, value_dim=32 if backend == "xla" else 16)
 
@@ -126,6 +127,7 @@ def test_only_accepted_drafts_enter_the_state():
     check("triton", DRAFTS, "float32", max_pending=3)
 
 
+@pytest.mark.slow
 def test_a_token_that_repeats_does_not_upset_a_chunk():
     check("triton", CHUNKS_THEN_DECODES[:1], "float32", repeats=True)
 

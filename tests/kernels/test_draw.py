@@ -73,6 +73,7 @@ def sample(backend, logits, rows, num_tokens=VOCAB):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_draws_follow_the_distribution(fields, varying, backend):
     count, options = 4000, SamplingParams(**fields)
     # Rounding makes ties, and zeros of both signs.

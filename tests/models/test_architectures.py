@@ -94,6 +94,7 @@ def test_gradients_reach_the_new_weights(bottleneck):
     assert all(np.any(leaf) for leaf in jax.tree.leaves(gradient))
 
 
+@pytest.mark.slow
 def test_own_layers_run_on_a_mesh_and_quantised(bottleneck):
     packed, prompt = atom_jax.quantize(bottleneck, "int8"), TOKENS[0, :6].tolist()
     layer = packed.weights["layers"][0]

@@ -117,6 +117,7 @@ def test_fast_forwarding_over_decode_steps_changes_nothing(rng, policy):
 
 @settings(max_examples=60)
 @given(st.randoms(use_true_random=True), st.sampled_from([*scheduler.POLICIES]))
+@pytest.mark.slow
 def test_lengths_alone_run_as_prompts_that_all_differ(rng, policy):
     options = {"block_size": 4, "num_gpu_blocks_override": rng.randint(25, 50)}
     options |= {"max_num_batched_tokens": rng.randint(4, 60)}

@@ -174,6 +174,7 @@ def test_more_steps_are_narrow_with_fp8_pages(fused):
     assert narrow_sizes(kv_cache_dtype="fp8") == [{1, 16, 128, 256, 512}, {128, 256, 512, 2048}]
 
 
+@pytest.mark.slow
 def test_a_step_is_narrow_unless_many_queries_read_the_same_pages(params, fused, monkeypatch):
     seen, step = [], Runner.run_model
     monkeypatch.setattr(Runner, "run_model", lambda *a: (seen.append(a[2].narrow), step(*a))[1])

@@ -104,6 +104,7 @@ def test_each_kind_of_state_gives_transformers_tokens(tmp_path, name, options, m
     assert outputs[-1].num_cached_tokens
 
 
+@pytest.mark.slow
 def test_a_request_too_long_for_one_devices_pages_fits_four(params):
     (prompt,), pool = tiny.random_prompts(100), {"num_gpu_blocks_override": 2}
     with pytest.raises(ValueError, match="32"):

@@ -41,7 +41,7 @@ def alone(awkward):
         {"tensor_parallel_size": 4},
         {"tensor_parallel_size": 4, "rules": "sequence-parallel"},
         slow({"tensor_parallel_size": 4, "rules": "weight-gathered"}),
-        {"pipeline_parallel_size": 2, "pipeline_layers": [1, 2]},
+        slow({"pipeline_parallel_size": 2, "pipeline_layers": [1, 2]}),
         slow({"pipeline_parallel_size": 3, "async_scheduling": False}),
         slow({"data_parallel_size": 2}),
         slow({"tensor_parallel_size": 4, "decode_context_parallel_size": 2, "block_size": 2}),
@@ -256,6 +256,7 @@ def test_an_interrupt_on_a_mesh_loses_nothing(awkward, alone, fused, monkeypatch
     assert tiny.ids([last]) == tiny.ids(alone.generate(PROMPTS[1], EACH[1]))
 
 
+@pytest.mark.slow
 def test_a_replica_decodes_on_while_another_is_in_a_long_prefill(params, llm, plans, monkeypatch):
     prompts, greedy = tiny.random_prompts(2, 90), SamplingParams(temperature=0, max_tokens=12)
     expected = tiny.ids(llm.generate(prompts, greedy, use_tqdm=False))

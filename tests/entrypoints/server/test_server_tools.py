@@ -213,6 +213,7 @@ def test_an_enforced_call_invents_no_parameters(schema, takes_others):
     assert jsonschema.Draft202012Validator(enforced).is_valid({"b": 1}) == takes_others
 
 
+@pytest.mark.slow
 def test_a_thought_is_hidden_capped_or_switched_off(params, prompts):
     model = serving.saying(params, ["<think>", "Hm", "m.", "</think>", "Yes."])
     no_switch = tiny.CHAT_TEMPLATE.replace("enable_thinking", "other")
