@@ -108,16 +108,8 @@ class Attention(Case):
         table[:, :common] = table[0, :common]
         starts = np.arange(len(table), dtype=np.int32) * table.shape[1]
         hint = np.full_like(starts, self.shared) if self.shared and self.hinted else None
-        fields: Any = (
-            self.queries,
-            self.contexts,
-            starts,
-            table.ravel(),
-            self.decode_only,
-            hint,
-            self.narrow,
-        )
-        batch = RaggedBatch(*fields)
+        fields: Any = self.queries, self.contexts, starts, table.ravel(), self.decode_only, hint
+        batch = dataclasses.replace(RaggedBatch(*fields), narrow=self.narrow)
 
         shape = pages_shape(table.size, self.kv_heads, PAGE, self.head_dim)
         if self.latent:

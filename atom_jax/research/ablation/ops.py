@@ -51,10 +51,11 @@ def _settings(
     """The variants that an engine could take in place of its own choice, which is the first."""
     if (call := case.call(*inputs)) is None:
         return {}
+    problem = case.problem()
     settings: dict[str, dict[str, Any]] = {}
     for name, (backend, keywords) in variants.items():
         # One that "auto" passes over may round otherwise, as `fp8` does.
-        if backend in OPS[case.op].built_in and not backend.outpaced(case.problem()):
+        if backend in OPS[case.op].built_in and not backend.outpaced(problem):
             settings[name] = {
                 "call": call.shape,
                 "size": call.size,

@@ -64,13 +64,8 @@ def _matmuls(spec: RunnerSpec, weights: dict[str, Any], sizes: list[int]) -> Ite
                 continue
             *leading, inputs = weight.shape
             is_gated = weight.logical_axes[:2] == (None, "mlp")
-            form = (
-                "gated"
-                if is_gated
-                else "norm"
-                if weight.logical_axes[-1] == "embed"
-                else "residual"
-            )
+            ungated = "norm" if weight.logical_axes[-1] == "embed" else "residual"
+            form = "gated" if is_gated else ungated
             # More rows go to cuBLAS, which has no settings.
             few = (size for size in sizes if size <= (MEMORY_BOUND_TOKENS if kind else FEW_ROWS))
             yield from (
