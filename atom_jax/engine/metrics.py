@@ -102,7 +102,7 @@ class FinishedRequests:
 
 
 def snapshot(engine: "Engine", model_name: str) -> list[Metric]:
-    """The engine's metrics now. The caller holds its lock."""
+    """The engine's metrics now. Without its lock, they may be of two neighbouring steps."""
     states = [replica.state for replica in engine.scheduler.replicas]
     totals, finished = engine.outputs.totals, engine.outputs.finished
     free = sum(state.pool.available / state.pool.size for state in states) / len(states)

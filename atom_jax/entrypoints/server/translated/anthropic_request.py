@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 from atom_jax.entrypoints.server import protocol
 from atom_jax.entrypoints.server.fields import Items, Part, Typed, Unsupported
 from atom_jax.entrypoints.server.translated.request import (
+    UNSUPPORTED_IN_TOOLS,
     Transcript,
     TranslatedRequest,
     chat_tool,
@@ -71,8 +72,7 @@ class Tool(Part):
     moot = ("cache_control",)
     unsupported: ClassVar = {
         "type": Unsupported(f"There are no built-in tools. {_OWN_TOOLS}", ("custom",)),
-        "allowed_callers": Unsupported("Only the model calls tools; leave it out.", (["direct"],)),
-        "defer_loading": Unsupported("Send only the tools that the model should see.", (False,)),
+        **UNSUPPORTED_IN_TOOLS,
         "input_examples": Unsupported("Put the examples in the description.", ([],)),
     }
 

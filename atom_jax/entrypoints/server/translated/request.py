@@ -8,7 +8,14 @@ import pydantic
 from pydantic import Field
 
 from atom_jax.entrypoints.server import protocol
+from atom_jax.entrypoints.server.fields import Unsupported
 from atom_jax.entrypoints.server.transport import Json
+
+# Fields that a tool may have in both APIs.
+UNSUPPORTED_IN_TOOLS = {
+    "allowed_callers": Unsupported("Only the model calls tools; leave it out.", (["direct"],)),
+    "defer_loading": Unsupported("Send only the tools that the model should see.", (False,)),
+}
 
 
 def text_as_list(kind: str) -> pydantic.BeforeValidator:

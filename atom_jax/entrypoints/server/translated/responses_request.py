@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 from atom_jax.entrypoints.server import protocol
 from atom_jax.entrypoints.server.fields import Items, Part, Typed, Unsupported
 from atom_jax.entrypoints.server.translated.request import (
+    UNSUPPORTED_IN_TOOLS,
     Transcript,
     TranslatedRequest,
     chat_tool,
@@ -94,10 +95,7 @@ Item = Annotated[
 
 class FunctionTool(protocol.Function):
     moot = ("output_schema",)  # of what the client's own function returns
-    unsupported: ClassVar = {
-        "allowed_callers": Unsupported("Only the model calls tools; leave it out.", (["direct"],)),
-        "defer_loading": Unsupported("Send only the tools that the model should see.", (False,)),
-    }
+    unsupported: ClassVar = UNSUPPORTED_IN_TOOLS
 
     type: Literal["function"]
 
