@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-# CUDA 13's wheels need driver 580 and a Turing card or newer; other NVIDIA set-ups get CUDA 12's.
+# CUDA 13's wheels need driver 580 and a Turing GPU or newer; other NVIDIA set-ups get CUDA 12's.
 CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
 	| awk -F', ' 'NR == 1 && $$1 + 0 > 0 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "cuda13" : "cuda12" }')
 

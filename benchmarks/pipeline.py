@@ -37,11 +37,11 @@ def trace(llm: atom_jax.LLM, sequences: int, steps: int) -> list[Spans]:
 
     by_device: dict[int, list[tuple[float, float]]] = {}
     for plane in profile.planes:
-        card = re.fullmatch(r"/device:GPU:(\d+)", plane.name)
+        gpu = re.fullmatch(r"/device:GPU:(\d+)", plane.name)
         for event in (event for line in plane.lines for event in line.events):
             facts = dict(event.stats)
-            if "hlo_op" in facts and (card or "device_ordinal" in facts):
-                device = int(card[1] if card else facts["device_ordinal"])
+            if "hlo_op" in facts and (gpu or "device_ordinal" in facts):
+                device = int(gpu[1] if gpu else facts["device_ordinal"])
                 by_device.setdefault(device, []).append((event.start_ns, event.end_ns))
     layout = llm.params.layout
     firsts = [layout.part((stage,)).devices[0] for stage in range(len(layout.stages))]

@@ -1,4 +1,4 @@
-"""Time steps on a card, or set the planner's predictions beside the times that were stored.
+"""Time steps on a GPU, or set the planner's predictions beside the times that were stored.
 
 python -m benchmarks.planner measure --out benchmarks/results/h100-planner-NAME.json
 python -m benchmarks.planner predict --out benchmarks/results/cpu-planner.json
@@ -46,17 +46,17 @@ def _measure(case: str, *setup: Any) -> Row:
 def measure(given: argparse.Namespace) -> None:
     """Each model compiles in a process of its own, since lowering holds the interpreter's lock.
 
-    Then each in turn has the card, and ends to free its pool.
+    Then each in turn has the GPU, and ends to free its pool.
     """
     report: dict[str, Any] = {"date": str(datetime.date.today()), "steps": []}
-    card, started = threading.Lock(), time.perf_counter()
+    gpu, started = threading.Lock(), time.perf_counter()
 
     def run(shape: str) -> None:
         setup = shape, tuple(given.cases), given.scale
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             facts = process.submit(_compile, *setup).result()
             print(f"{time.perf_counter() - started:.0f} s: {shape} is compiled", flush=True)
-            with card:
+            with gpu:
                 report.update(facts)
                 for case in given.cases:
                     row = {"shape": shape} | process.submit(_measure, case, *setup).result()

@@ -1,4 +1,4 @@
-"""`simulate` beside the times that `atom-jax bench` recorded on a card, and its own speed.
+"""`simulate` beside the times that `atom-jax bench` recorded on a GPU, and its own speed.
 
 python -m benchmarks.simulation [--trace FILE] [--out FILE.json], from the root of the checkout.
 It needs no GPU.
@@ -32,7 +32,7 @@ FITTED = "h100-qwen2-0.5b", "h100-qwen3-0.6b", "h100-sweep-qwen3-0.6b"
 
 
 class Case(NamedTuple):
-    """A workload that was timed on a card."""
+    """A workload that was timed on a GPU."""
 
     model: str
     workload: str

@@ -194,7 +194,7 @@ TWIN_CASES = {
     "latent-window": Case(((70, 131), (3, 3)), head_dim=576, latent=True, value_dim=512, window=40),
 }
 
-# Too slow for the interpreter. Between them they fill a card, with and without split contexts.
+# Too slow for the interpreter. Between them they fill a GPU, with and without split contexts.
 _RAGGED = tuple((1, length) for length in range(5, 1400, 23))
 _PROMPTS = (700, 700), (1, 5), (1301, 1400), (90, 2000)
 _WINDOWED = (1, 5003), (1, 700), (600, 4850), (90, 90)

@@ -27,7 +27,7 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    # Expected values are float32 ones from a CPU, so only the GPU tests use a card.
+    # Expected values are float32 ones from a CPU, so only the GPU tests use a GPU.
     if config.option.markexpr != "gpu":
         import jax
 
@@ -150,10 +150,10 @@ def plans(monkeypatch):
 
 @pytest.fixture
 def real_triton(monkeypatch):
-    """Triton kernels as a Hopper card gets them, for lowering."""
+    """Triton kernels as a Hopper GPU gets them, for lowering."""
     from atom_jax.kernels import backends
 
-    monkeypatch.setattr(backends, "_other_card", tiny.H100)
+    monkeypatch.setattr(backends, "_other_device", tiny.H100)
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 from tiny_configs import CONFIGS, VOCAB, prompt_of  # noqa: F401  (tests take them from here)
 
 import atom_jax
-from atom_jax.kernels.backends import Card
+from atom_jax.kernels.backends import DeviceInfo
 from atom_jax.runner import inputs, programs
 from atom_jax.sampling.metadata import blank_metadata
 
@@ -199,11 +199,11 @@ def compilations():
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
-H100 = Card("gpu", "NVIDIA H100 80GB HBM3", "9.0", 132, 227 << 10)
+H100 = DeviceInfo("gpu", "NVIDIA H100 80GB HBM3", "9.0", 132, 227 << 10)
 
 
 def an_h100():
-    """A mesh under which a CPU lowers kernels for that card."""
+    """A mesh under which a CPU lowers kernels for that GPU."""
     device = jax.sharding.AbstractDevice(H100.device_kind, None, "cuda")
     return jax.sharding.AbstractMesh((), (), abstract_device=device)
 

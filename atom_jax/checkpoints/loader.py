@@ -111,7 +111,7 @@ def _weight_source(model: StoredModel, layout: Layout, dtype: Any) -> _WeightSou
         return lambda wanted: itertools.starmap(make, wanted.items())
 
     if options.load_format == "dummy":
-        # MXFP4 is drawn as codes: beside gpt-oss-120b, a card has no room to round a plain copy.
+        # MXFP4 is drawn as codes: beside gpt-oss-120b, a GPU has no room to round a plain copy.
         forms = model.likely_forms(dtype)
         packed = {path: form for path, form in forms.items() if form.kind == "mxfp4"}
         others = {path: form for path, form in forms.items() if path not in packed}

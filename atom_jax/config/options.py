@@ -186,7 +186,7 @@ class EngineOptions(OptionGroup):
 
     # Sizes
     gpu_memory_utilization: float = option(
-        0.9, kinds.SHARE, "Share of the card for weights, activations and KV pages"
+        0.9, kinds.SHARE, "Share of the GPU for weights, activations and KV pages"
     )
     kv_cache_memory_bytes: int | None = option(
         None, COUNT, "The pool's size on each device, in place of `gpu_memory_utilization`"

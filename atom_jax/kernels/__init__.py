@@ -91,8 +91,8 @@ class Kernels:
 
     def tuned(self, report: str | os.PathLike[str] | Mapping[str, Any]) -> "Kernels":
         """These, with the best settings in a report of `atom-jax ablate` in place of "auto"."""
-        card = (self.device or jax.devices()[0]).device_kind
-        found = read_tuning(report, card, {op: OPS[op] for op in TUNABLE})
+        gpu = (self.device or jax.devices()[0]).device_kind
+        found = read_tuning(report, gpu, {op: OPS[op] for op in TUNABLE})
         chosen: dict[str, Any] = {
             op: each for op, each in found.items() if getattr(self, op) == "auto"
         }

@@ -133,7 +133,7 @@ def lazily(module: str, function: str) -> Callable[..., Any]:
     return run
 
 
-class Card(NamedTuple):
+class DeviceInfo(NamedTuple):
     """What the kernels need to know of a device, for a process that does not have it."""
 
     platform: str
@@ -143,32 +143,32 @@ class Card(NamedTuple):
     shared_memory_per_block_optin: int = 0
 
     @classmethod
-    def of(cls, device: Any) -> "Card":
+    def of(cls, device: Any) -> "DeviceInfo":
         return cls(**{name: getattr(device, name) for name in cls._fields if hasattr(device, name)})
 
 
-_other_card: Card | None = None
+_other_device: DeviceInfo | None = None
 
 
-def lower_for(other: Card | None) -> None:
-    """Have this process build kernels for a card that it does not have, or with `None` its own."""
-    global _other_card
-    _other_card = other
+def lower_for(other: DeviceInfo | None) -> None:
+    """Have this process build kernels for a GPU that it does not have, or with `None` its own."""
+    global _other_device
+    _other_device = other
 
 
-def card() -> Card:
-    """The card that kernels are built for."""
-    return _other_card or Card.of(jax.local_devices()[0])
+def target_device() -> DeviceInfo:
+    """The GPU that kernels are built for."""
+    return _other_device or DeviceInfo.of(jax.local_devices()[0])
 
 
 def multiprocessors() -> int:
     """The GPU's SM count."""
-    return card().core_count
+    return target_device().core_count
 
 
 def is_roomy() -> bool:
     """Whether a block may have the shared memory of an A100 or an H100, and not just 99 KiB."""
-    return card().shared_memory_per_block_optin >= 160 << 10
+    return target_device().shared_memory_per_block_optin >= 160 << 10
 
 
 def dtype_obstacle(dtype: DTypeLike) -> str | None:

@@ -19,7 +19,7 @@ from jaxtyping import Array, Float
 from atom_jax.kernels.mosaic_call import Ref, Scalar
 
 FEWEST = 8  # columns of a wgmma
-MOST_SPLITS = 8  # the largest cluster that every Hopper card has
+MOST_SPLITS = 8  # the largest cluster that every Hopper GPU has
 _SPLIT = "split"  # the name of a cluster's axis
 _RELEASE = "fence.release.sync_restrict::shared::cta.cluster;"
 _ACQUIRE = "fence.acquire.sync_restrict::shared::cluster.cluster;"

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
-from atom_jax.kernels.backends import card
+from atom_jax.kernels.backends import target_device
 from atom_jax.kernels.quantized import FP8
 
 Ref = Any  # a kernel's view of memory, or a pytree of them
@@ -20,7 +20,7 @@ warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
 
 def interpreted() -> bool:
     """Whether kernels run in Pallas's interpreter, for want of a GPU."""
-    return card().platform == "cpu"
+    return target_device().platform == "cpu"
 
 
 def own_rows(count: int, axis: int = 0) -> jax.Array:
@@ -29,7 +29,7 @@ def own_rows(count: int, axis: int = 0) -> jax.Array:
     XLA has each kernel wait for the one before to finish, so all that overlaps is the launch.
     """
     rows = pl.program_id(axis) * count + jnp.arange(count)
-    if interpreted() or float(card().compute_capability) < 9:
+    if interpreted() or float(target_device().compute_capability) < 9:
         return rows
     # The rows pass through, because assembly whose result is unused would be dropped.
     (rows,) = plt.elementwise_inline_asm(

@@ -1,4 +1,4 @@
-"""The kernels' settings that `atom-jax ablate` found best on a card, as an engine reads them."""
+"""The kernels' settings that `atom-jax ablate` found best on a GPU, as an engine reads them."""
 
 import dataclasses
 import importlib
@@ -35,23 +35,23 @@ def _setting(op: Op, row: Mapping[str, Any]) -> Setting:
 
 
 def read_tuning(
-    report: str | os.PathLike[str] | Mapping[str, Any], card: str, ops: Mapping[str, Op]
+    report: str | os.PathLike[str] | Mapping[str, Any], gpu: str, ops: Mapping[str, Op]
 ) -> dict[str, Tuned]:
-    """Each op's best settings, from a report or its file. It must be of this `card`."""
+    """Each op's best settings, from a report or its file. It must be of this `gpu`."""
     name = "The report" if isinstance(report, Mapping) else os.fspath(report)
     try:
         found = report if isinstance(report, Mapping) else json.loads(Path(report).read_bytes())
         measured_on, by_op = found["card"], dict[str, list[Setting]]()
-        for row in found["best"] if measured_on == card else ():
+        for row in found["best"] if measured_on == gpu else ():
             by_op.setdefault(row["op"], []).append(_setting(ops[row["op"]], row))
     except (OSError, ValueError, LookupError, TypeError, ImportError, AttributeError) as error:
         raise ValueError(
             f"{name} cannot serve as kernel_tuning ({type(error).__name__}: {error}). "
             "Pass the unedited JSON of this version's `atom-jax ablate --tune`."
         ) from None
-    if measured_on != card:
+    if measured_on != gpu:
         raise ValueError(
-            f"{name} was measured on {measured_on}, and this device is {card}. "
+            f"{name} was measured on {measured_on}, and this device is {gpu}. "
             "Run `atom-jax ablate --tune` on this one, or leave out kernel_tuning."
         )
     return {op: Tuned(tuple(settings)) for op, settings in by_op.items()}

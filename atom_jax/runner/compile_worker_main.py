@@ -53,11 +53,11 @@ def answer(job: Job, share: Share | None) -> dict[Hashable, Serialised] | str | 
         if differs and not any(word in name for word in _NOT_TAKEN_OVER):
             jax.config.update(name, value)
     jax.config.update("jax_enable_compilation_cache", False)  # the engine stores them all
-    backends.lower_for(card := job.spec.device)
+    backends.lower_for(gpu := job.spec.device)
     if share is None:
         return warmup.sample_of_code(job.spec, job.num_pages, job.weights)
 
-    device = jax.sharding.AbstractDevice(card.device_kind, None, "cuda")
+    device = jax.sharding.AbstractDevice(gpu.device_kind, None, "cuda")
     compiler = _Compiler(job)
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
         for bucket in share:

@@ -1,7 +1,7 @@
 """Compiling a runner's programs side by side, in worker processes.
 
 Threads cannot share this work: lowering a kernel holds Python's lock, and compiling a Mosaic one
-holds LLVM's. A worker compiles for a description of the card, and so takes none of its memory.
+holds LLVM's. A worker compiles for a description of the GPU, and so takes none of its memory.
 """
 
 import dataclasses
@@ -17,7 +17,7 @@ import jax
 from jax.experimental import topologies
 
 from atom_jax.kernels import OPS, Backend
-from atom_jax.kernels.backends import Card
+from atom_jax.kernels.backends import DeviceInfo
 from atom_jax.models.graph import ModelGraph, graph_of
 from atom_jax.runner import store
 from atom_jax.runner.buckets import Bucket
@@ -37,7 +37,7 @@ class Job(NamedTuple):
     num_pages: int
     weights: StageWeights  # their shapes
     jax_config: dict[str, Any]
-    topology: bytes | None  # XLA's description of the host's cards; none for a CPU
+    topology: bytes | None  # XLA's description of the host's GPUs; none for a CPU
     device_id: int
 
 
@@ -67,7 +67,7 @@ def _pickled_job(spec: RunnerSpec, num_pages: int, weights: StageWeights) -> byt
     if device.platform != "cpu":
         topology = topologies.TopologyDescription([device]).serialize()  # type: ignore[attr-defined,unused-ignore]
     spec = dataclasses.replace(
-        spec, kernels=dataclasses.replace(spec.kernels, device=Card.of(device))
+        spec, kernels=dataclasses.replace(spec.kernels, device=DeviceInfo.of(device))
     )
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), weights)
     job = Job(spec, num_pages, shapes, jax.config.values, topology, device.id)

@@ -23,7 +23,7 @@ GIB = 1 << 30
 CPU_POOL_BYTES = 2 * GIB
 _FEW_LOGPROBS = 256  # a row's alternatives, up to which they fit the workspace's slack
 _DRIVER_RESERVE = GIB // 4  # for loading programs
-_FRAGMENTATION = 0.03  # share of a card that the allocator may be unable to hand out
+_FRAGMENTATION = 0.03  # share of a GPU that the allocator may be unable to hand out
 
 
 class DeviceMemory(NamedTuple):
@@ -36,7 +36,7 @@ class DeviceMemory(NamedTuple):
 
 
 def _driver_memory(device: jax.Device) -> tuple[int, int] | None:
-    """Free and total bytes, from CUDA's driver: JAX sees neither the card nor its other users."""
+    """Free and total bytes, from CUDA's driver: JAX sees neither the GPU nor its other users."""
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
     try:
         with host_memory.cuda_driver(device) as cuda:
@@ -184,7 +184,7 @@ class Budget:
         )
         if self.memory.cap < self.utilization * self.memory.total:
             text += (
-                f" JAX is capped at {self.memory.cap / self.memory.total:.0%} of the card: import "
+                f" JAX is capped at {self.memory.cap / self.memory.total:.0%} of the GPU: import "
                 "atom_jax before JAX first runs, or raise XLA_CLIENT_MEM_FRACTION."
             )
         return text

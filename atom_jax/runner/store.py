@@ -50,10 +50,10 @@ def path_for(spec: RunnerSpec, num_pages: int, sample_of_code: str | None) -> Pa
     if sample_of_code is None or (parent := folder()) is None:
         return None
     versions = [importlib.metadata.version(name) for name in ("jax", "jaxlib", "flax")]
-    card = spec.device.device_kind, spec.device.client.platform_version
+    gpu = spec.device.device_kind, spec.device.client.platform_version
     flags = os.environ.get("XLA_FLAGS"), sorted(jax.config.values.items())
     model = dataclasses.astuple(spec.config)  # its repr leaves fields out
-    facts = repr((spec, model, num_pages, versions, card, flags, sample_of_code))
+    facts = repr((spec, model, num_pages, versions, gpu, flags, sample_of_code))
     digest = hashlib.sha256(without_addresses(facts).encode())
     for source in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(source.read_bytes())

@@ -13,7 +13,7 @@ _OUR_FRACTION = "0.9600"  # spelt so that it is known as ours, also in a process
 
 
 def take_over_memory_management() -> None:
-    """Let JAX grow on demand to nearly the whole card. It reads this when its backend starts."""
+    """Let JAX grow on demand to nearly the whole GPU. It reads this when its backend starts."""
     if not any(name in os.environ for name in (_PREALLOCATE, _FRACTION, _DEPRECATED_FRACTION)):
         os.environ[_PREALLOCATE] = "false"
         os.environ[_FRACTION] = _OUR_FRACTION

@@ -1,4 +1,4 @@
-"""The sweep, scoring and other families: each rate beside the card's limit, and beside vLLM's."""
+"""The sweep, scoring and other families: each rate beside the GPU's limit, and beside vLLM's."""
 
 from pathlib import Path
 

@@ -70,7 +70,7 @@ def write_run(file, model, speculative_config=None, **engines):
     report = {"model": f"configs/{model}", "options": options, "scale": 1, "repeats": 1, "cpus": 2}
     report["engines"] = {
         engine: {
-            "device": "A card",
+            "device": "A GPU",
             "dtype": "bfloat16",
             "versions": {},
             "workloads": {
@@ -117,7 +117,7 @@ def test_forced_acceptance_is_named_beside_each_figure_or_refused(tmp_path):
 
 
 def test_the_tables_of_serving_and_of_the_notebook(tmp_path):
-    machine = {"device": "A card", "cpus": 2, "versions": {"jax": "1"}}
+    machine = {"device": "A GPU", "cpus": 2, "versions": {"jax": "1"}}
     runs = {
         "32": {"generate": {"output_tokens_per_s": 2000}, "http": {"output_tokens_per_s": 1800}}
     }

@@ -145,7 +145,7 @@ def test_a_grammar_that_is_compiling_holds_up_no_other_request(engine, monkeypat
 
 
 def test_when_the_loop_dies_every_waiter_gets_the_cause(engine, monkeypatch):
-    cause = RuntimeError("the card fell out")
+    cause = RuntimeError("the GPU fell out")
 
     def fail(*_):
         raise cause
@@ -163,7 +163,7 @@ def test_when_the_loop_dies_every_waiter_gets_the_cause(engine, monkeypatch):
     for error in asyncio.run(main()):
         assert isinstance(error, AsyncEngineDeadError)
         assert error.__cause__ is cause
-        assert "the card fell out" in str(error)
+        assert "the GPU fell out" in str(error)
     assert engine.errored
 
 

@@ -1,6 +1,6 @@
-"""What only a card can show: float32 precision, huge pools, and the memory budget.
+"""What only a GPU can show: float32 precision, huge pools, and the memory budget.
 
-The `memory` tests take the whole card, so each is a process of its own and they run in turn.
+The `memory` tests take the whole GPU, so each is a process of its own and they run in turn.
 """
 
 import ctypes
@@ -64,7 +64,7 @@ def test_an_ngram_table_is_read_from_the_host(tmp_path):
     np.testing.assert_array_equal(halved + 0, table.astype(jnp.bfloat16))
 
 
-def test_filters_on_the_card(folder):
+def test_filters_on_a_gpu(folder):
     params = tiny.load(folder, dtype="float32")
     ids, positions = tiny.prompt_of("llama")
     order = np.argsort(-tiny.expected_logits("llama")[1])
@@ -74,7 +74,7 @@ def test_filters_on_the_card(folder):
         assert {sample.token_ids[0] for sample in output.outputs} == set(order[:kept])
 
 
-def test_grammars_on_the_card(folder):
+def test_grammars_on_a_gpu(folder):
     digits = atom_jax.StructuredOutputsParams(regex=r"\d{12}")
     each = [atom_jax.SamplingParams(top_p=0.9, structured_outputs=form) for form in (digits, None)]
     with tiny.engine(folder, dtype="bfloat16") as llm:
@@ -101,7 +101,7 @@ def test_the_last_page_of_an_array_of_over_2_to_the_31_elements(backend):
 
 @pytest.mark.parametrize("backend", ["mosaic", "triton"])
 def test_scores_far_past_a_soft_cap_and_sinks_of_any_size(backend):
-    """A card's tanh and exponential are approximate, and the interpreter's are not."""
+    """A GPU's tanh and exponential are approximate, and the interpreter's are not."""
     case = Case(((1, 900), (600, 700)), group=4, head_dim=256, window=512, soft_cap=50.0)
     (queries, pages, batch), _ = case.build()
     sinks = jnp.array([[-jnp.inf, 0, 48, 1e4]], jnp.bfloat16)
@@ -273,7 +273,7 @@ print(json.dumps([share, atom_jax.LLM(params, level=0).kv_cache_tokens]))
 """)
     assert share < 0.05
     assert pool > 0
-    assert "JAX is capped at 75% of the card" in log
+    assert "JAX is capped at 75% of the GPU" in log
 
 
 def test_memory_of_quantised_weights_is_their_packed_size():

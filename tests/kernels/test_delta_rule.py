@@ -135,7 +135,7 @@ def test_a_token_that_repeats_does_not_upset_a_chunk():
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["triton", "xla"])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_on_the_card(backend, dtype):
+def test_on_a_gpu(backend, dtype):
     qwen = functools.partial(check, backend, dtype=dtype, key_dim=128, value_dim=128)
     qwen(CHUNKS_THEN_DECODES)
     qwen([[(0, 700), (0, 1), (0, 64), (0, 129)]], repeats=True)

@@ -26,7 +26,7 @@ RUNS = {
     for name, run in {"xla": xla.draw, "triton": NARROW, "wide": triton.draw}.items()
 }
 backends = pytest.mark.parametrize(
-    "backend", ["xla", "triton", pytest.param("triton", marks=pytest.mark.gpu, id="on-the-card")]
+    "backend", ["xla", "triton", pytest.param("triton", marks=pytest.mark.gpu, id="on-a-gpu")]
 )
 
 
@@ -118,9 +118,9 @@ def test_triton_draws_all_that_is_kept_and_nothing_else(options, seed, shift):
     assert drawn[expected > 0.012].all()
 
 
-@pytest.mark.parametrize("where", ["interpreter", pytest.param("card", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("where", ["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_triton_at_the_size_of_a_real_vocabulary(where):
-    vocab, count = 151_936, 2000 if where == "card" else 24
+    vocab, count = 151_936, 2000 if where == "gpu" else 24
     logits = np.random.default_rng(0).normal(size=vocab).astype(np.float32)
     order = np.argsort(-logits[:-300])
     cases = [{"top_k": 3}, {"top_k": 2500}, {"top_p": 3e-4}, {"min_p": 0.8}, {"top_p": 0.5}]

@@ -115,10 +115,10 @@ def test_mosaic_lowers_for_cuda(real_triton, fresh_traces):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
-def test_mosaic_on_the_card(name):
+def test_mosaic_on_a_gpu(name):
     check("mosaic", name, "bfloat16", [(7 * own, 7 * shared, at) for own, shared, at in GROUPS])
 
 
 @pytest.mark.gpu
-def test_cudnn_on_the_card():
+def test_cudnn_on_a_gpu():
     check("cudnn", "plain", "bfloat16", [(1017, 0, 0)])

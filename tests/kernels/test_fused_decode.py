@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from attention_cases import CASES, DECODES, LARGE_CASES, TOLERANCE, Case
-from test_paged_attention import Card
+from test_paged_attention import DeviceInfo
 from test_small_kernels import drawer, exact
 
 from atom_jax.kernels.norm import Norm
@@ -69,20 +69,20 @@ def check_norms_and_rope(decode, half):
 @pytest.mark.gpu
 @pytest.mark.parametrize("splits", [None, 1])
 @pytest.mark.parametrize("case", (FUSED | LARGE).values(), ids=FUSED | LARGE)
-def test_on_the_card(case, splits):
+def test_on_a_gpu(case, splits):
     check(case, with_tiles(splits=splits))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("half", [64, 32])
-def test_norms_and_rope_on_the_card(half):
+def test_norms_and_rope_on_a_gpu(half):
     check_norms_and_rope(with_tiles(), half)
 
 
 @pytest.mark.mosaic
 @pytest.mark.parametrize("name", ["decode-window", "decode-page8", "decode-group12-float16"])
 def test_in_the_interpreter(name, interpreted_mosaic):
-    """It has no clusters, so only a card checks split contexts."""
+    """It has no clusters, so only a GPU checks split contexts."""
     check(FUSED[name], with_tiles(splits=1))
 
 
@@ -101,11 +101,11 @@ def test_it_lowers_for_cuda(fresh_traces):
 def test_it_is_taken_only_for_what_it_computes():
     heads, pages, _, batch, variant = with_norms_and_rope()
     given = {"heads": heads, "pages": pages, "batch": batch, "variant": variant}
-    given |= {"backend": "auto", "device": Card("9.0", "H100")}
+    given |= {"backend": "auto", "device": DeviceInfo("9.0", "H100")}
     assert can_fuse(**given)
     for change in [
         {"backend": ATTENTION.named("triton")},
-        {"device": Card("8.0", "A100")},
+        {"device": DeviceInfo("8.0", "A100")},
         {"pages": pages.astype(jnp.float8_e4m3fn)},
         {"batch": dataclasses.replace(batch, decode_only=False)},
         {"variant": AttentionVariant(1.0, sinks=jnp.zeros((2, 2)))},

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tiny
 from scipy.special import expit
-from test_paged_attention import Card
+from test_paged_attention import DeviceInfo
 from test_small_kernels import drawer, exact, normed
 
 from atom_jax.kernels import OPS, Backend
@@ -200,7 +200,7 @@ def test_in_the_interpreter(case):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", SMALL + HOPPER + LARGE, ids=name)
-def test_on_the_card(case):
+def test_on_a_gpu(case):
     check(*case)
 
 
@@ -314,11 +314,11 @@ def test_mosaic_refuses_tiles_that_would_hang_or_drop_inputs(settings):
 
 def auto_for(capability, form, size=1):
     fp8_bytes = size if form and form.kind == "fp8" else 0
-    problem = Problem(Card(capability, "card"), jnp.bfloat16, "silu", fp8_bytes, form)
+    problem = Problem(DeviceInfo(capability, "gpu"), jnp.bfloat16, "silu", fp8_bytes, form)
     return LINEAR.choose("auto", problem).name
 
 
-def test_auto_rounds_the_inputs_only_for_fp8_weights_on_cards_that_have_it():
+def test_auto_rounds_the_inputs_only_for_fp8_weights_on_gpus_that_have_it():
     by_row, by_block = Form("fp8", 1, "float32"), Form("fp8", 32, "float32")
     forms = by_row, by_block, None
     assert [auto_for("8.9", form) for form in forms] == ["fp8", "triton", "triton"]

@@ -116,7 +116,7 @@ def test_wide_heads_and_latents(case, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", (WIDE_CASES | TWIN_CASES).values(), ids=WIDE_CASES | TWIN_CASES)
-def test_wide_heads_and_latents_on_the_card(case):
+def test_wide_heads_and_latents_on_a_gpu(case):
     from atom_jax.kernels.paged_attention import triton
 
     case.check(paged_attention, backend="triton")
@@ -129,13 +129,13 @@ def test_wide_heads_and_latents_on_the_card(case):
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["mosaic", "triton"])
 @pytest.mark.parametrize("case", (CASES | LARGE_CASES).values(), ids=CASES | LARGE_CASES)
-def test_on_the_card(case, backend):
+def test_on_a_gpu(case, backend):
     case.check(paged_attention, backend=backend)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", (CASES | LARGE_CASES).values(), ids=CASES | LARGE_CASES)
-def test_narrow_tiles_on_the_card(case):
+def test_narrow_tiles_on_a_gpu(case):
     from atom_jax.kernels.paged_attention import triton
 
     case.check(triton.attend, tiles=triton.NARROW)
@@ -143,7 +143,7 @@ def test_narrow_tiles_on_the_card(case):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", PREFILLS)
-def test_the_prefill_kernel_on_the_card(name):
+def test_the_prefill_kernel_on_a_gpu(name):
     from atom_jax.kernels.paged_attention import mosaic
 
     CASES[name].check(mosaic.attend, tiles=mosaic.Tiles(prefill_above=0))
@@ -151,11 +151,11 @@ def test_the_prefill_kernel_on_the_card(name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_xla_on_the_card(dtype):
+def test_xla_on_a_gpu(dtype):
     dataclasses.replace(CASES["mixed-shared"], dtype=dtype).check(paged_attention, backend="xla")
 
 
-# The prefill kernel takes long to interpret, so it gets each feature once. A card gets every case.
+# The prefill kernel takes long to interpret, so it gets each feature once. A GPU gets every case.
 INTERPRETED_PREFILLS = [
     "short-prefills",
     "mixed-poisoned",
@@ -307,7 +307,7 @@ def test_fp8_pages_saturate_and_keep_nan(dtype, platform):
     np.testing.assert_array_equal(np.float64(as_computed(pages, given.dtype)).ravel(), expected)
 
 
-Card = collections.namedtuple("Card", "compute_capability device_kind")
+DeviceInfo = collections.namedtuple("DeviceInfo", "compute_capability device_kind")
 
 
 def test_a_named_backend_runs_or_raises():
@@ -328,14 +328,14 @@ def test_a_named_backend_runs_or_raises():
         ({"head_dim": 272}, "xla"),
         ({"head_dim": 48}, "triton"),
         ({"page_size": 24}, "triton"),
-        ({"device": Card("8.0", "A100")}, "triton"),
-        ({"device": Card("12.0", "RTX 5090")}, "triton"),
-        ({"device": Card("7.5", "T4")}, "xla"),
-        ({"device": Card("gfx942", "MI300X")}, "xla"),
+        ({"device": DeviceInfo("8.0", "A100")}, "triton"),
+        ({"device": DeviceInfo("12.0", "RTX 5090")}, "triton"),
+        ({"device": DeviceInfo("7.5", "T4")}, "xla"),
+        ({"device": DeviceInfo("gfx942", "MI300X")}, "xla"),
     ],
 )
 def test_auto_takes_the_fastest_that_fits(change, instead):
-    problem = Problem(Card("9.0", "H100"), jnp.bfloat16, 128, 16)
+    problem = Problem(DeviceInfo("9.0", "H100"), jnp.bfloat16, 128, 16)
     assert ATTENTION.choose("auto", problem).name == "mosaic"
     assert ATTENTION.choose("auto", problem._replace(narrow=True)).name == "triton"
     assert ATTENTION.choose("mosaic", problem._replace(narrow=True)).name == "mosaic"
@@ -355,7 +355,7 @@ def test_auto_takes_the_fastest_that_fits(change, instead):
     ],
 )
 def test_where_triton_takes_fp8(capability, pool_bytes, chosen):
-    given = Card(capability, "a card"), jnp.bfloat16, 80
+    given = DeviceInfo(capability, "a GPU"), jnp.bfloat16, 80
     assert rope_cache.ROPE_CACHE.choose("auto", rope_cache.Problem(*given, False)).name == "triton"
     writing = rope_cache.Problem(*given, False, pool_bytes)
     assert rope_cache.ROPE_CACHE.choose("auto", writing).name == chosen

@@ -10,7 +10,7 @@ from scipy.special import softmax
 from atom_jax.kernels.experts import tiling, triton_tiling
 from atom_jax.kernels.routing import ROUTING
 
-ON_THE_CARD = functools.partial(pytest.param, marks=pytest.mark.gpu)
+ON_A_GPU = functools.partial(pytest.param, marks=pytest.mark.gpu)
 
 
 @pytest.mark.parametrize(
@@ -19,7 +19,7 @@ ON_THE_CARD = functools.partial(pytest.param, marks=pytest.mark.gpu)
         ("xla", 12, 3, True),
         ("triton", 12, 3, True),
         ("triton", 40, 2, False),
-        ON_THE_CARD("triton", 128, 8, True),
+        ON_A_GPU("triton", 128, 8, True),
     ],
 )
 def test_the_best_experts_and_their_shares(backend, experts, count, renormalise):
@@ -37,7 +37,7 @@ def test_the_best_experts_and_their_shares(backend, experts, count, renormalise)
 
 
 @pytest.mark.parametrize(
-    ("tokens", "experts"), [(3, 5), (90, 21), ON_THE_CARD(256, 128), ON_THE_CARD(2048, 300)]
+    ("tokens", "experts"), [(3, 5), (90, 21), ON_A_GPU(256, 128), ON_A_GPU(2048, 300)]
 )
 def test_the_kernel_tiles_pairs_as_xla_does(tokens, experts):
     chosen = np.random.default_rng(0).integers(-2, experts + 2, (tokens, 4), np.int32)

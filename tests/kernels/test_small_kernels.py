@@ -12,7 +12,7 @@ from atom_jax.kernels.paged_attention import pages_shape
 from atom_jax.kernels.rope_cache import Heads
 
 backends = pytest.mark.parametrize(
-    "backend", ["xla", "triton", pytest.param("triton", marks=pytest.mark.gpu, id="on-the-card")]
+    "backend", ["xla", "triton", pytest.param("triton", marks=pytest.mark.gpu, id="on-a-gpu")]
 )
 TOLERANCE = {"bfloat16": 2e-2, "float16": 3e-3}
 

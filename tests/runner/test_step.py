@@ -375,17 +375,17 @@ def test_the_step_lowers_for_cuda(folder, fused, attention, tokens, rules, packe
     names = dict.fromkeys(OPS, "triton") | {"attention": attention, "linear": attention}
     del names["flash_attention"]  # the differentiable pass's
     kernels = Kernels(**{op: Backend(name, OPS[op].named(name).run) for op, name in names.items()})
-    card, split = tiny.an_h100(), stage.layout.split
+    gpu, split = tiny.an_h100(), stage.layout.split
     if rules:
-        card = split.mesh.update(abstract_device=card.abstract_device)
-        split = dataclasses.replace(split, mesh=card)
+        gpu = split.mesh.update(abstract_device=gpu.abstract_device)
+        split = dataclasses.replace(split, mesh=gpu)
     model = stage.model._replace(ops=Ops(kernels, split))
     step = inputs.with_metadata(inputs.blank_step(bucket, 1), blank_metadata(bucket.rows, 4))
     floats = {"uint8": FP8, "uint16": np.float16}  # a CPU keeps them as bits
     pool = jax.tree.map(lambda x: x.view(floats.get(x.dtype.name, x.dtype)), stage.state)
     arrays = params.weights, pool, None, stage.last_tokens, None, step
     hooks = {"hooks": steering_and_capture(params, tokens)} if packed == "mixtral" else {}
-    with jax.sharding.use_abstract_mesh(card):
+    with jax.sharding.use_abstract_mesh(gpu):
         traced = programs.fused(True).step.trace(*arrays, model=model, bucket=bucket, **hooks)
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert "xla.gpu.triton" in text

@@ -49,7 +49,7 @@ def test_stripes_in_the_triton_interpreter(name, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", [*STRIPED, "gpt-oss", "many-decodes-fp8", "latent-group20"])
-def test_stripes_on_the_card(name):
+def test_stripes_on_a_gpu(name):
     EVERY_CASE[name].check(on_stripes(paged_attention))
 
 

@@ -1,4 +1,4 @@
-"""`batch_invariant`: its parts on a CPU, and on a Hopper card the promise itself."""
+"""`batch_invariant`: its parts on a CPU, and on a Hopper GPU the promise itself."""
 
 import dataclasses
 import math
@@ -121,7 +121,7 @@ def test_the_whole_path_in_the_interpreter(tmp_path, monkeypatch):
     ("model", "with_adapter"),
     [("qwen3-0.6b", True), ("qwen3-30b-a3b", False), ("gemma-4-12b", False)],
 )
-def test_the_same_bits_on_the_card(model, with_adapter):
+def test_the_same_bits_on_a_gpu(model, with_adapter):
     sizes = {"num_hidden_layers": 2, "vocab_size": 32_000}
     params = tiny.load(CONFIGS / model, load_format="dummy", hf_overrides=sizes)
     adapter = jax.tree.map(lambda x: x / 10, trained(params, 1)) if with_adapter else None

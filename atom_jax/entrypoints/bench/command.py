@@ -110,10 +110,10 @@ def _measure(name: str, task: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def _add_limits(ours: dict[str, Any], task: dict[str, Any], stored: StoredModel) -> None:
-    """Put the card's limit beside each of our results for which it is known."""
-    card = CEILINGS.get(ours["device"])
+    """Put the GPU's limit beside each of our results for which it is known."""
+    gpu = CEILINGS.get(ours["device"])
     is_changed = ours["dtype"] == "float32" or _CHANGE_THE_LIMIT & task["options"].keys()
-    if card is None or is_changed or not has_limit(stored.config):
+    if gpu is None or is_changed or not has_limit(stored.config):
         return
     forms = stored.likely_forms(jnp.dtype(ours["dtype"]))
     if any(form.scaled_by_row for form in forms.values()):  # FP8 matmuls are twice as fast
@@ -121,7 +121,7 @@ def _add_limits(ours: dict[str, Any], task: dict[str, Any], stored: StoredModel)
     for title, result in ours["workloads"].items():
         if title in _WITH_A_LIMIT or batch_size_of(title):
             workload = make_workload(title, task["vocab_size"], task["scale"])
-            limit = limit_tokens_per_s(stored.config, forms, workload, card)
+            limit = limit_tokens_per_s(stored.config, forms, workload, gpu)
             result["limit_tokens_per_s"] = round(limit, 1)
 
 

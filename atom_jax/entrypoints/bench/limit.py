@@ -1,4 +1,4 @@
-"""The throughput that a card's memory bandwidth and matmul rate allow a workload."""
+"""The throughput that a GPU's memory bandwidth and matmul rate allow a workload."""
 
 import collections
 import math
@@ -18,7 +18,7 @@ _DTYPE = jnp.dtype("bfloat16")  # of plain weights, keys and values
 
 
 class Ceilings(NamedTuple):
-    """What a card was measured to reach, which is less than its data sheet says."""
+    """What a GPU was measured to reach, which is less than its data sheet says."""
 
     bytes_per_s: float
     flops_per_s: float  # in 16 bits
@@ -40,7 +40,7 @@ def has_limit(config: ModelConfig) -> bool:
 
 
 def limit_tokens_per_s(
-    config: ModelConfig, forms: Forms, workload: Workload, card: Ceilings
+    config: ModelConfig, forms: Forms, workload: Workload, gpu: Ceilings
 ) -> float:
     """The limit for requests that run together and share no prefix.
 
@@ -48,10 +48,10 @@ def limit_tokens_per_s(
     reading its recurrent states. Each decode step reads the weights once, and of the
     experts those that an even choice would reach.
     """
-    seconds = _prefill_flops(config, forms, workload) / card.flops_per_s
+    seconds = _prefill_flops(config, forms, workload) / gpu.flops_per_s
     if workload.counts == "output":
         moved = _weight_bytes(config, forms, workload) + _cache_bytes(graph_of(config), workload)
-        seconds += moved / card.bytes_per_s
+        seconds += moved / gpu.bytes_per_s
     return workload.tokens[workload.counts] / seconds
 
 

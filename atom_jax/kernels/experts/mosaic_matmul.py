@@ -145,7 +145,7 @@ def matmul(
             readers = await_scales(wave)
 
             def release(step: Scalar) -> None:
-                # A card has done our reads by now, and a fence would also wait for the next scales.
+                # A GPU has done our reads by now, and a fence would also wait for the next scales.
                 if weights.scales is not None and triton_call.interpreted():
                     plgpu.commit_smem()
                 plgpu.barrier_arrive(buffers.used.at[rem(wave * steps + step, stages)])

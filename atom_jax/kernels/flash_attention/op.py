@@ -30,7 +30,7 @@ def _cudnn_obstacle(problem: Problem) -> str | None:
         return "it needs one sequence on one device, padded to a multiple of 128 tokens"
     if attention.features or problem.window or attention.head_dim not in (64, WIDE_HEAD):
         return f"it needs plain causal attention, with heads of 64 or {WIDE_HEAD}"
-    return triton_obstacle(attention.device, attention.dtype)  # the same cards and types
+    return triton_obstacle(attention.device, attention.dtype)  # the same GPUs and types
 
 
 def _mosaic_obstacle(problem: Problem) -> str | None:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from atom_jax.kernels.backends import card
+from atom_jax.kernels.backends import target_device
 from atom_jax.kernels.packing import KeyTiles, Packing, Tokens
 from atom_jax.kernels.paged_attention import AttentionVariant
 from atom_jax.kernels.paged_attention.layout import Queries
@@ -44,7 +44,7 @@ def _einsum(subscripts: str, a: Array, b: Array) -> Array:
 
 def block_size() -> int:
     """A GPU's loop waits for the host at each tile, so there they are large."""
-    return 256 if card().platform == "cpu" else 1024
+    return 256 if target_device().platform == "cpu" else 1024
 
 
 def attend(

@@ -9,19 +9,19 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from atom_jax.kernels import fixed_order
-from atom_jax.kernels.backends import card, mosaic_obstacle
+from atom_jax.kernels.backends import mosaic_obstacle, target_device
 from atom_jax.kernels.linear import mosaic_unsplit, xla
 from atom_jax.kernels.linear.triton_norm import normed
 from atom_jax.kernels.linear.triton_tiles import MOST_ROWS, Tiles, by_tile
 from atom_jax.kernels.mosaic_call import ROWS
 from atom_jax.kernels.norm import Norm
 
-_FILLS_THE_CARD = 1024  # rows, from which wide tiles are still enough tiles
+_FILLS_THE_GPU = 1024  # rows, from which wide tiles are still enough tiles
 
 
 def unsplit_tiles(rows: int) -> Tiles:
     """Tiles in which no two programs share a sum."""
-    tiles = Tiles.usual(MOST_ROWS, packed=False) if rows >= _FILLS_THE_CARD else Tiles(stages=4)
+    tiles = Tiles.usual(MOST_ROWS, packed=False) if rows >= _FILLS_THE_GPU else Tiles(stages=4)
     return tiles._replace(programs_per_multiprocessor=0)
 
 
@@ -38,7 +38,11 @@ def linear(
         rows = normed(x, norm).reshape(-1, x.shape[-1])
     matrix, out_dtype = kernel.reshape(-1, x.shape[-1]), epilogue["out_dtype"]
     residual = lax.optimization_barrier(epilogue.get("residual"))
-    if len(rows) < ROWS or any(size % ROWS for size in matrix.shape) or mosaic_obstacle(card()):
+    if (
+        len(rows) < ROWS
+        or any(size % ROWS for size in matrix.shape)
+        or mosaic_obstacle(target_device())
+    ):
         y = by_tile(rows, kernel, None, None, len(rows), unsplit_tiles(len(rows)), out_dtype)
     else:
         added, is_last = None, epilogue["activation"] is None and epilogue.get("bias") is None

@@ -1,7 +1,7 @@
 """The Hopper kernel for a few rows by a plain matrix: the whole of `linear` in one launch.
 
 Its time is that of reading the weights, so it may start on them while the kernels before it still
-run. A block takes 64 outputs. If there are too few of those to fill the card, a cluster of blocks
+run. A block takes 64 outputs. If there are too few of those to fill the GPU, a cluster of blocks
 shares them, and splits the inputs.
 """
 

@@ -45,7 +45,7 @@ class Tiles(NamedTuple):
     """Settings that change the speed, and the result only by rounding."""
 
     stages: int = 4  # or as many as fit
-    splits: int | None = None  # of the inputs among blocks; by default what fills the card best
+    splits: int | None = None  # of the inputs among blocks; by default what fills the GPU best
 
 
 def _best_splits(tiles: int, chunks: int) -> int:

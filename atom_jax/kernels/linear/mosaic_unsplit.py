@@ -68,7 +68,7 @@ def matmul(
     stages = min(room // ((height + width) * chunk * 2), _MOST_STAGES)
 
     def padded(array: Array) -> Array:
-        """A card's copies stop at an array's end by themselves."""
+        """A GPU's copies stop at an array's end by themselves."""
         return jnp.pad(array, ((0, -rows % (FEWEST if is_real else height)), (0, 0)))
 
     total_ref = None if residual is None else jax.new_ref(padded(residual))

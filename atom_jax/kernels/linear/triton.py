@@ -19,7 +19,7 @@ from atom_jax.kernels.norm import Norm
 from atom_jax.kernels.quantized import LEVELS, Matrix, Quantized
 
 _UNPACK_UP_TO = 128  # rows
-_FEW_RESULTS = 256 * 512  # so few that cuBLAS would leave most of the card idle
+_FEW_RESULTS = 256 * 512  # so few that cuBLAS would leave most of the GPU idle
 _PART = 512  # inputs, in each of such a matmul's partial sums
 
 

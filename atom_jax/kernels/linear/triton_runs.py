@@ -34,7 +34,7 @@ def _columns(array: Array) -> list[Array]:
 def _bits_as_float(bits: Array) -> tuple[Array, float, float]:
     """An integer under 2**24 as a float, and two factors whose product restores its size.
 
-    A card converts integers slowly, but multiplies subnormals at full speed. A CPU flushes them.
+    A GPU converts integers slowly, but multiplies subnormals at full speed. A CPU flushes them.
     """
     if triton_call.interpreted():
         return bits.astype(jnp.float32), 1.0, 1.0

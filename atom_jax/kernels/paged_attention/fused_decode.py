@@ -42,7 +42,7 @@ def can_fuse(
 
 
 def context_splits(rows: int, kv_heads: int) -> int:
-    """How many blocks share a context: as many as fill the card twice, up to a cluster's 8."""
+    """How many blocks share a context: as many as fill the GPU twice, up to a cluster's 8."""
     room = max(2 * multiprocessors() // (rows * kv_heads), 1)
     return min(1 << room.bit_length() - 1, 8)
 
@@ -53,7 +53,7 @@ def suits(
     """Whether decodes, padded to `rows`, gain from a kernel that takes each sequence by itself.
 
     It reads a shared prefix once for each sequence, and one long context has only a few blocks.
-    Times are in that of reading one token of one KV head, at the card's full rate.
+    Times are in that of reading one token of one KV head, at the GPU's full rate.
     """
     saved, slowdown_of_one_block = 32_000, 45
     longest = int(context_lens.max()) * slowdown_of_one_block // context_splits(rows, kv_heads)

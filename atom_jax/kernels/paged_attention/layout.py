@@ -21,7 +21,7 @@ NARROW_ROWS = 16  # query rows in a matmul, in steps that would leave most of th
 WIDE_HEAD = 128  # past this size, a kernel runs short of registers and shared memory
 WIDEST_HEAD = 256  # of most kernels
 WIDER_HEADS = 512, 576  # Gemma 4's, and DeepSeek's latents
-# What kernels multiply FP8 pages in. A card widens to it in one instruction, and to bfloat16 in
+# What kernels multiply FP8 pages in. A GPU widens to it in one instruction, and to bfloat16 in
 # four. It holds a bfloat16 query exactly from 2**-17 to 65,504.
 WIDENED = jnp.dtype(jnp.float16)
 

@@ -47,7 +47,7 @@ class Tiles(NamedTuple):
 
     context: int = 64  # tokens that are fetched and multiplied at a time
     stages: int = 2  # tiles in flight
-    splits: int | None = None  # of a context; by default as many as fill the card
+    splits: int | None = None  # of a context; by default as many as fill the GPU
 
 
 class _Buffers(NamedTuple):

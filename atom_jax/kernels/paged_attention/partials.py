@@ -1,6 +1,6 @@
 """The workers' partial results, which a second kernel merges by their log-sum-exp (LSE).
 
-The GPU kernels keep scores in base 2, since the card's exponential is `exp2`.
+The GPU kernels keep scores in base 2, since the GPU's exponential is `exp2`.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""The portable backend, for NVIDIA cards from Ampere on. Each program is a worker of `work_items`.
+"""The portable backend, for NVIDIA GPUs from Ampere on. Each program is a worker of `work_items`.
 
 Triton would feed FP8 to the tensor cores byte by byte. So such pages are read as 16-bit pairs, and
 a head is two parts: its even and its odd numbers. A latent of 576 is also cut, into spans of 512
@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
-from atom_jax.kernels.backends import card, multiprocessors
+from atom_jax.kernels.backends import multiprocessors, target_device
 from atom_jax.kernels.paged_attention.columns import spans, within
 from atom_jax.kernels.paged_attention.layout import (
     NARROW_ROWS,
@@ -74,7 +74,7 @@ class Tiles:
         fitted = dataclasses.replace(self, rows=rows, context=context)
         if pages.shape[-1] <= WIDEST_HEAD:
             return fitted
-        has_room = card().shared_memory_per_block_optin >= _DEEP_BYTES
+        has_room = target_device().shared_memory_per_block_optin >= _DEEP_BYTES
         if not (self.deep and has_room) or holds_fp8(pages):  # widened, a tile fills the registers
             context = max(context // 2, 16)
             return dataclasses.replace(fitted, context=context, warps=rows // 4, stages=2)

@@ -16,7 +16,7 @@ from atom_jax.kernels.triton_call import Ref, barrier, load
 # A token's projections are *parts* of one size: its query, its key, its values, and their gates.
 QUERY, KEY, FIRST_VALUE = range(3)
 
-_FEW_SEQS = 8  # their programs do not fill the card
+_FEW_SEQS = 8  # their programs do not fill the GPU
 
 Offsets = Int[Array, "block 1"]  # of tokens, from a sequence's first in this step
 Block = Float[Array, "block dim"]

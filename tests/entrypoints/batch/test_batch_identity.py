@@ -22,7 +22,7 @@ CHECKSUMS = {
 }
 
 
-@pytest.mark.parametrize("where", ["cpu", pytest.param("card", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("where", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_the_checksum_that_progress_files_store_keeps_its_values(where):
     """They are sums of the package mmh3's hashes of no bytes, seeded by each element and place."""
     numbers = np.arange(-99, 101).reshape(8, 25)
