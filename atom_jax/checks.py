@@ -2,8 +2,9 @@
 
 import difflib
 import importlib
+import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 
@@ -13,6 +14,23 @@ def is_integer(value: Any) -> bool:
 
 def is_count(value: Any) -> bool:
     return is_integer(value) and value >= 1
+
+
+def checked_integer(name: str, value: Any, low: float = -math.inf) -> int:
+    if not is_integer(value):
+        raise TypeError(f"{name} must be an integer; got {value!r:.60}")
+    if int(value) < low:
+        raise ValueError(f"{name} must be at least {low}; got {value}")
+    return int(value)
+
+
+def checked_number(name: str, value: Any, low: float = -1e30, high: float = 1e30) -> float:
+    """The default bounds keep a value finite in float32."""
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number; got {value!r}")
+    if not low <= float(value) <= high:
+        raise ValueError(f"{name} must be a number from {low:g} to {high:g}; got {value}")
+    return float(value)
 
 
 def check_counts(**values: Any) -> None:
@@ -39,6 +57,17 @@ def refuse_unknown(names: Collection[str], known: Collection[str], kind: str) ->
         if name not in known:
             nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
             raise TypeError(f"Unknown {kind} {name!r}. The nearest known one is {nearest!r}.")
+
+
+def one_for_each(given: Any, count: int, name: str) -> list[Any]:
+    """The argument `name` for each of `count` prompts, from one for all of them or one each."""
+    if not isinstance(given, Iterable) or isinstance(given, str | Mapping):
+        return [given] * count
+    if len(each := list(given)) != count:
+        raise ValueError(
+            f"There are {count} prompts but {len(each)} in {name}. Pass one for all, or one each."
+        )
+    return each
 
 
 def import_extra(module: str, extra: str) -> Any:

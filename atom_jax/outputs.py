@@ -247,17 +247,17 @@ class RequestOutputs(list[RequestOutput]):
 
 
 def _table(outputs: Sequence[RequestOutput]) -> str:
-    each = [(i, out, sample) for i, out in enumerate(outputs) for sample in out.outputs]
+    each = [(i, out, completion) for i, out in enumerate(outputs) for completion in out.outputs]
     rows = [
         (
-            f"{index}.{sample.index}" if len(out.outputs) > 1 else index,
+            f"{index}.{completion.index}" if len(out.outputs) > 1 else index,
             display.shortened(out.prompt or str(out.prompt_token_ids), 160),
-            display.shortened(sample.text or str(sample.token_ids), 2000),
-            f"{len(out.prompt_token_ids)} + {len(sample.token_ids)}",
+            display.shortened(completion.text or str(completion.token_ids), 2000),
+            f"{len(out.prompt_token_ids)} + {len(completion.token_ids)}",
             out.num_cached_tokens,
-            sample.finish_reason or "running",
+            completion.finish_reason or "running",
         )
-        for index, out, sample in each[:_SHOWN]
+        for index, out, completion in each[:_SHOWN]
     ]
     header = "", "Prompt", "Completion", "Tokens", "Cached", "Finish"
     return display.table("", header, rows, len(each) - len(rows))

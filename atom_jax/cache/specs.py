@@ -47,6 +47,11 @@ class PagedLatent:
     # The names of the leading axes of `shape`, which the sharding rules may split.
     logical_axes: ClassVar[Axes] = None, None, None, "context"
 
+    @property
+    def head_dim(self) -> int:
+        """The width of the one head as which the attention op reads the latents."""
+        return self.size
+
     def shape(self, num_pages: int, page_size: int) -> tuple[int, ...]:
         """The shape of KV pages with one head, and with keys alone."""
         return num_pages, 1, 1, page_size, self.size

@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -22,18 +22,6 @@ _numbers = itertools.count(1)
 class _Entry(NamedTuple):
     copy: RequestAdapter
     source: Any  # kept, so that no other array can get one of its leaves' `id`s
-
-
-def one_for_each(given: Any, count: int) -> list[Any]:
-    """The `lora_request` of each of `count` prompts."""
-    if not isinstance(given, Iterable) or isinstance(given, str | Mapping):
-        return [given] * count
-    if len(each := list(given)) != count:
-        raise ValueError(
-            f"There are {count} prompts but {len(each)} in lora_request. Pass one for all, or one "
-            "each, with None for the base model."
-        )
-    return each
 
 
 class AdapterCache:

@@ -16,10 +16,9 @@ from atom_jax.checks import check_choice, check_switches
 from atom_jax.config.compat.names import EngineArgs
 from atom_jax.engine import profiling, recovery
 from atom_jax.engine.background import AsyncEngineDeadError, EngineThread, Stream
-from atom_jax.engine.input_processor import sampling_for_each
+from atom_jax.engine.input_processor import request_ids_of, sampling_for_each
 from atom_jax.engine.llm import ONLY_THE_FIRST
 from atom_jax.engine.output_kinds import Reader
-from atom_jax.engine.request_state import RequestState
 from atom_jax.engine.setup import Model, start_engine
 from atom_jax.engine.threads import in_thread
 from atom_jax.models import Params
@@ -103,14 +102,11 @@ class AsyncLLMEngine:
                 raise ValueError(
                     f"Request {name!r} is still running. Use another id, or abort it first."
                 )
-
-        def process() -> RequestState:
-            (adapter,) = inputs.adapters_for([lora_request])
-            return inputs.process(prompt, options, f"Request {name!r}", name, priority, adapter)
-
         try:
             # Tokenising and compiling a grammar must hold up neither the engine nor this loop.
-            request = await in_thread(process)
+            request = await in_thread(
+                inputs.process_named, name, prompt, options, priority, lora_request
+            )
             async with contextlib.aclosing(self._thread.results(stream, [request])) as results:
                 async for news in results:
                     if news[0].finished:
@@ -128,8 +124,7 @@ class AsyncLLMEngine:
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End requests, whose last results say `abort`. Unknown ids are passed over."""
         check_not_forked()
-        several = isinstance(request_id, Iterable) and not isinstance(request_id, str)
-        names: list[Any] = list(request_id) if several else [request_id]
+        names = request_ids_of(request_id)
         with self._lock:
             streams = [self._streams.pop(name) for name in names if name in self._streams]
         await asyncio.wrap_future(self._thread.abort(streams))

@@ -28,7 +28,7 @@ logger = logging.getLogger("atom_jax")
 
 Outputs = dict[int, RequestOutput]  # by the request's place in its stream
 
-# How much of one request is queued between two steps. It is more than a step can take in.
+# How much of one request is queued between two steps. It is more than a step can admit.
 _SEQUENCES_A_PART, _TOKENS_A_PART = 512, 1 << 18
 _POLL_SECONDS = 0.01
 
@@ -175,7 +175,7 @@ class EngineThread:
         def command() -> None:
             self.paused, engine = True, self.engine
             if clear_cache and not engine.reset_prefix_cache():  # so some requests are running
-                self._note(engine.update_weights(engine.executor.weights, recompute=True))
+                self._note(engine.recompute_running())
             self._publish()  # so that no result comes once the caller knows of the pause
 
         return self.call(command)

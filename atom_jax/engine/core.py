@@ -8,7 +8,8 @@ from atom_jax.engine import recovery
 from atom_jax.engine.adapters import AdapterCache
 from atom_jax.engine.masks import GrammarMasks
 from atom_jax.engine.output_processor import OutputProcessor
-from atom_jax.engine.request_state import RequestState, SequenceState
+from atom_jax.engine.request_state import RequestState
+from atom_jax.engine.sequence_state import SequenceState
 from atom_jax.models.graph import Weights
 from atom_jax.runner import Executor, LaunchedStep
 from atom_jax.runner.runner import PendingStep
@@ -117,6 +118,10 @@ class Engine:
                 self.executor.together(leave_the_old)
             self.executor.weights = weights
             return self.outputs.take_changed()
+
+    def recompute_running(self) -> list[RequestState]:
+        """Forget all cached pages, and have the running requests compute theirs again."""
+        return self.update_weights(self.executor.weights, recompute=True)
 
     def reset_prefix_cache(self) -> bool:
         """Forget all cached pages, unless requests are running. Returns whether it did."""

@@ -11,16 +11,15 @@ from typing import Any
 
 import jax
 
-from atom_jax.checks import refuse_unknown
+from atom_jax.checks import one_for_each, refuse_unknown
 from atom_jax.compiling import power_of_two
 from atom_jax.config import EngineOptions, ParallelOptions
 from atom_jax.distributed import hosts
 from atom_jax.engine import recovery, setup
-from atom_jax.engine.adapters import AdapterCache, one_for_each
+from atom_jax.engine.adapters import AdapterCache
 from atom_jax.engine.core import Engine
 from atom_jax.engine.drafters import drafter_for
-from atom_jax.engine.input_processor import InputProcessor, sampling_for_each
-from atom_jax.engine.llm import Sampling
+from atom_jax.engine.input_processor import InputProcessor, Sampling, sampling_for_each
 from atom_jax.engine.offline import run_to_completion
 from atom_jax.engine.request_state import RequestState
 from atom_jax.models import Params
@@ -102,7 +101,7 @@ def generate(
         each = [dataclasses.replace(options, **sampling_fields) for options in each]
     widths = {width or 0 for o in each for width in (o.logprobs, o.prompt_logprobs)}
     adapters = AdapterCache(params.config, params.dtype, len(prompts))
-    given = one_for_each(adapter, len(prompts))
+    given = one_for_each(adapter, len(prompts), "adapter")
     options = EngineOptions(
         **_room_for(adapters.get_each(given)),
         logprobs_mode=logprobs_mode,

@@ -3,13 +3,13 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from atom_jax.checks import is_integer, refuse_unknown
+from atom_jax.checks import is_integer, one_for_each, refuse_unknown
 from atom_jax.config import EngineOptions
 from atom_jax.engine import prompt_embeds
-from atom_jax.engine.adapters import AdapterCache, one_for_each
+from atom_jax.engine.adapters import AdapterCache
 from atom_jax.engine.hook_inputs import cache_salt, hooks_of, one_call, unite_hook_sets
 from atom_jax.engine.request_state import RequestState
 from atom_jax.models import Params
@@ -27,6 +27,8 @@ from atom_jax.text.grammar import Grammar, compile_grammar
 from atom_jax.text.prompts import Prompt, Truncation, parse_prompt, salt_of, split_prompts
 from atom_jax.text.token_rules import BadWords, TokenRules, thinking_budget
 
+Sampling = SamplingParams | Sequence[SamplingParams] | None
+
 
 def default_sampling(params: Params) -> SamplingParams:
     """The sampling values of the checkpoint's generation_config.json."""
@@ -40,20 +42,19 @@ def sampling_for_each(params: Params, given: Any, count: int) -> list[SamplingPa
         given = default_sampling(params)
     if isinstance(given, SamplingParams):
         return [given.clone()] * count
-    each = (
-        list(given) if isinstance(given, Iterable) and not isinstance(given, Mapping) else [given]
-    )
+    each = one_for_each(given, count, "sampling_params")
     if wrong := [item for item in each if not isinstance(item, SamplingParams)]:
         raise TypeError(
             "sampling_params must be an atom_jax.SamplingParams, or a list with one for each "
             f"prompt; got {wrong[0]!r:.60}"
         )
-    if len(each) != count:
-        raise ValueError(
-            f"There are {count} prompts but {len(each)} SamplingParams. "
-            "Pass one for all, or one each."
-        )
     return [item.clone() for item in each]
+
+
+def request_ids_of(given: str | Iterable[str]) -> list[Any]:
+    """The ids that an abort names: one, or several."""
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    return list(given) if several else [given]
 
 
 def tokens_to_keep(tokenization_kwargs: Mapping[str, Any] | None) -> int | None:
@@ -137,13 +138,8 @@ class InputProcessor:
             each = [dataclasses.replace(options, guided_decoding=guided) for options in each]
         if keep is not None:
             each = [dataclasses.replace(options, truncate_prompt_tokens=keep) for options in each]
-        priority = 0 if priority is None else priority
-        ranks = list(priority) if isinstance(priority, Iterable) else [priority] * len(prompts)
-        if len(ranks) != len(prompts):
-            raise ValueError(
-                f"There are {len(prompts)} prompts but {len(ranks)} priorities. Pass one each."
-            )
-        adapters = self.adapters_for(one_for_each(lora, len(prompts)))
+        ranks = one_for_each(0 if priority is None else priority, len(prompts), "priority")
+        adapters = self.adapters_for(lora, len(prompts))
         with one_call():
             requests = [
                 self.process(
@@ -154,8 +150,16 @@ class InputProcessor:
         unite_hook_sets(requests)
         return requests
 
-    def adapters_for(self, lora_requests: list[Any]) -> list[RequestAdapter | None]:
-        """The engine's copy of each `lora_request`, for `process`."""
+    def process_named(
+        self, name: str, prompt: Any, options: SamplingParams, priority: int, lora_request: Any
+    ) -> RequestState:
+        """The request of one `add_request` call, or of one stream."""
+        (adapter,) = self.adapters_for([lora_request], 1)
+        return self.process(prompt, options, f"Request {name!r}", name, priority, adapter)
+
+    def adapters_for(self, lora_request: Any, count: int) -> list[RequestAdapter | None]:
+        """The engine's copy of the adapter of each of `count` prompts, for `process`."""
+        lora_requests = one_for_each(lora_request, count, "lora_request")
         if not self.spec.max_loras and any(each is not None for each in lora_requests):
             raise ValueError(
                 "This engine has no room for adapters. Start it with enable_lora=True."

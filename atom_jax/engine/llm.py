@@ -12,17 +12,19 @@ from atom_jax.checks import check_choice, check_counts, check_switches
 from atom_jax.config.compat.names import EngineArgs
 from atom_jax.distributed import HostLostError, MultiHostExecutor
 from atom_jax.engine import metrics, profiling, recovery, setup
-from atom_jax.engine.adapters import one_for_each
+from atom_jax.engine.added_requests import AddedRequests
 from atom_jax.engine.beam_search import Search, run_searches
+from atom_jax.engine.chat_inputs import chat_prompts
 from atom_jax.engine.core import WEIGHTS_UPDATED, Engine
 from atom_jax.engine.input_processor import (
     InputProcessor,
+    Sampling,
     default_sampling,
+    request_ids_of,
     sampling_for_each,
     tokens_to_keep,
 )
 from atom_jax.engine.offline import run_to_completion
-from atom_jax.engine.output_kinds import Reader
 from atom_jax.engine.pooling import PoolingCalls
 from atom_jax.engine.request_state import RequestState
 from atom_jax.models import Params
@@ -30,15 +32,11 @@ from atom_jax.models.updating import in_place_of
 from atom_jax.outputs import BeamSearchOutput, RequestOutput
 from atom_jax.requests import BeamSearchParams, GuidedDecodingRequest, SamplingParams
 from atom_jax.startup import check_not_forked, is_forked, quick_garbage_collection
-from atom_jax.text.chat import render_chat
-from atom_jax.text.chat_sampling import stop_in_answer
-from atom_jax.text.messages import final_text, names_of, split_conversations
 from atom_jax.text.prompts import split_prompts
 
 logger = logging.getLogger("atom_jax")
 
 ONLY_THE_FIRST = "Only the first host takes requests. On this one, call LLM(...).follow()."
-Sampling = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLMEngine(PoolingCalls):
@@ -58,9 +56,7 @@ class LLMEngine(PoolingCalls):
         self._parts: tuple[Engine, Params] | None = setup.start_engine(model, options)
         self._name = setup.name_of(model, self._engine.options)
         self._request_numbers = itertools.count()
-        self._added: dict[str, RequestState] = {}  # by `add_request`, and not yet ended
-        self._unreported: dict[RequestState, None] = {}  # of those, the next `step`'s results
-        self._readers: dict[RequestState, Reader] = {}  # of those that have an `output_kind`
+        self._added = AddedRequests()
         logger.info(repr(self))  # as text: a kept log record would keep the engine alive
 
     @classmethod
@@ -141,11 +137,9 @@ class LLMEngine(PoolingCalls):
         with self._engine.lock:
             try:
                 changed = call()
-                for request in changed if self._added else ():
-                    if self._added.get(request.request_id) is request:
-                        self._unreported[request] = None
+                self._added.note_changed(changed)
             except BaseException:  # which of them changed is lost
-                self._unreported |= dict.fromkeys(self._added.values())
+                self._added.note_changed(self._added.by_id.values())
                 raise
             return changed
 
@@ -229,7 +223,7 @@ class LLMEngine(PoolingCalls):
 
         def work() -> list[BeamSearchOutput]:
             inputs, each = self._inputs(), split_prompts(prompts)
-            adapters = inputs.adapters_for(one_for_each(lora_request, len(each)))
+            adapters = inputs.adapters_for(lora_request, len(each))
             searches = [
                 Search(inputs, params, prompt, f"Prompt {index}", adapters[index])
                 for index, prompt in enumerate(each)
@@ -330,23 +324,7 @@ class LLMEngine(PoolingCalls):
             "continue_final_message": continue_final_message,
             **(chat_template_kwargs or {}),
         }
-        tokenizer, conversations = self.params.tokenizer, split_conversations(messages)
-        prompts = [
-            render_chat(tokenizer, turns, f"Conversation {index}", **template_options)
-            for index, turns in enumerate(conversations)
-        ]
-        given = sampling_for_each(self.params, sampling_params, len(prompts))
-        each = [
-            stop_in_answer(
-                sampling,
-                tokenizer,
-                prompt,
-                chat_template=chat_template,
-                tool_names=names_of(tools),
-                prefill=final_text(turns) if continue_final_message else "",
-            )
-            for sampling, prompt, turns in zip(given, prompts, conversations, strict=True)
-        ]
+        prompts, each = chat_prompts(self.params, messages, sampling_params, template_options)
         return self.generate(prompts, each, use_tqdm, **options)
 
     def add_request(
@@ -375,19 +353,15 @@ class LLMEngine(PoolingCalls):
         """
         self._check_leads()
         with self._engine.lock:
-            if request_id in self._added:
+            if request_id in self._added.by_id:
                 raise ValueError(
                     f"Request {request_id!r} is still running. Use another id, or abort it first."
                 )
             (options,) = sampling_for_each(self.params, params, 1)
-            label = f"Request {request_id!r}"
             inputs = self._inputs()
-            (adapter,) = inputs.adapters_for([lora_request])
-            request = inputs.process(prompt, options, label, request_id, priority, adapter)
+            request = inputs.process_named(request_id, prompt, options, priority, lora_request)
             self._engine.add([request])
-            if options.output_kind is not None:
-                self._readers[request] = Reader(options.output_kind)
-            self._added[request_id] = request
+            self._added.add(request)
 
     def step(self) -> list[RequestOutput]:
         """Run one step. Returns a result for each added request that changed; see `output_kind`.
@@ -397,36 +371,24 @@ class LLMEngine(PoolingCalls):
         self._check_leads()
         with self._engine.lock:
             self._step()
-            outputs = [self._output_of(request) for request in self._unreported]
-            for request in self._unreported:
-                if request.finished:
-                    self._readers.pop(request, None)
-                    if self._added.get(request.request_id) is request:
-                        del self._added[request.request_id]
-            self._unreported.clear()
-            return [output for output in outputs if output is not None]
-
-    def _output_of(self, request: RequestState) -> RequestOutput | None:
-        reader = self._readers.get(request)
-        return reader.read(request.output()) if reader else request.output()
+            return self._added.take_outputs()
 
     def abort_request(self, request_id: str | Iterable[str]) -> None:
         """End added requests; the next `step` reports them. Unknown ids are passed over."""
-        several = isinstance(request_id, Iterable) and not isinstance(request_id, str)
         with self._engine.lock:
-            names: list[Any] = list(request_id) if several else [request_id]
-            requests = [self._added[name] for name in names if name in self._added]
+            added, names = self._added.by_id, request_ids_of(request_id)
+            requests = [added[name] for name in names if name in added]
             self._advance(lambda: self._engine.abort(requests))
             for name in names:
-                self._added.pop(name, None)
+                added.pop(name, None)
 
     def has_unfinished_requests(self) -> bool:
         """Whether an added request has yet to end and be reported by `step`."""
-        return bool(self._added or self._unreported)
+        return len(self._added) > 0
 
     def get_num_unfinished_requests(self) -> int:
         """How many added requests have yet to end and be reported by `step`."""
-        return len({*self._added.values(), *self._unreported})
+        return len(self._added)
 
     def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
         """Forget all cached prefixes, and return whether it did.
@@ -438,7 +400,7 @@ class LLMEngine(PoolingCalls):
         engine = self._engine
         with engine.lock:
             if reset_running_requests and engine.busy and not engine.executor.spans_hosts:
-                self._advance(lambda: engine.update_weights(engine.executor.weights, True))
+                self._advance(engine.recompute_running)
                 return True
             return engine.reset_prefix_cache()
 
@@ -468,9 +430,7 @@ class LLMEngine(PoolingCalls):
             if not is_forked():  # the pool and the other hosts are the parent's
                 self._engine.close()
             self._parts = None
-            self._added.clear()
-            self._readers.clear()
-            self._unreported.clear()
+            self._added = AddedRequests()
 
     def __enter__(self) -> Self:
         return self

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from atom_jax.engine.request_state import SequenceState
+from atom_jax.engine.sequence_state import SequenceState
 from atom_jax.sampling.draw import mask_words
 from atom_jax.text.grammar import Grammar
 from atom_jax.text.grammar.matcher import (
@@ -43,12 +43,17 @@ _SLOW_MASK_SECONDS = 0.025  # of CPU time; an ordinary mask takes under a millis
 _PROBATION_MASKS = 32  # quick ones in a row, after which a slow grammar rejoins the batch
 _SLOW_NICENESS = 5
 _IDLE_SECONDS = 0.01
+_ALL_ALLOWED = -1  # a word of a mask with every bit set
 
 
 def _llguidance_threads(count: int | None = None) -> "LLExecutor":
     from llguidance import LLExecutor
 
     return LLExecutor(count)
+
+
+def _with_grammars(by_row: Mapping[int, SequenceState]) -> dict[int, SequenceState]:
+    return {row: sequence for row, sequence in by_row.items() if sequence.parent.grammar}
 
 
 class _Lane:
@@ -105,14 +110,14 @@ class GrammarMasks:
         self, sequences: Mapping[int, SequenceState], rows: int
     ) -> tuple[Masks, list[SequenceState]]:
         """The masks of these rows, and the sequences to park, whose rows mean nothing."""
-        if with_grammar := {row: s for row, s in sequences.items() if s.parent.grammar}:
+        if with_grammar := _with_grammars(sequences):
             masks, late = self._grammars_masks(with_grammar, rows)
         else:
             masks, late = np.empty((rows, self._words), np.int32), []
         for row, sequence in sequences.items():
             if rules := sequence.parent.rules:
                 if row not in with_grammar:
-                    masks[row] = -1
+                    masks[row] = _ALL_ALLOWED
                 rules.restrict(masks[row], sequence.place())
         return masks, late
 
@@ -178,14 +183,14 @@ class GrammarMasks:
         firsts = list(itertools.accumulate((len(each) + 1 for each in drafts), initial=0))
         by_token = np.zeros((num_tokens, masks.shape[1]), masks.dtype)
         by_token[[firsts[row] for row in sequences]] = masks[list(sequences)]
-        if with_grammar := {row: s for row, s in sequences.items() if s.parent.grammar}:
+        if with_grammar := _with_grammars(sequences):
             by_token = self._grammars_draft_masks(by_token, with_grammar, drafts, firsts)
         for row, sequence in sequences.items():
             if rules := sequence.parent.rules:
                 place = sequence.place()
                 for at, draft in enumerate(drafts[row], firsts[row] + 1):
                     if row not in with_grammar:
-                        by_token[at] = -1
+                        by_token[at] = _ALL_ALLOWED
                     place = rules.after(place, [draft])
                     rules.restrict(by_token[at], place)
         return by_token

@@ -31,7 +31,7 @@ class Reader:
             and len(scored) < len(output.prompt_token_ids)
             and not output.finished
         ):
-            scored = None  # another sample has outrun the one that scores the prompt
+            scored = None  # another sequence has outrun the one that scores the prompt
         self._has_prompt_logprobs |= scored is not None
         return dataclasses.replace(output, outputs=news, prompt_logprobs=scored)
 

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from atom_jax.engine.metrics import FinishedRequests
-from atom_jax.engine.request_state import RequestState, SequenceState
+from atom_jax.engine.request_state import RequestState
+from atom_jax.engine.sequence_state import SequenceState
 from atom_jax.outputs import DraftOutcomes, FinishReason
 from atom_jax.runner import RowLogprobs, StepOutput
 from atom_jax.scheduler import Events, Plan

@@ -17,7 +17,6 @@ from jaxtyping import Array, Float
 
 from atom_jax.checks import check_choice
 from atom_jax.compiling import power_of_two
-from atom_jax.engine.adapters import one_for_each
 from atom_jax.engine.input_processor import InputProcessor, tokens_to_keep
 from atom_jax.engine.prompt_embeds import embeds_of
 from atom_jax.engine.request_state import RequestState
@@ -88,6 +87,8 @@ class PoolingCalls(abc.ABC):
     ) -> list[PoolingRequestOutput]:
         """The cosine of each document's embedding with its query's, in `outputs.score`.
 
+        This is vLLM's call. For the logprobs of given tokens, see `atom_jax.score`.
+
         Args:
             queries: One for all documents, or one for each.
             **options: Those of `embed`.
@@ -134,7 +135,7 @@ class PoolingCalls(abc.ABC):
         params, pooler = inputs.params, Pooler(inputs.params, task, options or PoolingParams())
         cut = inputs.truncation(tokens_to_keep(tokenization_kwargs), generates=False)
         prompts, results = split_prompts(prompts), list[PoolingRequestOutput]()
-        adapters = inputs.adapters_for(one_for_each(lora_request, len(prompts)))
+        adapters = inputs.adapters_for(lora_request, len(prompts))
         salts = [salt_of(prompt, f"Prompt {index}") for index, prompt in enumerate(prompts)]
         embeds = list(map(embeds_of, prompts))
         limits = params.tokenizer, params.config.vocab_size, inputs.max_model_len, _POOLED_AT_ONCE

@@ -94,9 +94,7 @@ class Decoder(nnx.Module):
     """
 
     embed_class: Callable[..., nnx.Module] = Embedding
-    layer_class: Callable[..., nnx.Module] | None = (
-        None  # by default, the one that `config.block` names
-    )
+    layer_class: Callable[..., nnx.Module] | None = None  # by default, `config.block` names it
     head_class: Callable[..., nnx.Module] = LMHead
 
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:

@@ -39,7 +39,7 @@ class BackgroundCompiler:
         self._may_lower = threading.Event()
         self._stopped = threading.Event()
         self._worker: threading.Thread | None = None
-        self._path = store.path_for(spec, num_pages, warmup.sample_of_code(*self._tracing))
+        self._path = store.path_for(spec, num_pages, warmup.code_text(*self._tracing))
         stored: Compiled = {}
         self._is_complete = False
         if self._path is not None:

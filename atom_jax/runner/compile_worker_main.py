@@ -47,7 +47,7 @@ class _Compiler(warmup.Tracer):
 
 
 def answer(job: Job, share: Share | None) -> dict[Hashable, Serialised] | str | None:
-    """The share's programs; or with none, the sample of code."""
+    """The share's programs; or with none, the `code_text`."""
     for name, value in job.jax_config.items():
         differs = jax.config.values.get(name, value) != value
         if differs and not any(word in name for word in _NOT_TAKEN_OVER):
@@ -55,7 +55,7 @@ def answer(job: Job, share: Share | None) -> dict[Hashable, Serialised] | str | 
     jax.config.update("jax_enable_compilation_cache", False)  # the engine stores them all
     backends.lower_for(gpu := job.spec.device)
     if share is None:
-        return warmup.sample_of_code(job.spec, job.num_pages, job.weights)
+        return warmup.code_text(job.spec, job.num_pages, job.weights)
 
     device = jax.sharding.AbstractDevice(gpu.device_kind, None, "cuda")
     compiler = _Compiler(job)

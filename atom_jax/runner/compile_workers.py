@@ -95,11 +95,11 @@ class Workers:
         self.shares: list[Future[Compiled]] = []
         if count:
             self._job = self._threads.submit(_pickled_job, spec, num_pages, weights)
-            self._their_sample = self._threads.submit(self._ask, None)
+            self._their_code_text = self._threads.submit(self._ask, None)
             self.shares = [self._threads.submit(self._compile, share) for share in (*shares, [])]
 
     def _ask(self, share: Share | None) -> Any:
-        """One worker's answer: its share's programs, or with none its sample of code."""
+        """One worker's answer: its share's programs, or with none its `code_text`."""
         request = self._job.result() + pickle.dumps(share)
         command = [sys.executable, "-P", "-m", "atom_jax.runner.compile_worker_main"]
         no_gpu = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
@@ -115,11 +115,11 @@ class Workers:
     def _compile(self, share: Share) -> Compiled:
         return {key: store.load(parts, self._device) for key, parts in self._ask(share).items()}
 
-    def result(self, sample_of_code: str) -> Compiled:
-        """Wait for all programs. They count only if the workers' `sample_of_code` is this one."""
+    def result(self, code_text: str) -> Compiled:
+        """Wait for all programs. They count only if the workers' `code_text` is this one."""
         if not self.shares:
             raise ChildProcessError("there are too few cores")
-        if self._their_sample.result() != sample_of_code:
+        if self._their_code_text.result() != code_text:
             raise ChildProcessError("this process has changed the code that they run")
         return {key: program for share in self.shares for key, program in share.result().items()}
 

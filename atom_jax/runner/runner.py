@@ -91,9 +91,8 @@ class Runner:
         ]
         first, self._last = self.stages[0], self.stages[-1]
         self._table_width = page_table_width(spec, num_pages)
-        self._metadata = sampling.blank_metadata(
-            spec.max_num_seqs + 1, spec.max_num_seqs
-        )  # by slot
+        # By slot, and then a blank entry for rows that draw nothing.
+        self._metadata = sampling.blank_metadata(spec.max_num_seqs + 1, spec.max_num_seqs)
         self._hooks = HookStore(spec.max_num_seqs, [(s.model.layers, s.whole) for s in self.stages])
         self._adapters = AdapterSlots(spec, self.stages, self._zeros)
         self._logits: dict[int, Logits] = {}  # the latest of each height

@@ -162,7 +162,7 @@ class RunnerSpec:
             paged_attention.Problem(
                 device=device,
                 dtype=dtype,
-                head_dim=cache.shape(1, 1)[-1],
+                head_dim=cache.head_dim,
                 page_size=self.block_size,
                 narrow=narrow,
                 fp8=fp8,

@@ -45,15 +45,15 @@ def without_addresses(text: str) -> str:
     return _ADDRESS.sub("", text)
 
 
-def path_for(spec: RunnerSpec, num_pages: int, sample_of_code: str | None) -> Path | None:
+def path_for(spec: RunnerSpec, num_pages: int, code_text: str | None) -> Path | None:
     """Where a runner's programs are stored, if they may be. It changes with all they depend on."""
-    if sample_of_code is None or (parent := folder()) is None:
+    if code_text is None or (parent := folder()) is None:
         return None
     versions = [importlib.metadata.version(name) for name in ("jax", "jaxlib", "flax")]
     gpu = spec.device.device_kind, spec.device.client.platform_version
     flags = os.environ.get("XLA_FLAGS"), sorted(jax.config.values.items())
     model = dataclasses.astuple(spec.config)  # its repr leaves fields out
-    facts = repr((spec, model, num_pages, versions, gpu, flags, sample_of_code))
+    facts = repr((spec, model, num_pages, versions, gpu, flags, code_text))
     digest = hashlib.sha256(without_addresses(facts).encode())
     for source in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(source.read_bytes())

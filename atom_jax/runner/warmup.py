@@ -135,7 +135,7 @@ class Tracer(Runner):
         )
 
 
-def sample_of_code(spec: RunnerSpec, num_pages: int, weights: StageWeights) -> str | None:
+def code_text(spec: RunnerSpec, num_pages: int, weights: StageWeights) -> str | None:
     """The text of one traced step. It shows changes made at run time, which no file does.
 
     With it, programs can pass between processes. They may not if it is `None`: a user's own code
@@ -181,24 +181,24 @@ def compiling(
             compiled[replica][key] = future.result()
         return [programs if spec.fused else {} for programs in compiled]
 
-    def in_workers(sample: str) -> list[Compiled] | None:
+    def in_workers(code: str) -> list[Compiled] | None:
         workers = Workers(spec, num_pages, weights[0])
         at_the_end.callback(workers.close)
         shares.extend(workers.shares)
         try:
-            return [workers.result(sample)]
+            return [workers.result(code)]
         except Exception as error:  # compiling here will succeed, or name the cause
             logger.debug("The programs are compiled without workers: %s", error)
             workers.close()
             return None
 
     def build() -> list[Compiled]:
-        if (sample := sample_of_code(spec, num_pages, weights[0])) is None:
+        if (code := code_text(spec, num_pages, weights[0])) is None:
             return in_this_process()
-        path = store.path_for(spec, num_pages, sample)
+        path = store.path_for(spec, num_pages, code)
         if path and (found := store.read(path, spec.device, threads)):
             return [found]
-        compiled = in_workers(sample) or in_this_process()
+        compiled = in_workers(code) or in_this_process()
         if path:
             store.write(path, compiled[0])
         return compiled

@@ -45,7 +45,7 @@ PackedMetadata = Int[Array, "rows fields"]  # the same bits, as the device gets 
 
 
 def request_key(*address: object) -> tuple[int, int]:
-    """64 key bits from every bit of a seed, however large, and whatever else names the sample."""
+    """64 key bits from every bit of a seed, however large, and whatever else names the sequence."""
     digest = hashlib.blake2b(repr(address).encode(), digest_size=8).digest()
     return int.from_bytes(digest[:4]), int.from_bytes(digest[4:])
 

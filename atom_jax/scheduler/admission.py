@@ -93,9 +93,8 @@ def _first_by_policy(builder: StateBuilder) -> Sequence | None:
     policy: Any = builder.config.policy
 
     def rank(sequence: Sequence) -> tuple[Any, int]:
-        return policy(
-            sequence.request, _likely_cached_tokens(builder, sequence)
-        ), sequence.request.id
+        cached_tokens = _likely_cached_tokens(builder, sequence)
+        return policy(sequence.request, cached_tokens), sequence.request.id
 
     front = [_with_current_salt(builder, sequence) for sequence in builder.waiting.front(LOOKAHEAD)]
     return min(front, key=rank, default=None)

@@ -13,7 +13,7 @@ from atom_jax.training.packed import Packed, packed_pairs
 
 
 class Rollouts(NamedTuple):
-    """A row for each sample, one prompt's after another's."""
+    """A row for each completion, one prompt's after another's."""
 
     packed: Packed  # for `score_packed`
     logprobs: Float[np.ndarray, "batch width"] | None  # the sampler's, if they were asked for
@@ -48,15 +48,15 @@ def pack_rollouts(
         raise TypeError(f"outputs must be the list that generate returns; got {outputs!r:.60}")
     if any(output.has_prompt_embeds for output in outputs):
         raise ValueError(
-            "pack_rollouts needs token ids, which prompt_embeds lack. Score those samples with "
+            "pack_rollouts needs token ids, which prompt_embeds lack. Score those completions with "
             "atom_jax.forward(inputs_embeds=...)."
         )
-    samples = [(output, sample) for output in outputs for sample in output.outputs]
-    pairs = [(output.prompt_token_ids, sample.token_ids) for output, sample in samples]
+    completions = [(output, completion) for output in outputs for completion in output.outputs]
+    pairs = [(output.prompt_token_ids, each.token_ids) for output, each in completions]
     packed = packed_pairs(params, pairs, length, width, num_tokens)
     groups = np.repeat(np.arange(len(outputs)), [len(output.outputs) for output in outputs])
 
-    drawn = [sample.token_logprobs for _, sample in samples]
+    drawn = [completion.token_logprobs for _, completion in completions]
     if any(each is None for each in drawn):
         return Rollouts(packed, None, groups)
     logprobs = np.zeros(np.shape(packed.mask), np.float32)

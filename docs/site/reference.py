@@ -13,7 +13,7 @@ PAGES = {
         "checkpoints",
     ),
     "generation": ("Generating", "engine.functional engine.llm engine runner distributed"),
-    "requests": ("Requests and results", "requests.SamplingParams requests outputs"),
+    "requests": ("Requests and results", "requests.sampling_params.Sampling requests outputs"),
     "training": (
         "Gradients and LoRA",
         "training.scoring.score training models.adapter checkpoints.peft compiling",
@@ -24,7 +24,10 @@ PAGES = {
     ),
     "research": ("Planning and simulation", "research.planner research.simulation research"),
     "batch": ("Batch jobs", "entrypoints.batch.run entrypoints"),
-    "compatibility": ("Names for vLLM's programs", "config.compat requests.GuidedDecoding"),
+    "compatibility": (
+        "Names for vLLM's programs",
+        "config.compat requests.structured_outputs.GuidedDecoding",
+    ),
 }
 
 

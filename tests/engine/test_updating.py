@@ -86,7 +86,7 @@ def test_running_requests_go_on_with_the_new_weights(params, llm, keywords, reco
     for _ in range(6):
         llm.step()
     llm.update_params(new, **keywords)
-    (early,) = tiny.ids([llm._added["a"].output()])
+    (early,) = tiny.ids([llm._added.by_id["a"].output()])
     while llm.has_unfinished_requests():
         last = llm.step()
     (tokens,) = tiny.ids(last)

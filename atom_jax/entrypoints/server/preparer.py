@@ -50,7 +50,7 @@ class Preparer:
         self.decoder = self.inputs.decoder
         paths = settings.adapter_paths
         wanted = [LoRARequest(name, number, paths[name]) for number, name in enumerate(paths, 1)]
-        self.adapters = dict(zip(paths, inputs.adapters_for(wanted), strict=True))
+        self.adapters = dict(zip(paths, inputs.adapters_for(wanted, len(wanted)), strict=True))
         added = getattr(self.tokenizer, "added_tokens_decoder", {})
         self.added_tokens = {token.content: index for index, token in added.items()}
         self.special_ids = frozenset(index for index, token in added.items() if token.special)

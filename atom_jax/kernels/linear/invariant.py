@@ -38,11 +38,8 @@ def linear(
         rows = normed(x, norm).reshape(-1, x.shape[-1])
     matrix, out_dtype = kernel.reshape(-1, x.shape[-1]), epilogue["out_dtype"]
     residual = lax.optimization_barrier(epilogue.get("residual"))
-    if (
-        len(rows) < ROWS
-        or any(size % ROWS for size in matrix.shape)
-        or mosaic_obstacle(target_device())
-    ):
+    has_partial_tiles = len(rows) < ROWS or any(size % ROWS for size in matrix.shape)
+    if has_partial_tiles or mosaic_obstacle(target_device()):
         y = by_tile(rows, kernel, None, None, len(rows), unsplit_tiles(len(rows)), out_dtype)
     else:
         added, is_last = None, epilogue["activation"] is None and epilogue.get("bias") is None
