@@ -24,13 +24,19 @@ def _draw(index: jax.Array, shape: Shape, dtype: jnp.dtype) -> jax.Array:
     return flat.astype(dtype).reshape(shape)
 
 
+def random_mxfp4(key: jax.Array, like: Quantized) -> Quantized:
+    """A random MXFP4 matrix with the shapes of `like`, and values about as large as `_draw`'s."""
+    for_codes, for_scales = jax.random.split(key)
+    codes = jax.random.bits(for_codes, like.codes.shape, like.codes.dtype)
+    # The scales differ, so that a kernel which reads the wrong one gives a wrong result.
+    scales = jnp.where(jax.random.bernoulli(for_scales, shape=like.scales.shape), 2**-7, 2**-8)
+    return dataclasses.replace(like, codes=codes, scales=scales.astype(like.scales.dtype))
+
+
 @functools.cache
 def _mxfp4_drawer(wanted: Quantized) -> Callable[[np.int32], Quantized]:
     def draw(index: jax.Array) -> Quantized:
-        key = jax.random.fold_in(jax.random.key(0), index)
-        codes = jax.random.bits(key, wanted.codes.shape, wanted.codes.dtype)
-        scales = jnp.full(wanted.scales.shape, 2.0**-7, wanted.scales.dtype)  # about as `_draw`'s
-        return dataclasses.replace(wanted, codes=codes, scales=scales)
+        return random_mxfp4(jax.random.fold_in(jax.random.key(0), index), wanted)
 
     return jax.jit(draw, out_shardings=jax.tree.map(lambda leaf: leaf.sharding, wanted))
 

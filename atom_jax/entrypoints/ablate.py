@@ -13,10 +13,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add, goal = parser.add_argument, parser.add_mutually_exclusive_group(required=True).add_argument
     goal("--out", type=Path, help="the JSON; the plots go beside it")
     goal("--compare", nargs=2, metavar=("BEFORE", "AFTER"), help="two reports; nothing is measured")
-    add("--parts", nargs="+", choices=ablation.PARTS, default=ablation.PARTS)
+    add("--parts", nargs="+", choices=ablation.PARTS, help="only these")
     add("--model", help="a Hub id, a folder or a config's name, end to end (qwen3-0.6b)")
     add("--tune", action="store_true", help="sweep the tiles at --model's shapes, for an engine")
-    add("--options", type=json.loads, default={}, help="with --tune, the engine's options as JSON")
+    add("--options", type=json.loads, help="with --tune, the engine's options as JSON")
     add("--switches", nargs="+", choices=ablation.SWITCHES, metavar="NAME", help="only these")
     add("--repeats", type=int, default=3, help="readings of each variant, taken in turns (3)")
     add("--no-tiles", action="store_true", help="try each backend's default settings only")
@@ -25,11 +25,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _tune(given: argparse.Namespace) -> int:
+    from atom_jax.kernels import TUNABLE
     from atom_jax.research import ablation
 
-    if given.model is None or not isinstance(given.options, dict):
+    options = {} if given.options is None else given.options
+    if given.model is None or not isinstance(options, dict):
         raise ValueError("--tune needs --model, and any --options must be a JSON object.")
-    report = ablation.tune(given.model, repeats=given.repeats, out=given.out, **given.options)
+    if given.switches or given.no_tiles:
+        raise ValueError("--tune sweeps the ops' tiles. Leave out --switches and --no-tiles.")
+    options |= {name: getattr(given, name) for name in ("out", "commit", "repeats")}
+    report = ablation.tune(given.model, given.parts or TUNABLE, **options)
     for row in report["best"]:
         print(f"{row['speedup']:.2f}x: {row['op']}, {row['call']}, up to {row['size']} rows")
     print(f"{len(report['best'])} calls gain. To use them, pass --kernel-tuning {given.out}")
@@ -44,10 +49,12 @@ def _run(given: argparse.Namespace) -> int:
         return 0
     if given.tune:
         return _tune(given)
+    if given.options is not None:
+        raise ValueError("--options is for --tune. Add that, or leave them out.")
     options = {name: getattr(given, name) for name in ("model", "out", "commit", "repeats")}
     if given.switches:
         options["switches"] = {name: ablation.SWITCHES[name] for name in given.switches}
-    report = ablation.run(given.parts, tiles=not given.no_tiles, **options)
+    report = ablation.run(given.parts or ablation.PARTS, tiles=not given.no_tiles, **options)
     if importlib.util.find_spec("matplotlib") is None:
         print("For pictures, install atom-jax[plots].", file=sys.stderr)
     else:

@@ -95,3 +95,18 @@ def test_the_command_writes_a_report_that_an_engine_takes(tmp_path, capsys):
     assert main(["ablate", "--tune", "--out", out, *flags]) == 0
     assert f"--kernel-tuning {out}" in capsys.readouterr().out
     atom_jax.LLM("one-layer", load_format="dummy", kernel_tuning=out, **sizes).close()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--tune --parts draw", "'draw' cannot be tuned"),
+        ("--tune --parts experts", "never runs experts"),
+        ("--tune --no-tiles", "Leave out --switches and --no-tiles"),
+        ("--options {}", "--options is for --tune"),
+    ],
+)
+def test_a_flag_that_would_do_nothing_is_refused(tmp_path, capsys, flags, message):
+    out = str(tmp_path / "tuned.json")
+    assert main(["ablate", "--model", "one-layer", "--out", out, *flags.split()]) == 1
+    assert message in capsys.readouterr().err

@@ -4,7 +4,7 @@ import datetime
 import importlib
 import json
 import subprocess
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import jax
 from atom_jax.checks import check_counts
 from atom_jax.kernels import OPS, TUNABLE
 from atom_jax.research.ablation.attention import Attention
+from atom_jax.research.ablation.case import Case
 from atom_jax.research.ablation.delta_rule import DeltaRule
 from atom_jax.research.ablation.end_to_end import (
     GPU_ONLY,
@@ -25,7 +26,7 @@ from atom_jax.research.ablation.end_to_end import (
 from atom_jax.research.ablation.experts import Experts
 from atom_jax.research.ablation.flash_attention import FlashAttention
 from atom_jax.research.ablation.ops import run_ops
-from atom_jax.research.ablation.reports import Report, compare, name_of
+from atom_jax.research.ablation.reports import Report, Row, compare, name_of
 from atom_jax.research.ablation.small_ops import Draw, Linear, RopeCache, Routing
 from atom_jax.research.ablation.timing import measure_ceilings
 from atom_jax.research.ablation.tuning import best_settings, cases_of
@@ -55,7 +56,7 @@ _PACKAGES = "atom_jax", "jax", "jaxlib", "flax"
 
 
 def _commit() -> str | None:
-    """That of a clone. An installed package may lie inside some other project's repository."""
+    """The commit of a clone. An installed package may lie inside another project's repository."""
     if not ((root := Path(__file__).parents[3]) / ".git").exists():
         return None
     command = ["git", "-C", str(root), "describe", "--always", "--dirty"]
@@ -70,15 +71,25 @@ def run(
     *,
     tiles: bool = True,
     repeats: int = 3,
-    cases: list[Any] | None = None,
+    cases: list[Case] | None = None,
     model: str | None = None,
     switches: dict[str, Switch] | None = None,
     out: str | Path | None = None,
     commit: str | None = None,
 ) -> Report:
-    """A report for `plot`. `cases` and `switches` replace the usual ones.
+    """Time each variant of the ops and of the engine, and return a report for `plot`.
 
-    `out` is written after every measurement, so a run that is cut short loses nothing.
+    Args:
+        parts: Names of ops, and "end-to-end".
+        tiles: Whether to try other tiles beside each backend's own.
+        repeats: The readings of each variant.
+        cases, switches: The ops' shapes and the engine's options, in place of the usual ones.
+        model: The model that is run end to end, on random weights.
+        out: A JSON file. It is rewritten as rows come, so a run that is cut short loses nothing.
+        commit: What to record, where this is not a git checkout.
+
+    Example:
+        report = ablation.run("attention", cases=[ablation.Attention("few", [(1, 1000)] * 8)])
     """
     check_counts(repeats=repeats)
     parts = [parts] if isinstance(parts, str) else parts
@@ -94,31 +105,48 @@ def run(
         "commit": commit or _commit(),
     }
 
-    def record(section: str, rows: Iterable[dict[str, Any]]) -> None:
-        latest = {}
+    def add(section: str, rows: list[Row]) -> None:
+        """A row replaces an earlier one of the same name."""
+        latest = {name_of(row): row for row in (*report.get(section, ()), *rows)}
+        report[section] = list(latest.values())
         for row in rows:
-            latest[name_of(row)] = row
-            report[section] = list(latest.values())
-            report["best"] = best_settings(report.get("ops", []))
-            print(*(value for value in row.values() if not isinstance(value, dict)), sep=" | ")
-            if out is not None:
-                Path(out).write_text(json.dumps(report, indent=1) + "\n")
+            cells = (value for value in row.values() if not isinstance(value, dict))
+            print(*cells, sep=" | ", flush=True)
+
+    def save() -> None:
+        if out is not None:
+            Path(out).write_text(json.dumps(report, indent=1) + "\n")
 
     if ops := [part for part in parts if part in OPS]:
         ceilings = measure_ceilings()
         report["ceilings"] = ceilings._asdict()
-        record("ops", run_ops(ops, ceilings, tiles=tiles, cases=cases, repeats=repeats))
+        for rows in run_ops(ops, ceilings, tiles=tiles, cases=cases, repeats=repeats):
+            add("ops", rows)
+            report["best"] = best_settings(report["ops"])
+            save()
     if "end-to-end" in parts:
         report |= {"model": model or default_model(), "scale": scale()}
-        record("end_to_end", run_end_to_end(report["model"], switches, repeats))
+        for row in run_end_to_end(report["model"], switches, repeats):
+            add("end_to_end", [row])
+            save()
     return report
 
 
-def tune(model: str, *, repeats: int = 3, out: str | Path | None = None, **options: Any) -> Report:
+def tune(
+    model: str,
+    parts: Collection[str] = TUNABLE,
+    *,
+    repeats: int = 3,
+    out: str | Path | None = None,
+    commit: str | None = None,
+    **options: Any,
+) -> Report:
     """Sweep the tiles at the shapes of a model's engine, and return a report for `kernel_tuning`.
 
     Args:
         model: A Hub id or a folder. Its weights are not read.
+        parts: The ops to tune.
+        repeats, out, commit: As for `run`.
         **options: Those of `LLM`, such as `quantization` or `max_num_seqs`.
 
     Example:
@@ -126,7 +154,13 @@ def tune(model: str, *, repeats: int = 3, out: str | Path | None = None, **optio
     """
     if repeats == 1:
         raise ValueError("Tuning tells a gain from noise by repeats, so it needs at least 2.")
-    return run(TUNABLE, cases=cases_of(model, **options), repeats=repeats, out=out)
+    parts = [parts] if isinstance(parts, str) else parts
+    if untunable := [part for part in parts if part not in TUNABLE]:
+        raise ValueError(f"{untunable[0]!r} cannot be tuned; choose from {', '.join(TUNABLE)}.")
+    cases = [case for case in cases_of(model, **options) if case.op in parts]
+    if not cases:
+        raise ValueError(f"{model} never runs {' or '.join(parts)}. Tune another op.")
+    return run(parts, cases=cases, repeats=repeats, out=out, commit=commit)
 
 
 def plot(report: Any) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,14 +13,14 @@ from atom_jax.kernels.backends import Call
 from atom_jax.kernels.paged_attention import AttentionVariant, Problem, RaggedBatch, pages_shape
 from atom_jax.kernels.paged_attention.layout import WIDE_HEAD, WIDEST_HEAD
 from atom_jax.kernels.paged_attention.op import call_of
-from atom_jax.research.ablation.case import CACHE_BYTES, Case, Run
+from atom_jax.research.ablation.case import CACHE_BYTES, Case, Run, TileSettings, one_change_each
 from atom_jax.research.ablation.timing import on_gpu, random_array
 
 PAGE = 16
 
 
 def _cudnn_paged(queries: Any, kv: Any, batch: Any, *, scale: float, window: None) -> Any:
-    # JAX has no public name for this one.
+    # JAX has no public route to cuDNN's paged kernel. If this one moves, only its row fails.
     from jax._src.cudnn.fused_attention_stablehlo import MaskType, paged_attention
 
     lengths, table = batch
@@ -38,16 +37,6 @@ def _cudnn_dense(queries: Any, kv: Any, batch: None, *, scale: float, window: No
         flat, *kv, scale=scale, is_causal=True, implementation="cudnn"
     )
     return out.reshape(queries.shape)
-
-
-def _changed(usual: Any, **values: Sequence[int]) -> dict[str, dict[str, Any]]:
-    """The tiles that differ from the usual ones in one field."""
-    return {
-        f"{field}={value}": {"tiles": dataclasses.replace(usual, **{field: value})}
-        for field, each in values.items()
-        for value in each
-        if value != getattr(usual, field)
-    }
 
 
 @dataclasses.dataclass
@@ -103,17 +92,20 @@ class Attention(Case):
 
     def inputs(self) -> tuple[Any, ...]:
         counts, common = -(-self.contexts // PAGE), self.shared // PAGE
-        size = len(counts), int(counts.max())  # cuDNN wants a page for every entry
-        table = np.random.default_rng(0).permutation(np.prod(size)).reshape(size).astype(np.int32)
+        is_used = np.arange(counts.max()) < counts[:, None]
+        if self.queries.max() == 1:  # cuDNN's paged kernel wants a page for every entry
+            is_used[:] = True
+        table, num_pages = np.zeros(is_used.shape, np.int32), int(is_used.sum())
+        table[is_used] = np.random.default_rng(0).permutation(num_pages)
         table[:, :common] = table[0, :common]
         starts = np.arange(len(table), dtype=np.int32) * table.shape[1]
         hint = np.full_like(starts, self.shared) if self.shared and self.hinted else None
         fields: Any = self.queries, self.contexts, starts, table.ravel(), self.decode_only, hint
         batch = dataclasses.replace(RaggedBatch(*fields), narrow=self.narrow)
 
-        shape = pages_shape(table.size, self.kv_heads, PAGE, self.head_dim)
+        shape = pages_shape(num_pages, self.kv_heads, PAGE, self.head_dim)
         if self.latent:
-            shape = PagedLatent(self.head_dim).shape(table.size, PAGE)
+            shape = PagedLatent(self.head_dim).shape(num_pages, PAGE)
         copies = min(int(CACHE_BYTES // self.bytes) + 1, self.calls)
         dtype = jnp.float8_e4m3fn if self.fp8 else jnp.bfloat16
         pages = [random_array(seed, shape).astype(dtype) for seed in range(copies)]
@@ -130,40 +122,39 @@ class Attention(Case):
         queries, pages, batch = inputs
         return call_of(queries[0], pages[0], batch)
 
-    def tile_settings(self, backend: str) -> dict[str, dict[str, Any]]:
-        from atom_jax.kernels.paged_attention import triton
-
+    def tile_settings(self, backend: str) -> TileSettings:
         if backend == "triton":
-            if self.head_dim > WIDEST_HEAD:
-                return {
-                    "narrow": {"tiles": triton.NARROW},
-                    **_changed(triton.Tiles(), deep=[False]),
-                }
-            usual, name, other = triton.Tiles(), "narrow", triton.NARROW
-            if self.narrow:
-                usual, name, other = other, "wide", usual
-            return {name: {"tiles": other}} | _changed(
-                usual,
-                context=(32, 128),
-                warps=(2 if self.narrow else 8,),
-                stages=(2, 3, 4),
-                workers_per_multiprocessor=(1, 2, 4),
-            )
-        if backend != "mosaic":
-            return {}
+            return self._triton_tiles()
+        return self._mosaic_tiles() if backend == "mosaic" else {}
+
+    def _triton_tiles(self) -> TileSettings:
+        from atom_jax.kernels.paged_attention.triton import NARROW, Tiles
+
+        other: TileSettings = {"narrow": {"tiles": NARROW}}
+        if self.head_dim > WIDEST_HEAD:
+            return other | one_change_each(Tiles(), deep=[False])
+        if self.narrow:
+            other = {"wide": {"tiles": Tiles()}}
+        return other | one_change_each(
+            NARROW if self.narrow else Tiles(),
+            context=[32, 128],
+            warps=[2 if self.narrow else 8],
+            stages=[2, 3, 4],
+            workers_per_multiprocessor=[1, 2, 4],
+        )
+
+    def _mosaic_tiles(self) -> TileSettings:
         from atom_jax.kernels.paged_attention.mosaic import Tiles
 
-        changes: list[dict[str, int]] = [{"stages": 3}]
         if self.head_dim > WIDE_HEAD:  # the defaults fill shared memory
-            changes = []
-        elif self.queries.min() > 1:
-            changes = [{"prefill_context": 64, "prefill_stages": 4}]
-        elif self.queries.max() > 1:  # the other kernel
-            changes = [{"prefill_above": 0 if self.queries.sum() <= 512 else 1 << 20}]
-        return {
-            ",".join(f"{key}={value}" for key, value in change.items()): {"tiles": Tiles(**change)}
-            for change in changes
-        }
+            return {}
+        if self.queries.min() > 1:
+            shorter = Tiles(prefill_context=64, prefill_stages=4)
+            return {"prefill_context=64,prefill_stages=4": {"tiles": shorter}}
+        if self.queries.max() > 1:  # give the prompts to the kernel that would not get them
+            is_small = self.queries.sum() <= Tiles().prefill_above
+            return one_change_each(Tiles(), prefill_above=[0 if is_small else 1 << 20])
+        return one_change_each(Tiles(), stages=[3])
 
     def peers(self) -> dict[str, Any]:
         def paged(queries: Any, pages: Any, batch: RaggedBatch) -> tuple[Any, ...]:

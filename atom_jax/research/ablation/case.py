@@ -1,8 +1,9 @@
-"""What the runner of `ops` needs to know of one op at one shape."""
+"""`Case`: one op at one shape, with its inputs and the variants to time."""
 
 import abc
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,8 @@ from atom_jax.kernels import OPS
 from atom_jax.kernels.backends import Backend, Call
 
 Run = Callable[..., Any]
-CACHE_BYTES = 128 << 20  # a program's inputs must outgrow any card's L2
+TileSettings = dict[str, dict[str, Any]]  # a backend's keywords, by the label of their variant
+CACHE_BYTES = 128 << 20  # a program's inputs must outgrow any GPU's L2
 
 
 class Variant(NamedTuple):
@@ -26,7 +28,20 @@ class Variant(NamedTuple):
         return functools.partial(self.backend.run, **self.keywords)
 
 
+def one_change_each(usual: Any, **values: Iterable[float]) -> TileSettings:
+    """The tiles that differ from the `usual` ones in one field, for each of the field's values."""
+    replace = dataclasses.replace if dataclasses.is_dataclass(usual) else type(usual)._replace
+    return {
+        f"{field}={value}": {"tiles": replace(usual, **{field: value})}
+        for field, tried in values.items()
+        for value in tried
+        if value != getattr(usual, field)
+    }
+
+
 class Case(abc.ABC):
+    """One op at one shape. Each op has a subclass."""
+
     op: str
     name: str
     bytes: float  # the fewest that one call must move
@@ -35,7 +50,8 @@ class Case(abc.ABC):
     tolerance = 2e-2
 
     @abc.abstractmethod
-    def inputs(self) -> tuple[Any, ...]: ...
+    def inputs(self) -> tuple[Any, ...]:
+        """Random arrays, which `program`, `call` and `error` are passed."""
 
     @abc.abstractmethod
     def program(self, run: Run, calls: int, *inputs: Any) -> list[Any]:
@@ -49,8 +65,8 @@ class Case(abc.ABC):
         """Which of an engine's calls would take this case's best setting, if the op is tunable."""
         return None
 
-    def tile_settings(self, backend: str) -> dict[str, dict[str, Any]]:
-        """Keywords to try beside the backend's defaults, by label."""
+    def tile_settings(self, backend: str) -> TileSettings:
+        """Keywords to try beside the backend's defaults."""
         return {}
 
     def peers(self) -> dict[str, tuple[Run, Callable[..., tuple[Any, ...]]]]:

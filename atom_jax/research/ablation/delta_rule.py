@@ -12,11 +12,11 @@ from atom_jax.kernels.paged_attention import RaggedBatch, pages_shape
 from atom_jax.kernels.recurrence import GatedDeltaRule, Problem, StateRows, layout
 from atom_jax.kernels.recurrence.delta_rule import DEFERRED_LINES, DeltaState
 from atom_jax.kernels.recurrence.op import call_of
-from atom_jax.research.ablation.case import Case, Run
+from atom_jax.research.ablation.case import Case, Run, TileSettings, one_change_each
 from atom_jax.research.ablation.timing import random_array
 
 _PAGE = jax.ShapeDtypeStruct(pages_shape(1, 4, 16, 256), jnp.bfloat16)  # Qwen3.5-9B's
-_TAPS = 4
+_CONV_WIDTH = 4
 
 
 @dataclasses.dataclass
@@ -36,7 +36,7 @@ class DeltaRule(Case):
     def __post_init__(self) -> None:
         self.tokens, self.channels = sum(self.query_lens), (2 + self.group) * self.head_dim
         memory = self.group * self.head_dim**2
-        self.state_size = DeltaState.size(self.group, self.head_dim, self.head_dim, _TAPS)
+        self.state_size = DeltaState.size(self.group, self.head_dim, self.head_dim, _CONV_WIDTH)
         self.pages_a_layer = layout.pages_for(_PAGE, self.heads, self.state_size)  # type: ignore[arg-type]
         moved_a_token = 2 * (self.channels + 2 * self.group * self.head_dim)
         # Only a prompt must also write its memories.
@@ -62,7 +62,7 @@ class DeltaRule(Case):
         ids = jnp.asarray(page_ids).reshape(len(states), -1)
         pages = layout.write_states(pages, ids, states, jnp.ones(len(ids), bool))
 
-        conv = random_array(1, (self.heads, self.channels, _TAPS), 0.5)
+        conv = random_array(1, (self.heads, self.channels, _CONV_WIDTH), 0.5)
         by_value_head = jnp.zeros((self.heads, self.group))
         gain = jnp.ones((1, self.head_dim), jnp.bfloat16)
         rule = GatedDeltaRule(conv, by_value_head - 3, by_value_head, gain, self.head_dim)
@@ -85,15 +85,16 @@ class DeltaRule(Case):
         _, rule, _, batch = inputs
         return call_of(rule, self.tokens, batch)
 
-    def tile_settings(self, backend: str) -> dict[str, dict[str, Any]]:
+    def tile_settings(self, backend: str) -> TileSettings:
         from atom_jax.kernels.recurrence.triton_head import Tiles
 
         if backend != "triton":
             return {}
-        changes = [("chunk", 32), ("scanning_warps", 16), ("stages", 1), ("convolved_rows", 32)]
         if max(self.query_lens) == 1:
-            changes = [("decode_warps", 2), ("decode_warps", 8), ("rows_a_warp", 16)]
-        return {f"{key}={value}": {"tiles": Tiles(**{key: value})} for key, value in changes}
+            return one_change_each(Tiles(), decode_warps=[2, 8], rows_a_warp=[16])
+        return one_change_each(
+            Tiles(), chunk=[32], scanning_warps=[16], stages=[1], convolved_rows=[32]
+        )
 
 
 def cases(small: bool) -> list[Case]:

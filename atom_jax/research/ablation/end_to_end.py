@@ -21,6 +21,8 @@ _LOADING: dict[str, Any] = {"load_format": "dummy", "skip_tokenizer_init": True}
 
 
 class Switch(NamedTuple):
+    """Engine options to time beside the defaults, such as `Switch({"block_size": 32})`."""
+
     options: Mapping[str, Any]
     workloads: tuple[str, ...] = WORKLOADS  # those that it bears on
 
@@ -61,7 +63,7 @@ GPU_ONLY = {
 
 
 def engine_options(switch: Switch) -> dict[str, Any]:
-    """The pool is the same for all, and large enough for `offline`."""
+    """A switch's options for `LLM`. Every engine's pool holds as many tokens as `offline` needs."""
     pages = (300_000 if on_gpu() else 1024) // switch.options.get("block_size", 16)
     common = {"max_model_len": 4096, "num_gpu_blocks_override": pages}
     if not on_gpu():
@@ -70,7 +72,7 @@ def engine_options(switch: Switch) -> dict[str, Any]:
 
 
 def _engine(model: str, params: Params, switch: Switch) -> OfflineLLM:
-    """The engines share their weights, unless a switch changes how those are loaded."""
+    """A switch's engine. It runs on `params`, unless the switch changes how weights are loaded."""
     options = engine_options(switch)
     if switch.options.keys() & {field.name for field in dataclasses.fields(LoadOptions)}:
         return OfflineLLM(LLM(model, **_LOADING | options), SamplingParams)
@@ -107,7 +109,7 @@ def run_end_to_end(
                 try:
                     engines[name] = _engine(model, params, switch)
                     at_the_end.enter_context(engines[name].llm)
-                except ValueError as refusal:  # such as a backend that this card cannot run
+                except ValueError as refusal:  # such as a backend that this GPU cannot run
                     yield {"switch": name, "failure": str(refusal)}
             if engine := engines.get(name):
                 for title in switch.workloads:

@@ -13,11 +13,11 @@ from atom_jax.kernels import linear
 from atom_jax.kernels.backends import Call
 from atom_jax.kernels.experts.tiling import tile_height
 from atom_jax.kernels.linear.op import call_of
-from atom_jax.research.ablation.case import CACHE_BYTES, Case, Run
+from atom_jax.research.ablation.case import CACHE_BYTES, Case, Run, TileSettings, one_change_each
 from atom_jax.research.ablation.matrices import (
     problem_of,
     random_matrix,
-    tile_settings,
+    triton_tile_settings,
     weight_bytes,
 )
 from atom_jax.research.ablation.timing import random_array
@@ -25,7 +25,10 @@ from atom_jax.research.ablation.timing import random_array
 
 @dataclasses.dataclass
 class Experts(Case):
-    """Each call has weights of its own, so none comes from L2. Only chosen experts' bytes count."""
+    """A grouped matmul, such as `Experts(tokens=16, outputs=768, inputs_=2048, gated=True)`.
+
+    Each call has weights of its own, so none comes from L2. Only chosen experts' bytes count.
+    """
 
     tokens: int
     outputs: int
@@ -38,7 +41,7 @@ class Experts(Case):
 
     def __post_init__(self) -> None:
         pairs, rng = self.tokens * self.choices, np.random.default_rng(0)
-        self.name = f"{pairs:,} pairs, {self.inputs_:,} to {self.outputs:,}"
+        self.name = f"{pairs:,} pairs, {self.inputs_:,} to {self.outputs:,}{', gated' * self.gated}"
         self.name += f", {self.quantization}" if self.quantization else ""
         self.shape = (2,) * self.gated + (self.outputs, self.inputs_)
         self.activation = "silu" if self.gated else None
@@ -64,15 +67,16 @@ class Experts(Case):
     def call(self, *inputs: Any) -> Call:
         return call_of(self.chosen.size, inputs[1][0], self.gated)
 
-    def tile_settings(self, backend: str) -> dict[str, dict[str, Any]]:
+    def tile_settings(self, backend: str) -> TileSettings:
+        if backend == "triton":
+            return triton_tile_settings(self.tokens, self.quantization)
         if backend != "mosaic":
-            return tile_settings(self.tokens, self.quantization) if backend == "triton" else {}
+            return {}
         from atom_jax.kernels.experts.mosaic import usual_tiles
 
         usual = usual_tiles(tile_height(jnp.asarray(self.chosen), self.count), self.quantization)
-        changes = [{"consumers": 1}, {"height": max(usual.height // 2, 16)}, {"chunk": 64}]
-        others = {usual._replace(**change) for change in changes} - {usual}
-        return {f"tiles={tuple(each)}": {"tiles": each} for each in sorted(others)}
+        lower = max(usual.height // 2, 16)
+        return one_change_each(usual, consumers=[1], height=[lower], chunk=[64])
 
 
 def cases(small: bool) -> list[Case]:

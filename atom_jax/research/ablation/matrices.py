@@ -1,23 +1,22 @@
 """Plain or quantised weights for the matmuls' cases, and the tile settings to try on them."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from atom_jax.checkpoints.dummy import random_mxfp4
 from atom_jax.kernels.linear import Problem
-from atom_jax.kernels.quantized import Matrix, Quantized
+from atom_jax.kernels.quantized import Form, Matrix
 from atom_jax.models import quantizing
+from atom_jax.research.ablation.case import TileSettings
 from atom_jax.research.ablation.timing import random_array
 
 
 def random_matrix(seed: int, shape: tuple[int, ...], quantization: str | None) -> Matrix:
     if quantization == "mxfp4":  # which only checkpoints have
-        *outputs, inputs = shape
-        codes = jax.random.bits(jax.random.key(seed), (*outputs, inputs // 8))
-        scales = jnp.exp2(jnp.round(random_array(seed, (*outputs, inputs // 32))) - 7)
-        return Quantized(codes, scales, None, None, "mxfp4")
+        like = Form("mxfp4", groups=shape[-1] // 32, scale_dtype="bfloat16").shapes(shape, False)
+        return random_mxfp4(jax.random.key(seed), like)
     matrix = random_array(seed, shape, shape[-1] ** -0.5)
     if quantization is None:
         return matrix
@@ -35,7 +34,7 @@ def weight_bytes(shape: tuple[int, ...], quantization: str | None) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
 
 
-def tile_settings(rows: int, quantization: str | None) -> dict[str, dict[str, Any]]:
+def triton_tile_settings(rows: int, quantization: str | None) -> TileSettings:
     from atom_jax.kernels.linear import triton_row, triton_tiles
 
     if rows > 1:

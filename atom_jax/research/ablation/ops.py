@@ -27,6 +27,8 @@ _OPTIONS = compiler_options(command_buffers=False)
 
 
 class Trial(NamedTuple):
+    """One variant's program for a case."""
+
     compiled: Future[Any]
     inputs: tuple[Any, ...]
     calls: int
@@ -54,6 +56,10 @@ def _settings(
     problem = case.problem()
     settings: dict[str, dict[str, Any]] = {}
     for name, (backend, keywords) in variants.items():
+        # The reference's times do not compare with a kernel's: it may be on the wall clock, and
+        # it is never launched early, so that it counts no wait.
+        if name == "xla" and settings:
+            continue
         # One that "auto" passes over may round otherwise, as `fp8` does.
         if backend in OPS[case.op].built_in and not backend.outpaced(problem):
             settings[name] = {
@@ -144,8 +150,8 @@ def run_ops(
     tiles: bool,
     cases: list[Case] | None,
     repeats: int,
-) -> Iterator[dict[str, Any]]:
-    """Without `cases` it takes the standard ones, which on a CPU are small."""
+) -> Iterator[list[dict[str, Any]]]:
+    """Each case's rows. Without `cases` it takes the standard ones, which on a CPU are small."""
     if cases is None:
         small = not timing.on_gpu()
         modules = attention, flash_attention, delta_rule, experts, small_ops
@@ -155,4 +161,4 @@ def run_ops(
             trials = prepare(case, tiles, threads)
             for trial in trials.values():
                 trial.compiled.exception()  # nothing compiles while anything is timed
-            yield from measure(case, trials, ceilings, repeats)
+            yield measure(case, trials, ceilings, repeats)

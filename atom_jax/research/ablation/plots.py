@@ -56,7 +56,7 @@ def _figure(title: str, unit: str, groups: Groups) -> Figure:
 
 
 def _roofline(report: dict[str, Any], rows: list[dict[str, Any]]) -> Figure:
-    """Each variant's rate against its shape's arithmetic intensity, under the card's ceilings."""
+    """Each variant's rate against its shape's arithmetic intensity, under the GPU's ceilings."""
     bandwidth, peak = (report["ceilings"][name] for name in ("bytes_per_s", "flops_per_s"))
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()

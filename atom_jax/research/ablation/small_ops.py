@@ -16,11 +16,18 @@ from atom_jax.kernels.draw.xla import filtered
 from atom_jax.kernels.linear.op import FEW_ROWS, call_of
 from atom_jax.kernels.norm import Norm
 from atom_jax.kernels.paged_attention import pages_shape
-from atom_jax.research.ablation.case import CACHE_BYTES, Case, Run, Variant
+from atom_jax.research.ablation.case import (
+    CACHE_BYTES,
+    Case,
+    Run,
+    TileSettings,
+    Variant,
+    one_change_each,
+)
 from atom_jax.research.ablation.matrices import (
     problem_of,
     random_matrix,
-    tile_settings,
+    triton_tile_settings,
     weight_bytes,
 )
 from atom_jax.research.ablation.timing import random_array
@@ -28,6 +35,8 @@ from atom_jax.research.ablation.timing import random_array
 
 @dataclasses.dataclass
 class Linear(Case):
+    """A matmul with what is fused into it, such as `Linear(8, 14336, 4096, "gated")`."""
+
     rows: int
     outputs: int
     inputs_: int
@@ -53,11 +62,13 @@ class Linear(Case):
 
     def variants(self, tiles: bool) -> dict[str, Variant]:
         """Without the backends that would only call `triton`."""
-        idle = [] if self.rows > 1 and self.quantization == "fp8" else ["fp8"]
-        most = math.inf if self.quantization else FEW_ROWS
-        idle += [] if 1 < self.rows <= most and self.quantization != "nf4" else ["mosaic"]
+        most_rows = math.inf if self.quantization else FEW_ROWS
+        has_kernel = {
+            "fp8": self.rows > 1 and self.quantization == "fp8",
+            "mosaic": 1 < self.rows <= most_rows and self.quantization != "nf4",
+        }
         found = super().variants(tiles).items()
-        return {name: run for name, run in found if name.split()[0] not in idle}
+        return {name: each for name, each in found if has_kernel.get(each.backend.name, True)}
 
     def inputs(self) -> tuple[Any, ...]:
         def layer(seed: int) -> tuple[Any, ...]:
@@ -77,24 +88,25 @@ class Linear(Case):
     def call(self, *inputs: Any) -> Call:
         return call_of(self.rows, inputs[0][0][1], self.kind == "gated")
 
-    def tile_settings(self, backend: str) -> dict[str, dict[str, Any]]:
+    def tile_settings(self, backend: str) -> TileSettings:
         if backend == "mosaic" and self.quantization is None:
             from atom_jax.kernels.linear import mosaic_decode
 
-            settings = {"blocks": 0.7}, {"chunk_kib": 16}, {"stages_kib": 48}
-            return {str(each): {"tiles": mosaic_decode.Tiles(**each)} for each in settings}
+            usual = mosaic_decode.Tiles()
+            return one_change_each(usual, blocks=[0.7], chunk_kib=[16], stages_kib=[48])
         if backend == "mosaic":
             from atom_jax.kernels.linear.mosaic_quantized import Tiles
 
-            return {"stages=2": {"tiles": Tiles(stages=2)}, "splits=1": {"tiles": Tiles(splits=1)}}
-        uses_ours = self.rows == 1 or self.quantization
-        return (
-            tile_settings(self.rows, self.quantization) if backend == "triton" and uses_ours else {}
-        )
+            return one_change_each(Tiles(), stages=[2], splits=[1])
+        if backend == "triton" and (self.rows == 1 or self.quantization):  # or cuBLAS multiplies
+            return triton_tile_settings(self.rows, self.quantization)
+        return {}
 
 
 @dataclasses.dataclass
 class RopeCache(Case):
+    """The norms, RoPE and cache write of a step's tokens, such as `RopeCache(256)`."""
+
     tokens: int
     kv_heads: int = 8
     group: int = 2
@@ -127,12 +139,14 @@ class RopeCache(Case):
             results.append(queries)
         return [(results.pop(), pages), *results]
 
-    def tile_settings(self, backend: str) -> dict[str, dict[str, Any]]:
+    def tile_settings(self, backend: str) -> TileSettings:
         return {f"rows={rows}": {"rows": rows} for rows in (4, 64)} if backend == "triton" else {}
 
 
 @dataclasses.dataclass
 class Routing(Case):
+    """A router's choice of experts, such as `Routing(256, experts=128, choices=8)`."""
+
     tokens: int
     experts: int = 128
     choices: int = 8
@@ -156,7 +170,10 @@ class Routing(Case):
 
 @dataclasses.dataclass
 class Draw(Case):
-    """The error is the share of rows whose token the reference's filters rule out."""
+    """A token drawn for each row of logits, such as `Draw("top-p", 256, 32_000, top_p=0.9)`.
+
+    The error is the share of rows whose token the reference's filters rule out.
+    """
 
     label: str
     rows: int
@@ -197,7 +214,7 @@ class Draw(Case):
         right = jnp.where(inputs[1].temperature > 0, kept & (result >= 0), result == reference)
         return float(1 - np.asarray(right).mean())
 
-    def tile_settings(self, backend: str) -> dict[str, dict[str, Any]]:
+    def tile_settings(self, backend: str) -> TileSettings:
         from atom_jax.kernels.draw.triton import Tiles
 
         return {"warps=8": {"tiles": Tiles(1024, 8, 8)}} if backend == "triton" else {}

@@ -44,12 +44,14 @@ def cases_of(model: str, **options: Any) -> list[Case]:
         for bucket in sorted(spec.buckets.without_drafts)
     }.values()
     sizes = list({power_of_two(bucket.tokens): bucket.tokens for bucket in buckets}.values())
-    mixers = (case for bucket in buckets for case in _mixers(spec, bucket))
-    cases = *_matmuls(spec, params.weights, sizes), *mixers
+    cases = list(_matmuls(spec, params.weights, sizes))
+    for bucket in buckets:
+        cases += _attention_and_delta_rule(spec, bucket)
     return list({(case.op, case.name): case for case in cases}.values())
 
 
 def _matmuls(spec: RunnerSpec, weights: dict[str, Any], sizes: list[int]) -> Iterator[Case]:
+    """`linear` and `experts` for each matrix of each kind of layer, at these numbers of tokens."""
     layers = zip(spec.graph.layers, weights["layers"], strict=True)
     for module, held in dict(layers).items():
         by_path = paths.by_path(held)
@@ -73,8 +75,8 @@ def _matmuls(spec: RunnerSpec, weights: dict[str, Any], sizes: list[int]) -> Ite
             )
 
 
-def _mixers(spec: RunnerSpec, bucket: Bucket) -> Iterator[Case]:
-    """Attention and the delta rule in one bucket: decodes, and a prompt in any room left."""
+def _attention_and_delta_rule(spec: RunnerSpec, bucket: Bucket) -> Iterator[Case]:
+    """Their calls for a step that fills the bucket: decodes, and a prompt in any room left."""
     rng, config = np.random.default_rng(0), spec.config
     decodes = bucket.rows if bucket.decode_only or bucket.narrow else bucket.rows // 2
     prompt = bucket.tokens - decodes
@@ -103,26 +105,27 @@ def best_settings(rows: list[Row]) -> list[Row]:
     by_call = collections.defaultdict[tuple[str, str, int], list[Row]](list)
     for row in (row | row["setting"] for row in rows if "setting" in row):
         by_call[row["op"], row["call"], row["size"]].append(row)
-    best = []
-    for (op, call, size), tried in by_call.items():
-        defaults = {row["shape"]: row for row in tried if row["is_default"]}
-        gains = collections.defaultdict[str, list[float]](list)
-        for row in tried:
-            if (default := defaults.get(row["shape"])) and _is_clearly_faster(row, default):
-                gains[row["variant"]].append(default["us"] / row["us"])
-        always = {name: min(found) for name, found in gains.items() if len(found) == len(defaults)}
-        if always:
-            row = next(
-                row for row in tried if row["variant"] == max(always, key=always.__getitem__)
-            )
-            setting = {key: row[key] for key in ("backend", "tiles")}
-            speedup = round(always[row["variant"]], 3)
-            best.append({"op": op, "call": call, "size": size, **setting, "speedup": speedup})
-    return best
+    return list(filter(None, map(_best_of_call, by_call.values())))
+
+
+def _best_of_call(rows: list[Row]) -> Row | None:
+    """The setting whose smallest gain among the call's cases is the largest, if any gains."""
+    defaults = {row["shape"]: row for row in rows if row["is_default"]}
+    gains = collections.defaultdict[str, list[float]](list)
+    for row in rows:
+        if (default := defaults.get(row["shape"])) and _is_clearly_faster(row, default):
+            gains[row["variant"]].append(default["us"] / row["us"])
+    speedups = {name: min(each) for name, each in gains.items() if len(each) == len(defaults)}
+    if not speedups:
+        return None
+    winner = max(speedups, key=speedups.__getitem__)
+    row = next(row for row in rows if row["variant"] == winner)
+    setting = {key: row[key] for key in ("op", "call", "size", "backend", "tiles")}
+    return setting | {"speedup": round(speedups[winner], 3)}
 
 
 def _is_clearly_faster(row: Row, default: Row) -> bool:
-    """Every one of several readings must be, so that noise is not taken for a gain."""
+    """Each of several readings must beat all the default's, or noise would pass for a gain."""
     if "failure" in row or "failure" in default or len(row.get("readings", ())) < 2:
         return False
     are_apart = max(row["readings"]) < min(default["readings"])
