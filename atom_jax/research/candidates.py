@@ -14,6 +14,7 @@ from atom_jax.models import ModelConfig, Params, paths, placing
 from atom_jax.models.paths import Forms
 from atom_jax.research.timing import Step
 from atom_jax.runner import RunnerSpec, memory, runner_spec
+from atom_jax.runner.buckets import MEMORY_BOUND_TOKENS
 from atom_jax.sharding import abstract_layout
 
 Model = str | os.PathLike[str] | Params
@@ -39,6 +40,8 @@ class _Device(NamedTuple):
 
 
 class Planned(NamedTuple):
+    """A model as the planner knows it, with no weights."""
+
     name: str
     config: ModelConfig
     dtype: jnp.dtype  # on a GPU
@@ -52,13 +55,16 @@ class Planned(NamedTuple):
 
 
 class Candidate(NamedTuple):
+    """An engine that could be built, and the step that it is planned for."""
+
     spec: RunnerSpec
     step: Step  # what passes through the stages together
-    batches: int  # of each replica, in a step
+    microbatches: int  # of each replica, in a step
     forms: Forms
 
 
 def read(model: Model, loading: LoadOptions) -> Planned:
+    """What the planner needs of a Hub id, a folder, a `config.json` or `Params`."""
     if isinstance(model, Params):
         if loading != LoadOptions(dtype=loading.dtype):
             raise ValueError(
@@ -72,7 +78,7 @@ def read(model: Model, loading: LoadOptions) -> Planned:
     return Planned(Path(source).absolute().name, stored.config, dtype, stored.likely_forms(dtype))
 
 
-def candidate(
+def candidate_for(
     model: Planned,
     parallel: ParallelOptions,
     options: EngineOptions,
@@ -88,20 +94,22 @@ def candidate(
             if getattr(options, name):
                 raise ValueError(f"A replica's step needs {name}={size}. Raise it, or drop it.")
             spec = dataclasses.replace(spec, **{name: size})  # type: ignore[arg-type]
-    batches = min(len(spec.layout.stages), max(decodes, math.ceil(prompt / 256)))
-    decodes, prompt = math.ceil(decodes / batches), math.ceil(prompt / batches)
+    microbatches = min(
+        len(spec.layout.stages), max(decodes, math.ceil(prompt / MEMORY_BOUND_TOKENS))
+    )
+    decodes, prompt = math.ceil(decodes / microbatches), math.ceil(prompt / microbatches)
     step = Step(decodes, decodes * context, ((0, prompt),) if prompt else ())
-    return Candidate(spec, step, batches, model.forms)
+    return Candidate(spec, step, microbatches, model.forms)
 
 
 def pool_of(
-    option: Candidate, memory_bytes: float, share: float
+    candidate: Candidate, memory_bytes: float, share: float
 ) -> tuple[int, list[memory.Budget]]:
     """A candidate's pool in pages, and each stage's budget."""
-    spec, layout, budgets = option.spec, option.spec.layout, []
+    spec, layout, budgets = candidate.spec, candidate.spec.layout, []
     total = int(memory_bytes)
     for stage in range(len(layout.stages)):
-        weights = placing.shapes(spec.config, layout, spec.dtype, option.forms, stage)
+        weights = placing.shapes(spec.config, layout, spec.dtype, candidate.forms, stage)
         device = memory.DeviceMemory(total, total - memory.weight_bytes(spec, weights), cap=total)
         budgets.append(memory.budget_of(spec, stage, weights, device, share))
     return memory.pool_pages(spec, min(budget.pages for budget in budgets)), budgets

@@ -23,12 +23,14 @@ IN_EVERY_LAYER = "attention", "delta_net", "mlp", "experts"
 
 
 class Collective(NamedTuple):
+    """An exchange of one array among devices, such as an all-reduce."""
+
     kind: str
     part: str  # embed, one of IN_EVERY_LAYER, head, logits, or hidden for its output
     shape: tuple[int, ...]  # on one device: before or after, whichever is larger
     dtype: str
     devices: int
-    times: int = 1  # in a batch's pass
+    times: int = 1  # in a microbatch's pass
 
     @property
     def bytes(self) -> int:

@@ -1,4 +1,4 @@
-"""What a simulated step takes: any function of a `Step`, or the planner's model of a card."""
+"""What a simulated step takes: any function of a `Step`, or the planner's model of a GPU."""
 
 import copy
 import dataclasses
@@ -11,13 +11,13 @@ from atom_jax.research.hardware import CARDS, Card, look_up
 from atom_jax.research.roofline import Calibration
 from atom_jax.research.timing import Sampling, StageTimer, Step
 
-_SCHEDULERS = "max_num_seqs", "max_num_batched_tokens", "block_size"  # `simulate` takes these
-_OPTIONS = {*candidates.OPTIONS, "sampling_params"}.difference(_SCHEDULERS)
-_KEPT = "kv_cache_dtype", "gpu_memory_utilization", "num_scheduler_steps"
+_LEFT_TO_SIMULATE = "max_num_seqs", "max_num_batched_tokens", "block_size"
+_OPTIONS = {*candidates.OPTIONS, "sampling_params"}.difference(_LEFT_TO_SIMULATE)
+_KEPT = "kv_cache_dtype", "gpu_memory_utilization", "num_scheduler_steps"  # by `under`
 
 
 class CostModel:
-    """A model on one card, from its config alone. Called with a `Step`, it predicts seconds.
+    """A model on one GPU, from its config alone. Called with a `Step`, it predicts seconds.
 
     Args:
         model: A Hub id, a folder or a `Params`.
@@ -36,12 +36,13 @@ class CostModel:
         read = candidates.read(model, loading)
         self._model, self.card = read._replace(config=read.config.unpadded), look_up(card, CARDS)
         self._calibration = Calibration()
-        self._fit(self._options)
+        self._plan_engine(self._options)
 
     def under(self, options: EngineOptions) -> "CostModel":
         """This model with the buckets and the pool of an engine that has those options."""
+        kept = {name: getattr(self._options, name) for name in _KEPT}
         other = copy.copy(self)
-        other._fit(dataclasses.replace(options, **{n: getattr(self._options, n) for n in _KEPT}))
+        other._plan_engine(dataclasses.replace(options, **kept))
         return other
 
     def calibrated(self, fit: Calibration) -> "CostModel":
@@ -50,11 +51,11 @@ class CostModel:
         other._calibrate(fit)
         return other
 
-    def _fit(self, options: EngineOptions) -> None:
-        option = candidates.candidate(self._model, ParallelOptions(), options)
-        self.spec = option.spec
+    def _plan_engine(self, options: EngineOptions) -> None:
+        candidate = candidates.candidate_for(self._model, ParallelOptions(), options)
+        self.spec = candidate.spec
         share = options.gpu_memory_utilization
-        self.num_pages, _ = candidates.pool_of(option, self.card.memory_bytes, share)
+        self.num_pages, _ = candidates.pool_of(candidate, self.card.memory_bytes, share)
         self._calibrate(self._calibration)
 
     def _calibrate(self, fit: Calibration) -> None:
@@ -62,7 +63,7 @@ class CostModel:
         self._timer = StageTimer(self.spec, self._model.forms, self.card, self._sampling, fit)
 
     def __call__(self, step: Step, evicts: bool = False) -> float:
-        """The host and the device work side by side, so the slower of them sets the pace.
+        """A step's seconds: the longer of the host's and the device's, which work side by side.
 
         A step `evicts` if cached pages have filled the pool.
         """

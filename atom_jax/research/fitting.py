@@ -19,7 +19,7 @@ def fewest_devices(model: candidates.Model, options: Mapping[str, Any]) -> int:
     loading, parallel, hosts, running = parse_options(options)
     if hosts.nnodes or parallel.mesh is not None:
         raise ValueError("tensor_parallel_size='auto' is for one host, without a mesh.")
-    if (card := memory.read_device_memory(jax.local_devices()[0])) is None:
+    if (device := memory.read_device_memory(jax.local_devices()[0])) is None:
         return 1
     planned = candidates.read(model, loading)
     context = running.max_model_len or min(planned.config.context_length, _USEFUL_CONTEXT)
@@ -27,15 +27,15 @@ def fewest_devices(model: candidates.Model, options: Mapping[str, Any]) -> int:
     for size in range(1, most + 1):
         try:
             split = dataclasses.replace(parallel, tensor_parallel_size=size)
-            option = candidates.candidate(planned, split, running)
+            candidate = candidates.candidate_for(planned, split, running)
         except ValueError:
             if size == 1 and not parallel.enable_expert_parallel:
                 raise  # the options are at fault, not the size
             continue
-        pages, _ = candidates.pool_of(option, card.total, running.gpu_memory_utilization)
-        if pages >= option.spec.num_pages_for(context):
+        pages, _ = candidates.pool_of(candidate, device.total, running.gpu_memory_utilization)
+        if pages >= candidate.spec.num_pages_for(context):
             return size
     raise ValueError(
-        f"{most} devices of {card.total / memory.GIB:.0f} GiB do not hold {planned.name} and "
+        f"{most} devices of {device.total / memory.GIB:.0f} GiB do not hold {planned.name} and "
         f"{context} tokens of KV pages. Pass a quantization, or lower max_model_len."
     )

@@ -63,7 +63,7 @@ class Training:
 
     @property
     def rank(self) -> int:
-        """That of the adapter, by default `init_lora`'s; 0 if the whole model is trained."""
+        """The adapter's rank, by default `init_lora`'s; 0 if the whole model is trained."""
         return (self.lora_rank or 16) if self.train == "lora" else 0
 
     def __str__(self) -> str:
@@ -99,7 +99,7 @@ class Work(NamedTuple):
 
 
 def _adapter_shapes(params: Params, rank: int) -> Adapter:
-    """Those of `init_lora(params, rank)`."""
+    """The shapes of `init_lora(params, rank)`."""
     assert params.layout is not None
     whole = params.layout.sharding()
     weights: dict[str, Any] = {}
@@ -141,7 +141,7 @@ def lower_gradient(
 
 
 def _optimizer_bytes(optimizer: Any, trained: Any) -> int:
-    """An array of the state is taken to lie as a weight of its shape does, or else to be whole."""
+    """The optimizer's state on a device. An array is split as a weight of its shape is, if any."""
     if isinstance(optimizer, str):
         return OPTIMIZERS[optimizer] * placing.device_bytes(trained)
     leaves = jax.tree.leaves(trained)
@@ -265,7 +265,7 @@ class GradientCosts:
         )
 
     def _attention_work(self) -> Iterator[Work]:
-        """A recurrent layer's own arithmetic is left out."""
+        """Each layer's attention. A recurrent layer's own arithmetic is left out."""
         rates, config, (count, length, _) = self._rates, self._config, self._sequences
         runs = 1 + self._training.remat + _BACKWARD_ATTENTION
         context_ways = self._split.ways("context")  # each device has its share of the queries

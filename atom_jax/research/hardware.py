@@ -1,4 +1,4 @@
-"""Cards and interconnects, by their makers' data sheets."""
+"""GPUs and interconnects, by their makers' data sheets."""
 
 from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
@@ -11,7 +11,7 @@ class Interconnect(NamedTuple):
 
     Attributes:
         bytes_per_s: From one device, in one direction.
-        latency_s: The time of the smallest collective.
+        latency_s: The time of the smallest collective. The known links' are assumptions.
 
     Example:
         link = Interconnect("mine", 25e9, 30e-6)
@@ -19,15 +19,15 @@ class Interconnect(NamedTuple):
     """
 
     name: str
-    bytes_per_s: float  # from one device, in one direction
-    latency_s: float  # of the smallest collective; an assumption, not a measurement
+    bytes_per_s: float
+    latency_s: float
 
 
 class Card(NamedTuple):
     """A GPU, as the planner sees it. `CARDS` has those that are known by name.
 
     Attributes:
-        memory_bytes: Its memory, as the driver reports it.
+        memory_bytes: Its memory, as the driver reports it, which is less than is advertised.
         bytes_per_s: Its memory's bandwidth.
         flops_per_s: Its rate for dense matmuls in 16 bits.
         interconnect: The name of its usual link, in `INTERCONNECTS`.
@@ -37,10 +37,10 @@ class Card(NamedTuple):
     """
 
     name: str
-    memory_bytes: float  # about what the driver reports, which is less than is advertised
+    memory_bytes: float
     bytes_per_s: float
-    flops_per_s: float  # dense, in 16 bits
-    interconnect: str = "pcie4"  # the usual one
+    flops_per_s: float
+    interconnect: str = "pcie4"
 
 
 INTERCONNECTS = {
@@ -72,6 +72,7 @@ Part = TypeVar("Part", Card, Interconnect)
 
 
 def look_up(given: str | Part, known: Mapping[str, Part]) -> Part:
+    """The known card or link of this name, or the user's own once it is checked."""
     kind = type(next(iter(known.values())))
     if isinstance(given, kind):
         if not all(isinstance(x, str) or x > 0 for x in given):  # type: ignore[operator]

@@ -90,7 +90,7 @@ def _tensors(outputs: list[RequestOutput], first_prompt: int, dtype: str) -> dic
 
 
 def _write(tensors: dict[str, np.ndarray], file: Path) -> None:
-    """A file under its final name is always whole."""
+    """Write the file by a rename, so that one under its final name is always whole."""
     partial = file.with_suffix(".partial")
     save_file(tensors, partial)
     partial.replace(file)

@@ -95,7 +95,7 @@ def _planner(model: Planned, job: Job, strategy: Strategy, options: EngineOption
 
 
 def _plans(planners: Sequence[Planner]) -> list[Plan]:
-    """All their programs are compiled at once, since that starts a process."""
+    """Each planner's plan. All their programs are compiled at once, since that starts a process."""
     compiled = collectives_of([each for one in planners for each in one.programs.values()])
     return [planner.plan(compiled) for planner in planners]
 

@@ -34,7 +34,7 @@ class Job(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        """Those that a step computes."""
+        """The tokens that a step computes."""
         return self.batch * self.context if self.training else self.batch + self.prompt_tokens
 
     @property
@@ -54,7 +54,7 @@ class Job(NamedTuple):
 
 
 class StagePlan(NamedTuple):
-    """Bytes are those on each of the stage's devices, and seconds those of one batch."""
+    """One stage of a plan. Bytes are those on each device, and seconds those of one microbatch."""
 
     layers: range
     weight_bytes: int
@@ -130,7 +130,7 @@ class ShardingPlan(Plan):
     """What `plan` predicts for an engine's step. docs/planner.md#options lists its fields."""
 
     replicas: int
-    batches: int  # into which a pipeline divides a replica's step
+    microbatches: int  # into which a pipeline divides a replica's step
     stages: tuple[StagePlan, ...]
     kv_cache_tokens: int  # in each replica's pool
     needed_tokens: int  # of them, for the step: fewer with windows, more with recurrent states
@@ -144,7 +144,7 @@ class ShardingPlan(Plan):
         slowest stage, and the host's work, which overlaps the devices'.
         """
         times = [stage.compute_seconds + stage.collective_seconds for stage in self.stages]
-        return max(sum(times), self.batches * max(times), self.host_seconds)
+        return max(sum(times), self.microbatches * max(times), self.host_seconds)
 
     @property
     def fits(self) -> bool:
@@ -153,7 +153,7 @@ class ShardingPlan(Plan):
 
     @property
     def busy_seconds(self) -> tuple[float, float]:
-        share = self.batches / len(self.stages)
+        share = self.microbatches / len(self.stages)
         computing = sum(stage.compute_seconds for stage in self.stages)
         return share * computing, share * sum(stage.collective_seconds for stage in self.stages)
 
@@ -184,7 +184,10 @@ class ShardingPlan(Plan):
 
     def _repr_html_(self) -> str:
         each = math.prod(self.mesh.values()) // (self.replicas * len(self.stages))
-        stages = [(stage.layers, stage[1:4]) for stage in self.stages]
+        stages = [
+            (stage.layers, (stage.weight_bytes, stage.workspace_bytes, stage.kv_bytes))
+            for stage in self.stages
+        ]
         picture = pictures.devices(stages, self.replicas, each, self.job.card.memory_bytes)
         return pictures.with_text(picture, repr(self))
 
@@ -194,7 +197,7 @@ class TrainingPlan(Plan):
     """The plan of a training step. Bytes and operations are those of each device."""
 
     memory: Memory
-    room_bytes: int  # of the card, that the step may use
+    room_bytes: int  # of the GPU's memory, that the step may use
     work: Work
     collectives: tuple[Collective, ...]  # the slowest first
 

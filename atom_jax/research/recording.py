@@ -105,8 +105,8 @@ class Recording:
         """The requests that arrived, with the output lengths that they had, for `simulate`."""
         added = (entry.arguments[0] for entry in self._journal if entry.function is scheduler.add)
         prompts = {request.id: request.prompt for request in added}
-        lives = self.run().requests[["id", "arrival", "output_tokens", "priority"]].tolist()
-        return [TraceRequest(arrival, prompts[i], *rest) for i, arrival, *rest in lives]
+        rows = self.run().requests[["id", "arrival", "output_tokens", "priority"]].tolist()
+        return [TraceRequest(arrival, prompts[i], *rest) for i, arrival, *rest in rows]
 
     def __repr__(self) -> str:
         return f"Recording({len(self):,} steps)"

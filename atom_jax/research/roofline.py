@@ -21,7 +21,7 @@ _SOFTMAX_FLOPS = 170
 class Calibration(NamedTuple):
     """Fitted to an H100 and its host by benchmarks/calibration.py. Others are taken to match."""
 
-    # The card
+    # The GPU
     read_share: float = 0.866  # of the data sheet's bandwidth
     matmul_share: float = 0.713  # of its arithmetic
     activation_passes: float = 1.35  # over a matmul's ends, by the norms, RoPE and sums beside it
@@ -102,7 +102,7 @@ def pair_flops(heads: float, head_dim: int) -> float:
 
 
 class Roofline:
-    """What a card reaches for a model of this type."""
+    """What a GPU reaches for a model of this type."""
 
     def __init__(self, card: Card, dtype: jnp.dtype, forms: Forms, fit: Calibration) -> None:
         self.fit, self.itemsize = fit, dtype.itemsize
@@ -116,10 +116,10 @@ class Roofline:
         """The time to move that many bytes during that much arithmetic."""
         return max(moved / self.bytes_per_s, flops / self.flops_per_s)
 
-    def matmul_seconds(self, matmul: Matmul, weight_size: float | None = None) -> float:
+    def matmul_seconds(self, matmul: Matmul) -> float:
         """A matmul, and the small ops beside it, which move its ends again."""
         ends = matmul.activations * self.itemsize
-        moved = matmul.weights * (weight_size or self.weight_size) + ends
+        moved = matmul.weights * self.weight_size + ends
         return (
             self.seconds(moved, matmul.flops) + self.fit.activation_passes * ends / self.bytes_per_s
         )

@@ -22,17 +22,22 @@ def _finish(ax: Any, label: str) -> Any:
     return ax
 
 
-def timeline(lives: np.recarray, ax: Any) -> Any:
-    ax, lives = _axes(ax), lives[np.argsort(lives.arrival, kind="stable")].view(np.recarray)
-    moments = np.stack([lives.arrival, lives.admitted, lives.first_token, lives.finished])
+def timeline(requests: np.recarray, ax: Any) -> Any:
+    ax, requests = (
+        _axes(ax),
+        requests[np.argsort(requests.arrival, kind="stable")].view(np.recarray),
+    )
+    moments = np.stack(
+        [requests.arrival, requests.admitted, requests.first_token, requests.finished]
+    )
     moments[-1, np.isnan(moments[-1])] = np.nanmax(moments, initial=0)
     moments = np.fmin.accumulate(moments[::-1])[::-1]  # a phase that never came is empty
-    rows, width = np.arange(len(lives)), np.clip(130 / max(len(lives), 1), 0.5, 8)
+    rows, width = np.arange(len(requests)), np.clip(130 / max(len(requests), 1), 0.5, 8)
     phases = ("waiting", "#cccccc"), ("prefill", COLOURS[1]), ("decoding", COLOURS[0])
     for (name, colour), start, end in zip(phases, moments, moments[1:], strict=False):
         ax.hlines(rows, start, end, colors=colour, linewidth=width)
         ax.plot([], [], color=colour, linewidth=6, label=name)  # a crowd's lines are too thin
-    if (hit := lives.preemptions > 0).any():
+    if (hit := requests.preemptions > 0).any():
         ax.plot(moments[-1, hit], rows[hit], "kx", markersize=4, label="was preempted")
     ax.yaxis.get_major_locator().set_params(integer=True)
     ax.yaxis.set_inverted(True)

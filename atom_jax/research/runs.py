@@ -27,7 +27,7 @@ _STEP_COLUMNS = (
 
 
 @dataclasses.dataclass(slots=True)
-class _Life:
+class _RequestRow:
     """A row of `Run.requests`. A moment that never came is NaN."""
 
     id: int
@@ -58,9 +58,9 @@ class Run:
     @property
     def seconds(self) -> float:
         """The run's length, from the first arrival to the last thing that happened."""
-        lives = self.requests
+        requests = self.requests
         moments = np.concatenate(
-            [lives.arrival, lives.first_token, lives.finished, self.steps.time]
+            [requests.arrival, requests.first_token, requests.finished, self.steps.time]
         )
         return float(np.nanmax(moments) - np.nanmin(moments)) if len(moments) else 0.0
 
@@ -77,20 +77,20 @@ class Run:
     @property
     def prefix_hit_rate(self) -> float:
         """The share of prompt tokens that were cached when their request was first admitted."""
-        lives = self.requests[~np.isnan(self.requests.admitted)]
-        return int(lives.cached_tokens.sum()) / max(int(lives.prompt_tokens.sum()), 1)
+        requests = self.requests[~np.isnan(self.requests.admitted)]
+        return int(requests.cached_tokens.sum()) / max(int(requests.prompt_tokens.sum()), 1)
 
     def latencies(self, kind: str) -> Float[np.ndarray, " requests"]:
         """Each request's "queue", "ttft", "tpot" or "e2e" time in seconds; NaN if it has none."""
         if kind not in _LATENCIES:
             raise ValueError(f"There is no latency {kind!r}. Choose from {', '.join(_LATENCIES)}.")
-        lives = self.requests
-        finished = np.where(lives.aborted, np.nan, lives.finished)
+        requests = self.requests
+        finished = np.where(requests.aborted, np.nan, requests.finished)
         if kind == "tpot":
-            gaps = np.where(lives.output_tokens > 1, lives.output_tokens - 1, np.nan)
-            return (finished - lives.first_token) / gaps
-        ends = {"queue": lives.admitted, "ttft": lives.first_token, "e2e": finished}
-        return ends[kind] - lives.arrival
+            gaps = np.where(requests.output_tokens > 1, requests.output_tokens - 1, np.nan)
+            return (finished - requests.first_token) / gaps
+        ends = {"queue": requests.admitted, "ttft": requests.first_token, "e2e": finished}
+        return ends[kind] - requests.arrival
 
     def percentile(self, kind: str, percent: float) -> float:
         """A percentile of `latencies(kind)`, as in `run.percentile("ttft", 99)`."""
@@ -139,23 +139,25 @@ class Tally:
     """Builds a `Run` from a scheduler's transitions. Requests that came earlier are left out."""
 
     def __init__(self) -> None:
-        self._lives: dict[int, _Life] = {}
+        self._requests: dict[int, _RequestRow] = {}
         self._steps: list[tuple[float, ...]] = []
         self._generated: collections.Counter[int] = collections.Counter()
         self._silent: set[int] = set()  # admitted, and without a token yet
 
     def arrive(self, request: Request, now: float, name: int) -> None:
         """Note a request, once: an engine that rebuilds its pool queues its requests again."""
-        self._lives.setdefault(request.id, _Life(name, request.priority, len(request.prompt), now))
+        self._requests.setdefault(
+            request.id, _RequestRow(name, request.priority, len(request.prompt), now)
+        )
 
     def plan(self, after: State, plan: Plan, now: float) -> None:
         for admission in plan.admitted:
-            life = self._lives.get(admission.request.id)
-            if life and math.isnan(life.admitted):
-                life.admitted, life.cached_tokens = now, admission.num_cached_tokens
+            row = self._requests.get(admission.request.id)
+            if row and math.isnan(row.admitted):
+                row.admitted, row.cached_tokens = now, admission.num_cached_tokens
                 self._silent.add(admission.request.id)
-        for life in filter(None, map(self._lives.get, plan.preempted)):
-            life.preemptions += 1
+        for row in filter(None, map(self._requests.get, plan.preempted)):
+            row.preemptions += 1
         prefill = sum(len(chunk.tokens) for chunk in plan.chunks)
         self._note(after, now, plan.steps, plan.num_decodes, prefill, len(plan.preempted))
 
@@ -185,19 +187,21 @@ class Tally:
             self._generated[number] += len(tokens)
         for number in self._silent.intersection(events.request_ids) if self._silent else ():
             self._silent.remove(number)
-            self._lives[number].first_token = now
+            self._requests[number].first_token = now
         for number, reason in events.finished.items():
             self._silent.discard(number)
-            if life := self._lives.get(number):
-                life.finished, life.aborted = now, reason in ("abort", "error")
+            if row := self._requests.get(number):
+                row.finished, row.aborted = now, reason in ("abort", "error")
 
     def run(self, kv_cache_tokens: int | None, refused: Mapping[int, str]) -> Run:
-        for number, life in self._lives.items():
-            life.output_tokens = self._generated[number]
-        columns = [(field.name, field.type) for field in dataclasses.fields(_Life)]
-        lives = [tuple(getattr(life, name) for name, _ in columns) for life in self._lives.values()]
+        for number, row in self._requests.items():
+            row.output_tokens = self._generated[number]
+        columns = [(field.name, field.type) for field in dataclasses.fields(_RequestRow)]
+        requests = [
+            tuple(getattr(row, name) for name, _ in columns) for row in self._requests.values()
+        ]
         steps = [(name, float if name == "time" else int) for name in _STEP_COLUMNS.split()]
-        tables = _records(sorted(lives), columns), _records(self._steps, steps)
+        tables = _records(sorted(requests), columns), _records(self._steps, steps)
         return Run(*tables, kv_cache_tokens, refused)
 
 

@@ -1,4 +1,4 @@
-"""`simulate`: the engine's own scheduler on a trace, with a cost model in place of the card."""
+"""`simulate`: the engine's own scheduler on a trace, with a cost model in place of the GPU."""
 
 import collections
 import dataclasses
@@ -104,6 +104,35 @@ class _Prompts:
         return tuple(tokens[:length]) + (self._new(),) * (length - len(tokens))
 
 
+def _config_of_model(
+    cost: CostModel, pages: int, options: EngineOptions, policy: scheduler.Policy
+) -> SchedulerConfig:
+    """The scheduler of the engine that a `CostModel` stands for."""
+    if not pages:
+        raise ValueError(
+            f"{cost!r}: the weights leave no room for a pool. Choose a larger GPU or a "
+            "quantization, or pass num_gpu_blocks_override."
+        )
+    caching = options.enable_prefix_caching
+    config = cost.spec.scheduler_config(pages, prefix_caching=caching, policy=policy)
+    # The cost model shares a launch's time among its steps.
+    return dataclasses.replace(config, num_scheduler_steps=1)
+
+
+def _config_of_options(options: EngineOptions, policy: scheduler.Policy) -> SchedulerConfig:
+    """The scheduler under a plain function of a `Step`, which knows no buckets and no pool."""
+    tokens = options.max_num_batched_tokens or SchedulerConfig.max_num_batched_tokens
+    return SchedulerConfig(
+        num_pages=options.num_gpu_blocks_override or _NO_LIMIT,
+        page_size=options.block_size,
+        max_num_seqs=min(options.max_num_seqs or SchedulerConfig.max_num_seqs, tokens),
+        max_num_batched_tokens=tokens,
+        enable_prefix_caching=options.enable_prefix_caching,
+        enable_chunked_prefill=options.enable_chunked_prefill,
+        policy=policy,
+    )
+
+
 class _Simulation:
     """The real scheduler, run against a cost model's clock.
 
@@ -117,30 +146,11 @@ class _Simulation:
         self.longest, pages = options.max_model_len or math.inf, options.num_gpu_blocks_override
         if isinstance(cost, CostModel):
             cost = cost.under(options)
-            self.longest, pages = (
-                min(self.longest, cost.spec.config.context_length),
-                pages or cost.num_pages,
-            )
-            if not pages:
-                raise ValueError(
-                    f"{cost!r}: the weights leave no room for a pool. Choose a larger card or a "
-                    "quantization, or pass num_gpu_blocks_override."
-                )
-            caching = options.enable_prefix_caching
-            config = cost.spec.scheduler_config(pages, prefix_caching=caching, policy=policy)
-            # The cost model shares a launch's time among its steps.
-            config = dataclasses.replace(config, num_scheduler_steps=1)
+            self.longest = min(self.longest, cost.spec.config.context_length)
+            pages = pages or cost.num_pages
+            config = _config_of_model(cost, pages, options, policy)
         else:
-            tokens = options.max_num_batched_tokens or SchedulerConfig.max_num_batched_tokens
-            config = SchedulerConfig(
-                num_pages=pages or _NO_LIMIT,
-                page_size=options.block_size,
-                max_num_seqs=min(options.max_num_seqs or SchedulerConfig.max_num_seqs, tokens),
-                max_num_batched_tokens=tokens,
-                enable_prefix_caching=options.enable_prefix_caching,
-                enable_chunked_prefill=options.enable_chunked_prefill,
-                policy=policy,
-            )
+            config = _config_of_options(options, policy)
         self.cost, self.reorders = cost, options.reorder_offline
         self.capacity = pages and pages * options.block_size
         # A prefix cache keeps every token that is written, until the pool is full.
@@ -168,28 +178,22 @@ class _Simulation:
         self.tally.rest(self.state, self.now)
         return self.tally.run(self.capacity, self.refused)
 
-    def _add(self, index: int, given: TraceRequest) -> None:
-        config, length = self.state.config, given.prompt_tokens
-        total = length + given.output_tokens
+    def _refusal(self, request: TraceRequest) -> str | None:
+        """Why the request could never run, if it could not."""
+        config, length = self.state.config, request.prompt_tokens
+        total = length + request.output_tokens
         held = max(total - 1, length)  # the last token is never read
-        limits = (
-            (total, self.longest, "max_model_len is"),
-            (
-                held,
-                held
-                if config.peak_pages(held) <= config.pool_pages
-                else config.longest_sequence(held),
-                "the pool holds",
-            ),
-            (
-                held * (not config.enable_chunked_prefill),
-                config.max_num_batched_tokens,
-                "a step takes",
-            ),
-        )
-        reasons = [f"It has {total} tokens, but {by} {most}." for n, most, by in limits if n > most]
-        if reasons or not length:
-            self.refused[index] = reasons[0] if reasons else "Its prompt is empty."
+        if total > self.longest:
+            return f"It has {total} tokens, but max_model_len is {self.longest}."
+        if config.peak_pages(held) > config.pool_pages:
+            return f"It has {total} tokens, but the pool holds {config.longest_sequence(held)}."
+        if not config.enable_chunked_prefill and held > config.max_num_batched_tokens:
+            return f"It has {total} tokens, but a step takes {config.max_num_batched_tokens}."
+        return None if length else "Its prompt is empty."
+
+    def _add(self, index: int, given: TraceRequest) -> None:
+        if reason := self._refusal(given):
+            self.refused[index] = reason
             return
         number, prompt = self.state.last_id + 1, self.prompts(given)
         request = Request(
@@ -202,7 +206,7 @@ class _Simulation:
         self.state = scheduler.add(self.state, request)
         self.tally.arrive(request, given.arrival, index)
         if isinstance(self.cost, CostModel):
-            self.now += self.cost.arrival_seconds(length)
+            self.now += self.cost.arrival_seconds(given.prompt_tokens)
 
     def _seconds(self, step: Step) -> float:
         if isinstance(self.cost, CostModel):
@@ -219,8 +223,11 @@ class _Simulation:
         )
 
     def _index_only_what_may_be_found(self) -> None:
-        """Indexing pages is three quarters of the work. If all prompts differ, only a preempted
-        request finds any, and only pages that are freed after its own can outlast them."""
+        """Turn the prefix cache off while nothing can hit it: indexing is most of the work.
+
+        If all prompts differ, only a preempted request finds any page, and only pages that are
+        freed after its own can outlast them.
+        """
         state = self.state
         needed = (
             self.cascade
@@ -231,6 +238,7 @@ class _Simulation:
             self.state = dataclasses.replace(state, config=config)
 
     def _shared(self, slots: Int[np.ndarray, " decodes"]) -> int:
+        """`Step.shared_tokens` for the decodes in these slots."""
         pages = self.cascade.sort(slots)[1].sum() if self.cascade else 0
         return int(pages) * self.state.config.page_size
 
@@ -260,6 +268,7 @@ class _Simulation:
         return not (eventful or may_throttle(state) or state.config.policy_reads_cache)
 
     def _fast_forward(self, until: float) -> None:
+        """Pass over steps in which all sequences only decode, without scheduling each."""
         if self.now >= until or (most := scheduler.uneventful_steps(self.state)) < 2:
             return
         decodes, context = self.state.num_running, int(self.state.lengths.scheduled.sum())

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from atom_jax.config import EngineOptions
 from atom_jax.models import LayerConfig
-from atom_jax.research.candidates import Candidate, Planned, candidate, pool_of
+from atom_jax.research.candidates import Candidate, Planned, candidate_for, pool_of
 from atom_jax.research.collectives import IN_EVERY_LAYER, Collective
 from atom_jax.research.gradient_costs import GradientCosts, Sequences
 from atom_jax.research.plans import Job, ShardingPlan, StagePlan, TrainingPlan
@@ -43,23 +43,23 @@ class EnginePlanner:
     ) -> None:
         self._job, self._strategy = job, strategy
         sizes = job.batch, job.context, job.prompt_tokens
-        self._option = option = candidate(model, strategy.parallel, options, *sizes)
-        spec, share = option.spec, options.gpu_memory_utilization
-        self._pages, self._budgets = pool_of(option, job.card.memory_bytes, share)
-        bucket = bucket_for(spec, option.step)._replace(row_ends_only=False, narrow=False)
+        self._candidate = candidate = candidate_for(model, strategy.parallel, options, *sizes)
+        spec, share = candidate.spec, options.gpu_memory_utilization
+        self._pages, self._budgets = pool_of(candidate, job.card.memory_bytes, share)
+        bucket = bucket_for(spec, candidate.step)._replace(row_ends_only=False, narrow=False)
         self.programs = {
             kind: Program.of(spec.config, str(spec.dtype), spec.layout, bucket, kind)
             for kind in dict.fromkeys(map(kind_of, spec.config.layers))
         }
 
     def plan(self, compiled: Compiled) -> ShardingPlan:
-        job, option, spec = self._job, self._option, self._option.spec
+        job, candidate, spec = self._job, self._candidate, self._candidate.spec
         found = {kind: compiled[program] for kind, program in self.programs.items()}
         stages, launching = [], 0.0
         for stage, budget in enumerate(self._budgets):
-            timer = StageTimer(spec, option.forms, job.card, job.sampling, Calibration(), stage)
-            collectives = tuple(_collectives(found, option, stage))
-            launching += timer.host_seconds(option.step, evicts=True)  # as a server's soon does
+            timer = StageTimer(spec, candidate.forms, job.card, job.sampling, Calibration(), stage)
+            collectives = tuple(_collectives(found, candidate, stage))
+            launching += timer.host_seconds(candidate.step, evicts=True)  # as a server's soon does
             stages.append(
                 StagePlan(
                     layers=spec.layout.stages[stage],
@@ -67,7 +67,7 @@ class EnginePlanner:
                     workspace_bytes=budget.workspace_bytes,
                     kv_bytes=self._pages * budget.page_bytes,
                     collectives=collectives,
-                    compute_seconds=timer.device_seconds(option.step),
+                    compute_seconds=timer.device_seconds(candidate.step),
                     collective_seconds=sum(one.seconds(job.interconnect) for one in collectives),
                 )
             )
@@ -76,17 +76,17 @@ class EnginePlanner:
             job=job,
             **_strategy_fields(self._strategy, spec.layout),
             replicas=spec.layout.replicas,
-            batches=option.batches,
+            microbatches=candidate.microbatches,
             stages=tuple(stages),
             kv_cache_tokens=self._pages * spec.page_size,
             needed_tokens=_needed_tokens(job, spec),
-            host_seconds=working * option.batches * launching,
+            host_seconds=working * candidate.microbatches * launching,
         )
 
 
-def _collectives(found: ByKind, option: Candidate, stage: int) -> list[Collective]:
+def _collectives(found: ByKind, candidate: Candidate, stage: int) -> list[Collective]:
     """A stage's collectives, from those of models of one layer."""
-    spec, layout = option.spec, option.spec.layout
+    spec, layout = candidate.spec, candidate.spec.layout
     last, counts = len(layout.stages) - 1, collections.Counter[Collective]()
     for collective in next(iter(found.values())):
         at_its_end = stage == (0 if collective.part == "embed" else last)
@@ -95,7 +95,7 @@ def _collectives(found: ByKind, option: Candidate, stage: int) -> list[Collectiv
         own = found[kind_of(spec.config.layers[index])]
         counts.update(collective for collective in own if collective.part in IN_EVERY_LAYER)
     if stage < last:
-        rows = bucket_for(spec, option.step).tokens // layout.split.ways("tokens")
+        rows = bucket_for(spec, candidate.step).tokens // layout.split.ways("tokens")
         shape = rows, spec.config.residual_size
         counts[Collective("hand-over", "hidden", shape, str(spec.dtype), 2)] = 1
     elif last:

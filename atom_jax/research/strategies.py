@@ -62,7 +62,7 @@ def _meshes(names: Sequence[str], devices: int) -> Iterator[dict[str, int]]:
 
 
 def strategies(config: ModelConfig, devices: int, rules: Any, training: bool) -> list[Strategy]:
-    """Those that the model's sizes allow. Of several that split it alike, the first is kept."""
+    """The strategies that the model's sizes allow. Of those that split it alike, only the first."""
     found, extents = dict[Any, Strategy](), placing.extents(config)
 
     def add(name: str, table: Rules) -> None:

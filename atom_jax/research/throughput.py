@@ -9,12 +9,14 @@ from atom_jax.research.workloads import Workload
 
 
 class Contender(Protocol):
+    """An engine whose throughput can be timed."""
+
     facts: dict[str, Any]
 
     def empty_cache(self) -> None: ...
 
     def run(self, workload: Workload) -> list[int]:
-        """Run the workload, and return how many tokens each sample was given."""
+        """Run the workload, and return how many tokens each sequence was given."""
 
 
 def _is_scored(output: Any) -> bool:
@@ -22,7 +24,7 @@ def _is_scored(output: Any) -> bool:
 
 
 class OfflineLLM:
-    """atom_jax and vLLM are driven by the same lines."""
+    """A `Contender` made of our `LLM` or vLLM's, so that the same lines drive both."""
 
     def __init__(self, llm: Any, sampling_params: type) -> None:
         self.llm, self.sampling_params = llm, sampling_params
@@ -39,7 +41,7 @@ class OfflineLLM:
         outputs = self.llm.generate(prompts, each, use_tqdm=False)
         if "prompt_logprobs" in fields and not all(map(_is_scored, outputs)):
             raise RuntimeError("The engine did not score every token of the prompts.")
-        return [len(sample.token_ids) for output in outputs for sample in output.outputs]
+        return [len(completion.token_ids) for output in outputs for completion in output.outputs]
 
 
 def seconds_of(engine: Contender, workload: Workload) -> float:

@@ -40,9 +40,9 @@ class Step(NamedTuple):
     """
 
     decodes: int
-    context_tokens: int  # that the decodes attend to, all together
-    chunks: tuple[tuple[int, int], ...] = ()  # of prompts: the first position, and how many tokens
-    shared_tokens: int = 0  # of `context_tokens`, those in pages that another decode reads already
+    context_tokens: int
+    chunks: tuple[tuple[int, int], ...] = ()
+    shared_tokens: int = 0
 
     @property
     def prefill_tokens(self) -> int:
@@ -162,7 +162,7 @@ class StageTimer:
             seconds += step.prefill_tokens * evicts * fit.evicting_s
             seconds += (adjusts + logprobs) * fit.program_s
             # One plan has several decode steps, even where each of them is launched by itself.
-            # But tokens with logprobs are taken in one by one.
+            # But tokens with logprobs are committed one by one.
             planned = 1 if step.chunks or logprobs else self._spec.buckets.steps_for(step.decodes)
             seconds += step.decodes * (fit.row_s / planned + logprobs * fit.logprobs_s)
         return seconds

@@ -43,11 +43,11 @@ class TraceRequest(NamedTuple):
         trace = [TraceRequest(arrival=i / 10, prompt=500, output_tokens=100) for i in range(50)]
     """
 
-    arrival: float  # in seconds
-    prompt: int | Sequence[int]  # its length, or its token ids
+    arrival: float
+    prompt: int | Sequence[int]
     output_tokens: int
     priority: int = 0
-    blocks: Sequence[int] = ()  # with a length: a name for each 512 tokens, equal where they are
+    blocks: Sequence[int] = ()
 
     @property
     def prompt_tokens(self) -> int:

@@ -67,7 +67,10 @@ class Program(NamedTuple):
         work: Bucket | Gradient,
         *layers: LayerConfig,
     ) -> "Program":
-        """An engine runs a program on each stage of each replica, and a gradient is one for all."""
+        """The program of these layers under a layout.
+
+        An engine runs one on each stage of each replica, and a gradient is one for all devices.
+        """
         apart = ("replicas", "layers") if isinstance(work, Bucket) else ()
         rules = tuple(rule for rule in layout.rules if rule[0] not in apart)
         used = {name for _, names in rules for name in names}
@@ -95,7 +98,7 @@ class Program(NamedTuple):
 def _no_attention(
     queries: jax.Array, *_: Any, value_dim: int | None = None, stripes: Any = None, **__: Any
 ) -> jax.Array:
-    """The parts of a split context are still merged."""
+    """A stand-in for attention, which only merges the parts of a split context."""
     return (stripes or Stripes()).merge(queries[..., :value_dim], queries[..., :1])
 
 
@@ -137,6 +140,7 @@ def _collectives(program: Program, lowered: Lowered) -> list[Collective]:
 
 
 def _answer() -> None:
+    """The second process: programs come on its stdin, and their collectives go to its stdout."""
     programs, out, sys.stdout = pickle.load(sys.stdin.buffer), sys.stdout, sys.stderr
     register_backend("flash_attention", "none", _no_flash_attention)
     # Lowering holds the interpreter lock, so only compiling gains from threads.
