@@ -10,6 +10,8 @@ from atom_jax.config.options import EngineOptions, HostOptions, LoadOptions, Par
 
 
 class Options(NamedTuple):
+    """All the options of one engine, by group."""
+
     loading: LoadOptions
     parallel: ParallelOptions
     hosts: HostOptions

@@ -27,7 +27,7 @@ SAMPLING: Table = {
     "repetition_penalty": (float, "1 is off"),
     "stop": (list, "end at this text; may be repeated"),
     "bad_words": (list, "never write this word; may be repeated"),
-    "thinking_token_budget": (int, "end a thought after this many tokens"),
+    "thinking_token_budget": (int, "end reasoning after this many tokens"),
     "ignore_eos": (bool, "go on past the end-of-sequence token"),
 }
 

@@ -95,7 +95,7 @@ class AtomJaxLM(TemplateLM):
     def _loglikelihood_tokens(
         self, requests: Sequence[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False
     ) -> list[Likelihood]:
-        """Only continuations are scored, so the prefix cache computes a shared context once."""
+        """Score the continuations only, so that the prefix cache computes a shared context once."""
         texts = [(context + rest)[-self.max_length - 1 :] for _, context, rest in requests]
         counts = [len(rest) for *_, rest in requests]
         if max(counts, default=0) > self.max_length:
@@ -114,7 +114,10 @@ class AtomJaxLM(TemplateLM):
         return results
 
     def _scoring(self, ids: list[int], count: int) -> SamplingParams:
-        """A token past the context is only predicted, which takes the last hidden state."""
+        """The options that score the last `count` of `ids`.
+
+        A token past the context is only predicted, which takes the last hidden state.
+        """
         return SamplingParams(
             max_tokens=0,
             prompt_logprobs=0,
@@ -155,12 +158,9 @@ class AtomJaxLM(TemplateLM):
                 raise ValueError(f"max_gen_toks={most} leaves no room in {self.max_length} tokens.")
             if not fields.pop("do_sample"):
                 fields["temperature"] = 0.0
-            prompts.append(
-                self.tok_encode(context)[most - self.max_length :] or [self.eot_token_id]
-            )
-            options.append(
-                SamplingParams(max_tokens=most, stop=list(filter(None, until)), **fields)
-            )
+            ids, stop = self.tok_encode(context)[most - self.max_length :], filter(None, until)
+            prompts.append(ids or [self.eot_token_id])
+            options.append(SamplingParams(max_tokens=most, stop=list(stop), **fields))
             stops.append(until)
         answers = []
         outputs = self._run(prompts, options, disable_tqdm)

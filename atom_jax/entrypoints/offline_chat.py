@@ -33,6 +33,7 @@ def register_schema(name: str, schema: Any) -> None:
 
 
 def _form(template: Any) -> StructuredOutputsParams | None:
+    """The constraint for a `json_template`, which may be a registered schema's name."""
     if isinstance(template, str) and not template.lstrip().startswith("{"):
         if template not in _schemas:
             raise ValueError(
@@ -44,6 +45,8 @@ def _form(template: Any) -> StructuredOutputsParams | None:
 
 
 class Replies(list[Reply]):
+    """What `batch_infer` returns: a list, whose `totals` sums its token counts."""
+
     @property
     def totals(self) -> dict[str, int]:
         names = "prompt_tokens", "completion_tokens"
@@ -52,7 +55,7 @@ class Replies(list[Reply]):
 
 
 class OfflineChat:
-    """Greedy chat with thinking off. Its `LLM` is the attribute `llm`.
+    """Greedy chat with reasoning off. Its `LLM` is the attribute `llm`.
 
     Args:
         model: As for `LLM`.
@@ -97,17 +100,16 @@ class OfflineChat:
         form, replies = _form(template), Replies()
         greedy = SamplingParams(temperature=0, max_tokens=max_tokens, structured_outputs=form)
         variables = {"enable_thinking": False}
-        for output in self.llm.chat(
-            conversations, greedy, use_tqdm, chat_template_kwargs=variables
-        ):
-            (sample,) = output.outputs
+        outputs = self.llm.chat(conversations, greedy, use_tqdm, chat_template_kwargs=variables)
+        for output in outputs:
+            (completion,) = output.outputs
             metadata = {
                 "prompt": output.prompt,
                 "prompt_tokens": len(output.prompt_token_ids),
-                "completion_tokens": len(sample.token_ids),
-                "finish_reason": sample.finish_reason,
+                "completion_tokens": len(completion.token_ids),
+                "finish_reason": completion.finish_reason,
             }
-            replies.append((sample.text, metadata, None))
+            replies.append((completion.text, metadata, None))
         return replies
 
     def close(self) -> None:

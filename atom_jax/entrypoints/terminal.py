@@ -45,7 +45,7 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _start(arguments: argparse.Namespace, max_tokens: int | None) -> tuple[LLM, SamplingParams]:
-    """Flags replace the checkpoint's sampling defaults one by one."""
+    """The engine, and the checkpoint's sampling defaults with the flags laid over them."""
     given = flags.given(arguments, flags.SAMPLING)
     defaults: dict[str, Any] = {"max_tokens": max_tokens}
     SamplingParams(**defaults | given)  # refuse a bad value before the slow part

@@ -17,7 +17,7 @@ BLANKS = re.compile(r"\s*")
 
 
 class Kind(enum.Enum):
-    THOUGHT = enum.auto()
+    REASONING = enum.auto()
     CONTENT = enum.auto()
     CALL = enum.auto()  # a call up to its arguments; the span's value is the function's name
     ARGUMENTS = enum.auto()  # of the latest call

@@ -11,13 +11,15 @@ from atom_jax.text.reply import ReplyParser
 
 @dataclasses.dataclass
 class CallPiece:
+    """What one tool call has gained."""
+
     index: int
     name: str | None  # only in a call's first piece
     arguments: str = ""
 
 
 class Piece(NamedTuple):
-    """Some of a thought, of the content or of a call's arguments; or the name that opens a call."""
+    """Some reasoning, some content, some of a call's arguments, or the name that opens a call."""
 
     kind: Kind
     text: str
@@ -34,7 +36,7 @@ class Delta:
 
     @property
     def reasoning(self) -> str:
-        return "".join(piece.text for piece in self.pieces if piece.kind is Kind.THOUGHT)
+        return "".join(piece.text for piece in self.pieces if piece.kind is Kind.REASONING)
 
     @property
     def content(self) -> str:
@@ -61,7 +63,7 @@ class MessageBuilder:
         self._last_span: Span | None = None
         self._kind_began = 0  # where the latest spans of one kind begin
         # The blanks with which each part ends so far. They are sent when more of it follows.
-        self._blanks = dict.fromkeys((Kind.THOUGHT, Kind.CONTENT, Kind.ARGUMENTS), "")
+        self._blanks = dict.fromkeys((Kind.REASONING, Kind.CONTENT, Kind.ARGUMENTS), "")
 
     @property
     def made_calls(self) -> bool:
@@ -92,8 +94,8 @@ class MessageBuilder:
                 self._add(delta, span.kind, span.value, span.end)
             elif span.kind is Kind.GAP and self._has_content:
                 self._blanks[Kind.CONTENT] = self._blanks[Kind.CONTENT] or span.value
-            elif span.kind is Kind.CONTENT and self._markup.form is None:  # no tag can follow
-                self._add(delta, span.kind, span.value, span.end)
+            elif span.kind is Kind.CONTENT and self._markup.tool_format is None:
+                self._add(delta, span.kind, span.value, span.end)  # no tag can follow
             elif span.kind in self._blanks:
                 text = self._blanks[span.kind] + span.value
                 trimmed = text.rstrip()
@@ -106,7 +108,7 @@ class MessageBuilder:
         return self._num_calls == 1 or not self._markup.one_call
 
     def _add(self, delta: Delta, kind: Kind, text: str, end: int) -> None:
-        if text and (kind in (Kind.THOUGHT, Kind.CONTENT) or self._call_is_wanted):
+        if text and (kind in (Kind.REASONING, Kind.CONTENT) or self._call_is_wanted):
             start = max(end - len(text), self._kind_began)  # its blanks may be from before a tag
             delta.pieces.append(Piece(kind, text, start, end, self._num_calls - 1))
             self._has_content |= kind is Kind.CONTENT

@@ -12,7 +12,7 @@ _ANALYSIS = re.compile(rf"{re.escape(CHANNEL)}\s*analysis")
 
 
 class HarmonyReader:
-    """Labels a whole reply. A message to a tool is a call, and one of analysis is a thought."""
+    """Labels a whole reply. A message to a tool is a call, and one of analysis is reasoning."""
 
     def __init__(self, cursor: Cursor, markup: Markup) -> None:
         self._cursor, self._markup = cursor, markup
@@ -36,7 +36,7 @@ class HarmonyReader:
         header = cursor.text[cursor.labelled : cursor.position]
         yield from cursor.accept(MESSAGE)
         recipient = _RECIPIENT.search(header)
-        if has_text and recipient and self._markup.form:
+        if has_text and recipient and self._markup.tool_format:
             cursor.label(Kind.CALL, recipient[1])
             start = cursor.position
             ending = yield from cursor.seek((START, *_ENDINGS), Kind.ARGUMENTS)
@@ -45,4 +45,4 @@ class HarmonyReader:
             return
         cursor.label(Kind.MARKUP)
         if has_text and _ANALYSIS.search(header):
-            yield from cursor.seek((START, CHANNEL, *_ENDINGS), Kind.THOUGHT)
+            yield from cursor.seek((START, CHANNEL, *_ENDINGS), Kind.REASONING)

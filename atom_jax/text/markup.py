@@ -33,6 +33,8 @@ class Syntax(enum.Enum):
 
 
 class ToolFormat(NamedTuple):
+    """The tags around a model's tool calls, and the syntax between them."""
+
     opener: str
     closer: str | None = None
     bare: bool = False  # an answer that begins with a JSON object may be a call, with no opener
@@ -95,7 +97,9 @@ def tool_format_of(template: str) -> ToolFormat | None:
     return next((form for marks, form in by_its_marks if all(m in template for m in marks)), None)
 
 
-class ThoughtFormat(NamedTuple):
+class ReasoningFormat(NamedTuple):
+    """The tags around a model's reasoning."""
+
     opener: str
     closer: str
     label: str = ""  # that follows the opener
@@ -105,55 +109,55 @@ class ThoughtFormat(NamedTuple):
         return self.opener + self.label
 
 
-THINK = ThoughtFormat("<think>", "</think>")
-GEMMA_THOUGHT = ThoughtFormat("<|channel>", "<channel|>", label="thought")
-HARMONY_THOUGHT = ThoughtFormat(CHANNEL, END, label="analysis")
+THINK = ReasoningFormat("<think>", "</think>")
+GEMMA_REASONING = ReasoningFormat("<|channel>", "<channel|>", label="thought")
+HARMONY_REASONING = ReasoningFormat(CHANNEL, END, label="analysis")
 # By vLLM's names for their parsers.
-THOUGHT_FORMATS = {
+REASONING_FORMATS = {
     **dict.fromkeys(("qwen3", "deepseek_r1", "deepseek_v3", "glm45"), THINK),
-    "gemma4": GEMMA_THOUGHT,
-    "openai_gptoss": HARMONY_THOUGHT,
+    "gemma4": GEMMA_REASONING,
+    "openai_gptoss": HARMONY_REASONING,
 }
 
 
-def thought_format_of(template: str) -> ThoughtFormat | None:
-    """The format in which a chat template writes thoughts."""
-    if HARMONY_THOUGHT.heading in template:
-        return HARMONY_THOUGHT
-    return next((form for form in (THINK, GEMMA_THOUGHT) if form.closer in template), None)
+def reasoning_format_of(template: str) -> ReasoningFormat | None:
+    """The format in which a chat template writes reasoning."""
+    if HARMONY_REASONING.heading in template:
+        return HARMONY_REASONING
+    return next((form for form in (THINK, GEMMA_REASONING) if form.closer in template), None)
 
 
 class Phase(enum.Enum):
     """The states that a reply passes through, in order. It may begin in any of them."""
 
-    START = enum.auto()  # a thought may open
-    THOUGHT_OPENED = enum.auto()  # blanks here belong to the tag
-    THOUGHT = enum.auto()
-    THOUGHT_CLOSED = enum.auto()  # blanks here belong to the tag
+    START = enum.auto()  # reasoning may open
+    REASONING_OPENED = enum.auto()  # blanks here belong to the tag
+    REASONING = enum.auto()
+    REASONING_CLOSED = enum.auto()  # blanks here belong to the tag
     ANSWER = enum.auto()  # content and calls
 
 
 def phase_after(
-    prompt: str, prefill: str = "", always_thinks: bool = False, thought: ThoughtFormat = THINK
+    prompt: str, prefill: str = "", always_reasons: bool = False, tags: ReasoningFormat = THINK
 ) -> Phase:
     """The phase in which a reasoning model's reply to `prompt` begins.
 
     `prefill` is the final message, if the prompt ends with it for the model to continue.
     """
-    if thought == HARMONY_THOUGHT:  # its template puts a message's content into the final channel
+    if tags == HARMONY_REASONING:  # its template puts a message's content into the final channel
         return Phase.ANSWER if prefill else Phase.START
-    # Some templates rewrite a thought that is closed, so it is not looked for in the prompt.
-    if thought.closer in prefill:
-        answer = prefill.partition(thought.closer)[2]
-        return Phase.ANSWER if answer.strip() else Phase.THOUGHT_CLOSED
+    # Some templates rewrite reasoning that is closed, so it is not looked for in the prompt.
+    if tags.closer in prefill:
+        answer = prefill.partition(tags.closer)[2]
+        return Phase.ANSWER if answer.strip() else Phase.REASONING_CLOSED
 
     prefill = prefill.strip()
     header = prompt.rstrip().removesuffix(prefill).rstrip()  # as the template wrote it
-    if header.endswith(thought.heading) or prefill.startswith(thought.heading):
-        return Phase.THOUGHT if prefill.removeprefix(thought.heading) else Phase.THOUGHT_OPENED
-    if prefill or header.endswith(thought.closer):
+    if header.endswith(tags.heading) or prefill.startswith(tags.heading):
+        return Phase.REASONING if prefill.removeprefix(tags.heading) else Phase.REASONING_OPENED
+    if prefill or header.endswith(tags.closer):
         return Phase.ANSWER
-    return Phase.THOUGHT_OPENED if always_thinks else Phase.START
+    return Phase.REASONING_OPENED if always_reasons else Phase.START
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,27 +165,29 @@ class Markup:
     """What to expect of one reply."""
 
     phase: Phase = Phase.ANSWER  # in which it begins
-    form: ToolFormat | None = None  # `None`: no calls are looked for
+    tool_format: ToolFormat | None = None  # `None`: no calls are looked for
     tools: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # each one's schema, by name
     must_call: bool = False
-    one_call: bool = False
+    one_call: bool = False  # any further calls are left out
     open_call: str = ""  # the beginning of a call, with which the prompt ends
-    thought: ThoughtFormat = THINK
+    reasoning_format: ReasoningFormat = THINK
 
     @property
     def is_harmony(self) -> bool:
-        return self.thought == HARMONY_THOUGHT or self.form == HARMONY
+        return self.reasoning_format == HARMONY_REASONING or self.tool_format == HARMONY
 
     @property
-    def may_think(self) -> bool:
-        return self.phase in (Phase.START, Phase.THOUGHT_OPENED, Phase.THOUGHT)
+    def may_reason(self) -> bool:
+        return self.phase in (Phase.START, Phase.REASONING_OPENED, Phase.REASONING)
 
     @property
     def tags(self) -> list[str]:
         """The tags that the parser must see."""
         if self.is_harmony:
             return list(HARMONY_TAGS)
-        tags = [self.thought.opener, self.thought.closer] if self.may_think else []
-        if self.form:
-            tags += [*self.form.delimiters, *self.form.inner_tags]
+        tags = []
+        if self.may_reason:
+            tags += [self.reasoning_format.opener, self.reasoning_format.closer]
+        if self.tool_format:
+            tags += [*self.tool_format.delimiters, *self.tool_format.inner_tags]
         return tags

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 Message = dict[str, Any]
-# Clients send an earlier thought under one of these names, and each template reads its own.
-_THOUGHT_FIELDS = "reasoning_content", "reasoning", "thinking"
+# Clients send earlier reasoning under one of these names, and each template reads its own.
+_REASONING_FIELDS = "reasoning_content", "reasoning", "thinking"
 
 
 def split_conversations(messages: Any) -> list[Any]:
@@ -48,9 +48,8 @@ def without_arrays(value: Any, in_array: bool = False) -> Any:
 
 def normalise(conversation: Any, label: str) -> list[Message]:
     """Messages whose content is text, and that have `tool_calls` only if they make a call."""
-    if not isinstance(conversation, str | Mapping | np.ndarray) and hasattr(
-        conversation, "__len__"
-    ):
+    stays_whole = isinstance(conversation, str | Mapping | np.ndarray)
+    if hasattr(conversation, "__len__") and not stays_whole:
         conversation = list(conversation)
     messages = without_arrays(conversation)
     if not isinstance(messages, list) or not messages:
@@ -84,9 +83,9 @@ def _message(given: Any, label: str) -> Message:
     message = _without_nulls(given) | {"content": _text_of(given.get("content"), label)}
     if message["role"] == "developer":  # OpenAI's newer name, which templates do not know
         message["role"] = "system"
-    thoughts = [message[name] for name in _THOUGHT_FIELDS if isinstance(message.get(name), str)]
-    if thoughts:
-        message = dict.fromkeys(_THOUGHT_FIELDS, thoughts[0]) | message
+    stated = [message[name] for name in _REASONING_FIELDS if isinstance(message.get(name), str)]
+    if stated:
+        message = dict.fromkeys(_REASONING_FIELDS, stated[0]) | message
     if calls := message.pop("tool_calls", None):
         if not isinstance(calls, list):
             raise TypeError(f"{label} must have a list of dicts as its 'tool_calls'.")

@@ -1,5 +1,6 @@
 """Prompts in every form that callers pass, checked and turned into token ids."""
 
+import functools
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any, Literal, NamedTuple
@@ -89,7 +90,7 @@ def check_may_fit(tokenizer: Tokenizer, text: str, max_model_len: int, label: st
 
 
 def encode(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool = True) -> tuple[int, ...]:
-    """A text that begins with BOS, as a rendered chat does, is not given a second."""
+    """A text's token ids. One that begins with BOS, as a rendered chat does, gets no second."""
     add = add_special_tokens and not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
     try:
         return tuple(tokenizer(text, add_special_tokens=add, verbose=False)["input_ids"])
@@ -97,8 +98,21 @@ def encode(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool = True) 
         raise ValueError(f"The tokenizer cannot encode this text: {error!s:.300}") from error
 
 
-def _all_below(ids: list[int], limit: int) -> bool:
-    """And none negative. The device waits for this, and `min` and `max` take thrice as long."""
+def encode_after(tokenizer: Tokenizer, text: str, earlier: str | None = None) -> tuple[int, ...]:
+    """A text's tokens after `earlier`, or after a newline if the two would share a token.
+
+    Alone, SentencePiece would take it for the start of a text and put a space before it.
+    """
+    plain = functools.partial(encode, tokenizer, add_special_tokens=False)
+    for lead in filter(None, [earlier, "\n"]):
+        start, whole = plain(lead), plain(lead + text)
+        if whole[: len(start)] == start and len(whole) > len(start):
+            return whole[len(start) :]
+    return plain(text)
+
+
+def _all_in_range(ids: list[int], limit: int) -> bool:
+    """Whether every id is in `range(limit)`. `min` and `max` would take thrice as long."""
     try:
         return bool(np.frombuffer(array("I", ids), np.uintc).max() < limit)
     except OverflowError:
@@ -113,7 +127,7 @@ def parse_prompt(
     max_model_len: int | None = None,
     truncation: Truncation | None = None,
 ) -> Prompt:
-    """Errors begin with `label`, which says which of the caller's prompts this is.
+    """Check and tokenise one prompt. Errors begin with `label`, which says which one it is.
 
     A text that is far too long for `max_model_len` is refused without being tokenised.
     """
@@ -143,7 +157,7 @@ def parse_prompt(
             if type(token) is not int and not is_integer(token):
                 raise TypeError(f"{label} has {token!r} at position {position}, not a token id.")
         ids = [int(token) for token in ids]
-    if not _all_below(ids, vocab_size):
+    if not _all_in_range(ids, vocab_size):
         position = next(i for i, token in enumerate(ids) if not 0 <= token < vocab_size)
         raise ValueError(
             f"{label} has token id {ids[position]} at position {position}, but the model's ids "
@@ -205,7 +219,7 @@ def parse_completion(
     label: str,
     max_model_len: int | None = None,
 ) -> tuple[int, ...]:
-    """What follows a prompt, which may be nothing. The prompt's own tokens never change."""
+    """The token ids of what follows a prompt, if anything. The prompt's own never change."""
     text, ids = _text_or_ids(given, label)
     if not (text if ids is None else ids):
         return ()
@@ -215,12 +229,7 @@ def parse_completion(
     check_text(text, label)
     if max_model_len is not None:
         check_may_fit(tokenizer, text, max_model_len, label)
-    # Alone, SentencePiece would take it for the start of a text and put a space before it.
-    for lead in filter(None, [prompt.text, "\n"]):
-        start, whole = (encode(tokenizer, lead + rest) for rest in ("", text))
-        if whole[: len(start)] == start:
-            return whole[len(start) :]
-    return encode(tokenizer, text, add_special_tokens=False)
+    return encode_after(tokenizer, text, prompt.text)
 
 
 def _text_or_ids(prompt: Any, label: str) -> tuple[str | None, list[Any] | None]:

@@ -1,4 +1,4 @@
-"""The state machine that splits a reply, as it arrives, into thought, content, calls and markup.
+"""The state machine that splits a reply, as it arrives, into reasoning, content, calls and markup.
 
 The engine runs it to learn where stop strings apply, and the server to fill in a message.
 """
@@ -10,16 +10,16 @@ from atom_jax.text.markup import Markup, Phase
 
 
 class ReplyParser:
-    """Labels every character of one reply. Text that is no thought and no call is content."""
+    """Labels every character of one reply. Text outside reasoning and calls is content."""
 
     def __init__(self, markup: Markup) -> None:
-        self._form, self._cursor = markup.form, Cursor(markup.open_call)
-        self._thought_format, self._cut_short = markup.thought, False
+        self._tool_format, self._reasoning_format = markup.tool_format, markup.reasoning_format
+        self._cursor, self._cut_short = Cursor(markup.open_call), False
         self._harmony = self._calls = None
         if markup.is_harmony:
             self._harmony = HarmonyReader(self._cursor, markup)
-        elif markup.form:
-            self._calls = reader_for(self._cursor, markup.form, markup.tools)
+        elif markup.tool_format:
+            self._calls = reader_for(self._cursor, markup.tool_format, markup.tools)
         self._steps = self._harmony.read() if self._harmony else self._run(markup.phase)
 
     def feed(self, text: str) -> list[Span]:
@@ -42,39 +42,39 @@ class ReplyParser:
     def _run(self, phase: Phase) -> Parsing[None]:
         transitions = {
             Phase.START: self._start,
-            Phase.THOUGHT_OPENED: lambda: self._gap_before(Phase.THOUGHT),
-            Phase.THOUGHT: self._thought,
-            Phase.THOUGHT_CLOSED: lambda: self._gap_before(Phase.ANSWER),
+            Phase.REASONING_OPENED: lambda: self._gap_before(Phase.REASONING),
+            Phase.REASONING: self._reasoning,
+            Phase.REASONING_CLOSED: lambda: self._gap_before(Phase.ANSWER),
         }
         while phase is not Phase.ANSWER:
             phase = yield from transitions[phase]()
         yield from self._answer()
 
     def _start(self) -> Parsing[Phase]:
-        if not (yield from self._cursor.accept(self._thought_format.heading)):
+        if not (yield from self._cursor.accept(self._reasoning_format.heading)):
             return Phase.ANSWER
         self._cursor.label(Kind.MARKUP)
-        return Phase.THOUGHT_OPENED
+        return Phase.REASONING_OPENED
 
     def _gap_before(self, phase: Phase) -> Parsing[Phase]:
         yield from self._cursor.skip(BLANKS)
         self._cursor.label(Kind.GAP)
         return phase
 
-    def _thought(self) -> Parsing[Phase]:
-        """A call in a thought is a draft, unless the model ends without closing the thought."""
-        cursor, closer = self._cursor, self._thought_format.closer
-        openers = (self._form.opener,) if self._form else ()
-        yield from cursor.seek((closer, *openers), Kind.THOUGHT)
+    def _reasoning(self) -> Parsing[Phase]:
+        """Read the reasoning. A call in it counts only if the model ends without closing it."""
+        cursor, closer = self._cursor, self._reasoning_format.closer
+        openers = (self._tool_format.opener,) if self._tool_format else ()
+        yield from cursor.seek((closer, *openers), Kind.REASONING)
         closed = yield from cursor.seek((closer,))
         if not closed and not self._cut_short:
             cursor.put_back()
-            yield from self._up_to_a_call(Kind.THOUGHT)
+            yield from self._up_to_a_call(Kind.REASONING)
             return Phase.ANSWER
-        cursor.label(Kind.THOUGHT)
+        cursor.label(Kind.REASONING)
         yield from cursor.accept(closer)
         cursor.label(Kind.MARKUP)
-        return Phase.THOUGHT_CLOSED
+        return Phase.REASONING_CLOSED
 
     def _answer(self) -> Parsing[None]:
         if self._calls:
@@ -85,10 +85,10 @@ class ReplyParser:
     def _up_to_a_call(self, kind: Kind) -> Parsing[bool]:
         """Label text as `kind`, and read the call that ends it. Returns whether there was one."""
         cursor = self._cursor
-        if self._form is None or self._calls is None:
+        if self._tool_format is None or self._calls is None:
             yield from cursor.label_rest(kind)
             return False
-        while opener := (yield from cursor.seek((self._form.opener,), kind)):
+        while opener := (yield from cursor.seek((self._tool_format.opener,), kind)):
             if (yield from self._calls.read()):
                 return True
             yield from cursor.advance(len(opener))  # it was only mentioned
@@ -97,11 +97,11 @@ class ReplyParser:
 
 def open_call_in(prefill: str, markup: Markup) -> str:
     """The call that the final message of a prompt has begun and not finished, if any."""
-    form, answer = markup.form, prefill.rpartition(markup.thought.closer)[2]
-    if form is None or markup.may_think or markup.is_harmony:
+    form, answer = markup.tool_format, prefill.rpartition(markup.reasoning_format.closer)[2]
+    if form is None or markup.may_reason or markup.is_harmony:
         return ""
     _, opener, rest = answer.rpartition(form.opener)
-    parser = ReplyParser(Markup(form=form, tools=markup.tools))
+    parser = ReplyParser(Markup(tool_format=form, tools=markup.tools))
     kinds = {span.kind for span in parser.feed(opener + rest)}
     closed = form.closer in rest if form.closer else Kind.MARKUP in kinds
     return "" if closed or Kind.CONTENT in kinds else (opener + rest).lstrip()

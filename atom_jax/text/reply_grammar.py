@@ -1,4 +1,4 @@
-"""The grammar of a whole reply: a free thought, and then valid calls or valid content.
+"""The grammar of a whole reply: free reasoning, and then valid calls or valid content.
 
 Enforced arguments are always JSON, which a schema can describe. So a model that has a syntax of its
 own for them is made to write JSON inside its tags, and every reader of calls takes that too.
@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from atom_jax.requests import StructuredOutputsParams
 from atom_jax.text import markup as tags
-from atom_jax.text.grammar import Definition, combine, definition_of, json_definition
+from atom_jax.text.grammar import combine, definition_of, json_definition
 from atom_jax.text.markup import ARGS, LLAMA, MISTRAL, Markup, Phase, Syntax
 
 _ANYTHING = "/(?s:.*)/"
@@ -27,35 +27,23 @@ def enforce(
 
     `content` is the form of an answer that calls nothing; `strict` asks that calls be valid.
     """
-    if not markup.must_call and not (strict and markup.form) and content is None:
+    if not markup.must_call and not (strict and markup.tool_format) and content is None:
         return None
-    if not markup.may_think and not markup.form:
+    if not markup.may_reason and not markup.tool_format:
         return content
-    lark, parts = _Lark(added_tokens), dict[str, Definition]()
-    for index, schema in enumerate(markup.tools.values() if markup.form else ()):
-        parts[f"tool{index}"] = json_definition(schema)
+    parts = {
+        f"tool{index}": json_definition(schema)
+        for index, schema in enumerate(markup.tools.values() if markup.tool_format else ())
+    }
     if content is not None and not markup.must_call:
         parts["content"] = definition_of(content)
+    lark = _Lark(added_tokens)
     if markup.is_harmony:
         start = lark.harmony(markup, "@content" if content else _ANYTHING)
-        return combine("\n".join([f"start: {start}", *lark.rules]), parts)
-    replies = []
-    if markup.form:
-        opener, rest = lark.calls(markup)
-        replies.append(f"{lark.tag(opener)} {rest}" if opener else rest)
-        if not markup.must_call and content is None and opener:
-            replies = [f"{lark.up_to(opener)} {rest}", _ANYTHING]
-        elif not markup.must_call and content is None:
-            replies += [f"{lark.tag(LLAMA.opener)} {rest}", r"/\s*[^\s{](?s:.*)/"]
-    if "content" in parts:
-        replies.append("@content")
-    thought = ""
-    if markup.may_think:
-        ending = rf"{lark.up_to(markup.thought.closer)} /\s{{1,4}}/?"
-        heading = lark.text(markup.thought.opener, markup.thought.label)
-        thought = f"({heading} {ending})?" if markup.phase is Phase.START else ending
-    rules = f"start: {thought} ({' | '.join(replies)})", *lark.rules
-    return combine("\n".join(rules), parts)
+    else:
+        answers = lark.answers(markup, has_content="content" in parts)
+        start = f"{lark.reasoning(markup)} ({' | '.join(answers)})"
+    return combine("\n".join([f"start: {start}", *lark.rules]), parts)
 
 
 class _Lark:
@@ -75,21 +63,44 @@ class _Lark:
             if piece
         )
 
+    def reasoning(self, markup: Markup) -> str:
+        """Any reasoning that the reply may begin with, up to the blanks after its closing tag."""
+        if not markup.may_reason:
+            return ""
+        opener, closer, label = markup.reasoning_format
+        rest = rf"{self.up_to(closer)} /\s{{1,4}}/?"
+        return f"({self.text(opener, label)} {rest})?" if markup.phase is Phase.START else rest
+
+    def answers(self, markup: Markup, has_content: bool) -> list[str]:
+        """The alternatives after the reasoning. `has_content` says that content has a grammar."""
+        if not markup.tool_format:
+            return ["@content"]
+        opener, rest = self.calls(markup)
+        calls = f"{self.tag(opener)} {rest}" if opener else rest
+        if markup.must_call:
+            return [calls]
+        if has_content:
+            return [calls, "@content"]
+        if opener:
+            return [f"{self.up_to(opener)} {rest}", _ANYTHING]
+        # Calls need no tag, so free text may not begin with a brace.
+        return [calls, f"{self.tag(LLAMA.opener)} {rest}", r"/\s*[^\s{](?s:.*)/"]
+
     def harmony(self, markup: Markup, answer: str) -> str:
         """A reply in Harmony: a message of analysis, if any, and then the answer or one call."""
         again = self.text(tags.START, "assistant")
         replies = [
             self.text(tags.CHANNEL, f"commentary to=functions.{name} ", tags.CONSTRAIN, "json")
             + f" {self.tag(tags.MESSAGE)} @tool{index}"
-            for index, name in enumerate(markup.tools if markup.form else ())
+            for index, name in enumerate(markup.tools if markup.tool_format else ())
         ]
-        if not markup.may_think:  # the prompt has opened the answer
+        if not markup.may_reason:  # the prompt has opened the answer
             calls = f"{self.tag(tags.END)} {again} ({' | '.join(replies)})"
             return calls if markup.must_call else answer
         if not markup.must_call:
             replies.append(f"{self.text(tags.CHANNEL, 'final', tags.MESSAGE)} {answer}")
-        thought = f"{self.text(tags.CHANNEL, 'analysis', tags.MESSAGE)} {self.up_to(tags.END)}"
-        return f"({thought} {again})? ({' | '.join(replies)})"
+        analysis = f"{self.text(tags.CHANNEL, 'analysis', tags.MESSAGE)} {self.up_to(tags.END)}"
+        return f"({analysis} {again})? ({' | '.join(replies)})"
 
     def up_to(self, text: str) -> str:
         """A rule for any text, and then the tag."""
@@ -101,8 +112,9 @@ class _Lark:
 
     def calls(self, markup: Markup) -> tuple[str | None, str]:
         """The tag that opens the first call, and all that follows it."""
-        form, key = markup.form, "parameters" if markup.form == LLAMA else "arguments"
+        form = markup.tool_format
         assert form is not None
+        key = "parameters" if form == LLAMA else "arguments"
         by_name = form == MISTRAL and ARGS in self.ids  # as Mistral's newer tokenizers write them
 
         def call(name: str, arguments: str) -> str:

@@ -65,7 +65,7 @@ class StopFinder:
 
 
 class AnswerStopFinder:
-    """Finds stop strings in the content of a chat reply: not in its thought, nor in its calls.
+    """Finds stop strings in the content of a chat reply: not in its reasoning, nor in its calls.
 
     A stop string that holds a tag, such as `</think>`, is plainly meant for the markup, and is
     found anywhere.

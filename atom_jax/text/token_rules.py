@@ -13,8 +13,8 @@ from atom_jax.config import Tokenizer
 from atom_jax.requests import SamplingParams
 from atom_jax.text.chat_sampling import ChatSamplingParams
 from atom_jax.text.grammar.matcher import Mask
-from atom_jax.text.markup import HARMONY_THOUGHT, MESSAGE, THINK, thought_format_of
-from atom_jax.text.prompts import check_text, encode
+from atom_jax.text.markup import HARMONY_REASONING, MESSAGE, THINK, reasoning_format_of
+from atom_jax.text.prompts import check_text, encode, encode_after
 
 Ids = tuple[int, ...]
 
@@ -56,12 +56,12 @@ class BadWords:
 
 
 class ThinkingBudget(NamedTuple):
-    """How long a thought may be, and the tokens that open and close one."""
+    """How many tokens of reasoning are allowed, and the tags that open and close it."""
 
     tokens: int
     opener: Ids
     closer: Ids  # the model's own
-    forced: Ids  # what ends a thought that has used its budget
+    forced: Ids  # what ends reasoning that has used its budget
 
     @property
     def reach(self) -> int:
@@ -71,7 +71,7 @@ class ThinkingBudget(NamedTuple):
         return _ends_with(tokens, self.closer, end) or _ends_with(tokens, self.forced, end)
 
     def spent_in(self, prompt: Ids, ends_of_turns: Collection[int]) -> int | None:
-        """The length of the thought that a prompt leaves open in its last turn, if any."""
+        """The length of the reasoning that a prompt leaves open in its last turn, if any."""
         lasts = {self.opener[-1], self.closer[-1], self.forced[-1], *ends_of_turns}
         for end in range(len(prompt), 0, -1):
             if prompt[end - 1] in lasts:
@@ -97,10 +97,10 @@ def thinking_budget(
     opener = stated.get("reasoning_start_str") or own_opener
     forced = stated.get("reasoning_end_str") or own_closer
     closer = own_closer if own_closer and own_closer in forced else forced
-    tags = [_tag_ids(tokenizer, text) for text in (opener, closer, forced)]
+    tags = [encode_after(tokenizer, text) for text in (opener, closer, forced)]
     if not all(ids and max(ids) < vocab_size for ids in tags):
         raise ValueError(
-            "thinking_token_budget needs the tags around a thought, and this model shows none that "
+            "thinking_token_budget needs the tags around reasoning, and this model shows none that "
             "it can write. Start the engine with "
             "reasoning_config={'reasoning_start_str': ..., 'reasoning_end_str': ...}."
         )
@@ -108,23 +108,15 @@ def thinking_budget(
 
 
 def _models_tags(options: SamplingParams, tokenizer: Tokenizer) -> tuple[str, str]:
-    """The texts that open and close a thought, which are empty if the model has none."""
-    form = thought_format_of(str(tokenizer.chat_template))
-    if isinstance(options, ChatSamplingParams) and options.markup.may_think:
-        form = options.markup.thought
+    """The texts that open and close reasoning, which are empty if the model has none."""
+    form = reasoning_format_of(str(tokenizer.chat_template))
+    if isinstance(options, ChatSamplingParams) and options.markup.may_reason:
+        form = options.markup.reasoning_format
     elif form is None and THINK.closer in tokenizer.get_added_vocab():
         form = THINK
     if form is None:
         return "", ""
-    return form.heading + (MESSAGE if form == HARMONY_THOUGHT else ""), form.closer
-
-
-def _tag_ids(tokenizer: Tokenizer, text: str) -> Ids:
-    """A tag's tokens in the midst of a text. Alone, SentencePiece would put a space before it."""
-    lead, whole = (encode(tokenizer, "\n" + rest, add_special_tokens=False) for rest in ("", text))
-    if whole[: len(lead)] == lead and len(whole) > len(lead):
-        return whole[len(lead) :]
-    return encode(tokenizer, text, add_special_tokens=False)
+    return form.heading + (MESSAGE if form == HARMONY_REASONING else ""), form.closer
 
 
 class Place(NamedTuple):
@@ -132,7 +124,7 @@ class Place(NamedTuple):
 
     recent: Ids  # its last few tokens, which at first are the prompt's
     generated: int
-    thought: int | None  # the length of its open thought
+    spent: int | None  # tokens of reasoning so far, or `None` outside it
 
 
 class TokenRules:
@@ -147,24 +139,25 @@ class TokenRules:
     ) -> None:
         self._bad_words, self._budget = bad_words, budget
         self._reach = max([1, *(rule.reach for rule in (bad_words, budget) if rule)])
-        thought = budget.spent_in(prompt, ends_of_turns) if budget else None
-        self.start = Place(prompt[-self._reach :], 0, thought)
+        spent = budget.spent_in(prompt, ends_of_turns) if budget else None
+        self.start = Place(prompt[-self._reach :], 0, spent)
 
     def after(self, place: Place, tokens: Iterable[int]) -> Place:
-        recent, generated, thought = place
+        """A sequence's place once it has generated these tokens too."""
+        recent, generated, spent = place
         for token in tokens:
             recent, generated = (*recent, token)[-self._reach :], generated + 1
             if self._budget is None:
                 continue
-            if thought is not None:
-                thought = None if self._budget.closes(recent) else thought + 1
+            if spent is not None:
+                spent = None if self._budget.closes(recent) else spent + 1
             elif _ends_with(recent, self._budget.opener):
-                thought = 0
-        return Place(recent, generated, thought)
+                spent = 0
+        return Place(recent, generated, spent)
 
     def restrict(self, mask: Mask, place: Place) -> None:
-        """Narrow a mask, which may be a grammar's. A thought ends as soon as that allows it to."""
-        if self._budget and place.thought is not None and place.thought >= self._budget.tokens:
+        """Narrow a mask, which may be a grammar's. Reasoning ends as soon as that allows it to."""
+        if self._budget and place.spent is not None and place.spent >= self._budget.tokens:
             token = self._budget.next_forced(place.recent)
             octets, bit = mask.data.cast("B"), 1 << token % 8
             if octets[token >> 3] & bit:

@@ -8,7 +8,7 @@ import tiny
 
 from atom_jax import SamplingParams, StructuredOutputsParams
 from atom_jax.text.chat_sampling import ChatSamplingParams
-from atom_jax.text.markup import GEMMA_THOUGHT, HARMONY_THOUGHT, Markup, Phase
+from atom_jax.text.markup import GEMMA_REASONING, HARMONY_REASONING, Markup, Phase
 from atom_jax.text.token_rules import BadWords, ThinkingBudget, TokenRules, thinking_budget
 
 TAGS = {"reasoning_start_str": "ok", "reasoning_end_str": "D.!"}
@@ -79,31 +79,33 @@ def test_only_a_words_last_token_is_banned_and_only_in_the_output(params):
         ((1, 9, 9, 0, 9, 9), [], None),  # an earlier turn spoke of the tag
     ],
 )
-def test_when_a_thought_is_closed(prompt, output, forced):
+def test_when_reasoning_is_closed(prompt, output, forced):
     budget = ThinkingBudget(3, opener=(1,), closer=(2,), forced=(5, 5, 2))
     found = allowed(TokenRules(None, budget, prompt, ends_of_turns=[0]), output)
     assert found == (set(range(320)) if forced is None else {forced})
 
 
-def test_a_thought_begins_after_its_whole_heading(params):
+def test_reasoning_begins_after_its_whole_heading(params):
     for form, heading in [
-        (HARMONY_THOUGHT, "<|channel|>analysis<|message|>"),
-        (GEMMA_THOUGHT, "<|channel>thought"),
+        (HARMONY_REASONING, "<|channel|>analysis<|message|>"),
+        (GEMMA_REASONING, "<|channel>thought"),
     ]:
-        chat = ChatSamplingParams(thinking_token_budget=0, markup=Markup(Phase.START, thought=form))
+        chat = ChatSamplingParams(
+            thinking_token_budget=0, markup=Markup(Phase.START, reasoning_format=form)
+        )
         budget = thinking_budget(chat, params.tokenizer, 320, {})
         assert list(budget.opener) == tiny.byte_ids(heading)
 
 
-def test_a_budget_ends_the_thought_and_changes_nothing_before(params, llm):
+def test_a_budget_ends_the_reasoning_and_changes_nothing_before(params, llm):
     prompt = [*tiny.random_prompts(6)[0], OPEN]
     (free,) = tiny.ids(tiny.run(llm, [prompt], max_tokens=12))
     thinker = tiny.engine(params, reasoning_config=TAGS)
     for budget in (0, 5):
         (ids,) = tiny.ids(tiny.run(thinker, [prompt], max_tokens=12, thinking_token_budget=budget))
-        thought = [*free[:budget], *CLOSE]
-        (rest,) = tiny.ids(tiny.run(llm, [prompt + thought], max_tokens=10 - budget))
-        assert ids == thought + rest
+        reasoning = [*free[:budget], *CLOSE]
+        (rest,) = tiny.ids(tiny.run(llm, [prompt + reasoning], max_tokens=10 - budget))
+        assert ids == reasoning + rest
 
 
 def test_with_a_grammar(params):

@@ -60,7 +60,7 @@ class Walk:
             self.tokens.append(token)
 
 
-def samples(tokenizer, form, count=25, **options):
+def sampled_texts(tokenizer, form, count=25, **options):
     texts = [Walk(tokenizer, form).at_random(random.Random(n), **options) for n in range(count)]
     assert sum(text is not None for text in texts) > count // 2
     return list(filter(None, texts))
@@ -132,7 +132,7 @@ def test_an_escape_gets_nothing_past_the_schema(tokenizer, text):
 @pytest.mark.parametrize("pattern", ['^[ç"😀]{1,4}$', r"^[\\/a-c]{2,5}$", "^.{0,3}$"])
 def test_text_full_of_escapes_is_valid_and_never_stuck(tokenizer, pattern):
     schema = {"type": "string", "pattern": pattern}
-    texts = samples(tokenizer, Form(json=schema), favourites=b"\\u/d")
+    texts = sampled_texts(tokenizer, Form(json=schema), favourites=b"\\u/d")
     assert any("\\u" in text for text in texts)
     for text in texts:
         jsonschema.validate(json.loads(text), schema)
@@ -149,7 +149,7 @@ def test_text_full_of_escapes_is_valid_and_never_stuck(tokenizer, pattern):
 def test_patterns_that_match_only_declared_properties(tokenizer, extra):
     digit = {"type": "integer", "minimum": 0, "maximum": 9}
     schema = {"type": "object", "properties": {"a": digit, "b": digit}, "required": ["a"]} | extra
-    for text in samples(tokenizer, Form(json=schema)):
+    for text in sampled_texts(tokenizer, Form(json=schema)):
         jsonschema.validate(json.loads(text), schema)
 
 
@@ -192,7 +192,7 @@ class Dog(pydantic.BaseModel, extra="forbid"):
 def test_a_pydantic_model_accepts_all_that_its_grammar_allows(tokenizer, kind):
     config = pydantic.ConfigDict(extra="forbid")
     model = pydantic.create_model("Model", format=(kind, ...), __config__=config)
-    found = [model.model_validate_json(text) for text in samples(tokenizer, Form(json=model))]
+    found = [model.model_validate_json(text) for text in sampled_texts(tokenizer, Form(json=model))]
     assert any(one != found[0] for one in found)
 
 

@@ -10,7 +10,7 @@ from test_reply_parser import CUTS, pieces_of, spans_of
 
 from atom_jax.text import markup as tags
 from atom_jax.text.deltas import MessageBuilder
-from atom_jax.text.markup import Markup, Phase, phase_after, thought_format_of, tool_format_of
+from atom_jax.text.markup import Markup, Phase, phase_after, reasoning_format_of, tool_format_of
 from atom_jax.text.reply_grammar import enforce
 
 STRING = {"type": "string"}
@@ -72,22 +72,22 @@ def harmony(calls):
     return f"<|channel|>analysis<|message|>Hm.<|end|>{said}{''.join(written)}"
 
 
-# By the name of the tool parser: the format of thoughts, and a writer of whole replies.
+# By the name of the tool parser: the format of reasoning, and a writer of whole replies.
 FORMATS = {
     "qwen3_xml": (tags.THINK, qwen),
     "glm47": (tags.THINK, glm),
-    "gemma4": (tags.GEMMA_THOUGHT, gemma),
+    "gemma4": (tags.GEMMA_REASONING, gemma),
     "deepseek_v3": (
         tags.THINK,
         deepseek(lambda a: f"function{tags.SEPARATOR}f\n```json\n{a}\n```"),
     ),
     "deepseek_v31": (tags.THINK, deepseek(lambda a: f"f{tags.SEPARATOR}{a}")),
-    "openai": (tags.HARMONY_THOUGHT, harmony),
+    "openai": (tags.HARMONY_REASONING, harmony),
 }
 
 
 def markup_of(name, phase=Phase.START):
-    return Markup(phase, tags.TOOL_FORMATS[name], {"f": SCHEMA}, thought=FORMATS[name][0])
+    return Markup(phase, tags.TOOL_FORMATS[name], {"f": SCHEMA}, reasoning_format=FORMATS[name][0])
 
 
 def read(markup, text, cuts=(), cut_short=False):
@@ -216,18 +216,18 @@ def test_any_text_reads_the_same_in_pieces_and_is_all_accounted_for(name, data, 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_template_that_writes_such_replies_shows_their_formats(name):
-    thought, write = FORMATS[name]
+    reasoning_format, write = FORMATS[name]
     template = write([{"city": "x"}])
-    assert (tool_format_of(template), thought_format_of(template)) == (
+    assert (tool_format_of(template), reasoning_format_of(template)) == (
         tags.TOOL_FORMATS[name],
-        thought,
+        reasoning_format,
     )
 
 
 def test_where_gemmas_prompt_leaves_off():
     endings = "", "<|channel>thought\n", "<|channel>thought\n<channel|>"
-    phases = [phase_after(f"<|turn>model\n{end}", thought=tags.GEMMA_THOUGHT) for end in endings]
-    assert phases == [Phase.START, Phase.THOUGHT_OPENED, Phase.ANSWER]
+    phases = [phase_after(f"<|turn>model\n{end}", tags=tags.GEMMA_REASONING) for end in endings]
+    assert phases == [Phase.START, Phase.REASONING_OPENED, Phase.ANSWER]
 
 
 @pytest.mark.parametrize("name", ["deepseek_v3", "deepseek_v31", "openai"])

@@ -117,14 +117,14 @@ def test_text_that_is_no_call_stays_whole(form, text):
 
 @pytest.mark.parametrize("one_call", [False, True])
 def test_a_call_that_is_cut_off_counts_unless_it_is_left_out(one_call):
-    builder = MessageBuilder(Markup(form=HERMES, one_call=one_call))
+    builder = MessageBuilder(Markup(tool_format=HERMES, one_call=one_call))
     delta = builder.finish(TAGGED_G + OPEN_F + "{", cut_short=False)
     assert (len(delta.calls), builder.made_calls) == ((1, True) if one_call else (2, False))
 
 
-def test_a_call_in_a_thought_that_is_cut_short_is_only_a_draft():
-    thought = f"Maybe {TAGGED_G} but"
-    assert parse(HERMES, f"<think>{thought}", cut_short=True) == (thought, "", [])
+def test_a_call_in_reasoning_that_is_cut_short_is_only_a_draft():
+    reasoning = f"Maybe {TAGGED_G} but"
+    assert parse(HERMES, f"<think>{reasoning}", cut_short=True) == (reasoning, "", [])
 
 
 @pytest.mark.parametrize(
@@ -149,7 +149,7 @@ def test_a_reply_begins_where_the_prompt_left_off(header, prefill, reply, expect
 
 def test_a_call_that_the_prompt_began_comes_whole():
     text = f'Hm. {OPEN_F}{{"a": 1}}}}\n</tool_call> Done.'
-    markup = Markup(form=HERMES, tools=TOOLS)
+    markup = Markup(tool_format=HERMES, tools=TOOLS)
     for at in range(len("Hm. <tool_call>"), text.index("</tool_call>") + 1):
         fields = {"phase": Phase.ANSWER, "open_call": open_call_in(text[:at], markup)}
         assert parse(HERMES, text[at:], **fields) == ("", "Done.", [["f", '{"a": 1}']])
@@ -206,14 +206,14 @@ def check_every_character_is_accounted_for(markup, text, cuts, cut_short):
     def written(kind):
         return "".join(text[span.start : span.end] for span in spans if span.kind is kind)
 
-    whole = parse(markup.form, text, (), cut_short, markup.phase)
-    assert parse(markup.form, text, cuts, cut_short, markup.phase) == whole
+    whole = parse(markup.tool_format, text, (), cut_short, markup.phase)
+    assert parse(markup.tool_format, text, cuts, cut_short, markup.phase) == whole
     reasoning, content, calls = whole
-    assert reasoning.strip() == written(Kind.THOUGHT).strip()
+    assert reasoning.strip() == written(Kind.REASONING).strip()
     assert "".join(content.split()) == "".join(written(Kind.CONTENT).split())
     assert len(calls) == [span.kind for span in spans].count(Kind.CALL)
     assert not written(Kind.GAP).strip()
-    if not calls:  # then only the thought's tags are markup
+    if not calls:  # then only the reasoning's tags are markup
         assert "".join(written(Kind.MARKUP).split()) in (
             "",
             "<think>",
@@ -253,7 +253,7 @@ def check_stops_are_found_in_content_only(markup, text, cuts, stops):
 
 @settings(max_examples=300)
 @given(MARKUPS, REPLIES, CUTS, STOPS)
-@example(Markup(form=HERMES), f'{OPEN_F}"f"<tool_call>', [], ["<"])
+@example(Markup(tool_format=HERMES), f'{OPEN_F}"f"<tool_call>', [], ["<"])
 def test_stops_are_found_in_content_only(markup, text, cuts, stops):
     check_stops_are_found_in_content_only(markup, text, cuts, stops)
 

@@ -28,16 +28,16 @@ PET = Pet.model_json_schema()
 CLOSING = {token: 6 for token in tiny.byte_ids('"}]')}
 
 
-def samples(llm, form, prompts="go", **fields):
+def completions(llm, form, prompts="go", **fields):
     fields = {"n": 4, "seed": 0, "max_tokens": 200, "structured_outputs": form} | fields
     outputs = llm.generate(prompts, SamplingParams(**fields), use_tqdm=False)
-    return [sample for output in outputs for sample in output.outputs]
+    return [completion for output in outputs for completion in output.outputs]
 
 
 def texts(llm, form, **fields):
-    found = samples(llm, form, **fields)
-    assert {sample.finish_reason for sample in found} == {"stop"}
-    return [sample.text for sample in found]
+    found = completions(llm, form, **fields)
+    assert {completion.finish_reason for completion in found} == {"stop"}
+    return [completion.text for completion in found]
 
 
 @pytest.mark.parametrize("schema", [PET, json.dumps(PET), Pet], ids=["dict", "text", "pydantic"])
@@ -76,7 +76,7 @@ def test_the_older_spellings(llm):
     plain = SamplingParams(n=4, seed=0, max_tokens=200)
     for request in (GuidedDecodingRequest(guided_json=PET), {"guided_json": PET}):
         (output,) = llm.generate("go", plain, use_tqdm=False, guided_options_request=request)
-        assert [sample.text for sample in output.outputs] == expected
+        assert [completion.text for completion in output.outputs] == expected
     assert plain.structured_outputs is None
 
 
@@ -94,14 +94,14 @@ def test_a_model_that_favours_whitespace_still_completes(llm):
 
 def test_stop_implies_valid_text(llm):
     form = Form(regex="a,b,c,(d,)?")
-    assert {s.finish_reason for s in samples(llm, form, max_tokens=3)} == {"length"}
+    assert {s.finish_reason for s in completions(llm, form, max_tokens=3)} == {"length"}
     comma, end = tiny.byte_ids(",")[0], tiny.ID["</s>"]
     early = [{"stop": ","}, {"stop": "d"}, {"stop_token_ids": tiny.byte_ids("z")}]
     for fields in [*early, {"logit_bias": {end: 99}}]:
         assert set(texts(llm, form, **fields)) <= {"a,b,c,", "a,b,c,d,"}
-    (sample,) = samples(llm, Form(regex="a,b"), n=1, stop_token_ids=[comma])
-    assert sample.finish_reason == "error"
-    assert "The grammar left no token" in sample.stop_reason
+    (completion,) = completions(llm, Form(regex="a,b"), n=1, stop_token_ids=[comma])
+    assert completion.finish_reason == "error"
+    assert "The grammar left no token" in completion.stop_reason
 
 
 def test_min_tokens_and_ignore_eos_hold_until_the_grammar_ends(llm):
@@ -114,8 +114,8 @@ def test_min_tokens_and_ignore_eos_hold_until_the_grammar_ends(llm):
 
 def test_ids_beyond_the_tokenizer_are_never_sampled(params):
     with tiny.engine(tiny.scripted(params, ["▁go", tiny.VOCAB - 1])) as llm:
-        found = samples(llm, Form(regex="(?s:.*)"), max_tokens=2)
-    assert max(token for sample in found for token in sample.token_ids) < len(tiny.PIECES)
+        found = completions(llm, Form(regex="(?s:.*)"), max_tokens=2)
+    assert max(token for completion in found for token in completion.token_ids) < len(tiny.PIECES)
 
 
 @pytest.mark.parametrize(

@@ -112,6 +112,7 @@ def _decode_context_in(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _speculation_in(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The `speculative_config` that separate options spell out."""
     parts = [name for name in _SPECULATION if name in options]
     config = {_SPECULATION[name]: options[name] for name in parts}
     if parts and ("speculative_config" in options or len(config) < len(parts)):
@@ -120,7 +121,7 @@ def _speculation_in(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _pooling_in(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Here the pooling is part of the model's config, so that a save keeps it."""
+    """`pooler_config` as an override of the model's config, where a save keeps it."""
     given, overrides = options.get("pooler_config"), options.get("hf_overrides", {})
     if not given:
         return {}

@@ -101,7 +101,7 @@ REFUSED = {
     "Pass it to chat, as chat_template or chat_template_kwargs.": """
         chat_template chat_template_config
     """,
-    "Only the server parses thoughts. A thinking budget reads reasoning_config.": """
+    "Only the server parses reasoning. A thinking budget reads reasoning_config.": """
         reasoning_parser reasoning_parser_plugin
     """,
     "Set these for each request, in StructuredOutputsParams.": "structured_outputs_config",

@@ -37,7 +37,7 @@ _RAY: flags.Table = {
 }
 _SAMPLING: flags.Table = flags.SAMPLING | {
     "max_tokens": (int, "most tokens to generate (the checkpoint's cap, or 512)"),
-    "n": (int, "samples of each row; output is then a list"),
+    "n": (int, "completions of each row; output is then a list"),
     "stop_token_ids": (flags.integers, "end at these ids, such as 2,13"),
     "include_stop_str_in_output": (bool, "keep the stop string"),
     "logit_bias": (json.loads, "JSON object from token id to bias"),

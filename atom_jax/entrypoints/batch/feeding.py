@@ -28,7 +28,7 @@ def rows_in(
 def answer(
     llm: LLMEngine, task: Task, rows: Iterator[tuple[int, Row]]
 ) -> Generator[list[Answer], None, None]:
-    """The rows that each step finished. Twice as many samples as can run are in the engine."""
+    """The rows that each step finished. Twice as many sequences as can run are in the engine."""
     llm._check_leads()
     task.bind(llm._inputs())
     engine, owners = llm._engine, dict[RequestState, Started]()

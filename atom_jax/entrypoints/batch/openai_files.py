@@ -67,9 +67,9 @@ def _answer(index: int, row: Row, prepared: _Prepared, outputs: Sequence[Request
         check_outputs(prepared.states, by_place := dict(enumerate(outputs)))
     except ApiError as error:
         return _refused(index, row, error)
-    samples = [sample for output in outputs for sample in output.outputs]
-    tokens = sum(len(sample.token_ids) for sample in samples)
-    cut = any(sample.finish_reason == "length" for sample in samples)
+    completions = [completion for output in outputs for completion in output.outputs]
+    tokens = sum(len(completion.token_ids) for completion in completions)
+    cut = any(completion.finish_reason == "length" for completion in completions)
     return Answer(index, _line(row, 200, prepared.reply(by_place)), tokens, False, cut)
 
 

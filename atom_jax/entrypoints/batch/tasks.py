@@ -143,16 +143,17 @@ class Completing:
 
     def _end(self, index: int, outputs: Sequence[RequestOutput]) -> Answer:
         (output,) = outputs
-        samples, cells = output.outputs, dict[str, Any]()
-        reasons = [sample.finish_reason for sample in samples]
+        completions, cells = output.outputs, dict[str, Any]()
+        reasons = [completion.finish_reason for completion in completions]
         each: dict[str, list[Any]] = {"finish_reason": reasons}
-        each["output"] = [sample.text if self._as_text else sample.token_ids for sample in samples]
+        each["output"] = [c.text if self._as_text else c.token_ids for c in completions]
         if "logprobs" in self._names:
-            each["logprobs"] = [_logprobs(sample.logprobs) for sample in samples]
+            each["logprobs"] = [_logprobs(completion.logprobs) for completion in completions]
         if "prompt_logprobs" in self._names:
             cells["prompt_logprobs"] = _logprobs(output.prompt_logprobs)
         cells |= {name: values if self._several else values[0] for name, values in each.items()}
-        tokens = sum(len(sample.token_ids) for sample in samples)
+        tokens = sum(len(completion.token_ids) for completion in completions)
         cells |= {"prompt_tokens": len(output.prompt_token_ids), "completion_tokens": tokens}
-        cells["error"] = next((s.stop_reason for s in samples if s.finish_reason == "error"), None)
+        errors = (c.stop_reason for c in completions if c.finish_reason == "error")
+        cells["error"] = next(errors, None)
         return Answer(index, self._named(cells), tokens, "error" in reasons, "length" in reasons)

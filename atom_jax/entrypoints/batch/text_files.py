@@ -15,8 +15,8 @@ import chardet
 
 logger = logging.getLogger("atom_jax")
 
-_SAMPLE_BYTES = 16 << 10  # as much as chardet's statistics use
-_PIECE_BYTES = 1 << 10  # a longer line is sampled in pieces
+_EXCERPT_BYTES = 16 << 10  # as much as chardet's statistics use
+_PIECE_BYTES = 1 << 10  # a longer line is excerptd in pieces
 # What spreadsheets and editors save. Each further candidate makes a short file's guess worse.
 _ENCODINGS = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
@@ -27,12 +27,12 @@ _ENCODINGS = (
 _PRIORS = {"cp1252": 1.5}
 
 
-def _likeliest_encoding(sample: bytes) -> str | None:
-    as_utf8 = sample.decode("utf-8", "replace")
+def _likeliest_encoding(excerpt: bytes) -> str | None:
+    as_utf8 = excerpt.decode("utf-8", "replace")
     if 2 * as_utf8.count("\ufffd") < sum(not character.isascii() for character in as_utf8):
         return "utf-8"  # chardet would garble it all for one stray byte, which `open` names
     candidates = chardet.detect_all(
-        sample, ignore_threshold=True, include_encodings=_ENCODINGS, compat_names=False
+        excerpt, ignore_threshold=True, include_encodings=_ENCODINGS, compat_names=False
     )
     best = max(candidates, key=lambda c: c["confidence"] * _PRIORS.get(c["encoding"] or "", 1))
     return best["encoding"]
@@ -44,7 +44,7 @@ class TextFile:
     def __init__(self, path: Path, encoding: str | None = None) -> None:
         self.path = path.absolute()  # a Ray worker reads it from another folder
         if encoding is None:
-            encoding = _likeliest_encoding(self._sample())
+            encoding = _likeliest_encoding(self._excerpt())
             if encoding is None:
                 raise ValueError(f"{path} does not look like text. If it is, pass its --encoding.")
             if not encoding.startswith(("utf", "ascii")):
@@ -54,16 +54,16 @@ class TextFile:
         except LookupError:
             raise ValueError(f"There is no encoding {encoding!r}. Try utf-8.") from None
 
-    def _sample(self) -> bytes:
+    def _excerpt(self) -> bytes:
         """The first line, and the next that are not plain ASCII, which may lie gigabytes in."""
         with self._open_bytes() as file:
-            sample = bytearray(file.readline(_PIECE_BYTES))
+            excerpt = bytearray(file.readline(_PIECE_BYTES))
             for line in iter(functools.partial(file.readline, _PIECE_BYTES), b""):
                 if not line.isascii() or 0 in line[:2]:  # UTF-16 pads ASCII with zeros
-                    sample += line
-                    if len(sample) > _SAMPLE_BYTES:
+                    excerpt += line
+                    if len(excerpt) > _EXCERPT_BYTES:
                         break
-        return bytes(sample)
+        return bytes(excerpt)
 
     @contextlib.contextmanager
     def _open_bytes(self) -> Iterator[BinaryIO]:

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The FastAPI app: every route, and the handler that answers it."""
 
 import functools
 import time
@@ -36,8 +36,8 @@ _POSTS: dict[str, Callable[..., Any]] = {
 def make_app(thread: EngineThread, settings: Settings) -> FastAPI:
     service, app = Service(thread, settings), FastAPI(openapi_url=None, redirect_slashes=False)
     reader = BodyReader(settings)
-    card = {"object": "model", "created": int(time.time()), "owned_by": "atom_jax"}
-    card["max_model_len"] = thread.inputs.max_model_len
+    model_card = {"object": "model", "created": int(time.time()), "owned_by": "atom_jax"}
+    model_card["max_model_len"] = thread.inputs.max_model_len
     if settings.api_key:
         app.add_middleware(RequireKey, keys=settings.api_key)
 
@@ -50,7 +50,8 @@ def make_app(thread: EngineThread, settings: Settings) -> FastAPI:
         post(path, handler)
 
     def card_of(name: str) -> Json:
-        return {"id": name, **card, "parent": service.name if name in service.adapters else None}
+        parent = service.name if name in service.adapters else None
+        return {"id": name, **model_card, "parent": parent}
 
     @app.get("/v1/models")
     async def models() -> Json:

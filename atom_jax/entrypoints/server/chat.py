@@ -1,6 +1,5 @@
 """`/v1/chat/completions`, with tool calls and reasoning."""
 
-import contextlib
 import dataclasses
 import secrets
 import string
@@ -10,8 +9,8 @@ from typing import Any
 from atom_jax.engine.request_state import RequestState
 from atom_jax.entrypoints.server import limits, logprobs, protocol
 from atom_jax.entrypoints.server.preparer import Preparer
-from atom_jax.entrypoints.server.replies import Choice, reply
-from atom_jax.entrypoints.server.service import Service, aside
+from atom_jax.entrypoints.server.replies import Choice, Prepared, reply
+from atom_jax.entrypoints.server.service import Service
 from atom_jax.entrypoints.server.transport import ApiError, Json
 from atom_jax.outputs import CompletionOutput, RequestOutput
 from atom_jax.requests import SamplingParams
@@ -24,7 +23,7 @@ from atom_jax.text.reply import open_call_in
 from atom_jax.text.reply_grammar import enforce
 
 _PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
-_MAX_OPEN_CALL = 1 << 16  # characters, over all samples, since each parses the call again
+_MAX_OPEN_CALL = 1 << 16  # characters, over all sequences, since each parses the call again
 
 
 def new_call_id() -> str:
@@ -33,20 +32,20 @@ def new_call_id() -> str:
 
 
 class MessageReader:
-    """Follows one sample's text as it grows, and splits what is new."""
+    """Follows one sequence's text as it grows, and splits what is new."""
 
     def __init__(self, markup: Markup) -> None:
         self._builder, self._characters = MessageBuilder(markup), 0
 
-    def read(self, sample: CompletionOutput) -> Delta:
-        text, self._characters = sample.text[self._characters :], len(sample.text)
-        if sample.finished():
-            return self._builder.finish(text, cut_short=sample.finish_reason != "stop")
+    def read(self, completion: CompletionOutput) -> Delta:
+        text, self._characters = completion.text[self._characters :], len(completion.text)
+        if completion.finished():
+            return self._builder.finish(text, cut_short=completion.finish_reason != "stop")
         return self._builder.feed(text)
 
-    def awaits_tools(self, sample: CompletionOutput) -> bool:
-        """Whether the sample has ended with whole calls, for the client to run."""
-        return sample.finish_reason == "stop" and self._builder.made_calls
+    def awaits_tools(self, completion: CompletionOutput) -> bool:
+        """Whether the completion has ended with whole calls, for the client to run."""
+        return completion.finish_reason == "stop" and self._builder.made_calls
 
 
 def _describe_call(piece: CallPiece, streamed: bool) -> Json:
@@ -66,16 +65,16 @@ class _Choice(Choice):
         super().__init__(index, request)
         self.reader, self.decoder = MessageReader(markup), state.decoder
 
-    def describe(self, output: RequestOutput, sample: CompletionOutput) -> Json:
+    def describe(self, output: RequestOutput, completion: CompletionOutput) -> Json:
         request = self.request
-        message = self._message(self.reader.read(sample))
+        message = self._message(self.reader.read(completion))
         piece: Json = {"delta" if request.stream else "message": message}
-        if self.reader.awaits_tools(sample):
+        if self.reader.awaits_tools(completion):
             piece["finish_reason"] = "function_call" if request.functions else "tool_calls"
-        if sample.logprobs is not None and self.decoder is not None:
+        if completion.logprobs is not None and self.decoder is not None:
             content = logprobs.for_chat(
-                sample.token_ids[self.tokens :],
-                sample.logprobs[self.tokens :],
+                completion.token_ids[self.sent_tokens :],
+                completion.logprobs[self.sent_tokens :],
                 request.top_logprobs,
                 self.decoder,
                 request.return_tokens_as_token_ids,
@@ -116,12 +115,13 @@ def _arguments_schema(function: protocol.Function) -> Json:
     return schema | {"additionalProperties": False} if is_plain else schema
 
 
-def _tool_markup(service: Preparer, request: protocol.Chat) -> Markup:
+def _tool_markup(preparer: Preparer, request: protocol.Chat) -> Markup:
+    """The calls that `tools` and `tool_choice` allow or demand."""
     functions, choice = [tool.function for tool in request.tools], request.tool_choice
     tools = {function.name: _arguments_schema(function) for function in functions}
     if len(tools) < len(functions):
         raise ApiError("Two tools have one name. Rename one.", "tools")
-    form, single = service.tool_format, not request.parallel_tool_calls
+    form, single = preparer.tool_format, not request.parallel_tool_calls
     if isinstance(choice, protocol.Tool):
         tools, choice, single = _only([choice], tools), "required", True
     elif isinstance(choice, protocol.AllowedToolsChoice):
@@ -129,17 +129,17 @@ def _tool_markup(service: Preparer, request: protocol.Chat) -> Markup:
     if choice == "none" or (choice == "auto" and not tools):
         return Markup()
     if choice == "auto":
-        if form is None or service.settings.enable_auto_tool_choice is False:
+        if form is None or preparer.settings.enable_auto_tool_choice is False:
             raise ApiError(
                 "tool_choice 'auto' needs a server started with --enable-auto-tool-choice and "
                 "--tool-call-parser. Or have tool_choice require a call, name a tool, or be none.",
                 "tool_choice",
             )
-        return Markup(form=form, tools=tools, one_call=single)
+        return Markup(tool_format=form, tools=tools, one_call=single)
     if not tools:
         raise ApiError("tool_choice requires a call, but no tool is offered.", "tool_choice")
     # Llama's format is plain JSON, which a model that knows none can write too.
-    return Markup(form=form or LLAMA, tools=tools, must_call=True, one_call=single)
+    return Markup(tool_format=form or LLAMA, tools=tools, must_call=True, one_call=single)
 
 
 def _only(chosen: list[protocol.Tool], schemas: Json) -> Json:
@@ -151,29 +151,32 @@ def _only(chosen: list[protocol.Tool], schemas: Json) -> Json:
     return {name: schemas[name] for name in names}
 
 
-def _resumed(markup: Markup, service: Preparer, request: protocol.Chat, prompt: Prompt) -> Markup:
+def _after_prompt(
+    markup: Markup, preparer: Preparer, request: protocol.Chat, prompt: Prompt
+) -> Markup:
     """`markup`, beginning where the prompt leaves off."""
     prefill = final_text(request.messages) if request.continue_final_message else ""
-    if thought := service.thought_format:
-        always_thinks = service.settings.reasoning_parser == "deepseek_r1"
-        phase = phase_after(prompt.text or "", prefill, always_thinks, thought)
-        markup = dataclasses.replace(markup, phase=phase, thought=thought)
+    if tags := preparer.reasoning_format:
+        always_reasons = preparer.settings.reasoning_parser == "deepseek_r1"
+        phase = phase_after(prompt.text or "", prefill, always_reasons, tags)
+        markup = dataclasses.replace(markup, phase=phase, reasoning_format=tags)
     open_call = open_call_in(prefill, markup)
     if len(open_call) * request.n > _MAX_OPEN_CALL:
         raise ApiError(
             f"The unfinished call in the final message has over {_MAX_OPEN_CALL} characters, "
-            "counted for each sample. Shorten it, or lower n.",
+            "counted for each sequence. Shorten it, or lower n.",
             "messages",
         )
     return dataclasses.replace(markup, open_call=open_call)
 
 
 def _with_markup(
-    options: SamplingParams, markup: Markup, service: Preparer, strict: bool
+    options: SamplingParams, markup: Markup, preparer: Preparer, strict: bool
 ) -> ChatSamplingParams:
+    """`options`, with the whole reply's grammar, and with its tags kept in the text."""
     chat = ChatSamplingParams(**vars(options), markup=markup)
     chat.structured_outputs = enforce(
-        markup, options.structured_outputs, strict, service.added_tokens
+        markup, options.structured_outputs, strict, preparer.added_tokens
     )
     if markup.open_call and (markup.must_call or options.structured_outputs):
         raise ApiError(
@@ -181,15 +184,15 @@ def _with_markup(
             "tool_choice 'auto' with no response_format, or end the message before the call.",
             "messages",
         )
-    tag_ids = {service.added_tokens.get(tag) for tag in markup.tags}
-    if options.skip_special_tokens and service.special_ids & tag_ids:  # the parser must see them
+    tag_ids = {preparer.added_tokens.get(tag) for tag in markup.tags}
+    if options.skip_special_tokens and preparer.special_ids & tag_ids:  # the parser must see them
         chat.skip_special_tokens = False
-        chat.skipped_token_ids = service.special_ids - tag_ids
+        chat.skipped_token_ids = preparer.special_ids - tag_ids
     return chat
 
 
 def process(
-    service: Preparer, request: protocol.Chat, *, cap_must_fit: bool = True, copies: int = 1
+    preparer: Preparer, request: protocol.Chat, *, cap_must_fit: bool = True, copies: int = 1
 ) -> tuple[RequestState, Markup]:
     """A chat's request to the engine, and what to expect of its reply.
 
@@ -202,29 +205,24 @@ def process(
     cap = request.max_tokens if cap is None else cap
     top = request.top_logprobs if request.logprobs else None
     # With no cap from the client or the checkpoint, a chat may take the rest of the context.
-    max_tokens = service.defaults.get("max_tokens") if cap is None else cap
-    options = service.sampling(request, max_tokens=max_tokens, logprobs=top)
-    markup, prompt = _tool_markup(service, request), service.render(request)
-    markup = _resumed(markup, service, request, prompt)
-    if request.reasoning_effort == "none" and markup.may_think and not markup.is_harmony:
+    max_tokens = preparer.defaults.get("max_tokens") if cap is None else cap
+    options = preparer.sampling_params(request, max_tokens=max_tokens, logprobs=top)
+    markup, prompt = _tool_markup(preparer, request), preparer.render(request)
+    markup = _after_prompt(markup, preparer, request, prompt)
+    if request.reasoning_effort == "none" and markup.may_reason and not markup.is_harmony:
         options.thinking_token_budget = 0  # the template has no switch for it
     strict = any(tool.function.strict for tool in request.tools)
     strict |= len(markup.tools) < len(request.tools)  # only a grammar keeps it from the others
-    options = _with_markup(options, markup, service, strict)
-    state = service.process(request, prompt, options, "The chat", cap if cap_must_fit else None)
-    limits.fit_reply(request, [state], cap, service.settings, copies)
+    options = _with_markup(options, markup, preparer, strict)
+    state = preparer.process(request, prompt, options, "The chat", cap if cap_must_fit else None)
+    limits.fit_reply(request, [state], cap, preparer.settings, copies)
     return state, markup
 
 
-def prepare(service: Preparer, request: protocol.Chat) -> tuple[list[RequestState], list[Choice]]:
-    state, markup = process(service, request)
+def prepare(preparer: Preparer, request: protocol.Chat) -> Prepared:
+    state, markup = process(preparer, request)
     return [state], [_Choice(index, request, state, markup) for index in range(request.n)]
 
 
-async def chat(service: Service, body: Json) -> AsyncGenerator[Any, None]:
-    request = await aside(service.parse, protocol.Chat, body)
-    with service.place(1, request.n):
-        states, choices = await aside(prepare, service, request)
-        async with contextlib.aclosing(reply(service, request, states, choices)) as parts:
-            async for part in parts:
-                yield part
+def chat(service: Service, body: Json) -> AsyncGenerator[Any, None]:
+    return reply(service, protocol.Chat, prepare, body)

@@ -11,12 +11,12 @@ from atom_jax.entrypoints.server.settings import Settings
 from atom_jax.entrypoints.server.transport import ApiError, Json
 from atom_jax.requests import SamplingParams
 from atom_jax.text.grammar import parse_schema
-from atom_jax.text.prompts import TextTooLongError, check_characters, check_may_fit
+from atom_jax.text.prompts import TextTooLongError, check_characters, check_may_fit, check_text
 
 MAX_STOPS, MAX_STOP_LENGTH = 64, 512
-MAX_LISTED_IDS = 1 << 20  # of biases, allowed ids and stop tokens, over all of a request's samples
+MAX_LISTED_IDS = 1 << 20  # of biases, allowed ids and stop tokens, over a request's sequences
 MAX_STOP_IDS = 1024
-MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH = 1024, 64  # every step looks them up for each sample
+MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH = 1024, 64  # every step looks them up for each sequence
 MAX_ITEMS = 1 << 18  # in any field but the prompt; as many as the largest vocabularies have
 MAX_TOKENISED = 1 << 18  # tokens of a text that may pass the context, to be counted or truncated
 
@@ -75,18 +75,24 @@ def check_schemas(body: Json, settings: Settings) -> None:
             )
 
 
-def count_samples(prompts: int, n: int, settings: Settings) -> int:
+def count_sequences(prompts: int, n: int, settings: Settings) -> int:
     for what, count, limit, flag, param in [
         ("prompts", prompts, settings.max_prompts, "--max-prompts", "prompt"),
-        ("samples of a prompt", n, settings.max_n, "--max-n", "n"),
-        ("samples in all", prompts * n, settings.max_queue, "--max-queue", "n"),
+        ("sequences of a prompt", n, settings.max_n, "--max-n", "n"),
+        ("sequences in all", prompts * n, settings.max_queue, "--max-queue", "n"),
     ]:
         if not 1 <= count <= limit:
             raise ApiError(f"A request takes 1 to {limit} {what} ({flag}); got {count}.", param)
     return prompts * n
 
 
-def check_sampling(options: SamplingParams, prompts: int) -> None:
+def check_sampling(options: SamplingParams, prompts: int, settings: Settings) -> None:
+    # A line of a batch file takes no room in a queue, so this is its only count.
+    if not 1 <= prompts * options.n <= settings.max_queue:
+        raise ApiError(
+            f"A request takes 1 to {settings.max_queue} sequences, which is its prompts "
+            f"({prompts}) times n ({options.n})."
+        )
     stops, stop_ids = options.stop or (), options.stop_token_ids or ()
     if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
         raise ApiError(f"Use at most {MAX_STOPS} stops of {MAX_STOP_LENGTH} characters.", "stop")
@@ -100,22 +106,18 @@ def check_sampling(options: SamplingParams, prompts: int) -> None:
     if listed * options.n * prompts > MAX_LISTED_IDS:
         raise ApiError(
             f"logit_bias, allowed_token_ids and stop_token_ids list over {MAX_LISTED_IDS} ids, "
-            "counted for each sample. Send fewer prompts or samples in one request."
+            "counted for each sequence. Send fewer prompts or sequences in one request."
         )
 
 
-def check_text_length(text: str, max_model_len: int, label: str) -> None:
+def check_prompt_text(tokenizer: Tokenizer, text: str, max_model_len: int, label: str) -> None:
+    """Refuse a text with too many characters or tokens, without tokenising all of it at once."""
     try:
         check_characters(text, max_model_len, label)
     except TextTooLongError as refusal:
         raise ApiError(str(refusal), code="context_length_exceeded") from None
-
-
-def check_token_count(tokenizer: Tokenizer, text: str, max_model_len: int, label: str) -> None:
-    """Refuse a text with too many tokens, without tokenising all of it at once.
-
-    Under a long context, a text that passes `check_text_length` may still take gigabytes.
-    """
+    check_text(text, label)
+    # Under a long context, a text with few enough characters may still take gigabytes.
     most = max(max_model_len, MAX_TOKENISED)
     try:
         check_may_fit(tokenizer, text, most, label)
@@ -167,20 +169,19 @@ def fit_reply(
     is to the context: a reply seldom comes near either. `copies` is how often the reply gives
     each token's logprobs.
     """
-    samples = [sample for state in states for sample in state.sequences]
+    sequences = [sequence for state in states for sequence in state.sequences]
     fixed = sum(_prompt_bytes(request, state) for state in states)
-    a_step = _bytes_a_token(request, states[0]) * len(samples) * copies
-    longest = max(sample.request.max_tokens for sample in samples)
+    a_step = _bytes_a_token(request, states[0]) * len(sequences) * copies
+    longest = max(sequence.request.max_tokens for sequence in sequences)
     needed = fixed + a_step * (min(longest, _LEAST_DEFAULT_CAP) if cap is None else longest)
     if needed > settings.max_reply_bytes:
         raise ApiError(
             f"The reply could take {needed} bytes, over the limit of {settings.max_reply_bytes} "
-            "(--max-reply-bytes). Ask for fewer prompts, samples, tokens or logprobs at once.",
+            "(--max-reply-bytes). Ask for fewer prompts, sequences, tokens or logprobs at once.",
             code="reply_too_large",
         )
     if fixed + a_step * longest > settings.max_reply_bytes:
         fits = (settings.max_reply_bytes - fixed) // a_step
-        for sample in samples:
-            sample.request = sample.request._replace(
-                max_tokens=min(sample.request.max_tokens, fits)
-            )
+        for sequence in sequences:
+            lowered = min(sequence.request.max_tokens, fits)
+            sequence.request = sequence.request._replace(max_tokens=lowered)

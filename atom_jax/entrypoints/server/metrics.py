@@ -31,7 +31,7 @@ def _add_samples(family: Metric, metric: metrics.Metric) -> None:
 
 
 class Metrics(Collector):
-    """A scrape takes no lock, so it never waits for a step."""
+    """Collects the engine's metrics. A scrape takes no lock, so it never waits for a step."""
 
     def __init__(self, engine: Engine, model: str) -> None:
         self.registry, self._engine, self._model = CollectorRegistry(), engine, model

@@ -15,13 +15,13 @@ from atom_jax.requests import LoRARequest, SamplingParams
 from atom_jax.text.chat import chat_text
 from atom_jax.text.markup import (
     HARMONY,
-    HARMONY_THOUGHT,
-    THOUGHT_FORMATS,
+    HARMONY_REASONING,
+    REASONING_FORMATS,
     TOOL_FORMATS,
-    thought_format_of,
+    reasoning_format_of,
     tool_format_of,
 )
-from atom_jax.text.prompts import Prompt, Truncation, check_text, encode, parse_prompt
+from atom_jax.text.prompts import Prompt, Truncation, encode, parse_prompt
 
 B = TypeVar("B", bound=protocol.Body)
 
@@ -36,14 +36,17 @@ _HARMONY_EFFORTS: dict[protocol.Effort, protocol.Effort] = {
 
 
 def check_outputs(states: Sequence[RequestState], outputs: Outputs) -> None:
-    for place, output in outputs.items():
-        for sample in output.outputs:
-            if sample.finish_reason == "error":
-                status = 400 if states[place].grammar else 500
-                raise ApiError(str(sample.stop_reason), status=status)
+    """Raise for a sequence that failed. Under a grammar, that is the client's fault."""
+    for index, output in outputs.items():
+        for completion in output.outputs:
+            if completion.finish_reason == "error":
+                status = 400 if states[index].grammar else 500
+                raise ApiError(str(completion.stop_reason), status=status)
 
 
 class Preparer:
+    """What is known of the served model, and the steps that turn a body into engine requests."""
+
     def __init__(self, inputs: InputProcessor, settings: Settings) -> None:
         self.settings, self.inputs = settings, inputs
         self.name, self.tokenizer = settings.served_model_name[0], self.inputs.params.tokenizer
@@ -63,15 +66,11 @@ class Preparer:
                 "--enable-auto-tool-choice needs the format of the model's calls, which its chat "
                 "template does not show. Name it with --tool-call-parser."
             )
-        parser = settings.reasoning_parser
-        self.thought_format = (
-            thought_format_of(template) if parser == "auto" else THOUGHT_FORMATS.get(parser)
-        )
-        if self.tool_format == HARMONY:  # its calls cannot be told from its thoughts otherwise
-            self.thought_format = HARMONY_THOUGHT
-        self.can_think = bool(
-            self.thought_format or thought_format_of(template) or inputs.options.reasoning_config
-        )
+        parser, shown = settings.reasoning_parser, reasoning_format_of(template)
+        self.reasoning_format = shown if parser == "auto" else REASONING_FORMATS.get(parser)
+        if self.tool_format == HARMONY:  # its calls cannot be told from its reasoning otherwise
+            self.reasoning_format = HARMONY_REASONING
+        self.can_reason = bool(self.reasoning_format or shown or inputs.options.reasoning_config)
         self._check_variables(settings.default_chat_template_kwargs)
 
     def parse(self, kind: type[B], body: Json) -> B:
@@ -90,35 +89,27 @@ class Preparer:
         """The model that a reply names: the request's adapter, or else the base."""
         return request.model if request.model in self.adapters else self.name
 
-    def sampling(
+    def sampling_params(
         self, request: protocol.Sampled, prompts: int = 1, **fields: Any
     ) -> SamplingParams:
         """The request's `SamplingParams`: `fields` first, then its own, then the checkpoint's."""
         given = {k: v for k, v in request if k in _SAMPLING_FIELDS and v is not None}
         given["structured_outputs"] = request.output_form()
         options = SamplingParams(**self.defaults | given | fields)
-        # A line of a batch file takes no place in a queue, so this is its only count.
-        if not 1 <= prompts * options.n <= self.settings.max_queue:
-            raise ApiError(
-                f"A request takes 1 to {self.settings.max_queue} samples, which is its prompts "
-                f"({prompts}) times n ({options.n})."
-            )
-        limits.check_sampling(options, prompts)
+        limits.check_sampling(options, prompts, self.settings)
         return options
 
     def tokenise(self, given: Any, label: str, add_special_tokens: bool = True) -> Prompt:
         if isinstance(given, str) and given and self.tokenizer is not None:
-            limits.check_text_length(given, self.inputs.max_model_len, label)
-            check_text(given, label)
-            limits.check_token_count(self.tokenizer, given, self.inputs.max_model_len, label)
-            return Prompt(
-                given, encode(self.tokenizer, given, add_special_tokens=add_special_tokens)
-            )
+            limits.check_prompt_text(self.tokenizer, given, self.inputs.max_model_len, label)
+            ids = encode(self.tokenizer, given, add_special_tokens=add_special_tokens)
+            return Prompt(given, ids)
         if not isinstance(given, str | list):
             raise TypeError(f"{label} must be a string or a list of token ids; got {given!r:.60}")
         return parse_prompt(given, self.tokenizer, self.inputs.params.config.vocab_size, label)
 
     def render(self, request: protocol.Conversation) -> Prompt:
+        """A conversation's prompt, through the chat template."""
         options: Json = {
             "chat_template": self.settings.chat_template,
             "tools": [tool.model_dump(exclude_none=True) for tool in request.tools] or None,
@@ -129,8 +120,8 @@ class Preparer:
             options["add_generation_prompt"] = not request.continue_final_message
         self._check_variables(request.chat_template_kwargs)
         options |= self.settings.default_chat_template_kwargs
-        if effort := request.reasoning_effort:  # a template reads one of these, if it can think
-            if self.thought_format == HARMONY_THOUGHT:
+        if effort := request.reasoning_effort:  # a template reads one of these, if it can reason
+            if self.reasoning_format == HARMONY_REASONING:
                 effort = _HARMONY_EFFORTS.get(effort, effort)
             options |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         options |= request.chat_template_kwargs
@@ -138,6 +129,7 @@ class Preparer:
         return self.tokenise(text, "The chat", request.add_special_tokens)
 
     def _check_variables(self, variables: Iterable[str]) -> None:
+        """Refuse template variables that would be taken for arguments of the code that renders."""
         if self.tokenizer is None:
             return
         reserved = {"self", "label", "tokenizer", "messages", "conversations"}

@@ -19,6 +19,8 @@ _NO_BEAMS = "The server has no beam search; sample with n instead."
 
 
 class Body(Part):
+    """The top level of any request."""
+
     moot: ClassVar[tuple[str, ...]] = (
         *("user", "metadata", "safety_identifier", "store"),  # for the provider's records
         *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),  # all is cached
@@ -26,7 +28,7 @@ class Body(Part):
     )
     unsupported: ClassVar = {
         "audio": Unsupported(_TEXT_ONLY),
-        "best_of": Unsupported("Ask for n samples with logprobs, and pick one.", (1,)),
+        "best_of": Unsupported("Ask for n completions with logprobs, and pick one.", (1,)),
         "chat_template": Unsupported("A request cannot bring a template. Use --chat-template."),
         "documents": Unsupported("Pass them in chat_template_kwargs, or in a message.", ([],)),
         "echo": Unsupported("Only /v1/completions echoes its prompt.", (False,)),
@@ -58,6 +60,13 @@ class JsonSchema(Part):
 class ResponseFormat(Part):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+
+    def as_structured_outputs(self) -> Json:
+        if self.type != "json_schema":
+            return {"json_object": True} if self.type == "json_object" else {}
+        if self.json_schema is None or self.json_schema.schema_ is None:
+            raise ApiError("response_format.json_schema needs a `schema`.", "response_format")
+        return {"json": self.json_schema.schema_}
 
 
 class SamplingFields(Body):
@@ -101,19 +110,14 @@ class Sampled(SamplingFields):
     guided_whitespace_pattern: str | None = None
 
     def output_form(self) -> StructuredOutputsParams | None:
-        fields = {k: v for k, v in self if k.startswith("guided_") and v is not None}
-        others = {k: v for k, v in (self.structured_outputs or {}).items() if v is not None}
-        refuse_unknown(
-            others, StructuredOutputsParams.__dataclass_fields__, "structured_outputs field"
-        )
-        forms = [fields, others, {}]
-        if self.response_format and self.response_format.type == "json_object":
-            forms[2] = {"json_object": True}
-        elif self.response_format and self.response_format.type == "json_schema":
-            given = self.response_format.json_schema
-            if given is None or given.schema_ is None:
-                raise ApiError("response_format.json_schema needs a `schema`.", "response_format")
-            forms[2] = {"json": given.schema_}
+        """The output's constraint, from whichever of its three spellings the request uses."""
+        guided = {k: v for k, v in self if k.startswith("guided_") and v is not None}
+        structured = {k: v for k, v in (self.structured_outputs or {}).items() if v is not None}
+        known = StructuredOutputsParams.__dataclass_fields__
+        refuse_unknown(structured, known, "structured_outputs field")
+        forms = [guided, structured]
+        if self.response_format:
+            forms.append(self.response_format.as_structured_outputs())
         named = [(name.removeprefix("guided_"), v) for form in forms for name, v in form.items()]
         if len(dict(named)) < len(named):
             raise ApiError("The output's form is given twice. Keep one of them.")
@@ -125,6 +129,8 @@ class Generate(Sampled):
 
 
 class OpenAI(Sampled):
+    """What completions and chat have in common."""
+
     request_id: str | None = Field(None, max_length=256)  # every chunk repeats it
     stream_options: StreamOptions | None = None
     prompt_logprobs: int | None = None
@@ -135,12 +141,20 @@ class OpenAI(Sampled):
     truncation_side: Literal["left", "right"] = "left"
     add_special_tokens: bool = False
 
+    @property
+    def num_prompts(self) -> int:
+        return 1
+
 
 class Completion(OpenAI):
     prompt: Any
     echo: bool = False
     logprobs: int | None = None
     add_special_tokens: bool = True
+
+    @property
+    def num_prompts(self) -> int:
+        return len(each_prompt(self.prompt))
 
 
 class Function(Part):
@@ -166,6 +180,8 @@ class AllowedToolsChoice(Part):
 
 
 class Conversation(Body):
+    """The fields that a chat's prompt is rendered from."""
+
     messages: Items[Json]
     tools: Items[Typed[Tool]] = Field(default_factory=list)
     reasoning_effort: Effort | None = None

@@ -6,41 +6,49 @@ import contextlib
 import functools
 import time
 import uuid
-from collections.abc import AsyncGenerator, Sequence
-from typing import Any
+from collections.abc import AsyncGenerator, Callable, Sequence
+from typing import Any, TypeVar
 
 from atom_jax.engine.background import Outputs
 from atom_jax.engine.request_state import RequestState
 from atom_jax.entrypoints.server import logprobs, protocol
-from atom_jax.entrypoints.server.service import Service
+from atom_jax.entrypoints.server.preparer import Preparer
+from atom_jax.entrypoints.server.service import Service, off_loop
 from atom_jax.entrypoints.server.transport import EVENTS, ApiError, Json
 from atom_jax.outputs import CompletionOutput, RequestOutput
 
+R = TypeVar("R", bound=protocol.OpenAI)
+
 
 class Choice(abc.ABC):
-    """One sample's side of a reply. A reply that is not streamed is a single, last piece."""
+    """Describes one completion, piece by piece. Unless it is streamed, there is one piece."""
 
     def __init__(self, index: int, request: protocol.OpenAI) -> None:
         self.index, self.request = index, request
-        self.characters, self.tokens = 0, 0  # sent so far
+        self.sent_characters = self.sent_tokens = 0
         self.begun = self.ended = False
 
     @abc.abstractmethod
-    def describe(self, output: RequestOutput, sample: CompletionOutput) -> Json:
+    def describe(self, output: RequestOutput, completion: CompletionOutput) -> Json:
         """The fields for what is new."""
 
-    def piece(self, output: RequestOutput, sample: CompletionOutput) -> Json | None:
-        if self.ended or (len(sample.token_ids) == self.tokens and not sample.finish_reason):
+    def piece(self, output: RequestOutput, completion: CompletionOutput) -> Json | None:
+        """The choice's next piece, or `None` if nothing is new."""
+        reason, ids = completion.finish_reason, completion.token_ids
+        if self.ended or (len(ids) == self.sent_tokens and not reason):
             return None
-        piece: Json = {"index": self.index, "logprobs": None, "finish_reason": sample.finish_reason}
-        piece |= self.describe(output, sample)
-        if sample.finish_reason:
-            piece["stop_reason"] = sample.stop_reason
+        piece: Json = {"index": self.index, "logprobs": None, "finish_reason": reason}
+        piece |= self.describe(output, completion)
+        if reason:
+            piece["stop_reason"] = completion.stop_reason
         if self.request.return_token_ids:
-            piece["token_ids"] = sample.token_ids[self.tokens :]
-        self.characters, self.tokens = len(sample.text), len(sample.token_ids)
-        self.begun, self.ended = True, sample.finished()
+            piece["token_ids"] = ids[self.sent_tokens :]
+        self.sent_characters, self.sent_tokens = len(completion.text), len(ids)
+        self.begun, self.ended = True, completion.finished()
         return piece
+
+
+Prepared = tuple[list[RequestState], list[Choice]]  # a state for each prompt, and `n` choices
 
 
 def prompt_fields(request: protocol.OpenAI, output: RequestOutput) -> Json:
@@ -60,7 +68,7 @@ def _top_level_fields(request: protocol.OpenAI, outputs: Outputs) -> Json:
 
 def _usage(outputs: Outputs) -> Json:
     prompt = sum(len(output.prompt_token_ids) for output in outputs.values())
-    made = sum(len(sample.token_ids) for output in outputs.values() for sample in output.outputs)
+    made = sum(len(each.token_ids) for output in outputs.values() for each in output.outputs)
     cached = sum(output.num_cached_tokens for output in outputs.values())
     return {
         "prompt_tokens": prompt,
@@ -80,9 +88,9 @@ def _head(model: str, request: protocol.OpenAI) -> Json:
 
 def _pieces(request: protocol.OpenAI, choices: Sequence[Choice], news: Outputs) -> list[Json]:
     found = (
-        choices[place * request.n + sample.index].piece(output, sample)
-        for place, output in sorted(news.items())
-        for sample in output.outputs
+        choices[index * request.n + completion.index].piece(output, completion)
+        for index, output in sorted(news.items())
+        for completion in output.outputs
     )
     return [piece for piece in found if piece is not None]
 
@@ -100,36 +108,51 @@ def _chunks(
 def whole(
     model: str, request: protocol.OpenAI, choices: Sequence[Choice], outputs: Outputs
 ) -> Json:
+    """The reply to a request that is not streamed."""
     parts = {"choices": _pieces(request, choices, outputs), "usage": _usage(outputs)}
     return _head(model, request) | parts | _top_level_fields(request, outputs)
 
 
-async def reply(
-    service: Service,
+async def _streamed(
+    model: str,
     request: protocol.OpenAI,
-    states: Sequence[RequestState],
     choices: Sequence[Choice],
+    results: AsyncGenerator[Outputs, None],
+) -> AsyncGenerator[list[Json], None]:
+    """The chunks for each of the engine's results, and last the usage, if that is asked for."""
+    options = request.stream_options or protocol.StreamOptions()
+    head = _head(model, request) | ({"usage": None} if options.include_usage else {})
+    latest, opening = dict[int, RequestOutput](), True
+    async for news in results:
+        # A long prompt's logprobs come with its first piece.
+        has_first = not latest.keys() >= news.keys()
+        is_slow = has_first and any(output.prompt_logprobs for output in news.values())
+        describe = functools.partial(_chunks, request, choices, news, opening)
+        chunks = await asyncio.to_thread(describe) if is_slow else describe()
+        latest |= news
+        opening = opening and not chunks
+        if options.continuous_usage_stats:
+            head["usage"] = _usage(latest)
+        yield [head | chunk for chunk in chunks]
+    if options.include_usage:
+        yield [head | {"choices": [], "usage": _usage(latest)}]
+
+
+async def reply(
+    service: Service, kind: type[R], prepare: Callable[[Preparer, R], Prepared], body: Json
 ) -> AsyncGenerator[Any, None]:
+    """Answer a completion or a chat: parse it, queue it, prepare it and run it."""
+    request = await off_loop(service.parse, kind, body)
     if request.stream_options and not request.stream:
         raise ApiError("stream_options needs stream to be true.", "stream_options")
-    head, opening = _head(service.name_for(request), request), True
-    options, latest = request.stream_options or protocol.StreamOptions(), dict[int, RequestOutput]()
-    if request.stream:
+    model = service.name_for(request)
+    with service.reserve(request.num_prompts, request.n) as room:
+        states, choices = await off_loop(prepare, service, request)
+        if not request.stream:
+            outputs = await service.finish(room, states)
+            yield await asyncio.to_thread(whole, model, request, choices, outputs)
+            return
         yield EVENTS
-        head |= {"usage": None} if options.include_usage else {}
-    async with contextlib.aclosing(service.run(states, request.stream)) as results:
-        async for news in results:
-            first = not latest.keys() >= news.keys()
-            latest |= news
-            if request.stream:
-                # A long prompt's logprobs come with its first piece.
-                slow = first and any(output.prompt_logprobs for output in news.values())
-                describe = functools.partial(_chunks, request, choices, news, opening)
-                chunks = await asyncio.to_thread(describe) if slow else describe()
-                opening = opening and not chunks
-                head |= {"usage": _usage(latest)} if options.continuous_usage_stats else {}
-                yield [head | chunk for chunk in chunks]
-    if not request.stream:
-        yield await asyncio.to_thread(whole, service.name_for(request), request, choices, latest)
-    elif options.include_usage:
-        yield [head | {"choices": [], "usage": _usage(latest)}]
+        async with contextlib.aclosing(service.stream(room, states)) as results:
+            async for chunks in _streamed(model, request, choices, results):
+                yield chunks

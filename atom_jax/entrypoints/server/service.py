@@ -1,7 +1,6 @@
-"""What every route needs of the engine: a place in the queue, and its results."""
+"""What every route needs of the engine: room in the queue, and its results."""
 
 import contextlib
-import contextvars
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -17,8 +16,8 @@ from atom_jax.entrypoints.server.transport import ApiError
 T = TypeVar("T")
 
 
-async def aside(work: Callable[..., T], *arguments: Any) -> T:
-    """Run slow checks on another thread. What they refuse is the client's fault."""
+async def off_loop(work: Callable[..., T], *arguments: Any) -> T:
+    """Run slow checks on a thread, off the event loop. What they refuse is the client's fault."""
     try:
         return await in_thread(work, *arguments)
     except (ValueError, TypeError) as refusal:
@@ -27,33 +26,30 @@ async def aside(work: Callable[..., T], *arguments: Any) -> T:
         raise ApiError("The request is nested too deeply. Flatten it.") from None
 
 
-class _Place:
-    """A request's room in the queue, counted in samples."""
+class Reservation:
+    """A request's room in the queue, counted in sequences."""
 
-    def __init__(self, service: "Service", samples: int) -> None:
-        self._service, self.samples = service, samples
-        service.queued += samples
+    def __init__(self, service: "Service", sequences: int) -> None:
+        self._service, self.sequences = service, sequences
+        service.queued += sequences
 
-    def free(self, samples: int) -> None:
-        samples = min(samples, self.samples)
-        self.samples -= samples
-        self._service.queued -= samples
-
-
-_own_place = contextvars.ContextVar[_Place]("own_place")  # each request is a task of its own
+    def free(self, sequences: int) -> None:
+        sequences = min(sequences, self.sequences)
+        self.sequences -= sequences
+        self._service.queued -= sequences
 
 
 class _WatchedStream(Stream):
-    """Frees a place as its samples finish, and times its results, whether or not they are read."""
+    """Frees room as sequences finish, and times their results, whether or not they are read."""
 
-    def __init__(self, place: _Place, metrics: Metrics, final_only: bool) -> None:
+    def __init__(self, room: Reservation, metrics: Metrics, final_only: bool) -> None:
         super().__init__(final_only)
-        self._place, self._metrics = place, metrics
+        self._room, self._metrics = room, metrics
         self._decode_times: dict[int, float] = {}  # at each request's last result
 
     def put(self, news: Outputs | BaseException) -> None:
         if not isinstance(news, BaseException):
-            self._place.free(sum(len(out.outputs) for out in news.values() if out.finished))
+            self._room.free(sum(len(out.outputs) for out in news.values() if out.finished))
             self._time(news)
         super().put(news)
 
@@ -66,35 +62,45 @@ class _WatchedStream(Stream):
 
 
 class Service(Preparer):
+    """A `Preparer` with a running engine behind it. All of a server's routes share one."""
+
     def __init__(self, thread: EngineThread, settings: Settings) -> None:
         super().__init__(thread.inputs, settings)
-        self.thread, self.queued = thread, 0  # samples
+        self.thread, self.queued = thread, 0  # sequences
         self.metrics = Metrics(thread.engine, self.name)
         self.inputs.index_vocabulary()
         thread.results_per_second = settings.max_chunks_per_second
 
     @contextlib.contextmanager
-    def place(self, prompts: int, n: int) -> Iterator[None]:
-        """Hold room in the queue, from before prompts are tokenised until samples finish."""
-        samples = limits.count_samples(prompts, n, self.settings)
+    def reserve(self, prompts: int, n: int) -> Iterator[Reservation]:
+        """Hold room in the queue, from before prompts are tokenised until sequences finish."""
+        sequences = limits.count_sequences(prompts, n, self.settings)
         if not self.thread.alive:
             raise self.thread.dead_error()
-        if self.queued + samples > self.settings.max_queue:
-            message = f"The queue holds {self.settings.max_queue} samples and is full. Try again."
+        if self.queued + sequences > self.settings.max_queue:
+            message = f"The queue holds {self.settings.max_queue} sequences and is full. Try again."
             raise ApiError(message, status=429, code="queue_full")
-        place = _Place(self, samples)
-        _own_place.set(place)
+        room = Reservation(self, sequences)
         try:
-            yield
+            yield room
         finally:
-            place.free(place.samples)
+            room.free(room.sequences)
 
-    async def run(
-        self, states: Sequence[RequestState], streamed: bool
+    def stream(
+        self, room: Reservation, states: Sequence[RequestState]
     ) -> AsyncGenerator[Outputs, None]:
-        stream = _WatchedStream(_own_place.get(), self.metrics, final_only=not streamed)
-        results = self.thread.results(stream, states)
-        async with contextlib.aclosing(results):
+        """Run the requests, and yield the results that are new, by their index in `states`."""
+        return self._run(_WatchedStream(room, self.metrics, final_only=False), states)
+
+    async def finish(self, room: Reservation, states: Sequence[RequestState]) -> Outputs:
+        """Run the requests to their end."""
+        results = self._run(_WatchedStream(room, self.metrics, final_only=True), states)
+        return {index: output async for news in results for index, output in news.items()}
+
+    async def _run(
+        self, stream: Stream, states: Sequence[RequestState]
+    ) -> AsyncGenerator[Outputs, None]:
+        async with contextlib.aclosing(self.thread.results(stream, states)) as results:
             async for news in results:
                 check_outputs(states, news)
                 yield news

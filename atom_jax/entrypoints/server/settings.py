@@ -9,11 +9,11 @@ from typing import Any
 
 from atom_jax.checks import check_choice
 from atom_jax.entrypoints import flags
-from atom_jax.text.markup import THOUGHT_FORMATS, TOOL_FORMATS
+from atom_jax.text.markup import REASONING_FORMATS, TOOL_FORMATS
 
 _CHOICES = {
     "tool_call_parser": ("auto", *TOOL_FORMATS),
-    "reasoning_parser": ("auto", "none", *THOUGHT_FORMATS),
+    "reasoning_parser": ("auto", "none", *REASONING_FORMATS),
     "uvicorn_log_level": ("critical", "error", "warning", "info", "debug"),
 }
 
@@ -32,11 +32,11 @@ FLAGS: flags.Table = {
     "reasoning_parser": (str, ", ".join(_CHOICES["reasoning_parser"])),
     "max_body_bytes": (int, "of a request (32 MiB)"),
     "max_reply_bytes": (int, "of a reply's logprobs, token ids and echoes (64 MiB)"),
-    "max_n": (int, "samples of a prompt (128)"),
+    "max_n": (int, "sequences of a prompt (128)"),
     "max_prompts": (int, "in a request (2048)"),
     "max_schema_bytes": (int, "of a request's schemas, grammars and tools (1 MiB)"),
     "max_schema_depth": (int, "levels of JSON in them (64)"),
-    "max_queue": (int, "samples running or waiting (8192)"),
+    "max_queue": (int, "sequences running or waiting (8192)"),
     "max_chunks_per_second": (int, "over all streams; beyond it, chunks hold more tokens (4000)"),
     "client_timeout": (int, "seconds that a client may stall its request or its reply (60)"),
     "shutdown_timeout": (int, "seconds that requests get to finish after SIGTERM (300)"),

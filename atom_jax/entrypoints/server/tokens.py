@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from atom_jax.entrypoints.server import protocol
-from atom_jax.entrypoints.server.service import Service, aside
+from atom_jax.entrypoints.server.service import Service, off_loop
 from atom_jax.entrypoints.server.transport import ApiError, Json
 
 
@@ -36,8 +36,8 @@ def _detokenize(service: Service, body: Json) -> Json:
 
 
 async def tokenize(service: Service, body: Json) -> AsyncGenerator[Json, None]:
-    yield await aside(_tokenize, service, body)
+    yield await off_loop(_tokenize, service, body)
 
 
 async def detokenize(service: Service, body: Json) -> AsyncGenerator[Json, None]:
-    yield await aside(_detokenize, service, body)
+    yield await off_loop(_detokenize, service, body)

@@ -30,6 +30,8 @@ def encode(value: Any) -> bytes:
 
 
 class ApiError(Exception):
+    """An error for the client. `param` names the request's field that is at fault."""
+
     def __init__(
         self, message: str, param: str | None = None, status: int = 400, code: str | None = None
     ) -> None:
@@ -41,6 +43,7 @@ class ApiError(Exception):
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":
+        """Any exception as the client is told of it. An unexpected one is only logged."""
         if isinstance(error, ApiError):
             return error
         if isinstance(error, AsyncEngineDeadError):

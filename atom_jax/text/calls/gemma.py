@@ -24,7 +24,7 @@ class GemmaReader(CallReader):
         cursor.label(Kind.CALL, name)
         cursor.label(Kind.ARGUMENTS, "{")
         depth = 1
-        while depth and not (yield from cursor.peek(*self._form.delimiters)):
+        while depth and not (yield from cursor.peek(*self._format.delimiters)):
             yield from cursor.skip(BLANKS)
             if cursor.at_end:
                 break

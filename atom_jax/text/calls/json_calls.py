@@ -39,12 +39,12 @@ class CallReader:
     """Reads calls at a cursor. Text is labelled only once it is known to be a call."""
 
     def __init__(self, cursor: Cursor, form: ToolFormat, tools: Mapping[str, Any]) -> None:
-        self._cursor, self._form, self._tools = cursor, form, tools
+        self._cursor, self._format, self._tools = cursor, form, tools
         self.ended_in_arguments = False
 
     def read(self) -> Parsing[bool]:
         """Read the calls that begin at the cursor. If there is none, nothing is taken."""
-        cursor, form = self._cursor, self._form
+        cursor, form = self._cursor, self._format
         tagged = bool((yield from cursor.accept(form.opener)))
         if tagged and not (yield from cursor.peek("[", "{")):
             found = yield from self._named_call()
@@ -57,7 +57,7 @@ class CallReader:
 
     def _ending(self) -> Parsing[None]:
         """The closing tag, with any brackets too many before it, and the blanks after the calls."""
-        cursor, closer = self._cursor, self._form.closer
+        cursor, closer = self._cursor, self._format.closer
         if closer:
             yield from cursor.skip(_SPARE_BRACKETS)
             if (yield from cursor.accept(closer)):
@@ -72,7 +72,7 @@ class CallReader:
         The readers of other syntaxes override this.
         """
         cursor = self._cursor
-        if ARGS not in self._form.inner_tags:
+        if ARGS not in self._format.inner_tags:
             return False
         yield from cursor.skip(BLANKS)
         name = yield from cursor.skip(NAME)
@@ -128,7 +128,7 @@ class CallReader:
 
         # Other keys may be the arguments in a shape of the model's own, which must not be lost.
         takes_none = tagged and not has_other_keys
-        closer = self._form.closer
+        closer = self._format.closer
         closed = (yield from cursor.accept("}")) or (closer and (yield from cursor.peek(closer)))
         if not closed or not name or (arguments is None and not takes_none):
             return False
@@ -169,7 +169,7 @@ class CallReader:
         A tag inside a string may be quoted, or may follow a quote that was never closed. It
         counts as quoted if the whole value turns out to be JSON.
         """
-        cursor, tags = self._cursor, self._form.delimiters
+        cursor, tags = self._cursor, self._format.delimiters
         yield from cursor.skip(BLANKS)
         if not (yield from cursor.peek("{", "[", '"')):
             return (yield from cursor.skip(SCALAR)) or None

@@ -78,7 +78,7 @@ def _as_json(text: str, types: set[str]) -> str:
 
 
 class _ArgumentReader(CallReader):
-    """What both syntaxes share."""
+    """Reads arguments that each stand in tags. A subclass finds the names between them."""
 
     def _arguments(self, name: str, endings: tuple[str, ...], *closers: str) -> Parsing[None]:
         """Read a call's arguments, up to a closing tag. Each value ends at one of the `endings`."""
@@ -93,7 +93,7 @@ class _ArgumentReader(CallReader):
                 return
             yield from cursor.accept(endings[0])
         # Only a tag shows that no more arguments were meant. What comes before it is no content.
-        last_tag = yield from cursor.seek((*closers, *self._form.delimiters))
+        last_tag = yield from cursor.seek((*closers, *self._format.delimiters))
         cursor.label(Kind.ARGUMENTS, "}" if last_tag else "")
         self.ended_in_arguments = last_tag is None
 
@@ -155,7 +155,7 @@ class GlmReader(_ArgumentReader):
         cursor = self._cursor
         yield from cursor.skip(BLANKS)
         name = yield from cursor.skip(NAME)
-        if not name or not (yield from cursor.peek(ARG_KEY, *self._form.delimiters[1:])):
+        if not name or not (yield from cursor.peek(ARG_KEY, *self._format.delimiters[1:])):
             return False
         yield from self._arguments(name, (END_ARG_VALUE,))
         return True

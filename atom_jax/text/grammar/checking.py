@@ -11,7 +11,7 @@ _TOKENS_AT_ONCE = 8
 
 
 class Allowance:
-    """The time that one request's samples have left for their checks."""
+    """The time that one request's sequences have left for their checks."""
 
     def __init__(self) -> None:
         self._seconds = _MOST_SECONDS
@@ -27,7 +27,7 @@ class Allowance:
 
 
 class TextChecker:
-    """Checks one sample's texts. Each mostly continues the last, so only its new part is read."""
+    """Checks one sequence's texts. Each mostly continues the last, so only its new part is read."""
 
     def __init__(self, grammar: Grammar, allowance: Allowance) -> None:
         self._grammar, self._allowance = grammar, allowance

@@ -71,7 +71,7 @@ def _code_points(unfinished: bytes) -> list[range]:
 
 
 class OpenEscape(NamedTuple):
-    """A sample's text ends inside an escape."""
+    """A sequence's text ends inside an escape."""
 
     before: "LLMatcher"  # at its backslash
     text: bytes
@@ -123,7 +123,7 @@ class Escapes:
         if not (is_foreign or unfinished) or not self._fits(before, whole):
             return None, None
         before = self._after(before, whole)
-        is_in_string = unfinished and not self._fits(before, rb"\q")  # rather than in a thought
+        is_in_string = unfinished and not self._fits(before, rb"\q")  # rather than in reasoning
         left_open = OpenEscape(before, unfinished, is_foreign) if is_in_string else None
         return before if is_foreign else None, left_open
 

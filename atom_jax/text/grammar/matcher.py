@@ -1,4 +1,4 @@
-"""A sample's place in its grammar, and the tokens that may come next."""
+"""A sequence's place in its grammar, and the tokens that may come next."""
 
 import copy
 from collections.abc import Collection, Sequence
@@ -18,7 +18,7 @@ Masks = Int[np.ndarray, "rows words"]
 
 
 class StopRules(NamedTuple):
-    """The tokens that end a sample. A grammar allows them only after valid text."""
+    """The tokens that end a sequence. A grammar allows them only after valid text."""
 
     tokens: Collection[int]
     wanted: Collection[int]  # the others end it only when the grammar allows nothing more
@@ -26,7 +26,7 @@ class StopRules(NamedTuple):
 
 
 class Matcher:
-    """Follows `tokens`, which the sample appends to. One thread at a time may work on it."""
+    """Follows `tokens`, which the sequence appends to. One thread at a time may work on it."""
 
     def __init__(self, grammar: Grammar, tokens: list[int], stops: StopRules) -> None:
         self.grammar, self.tokens, self._stops = grammar, tokens, stops
@@ -41,13 +41,13 @@ class Matcher:
         return self.state.get_error()
 
     def fork(self) -> "Matcher":
-        """A matcher at the same place, which can be given tokens that the sample may never have."""
+        """A matcher at the same place, to be given tokens that the sequence may never have."""
         other = copy.copy(self)
         other.state, other.tokens = self.state.deep_copy(), list(self.tokens)
         return other
 
     def may_go_on_with(self, token: int, mask: Mask) -> bool:
-        """Whether `mask`, the one for this place, allows a token that does not end the sample."""
+        """Whether `mask`, the one for this place, allows a token that does not end the sequence."""
         is_allowed = 0 <= token < 32 * len(mask) and mask[token // 32] >> token % 32 & 1
         return bool(is_allowed) and token not in self._stops.tokens
 

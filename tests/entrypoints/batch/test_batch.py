@@ -169,11 +169,11 @@ def test_chat_in_every_form(llm):
     assert answers(["go", turns, system + turns], system="ok") == [opened] * 3
 
 
-def test_several_samples_and_logprobs(llm):
+def test_several_completions_and_logprobs(llm):
     fields = {"n": 2, "logprobs": 1, "prompt_logprobs": 0, "max_tokens": 3, "seed": 0}
     (row,) = run_batch(pa.table({"output": ["go"]}), llm, prefix="new_", **fields).to_pylist()
     (direct,) = llm.generate("go", SamplingParams(**fields))
-    assert row["new_output"] == [sample.text for sample in direct.outputs]
+    assert row["new_output"] == [completion.text for completion in direct.outputs]
     drawn = [entry[0] for entry in json.loads(row["new_logprobs"][1])]
     assert [token["id"] for token in drawn] == direct.outputs[1].token_ids
     total = sum(token["logprob"] for token in drawn)

@@ -1,7 +1,7 @@
 import pytest
 import serving
 
-THOUGHT_AND_CALLS = [
+REASONING_AND_CALLS = [
     *("<think>", "\nHm", "m.\n", "</think>", "\n\nLet me", " see.\n"),
     *('<tool_call>{"name": "weather", ', '"arguments": {"city"', ': "Oslo"}}</tool_call>'),
     '\n<tool_call>{"name": "time", "arguments": {}}</tool_call>',
@@ -11,7 +11,7 @@ THOUGHT_AND_CALLS = [
 @pytest.fixture(scope="module")
 def agent(params):
     """A server whose model thinks, says "Let me see.", and calls `weather` and `time`."""
-    model = serving.saying(params, THOUGHT_AND_CALLS)
+    model = serving.saying(params, REASONING_AND_CALLS)
     with serving.on_a_thread(model, tool_call_parser="hermes") as server:
         yield server
 

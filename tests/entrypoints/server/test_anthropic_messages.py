@@ -42,7 +42,7 @@ def ask(server, **fields):
     return message
 
 
-def test_a_thought_a_text_and_calls(agent):
+def test_reasoning_a_text_and_calls(agent):
     blocks, reason, _, (_, made) = essence(ask(agent, tools=[WEATHER, TIME]))
     assert blocks == [
         {"type": "thinking", "thinking": "Hmm.", "signature": "unsigned"},

@@ -33,16 +33,16 @@ def written(preparer, text, tokens_a_result):
     state.sequences[0].advance(tiny.ID["</s>"], row, "stop")
     writer.events(state.output())
     blocks = [(b.kind, b.name, b.text, b.logprobs, b.is_cut) for b in writer.blocks]
-    return blocks, writer.num_thought_tokens
+    return blocks, writer.num_reasoning_tokens
 
 
 @given(st.lists(st.sampled_from(PARTS), max_size=7).map("".join), st.integers(1, 5))
 @example(f"go {CALL}go", 1)
 def test_streamed_blocks_are_the_whole_replys(preparer, text, tokens_a_result):
-    blocks, thought_tokens = written(preparer, text, 10_000)
-    assert written(preparer, text, tokens_a_result) == (blocks, thought_tokens)
-    thoughts = "".join(text for kind, _, text, *_ in blocks if kind is Kind.THOUGHT)
-    assert thought_tokens == len(thoughts.encode())  # a token for each byte
+    blocks, reasoning_tokens = written(preparer, text, 10_000)
+    assert written(preparer, text, tokens_a_result) == (blocks, reasoning_tokens)
+    reasoning = "".join(text for kind, _, text, *_ in blocks if kind is Kind.REASONING)
+    assert reasoning_tokens == len(reasoning.encode())  # a token for each byte
     for kind, _, said, logprobs, _ in blocks:
         if kind is Kind.CONTENT:
             assert bytes(entry["bytes"][0] for entry in logprobs).strip() == said.encode().strip()

@@ -157,7 +157,7 @@ def test_a_body_that_takes_no_place_in_a_queue_is_still_counted(preparer):
     request = preparer.parse(protocol.Completion, {"prompt": ["go", "go"], "n": 5000})
     with pytest.raises(ApiError) as refusal:
         completions.prepare(preparer, request)
-    assert "1 to 8192 samples" in refusal.value.body["error"]["message"]
+    assert "1 to 8192 sequences" in refusal.value.body["error"]["message"]
 
 
 @given(MESSAGES, st.sampled_from(TEMPLATES))

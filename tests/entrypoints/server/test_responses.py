@@ -49,10 +49,10 @@ def ask(server, **fields):
     return Response.model_validate(whole), events
 
 
-def test_the_events_of_a_thought_a_text_and_calls_come_in_order(agent):
+def test_the_events_of_reasoning_a_text_and_calls_come_in_order(agent):
     response, events = ask(agent, tools=[WEATHER, TIME], metadata={"run": "1"})
-    thought, text, *calls = response.output
-    assert (thought.content[0].text, text.content[0].text) == ("Hmm.", "Let me see.")
+    reasoning, text, *calls = response.output
+    assert (reasoning.content[0].text, text.content[0].text) == ("Hmm.", "Let me see.")
     found = [(call.name, call.arguments) for call in calls]
     assert found == [("weather", '{"city": "Oslo"}'), ("time", "{}")]
     assert (response.status, response.store, response.metadata) == (
@@ -78,10 +78,10 @@ def test_the_events_of_a_thought_a_text_and_calls_come_in_order(agent):
     ]
 
 
-def test_a_client_that_asks_for_a_summary_gets_the_thought_there(agent, prompts):
+def test_a_client_that_asks_for_a_summary_gets_the_reasoning_there(agent, prompts):
     response, events = ask(agent, reasoning={"summary": "auto"})
-    thought = response.output[0]
-    assert (thought.summary[0].text, thought.content) == ("Hmm.", None)
+    reasoning = response.output[0]
+    assert (reasoning.summary[0].text, reasoning.content) == ("Hmm.", None)
     assert events[3]["type"] == "response.reasoning_summary_part.added"
     agent.client.responses.input_tokens.count(input=[*user("go"), *response.output])
     assert prompts[-1]["messages"][1]["reasoning"] == "Hmm."

@@ -39,21 +39,22 @@ def test_completions_streamed_whole_and_offline(server, offline):
     fields |= {"temperature": 0.9, "frequency_penalty": 0.5, "logit_bias": {"30": -5}}
     extra = {"top_k": 30, "min_p": 0.01, "repetition_penalty": 1.1, "min_tokens": 2}
     outputs = offline.generate(TEXTS, SamplingParams(**fields, **extra), use_tqdm=False)
-    expected = [sample for output in outputs for sample in output.outputs]
-    assert len({sample.text for sample in expected}) == 4
+    expected = [completion for output in outputs for completion in output.outputs]
+    assert len({completion.text for completion in expected}) == 4
 
     create = server.client.completions.create
     for prompt in (TEXTS, [output.prompt_token_ids for output in outputs]):
         whole = create(model="m", prompt=prompt, **fields, extra_body=extra)
         assert [(c.index, c.text, c.finish_reason) for c in whole.choices] == [
-            (index, sample.text, sample.finish_reason) for index, sample in enumerate(expected)
+            (index, completion.text, completion.finish_reason)
+            for index, completion in enumerate(expected)
         ]
     assert whole.usage.prompt_tokens == sum(len(output.prompt_token_ids) for output in outputs)
-    assert whole.usage.completion_tokens == sum(len(sample.token_ids) for sample in expected)
+    assert whole.usage.completion_tokens == sum(len(each.token_ids) for each in expected)
 
     chunks = list(create(model="alias", prompt=TEXTS, stream=True, **fields, extra_body=extra))
     assert {(chunk.id, chunk.model, chunk.usage) for chunk in chunks} == {(chunks[0].id, "m", None)}
-    for choice, sample in zip(whole.choices, expected, strict=True):
+    for choice, completion in zip(whole.choices, expected, strict=True):
         *pieces, last = [c for chunk in chunks for c in chunk.choices if c.index == choice.index]
         assert not any(piece.finish_reason for piece in pieces)
         assert last.finish_reason == choice.finish_reason
@@ -62,7 +63,7 @@ def test_completions_streamed_whole_and_offline(server, offline):
             joined = [x for piece in [*pieces, last] for x in getattr(piece.logprobs, name)]
             assert joined == getattr(choice.logprobs, name)
         total = sum(choice.logprobs.token_logprobs)
-        assert total == pytest.approx(sample.cumulative_logprob, abs=1e-3)
+        assert total == pytest.approx(completion.cumulative_logprob, abs=1e-3)
 
 
 def test_chat_streamed_whole_and_offline(server, offline):

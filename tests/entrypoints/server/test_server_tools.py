@@ -164,7 +164,7 @@ def test_reasoning_is_split_from_the_content(params, special):
         ),
     ],
 )
-def test_a_grammar_follows_a_thought_in_another_format(params, parsers, pieces, special):
+def test_a_grammar_follows_reasoning_in_another_format(params, parsers, pieces, special):
     model, names = serving.saying(params, pieces, special), ("tool_call_parser", "reasoning_parser")
     with serving.on_a_thread(model, **dict(zip(names, parsers, strict=True))) as server:
         form = {"guided_choice": ["Maybe"]}
@@ -214,7 +214,7 @@ def test_an_enforced_call_invents_no_parameters(schema, takes_others):
 
 
 @pytest.mark.slow
-def test_a_thought_is_hidden_capped_or_switched_off(params, prompts):
+def test_reasoning_is_hidden_capped_or_switched_off(params, prompts):
     model = serving.saying(params, ["<think>", "Hm", "m.", "</think>", "Yes."])
     no_switch = tiny.CHAT_TEMPLATE.replace("enable_thinking", "other")
     settings = {"chat_template": no_switch, "default_chat_template_kwargs": {"enable_thinking": 0}}
@@ -234,7 +234,7 @@ def test_harmony_gets_an_effort_that_it_knows(params, prompts):
     assert [prompt["reasoning_effort"] for prompt in prompts] == ["low", "medium", "high"]
 
 
-def test_a_thought_that_the_template_opens(params):
+def test_reasoning_that_the_template_opens(params):
     template = tiny.CHAT_TEMPLATE + "{% if false %}</think>{% endif %}<think>"
     chain = [*tiny.byte_ids(">H"), "▁go", "</s>"]
     with serving.on_a_thread(tiny.scripted(params, chain), chat_template=template) as server:
@@ -254,7 +254,7 @@ def test_a_call_and_its_result_go_back_into_the_template(params):
     assert '"tool_call_id": "a"' in text
 
 
-def test_a_stop_ends_the_answer_at_once_and_spares_the_thought(params):
+def test_a_stop_ends_the_answer_at_once_and_spares_the_reasoning(params):
     pieces = [
         "<think>",
         "The Question: is easy",
@@ -299,7 +299,7 @@ def test_only_special_tokens_that_are_tags_reach_the_parser(params):
         assert ask(server, extra_body={"skip_special_tokens": False})[:2] == ("Hm<|pad|>", "Yes")
 
 
-def test_continuing_a_thought_or_a_call(params):
+def test_continuing_reasoning_or_a_call(params):
     pieces = [" add", "</think>", "Four"]
     with serving.on_a_thread(serving.saying(params, pieces), tool_call_parser="hermes") as server:
 

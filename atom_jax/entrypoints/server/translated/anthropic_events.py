@@ -10,7 +10,9 @@ from atom_jax.entrypoints.server.transport import ApiError, Json, encode
 from atom_jax.outputs import RequestOutput
 from atom_jax.text.cursor import Kind
 
-_SIGNATURE = "unsigned"  # nothing checks it, but clients drop a thought that has none
+_SIGNATURE = "unsigned"  # nothing checks it, but clients drop a block that has none
+# What a block's first event has in place of the fields that deltas bring.
+_YET_TO_COME: dict[Kind, Json] = {Kind.CALL: {"input": {}}, Kind.REASONING: {"signature": ""}}
 
 
 def _input_of(call: Block) -> Json:
@@ -27,7 +29,7 @@ def _content(block: Block) -> Json:
     if block.kind is Kind.CALL:
         call = {"id": block.call_id, "name": block.name, "input": _input_of(block)}
         return {"type": "tool_use", **call}
-    if block.kind is Kind.THOUGHT:
+    if block.kind is Kind.REASONING:
         return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE}
     return {"type": "text", "text": block.text}
 
@@ -67,12 +69,11 @@ class MessagesWriter(BlockWriter):
         return [{"type": "message_start", "message": self._message | {"usage": _usage(output, 0)}}]
 
     def on_open(self, block: Block) -> list[Json]:
-        yet_to_come: dict[Kind, Json] = {Kind.CALL: {"input": {}}, Kind.THOUGHT: {"signature": ""}}
-        content = _content(block) | yet_to_come.get(block.kind, {})
+        content = _content(block) | _YET_TO_COME.get(block.kind, {})
         return [{"type": "content_block_start", "index": block.index, "content_block": content}]
 
     def on_text(self, block: Block, text: str, entries: list[Json]) -> list[Json]:
-        if block.kind is Kind.THOUGHT:
+        if block.kind is Kind.REASONING:
             return [_delta(block, "thinking", thinking=text)]
         if block.kind is Kind.CONTENT:
             return [_delta(block, "text", text=text)]
@@ -80,7 +81,7 @@ class MessagesWriter(BlockWriter):
 
     def on_close(self, block: Block) -> list[Json]:
         stop = {"type": "content_block_stop", "index": block.index}
-        if block.kind is Kind.THOUGHT:
+        if block.kind is Kind.REASONING:
             return [_delta(block, "signature", signature=_SIGNATURE), stop]
         if block.kind is Kind.CALL and block.name not in self._eager:
             return [_delta(block, "input_json", partial_json=json.dumps(_input_of(block))), stop]
@@ -96,19 +97,20 @@ class MessagesWriter(BlockWriter):
         return [error.anthropic_body]
 
     def result(self, output: RequestOutput) -> Json:
-        (sample,) = output.outputs
+        (completion,) = output.outputs
         reason = self._stop_reason(output)
         return self._message | {
             "content": list(map(_content, self.blocks)),
             "stop_reason": reason,
-            "stop_sequence": sample.stop_reason if reason == "stop_sequence" else None,
-            "usage": _usage(output, len(sample.token_ids)),
+            "stop_sequence": completion.stop_reason if reason == "stop_sequence" else None,
+            "usage": _usage(output, len(completion.token_ids)),
         }
 
     def _stop_reason(self, output: RequestOutput) -> str:
-        (sample,), cap = output.outputs, self.chat.state.options.max_tokens
-        if self.reader.awaits_tools(sample):
+        (completion,), cap = output.outputs, self.chat.state.options.max_tokens
+        if self.reader.awaits_tools(completion):
             return "tool_use"
-        if sample.finish_reason == "stop":
-            return "stop_sequence" if isinstance(sample.stop_reason, str) else "end_turn"
-        return "max_tokens" if len(sample.token_ids) == cap else "model_context_window_exceeded"
+        if completion.finish_reason == "stop":
+            return "stop_sequence" if isinstance(completion.stop_reason, str) else "end_turn"
+        is_capped = len(completion.token_ids) == cap
+        return "max_tokens" if is_capped else "model_context_window_exceeded"

@@ -17,7 +17,7 @@ from atom_jax.entrypoints.server.transport import ApiError, Json
 
 # Claude Code's first system block. It differs in each request, so no prefix would be found again.
 _BILLING = "x-anthropic-billing-header"
-_KEEP_THOUGHTS = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
+_KEEP_REASONING = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
 _OWN_TOOLS = "Describe each tool with a name and an input_schema, and run it yourself."
 
 
@@ -30,7 +30,7 @@ class Text(BaseModel):
 Texts = Annotated[Items[Typed[Text]], text_as_list("text")]
 
 
-class Thought(BaseModel):
+class ThinkingBlock(BaseModel):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
 
@@ -49,9 +49,12 @@ class ToolResult(BaseModel):
     is_error: bool | None = None
 
 
+ContentBlock = Typed[Text | ThinkingBlock | ToolUse | ToolResult]
+
+
 class Message(BaseModel):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[Items[Typed[Text | Thought | ToolUse | ToolResult]], text_as_list("text")]
+    content: Annotated[Items[ContentBlock], text_as_list("text")]
 
     def add_to(self, transcript: Transcript) -> None:
         # Templates want results straight after their calls, so they go before a user's text.
@@ -62,8 +65,8 @@ class Message(BaseModel):
                 transcript.add_result(block.tool_use_id, mark + texts)
             elif isinstance(block, ToolUse):
                 transcript.add_call(block.id, block.name, block.input)
-            elif isinstance(block, Thought):
-                transcript.add_thought(block.thinking)
+            elif isinstance(block, ThinkingBlock):
+                transcript.add_reasoning(block.thinking)
             else:
                 transcript.add_text(self.role, block.text)
 
@@ -107,7 +110,7 @@ class ToolChoice(Part):
 class Thinking(Part):
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: int | None = Field(None, ge=0)
-    display: Literal["summarized", "omitted"] = "summarized"  # the thought is given whole
+    display: Literal["summarized", "omitted"] = "summarized"  # the reasoning is given whole
 
 
 class OutputFormat(Part):
@@ -129,7 +132,7 @@ class MessagesRequest(TranslatedRequest):
         "container": Unsupported(f"This server runs no code. {_OWN_TOOLS}"),
         "mcp_servers": Unsupported(f"This server calls no other. {_OWN_TOOLS}", ([],)),
         "context_management": Unsupported(
-            "Shorten `messages` yourself.", ({}, {"edits": []}, _KEEP_THOUGHTS)
+            "Shorten `messages` yourself.", ({}, {"edits": []}, _KEEP_REASONING)
         ),
     }
 

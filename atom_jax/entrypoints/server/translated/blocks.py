@@ -1,4 +1,4 @@
-"""A chat reply as a row of blocks: thoughts, texts and calls, each closed before the next opens."""
+"""A chat reply as blocks of reasoning, text and calls, each closed before the next opens."""
 
 import abc
 import bisect
@@ -18,7 +18,7 @@ from atom_jax.text.markup import Markup
 @dataclasses.dataclass
 class Block:
     index: int
-    kind: Kind  # THOUGHT, CONTENT or CALL
+    kind: Kind  # REASONING, CONTENT or CALL
     name: str = ""  # a call's
     call_id: str = ""
     text: str = ""  # of a call, its arguments
@@ -45,9 +45,9 @@ class _TokenFinder:
         self._starts: list[int] = []  # in characters
         self._num_taken = 0
 
-    def take(self, piece: Piece, sample: CompletionOutput) -> slice:
+    def take(self, piece: Piece, completion: CompletionOutput) -> slice:
         starts = self._starts
-        starts += logprobs.offsets(sample.token_ids[len(starts) :], self._text)
+        starts += logprobs.offsets(completion.token_ids[len(starts) :], self._text)
         # The piece may begin inside a token, or with a character that takes several.
         first_start = starts[bisect.bisect_right(starts, piece.start) - 1]
         first = max(bisect.bisect_left(starts, first_start), self._num_taken)
@@ -62,7 +62,7 @@ class BlockWriter(abc.ABC):
         self.chat = chat
         self.blocks: list[Block] = []
         self.reader = MessageReader(chat.markup)
-        self.num_thought_tokens = 0
+        self.num_reasoning_tokens = 0
         self.has_begun = False
         self._tokens = _TokenFinder(chat.state)
 
@@ -95,33 +95,33 @@ class BlockWriter(abc.ABC):
 
     def events(self, output: RequestOutput) -> list[Json]:
         """The events for what is new in `output`."""
-        (sample,) = output.outputs
+        (completion,) = output.outputs
         events = [] if self.has_begun else self.on_start(output)
         self.has_begun = True
-        for piece in self.reader.read(sample).pieces:
-            events += self._add(piece, sample)
-        if not sample.finished():
+        for piece in self.reader.read(completion).pieces:
+            events += self._add(piece, completion)
+        if not completion.finished():
             return events
         if self.blocks:
             last = self.blocks[-1]
-            is_broken_call = last.kind is Kind.CALL and not self.reader.awaits_tools(sample)
-            last.is_cut = sample.finish_reason != "stop" or is_broken_call
+            is_broken_call = last.kind is Kind.CALL and not self.reader.awaits_tools(completion)
+            last.is_cut = completion.finish_reason != "stop" or is_broken_call
             events += self.on_close(last)
         return events + self.on_end(output)
 
-    def _add(self, piece: Piece, sample: CompletionOutput) -> list[Json]:
+    def _add(self, piece: Piece, completion: CompletionOutput) -> list[Json]:
         if piece.kind is Kind.CALL:
             return self._open(Block(len(self.blocks), Kind.CALL, piece.text, new_call_id()))
-        if piece.kind is Kind.THOUGHT:
-            tokens = self._tokens.take(piece, sample)
-            self.num_thought_tokens += tokens.stop - tokens.start
+        if piece.kind is Kind.REASONING:
+            tokens = self._tokens.take(piece, completion)
+            self.num_reasoning_tokens += tokens.stop - tokens.start
             if not self.chat.request.include_reasoning:
                 return []
         kind = Kind.CALL if piece.kind is Kind.ARGUMENTS else piece.kind
         goes_on = self.blocks and self.blocks[-1].kind is kind
         events = [] if goes_on else self._open(Block(len(self.blocks), kind))
         block = self.blocks[-1]
-        entries = self._logprobs_of(piece, sample) if kind is Kind.CONTENT else []
+        entries = self._logprobs_of(piece, completion) if kind is Kind.CONTENT else []
         block.text += piece.text
         block.logprobs += entries
         return events + self.on_text(block, piece.text, entries)
@@ -131,9 +131,9 @@ class BlockWriter(abc.ABC):
         self.blocks.append(block)
         return events + self.on_open(block)
 
-    def _logprobs_of(self, piece: Piece, sample: CompletionOutput) -> list[Json]:
-        if sample.logprobs is None or (decoder := self.chat.state.decoder) is None:
+    def _logprobs_of(self, piece: Piece, completion: CompletionOutput) -> list[Json]:
+        if completion.logprobs is None or (decoder := self.chat.state.decoder) is None:
             return []
-        tokens, top = self._tokens.take(piece, sample), self.chat.request.top_logprobs
-        ids, entries = sample.token_ids[tokens], sample.logprobs[tokens]
+        tokens, top = self._tokens.take(piece, completion), self.chat.request.top_logprobs
+        ids, entries = completion.token_ids[tokens], completion.logprobs[tokens]
         return logprobs.for_chat(ids, entries, top, decoder, as_ids=False)

@@ -36,7 +36,7 @@ class Transcript:
     def add_text(self, role: str, text: str) -> None:
         self._message_of(role)["content"].append(text)
 
-    def add_thought(self, text: str) -> None:
+    def add_reasoning(self, text: str) -> None:
         self._message_of("assistant").setdefault("reasoning", []).append(text)
 
     def add_call(self, call_id: str, name: str, arguments: Json | str) -> None:

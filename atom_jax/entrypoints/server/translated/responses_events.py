@@ -12,7 +12,7 @@ from atom_jax.outputs import RequestOutput
 from atom_jax.text.cursor import Kind
 
 _ARGUMENTS = "function_call_arguments"
-_ID_PREFIXES = {Kind.THOUGHT: "rs", Kind.CONTENT: "msg", Kind.CALL: "fc"}
+_ID_PREFIXES = {Kind.REASONING: "rs", Kind.CONTENT: "msg", Kind.CALL: "fc"}
 
 
 class _PartNames(NamedTuple):
@@ -25,12 +25,12 @@ class _PartNames(NamedTuple):
 
 
 _TEXT = _PartNames("output_text", "output_text")
-_THOUGHT = _PartNames("reasoning_text", "reasoning_text")
-# Some clients read a thought only here, and ask for it.
+_REASONING = _PartNames("reasoning_text", "reasoning_text")
+# Some clients read reasoning only here, and ask for it.
 _SUMMARY = _PartNames("summary_text", "reasoning_summary_text", "reasoning_summary_part", "summary")
 
 
-def _scores(block: Block, entries: list[Json]) -> Json:
+def _logprobs_field(block: Block, entries: list[Json]) -> Json:
     return {"logprobs": list(entries)} if block.kind is Kind.CONTENT else {}
 
 
@@ -38,8 +38,8 @@ class ResponsesWriter(BlockWriter):
     def __init__(self, chat: PreparedChat, request: ResponsesRequest) -> None:
         super().__init__(chat)
         self._key, self._numbers = uuid.uuid4().hex, itertools.count()
-        thought = _SUMMARY if request.reasoning.summary else _THOUGHT
-        self._names = {Kind.CONTENT: _TEXT, Kind.THOUGHT: thought}
+        reasoning = _SUMMARY if request.reasoning.summary else _REASONING
+        self._names = {Kind.CONTENT: _TEXT, Kind.REASONING: reasoning}
         self._response: Json = {
             "id": request.request_id or f"resp_{self._key}",
             "object": "response",
@@ -72,16 +72,17 @@ class ResponsesWriter(BlockWriter):
 
     def on_text(self, block: Block, text: str, entries: list[Json]) -> list[Json]:
         name = _ARGUMENTS if block.kind is Kind.CALL else self._names[block.kind].text_event
-        return [self._block_event(f"{name}.delta", block, delta=text, **_scores(block, entries))]
+        logprobs = _logprobs_field(block, entries)
+        return [self._block_event(f"{name}.delta", block, delta=text, **logprobs)]
 
     def on_close(self, block: Block) -> list[Json]:
         if block.kind is Kind.CALL:
             call = {"name": block.name, "arguments": block.text}
             events = [self._block_event(f"{_ARGUMENTS}.done", block, **call)]
         else:
-            names, scores = self._names[block.kind], _scores(block, block.logprobs)
+            names, logprobs = self._names[block.kind], _logprobs_field(block, block.logprobs)
             events = [
-                self._block_event(f"{names.text_event}.done", block, text=block.text, **scores),
+                self._block_event(f"{names.text_event}.done", block, text=block.text, **logprobs),
                 self._block_event(f"{names.part_event}.done", block, part=self._part(block)),
             ]
         item = self._item(block)
@@ -102,17 +103,17 @@ class ResponsesWriter(BlockWriter):
         return [*events, self._event("failed", response=self._response | failed)]
 
     def result(self, output: RequestOutput) -> Json:
-        (sample,) = output.outputs
+        (completion,) = output.outputs
         ending: Json = {"status": "completed", "completed_at": int(time.time())}
-        if sample.finish_reason != "stop":
+        if completion.finish_reason != "stop":
             ending = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
-        prompt, made = len(output.prompt_token_ids), len(sample.token_ids)
+        prompt, made = len(output.prompt_token_ids), len(completion.token_ids)
         cache = {"cached_tokens": output.num_cached_tokens, "cache_write_tokens": 0}
         usage = {
             "input_tokens": prompt,
             "input_tokens_details": cache,
             "output_tokens": made,
-            "output_tokens_details": {"reasoning_tokens": self.num_thought_tokens},
+            "output_tokens_details": {"reasoning_tokens": self.num_reasoning_tokens},
             "total_tokens": prompt + made,
         }
         items = list(map(self._item, self.blocks))
@@ -135,11 +136,11 @@ class ResponsesWriter(BlockWriter):
             call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
             return {"type": "function_call", **item, **call}
         parts = {self._names[block.kind].field: [self._part(block)]}
-        if block.kind is Kind.THOUGHT:
+        if block.kind is Kind.REASONING:
             return {"type": "reasoning", **item, "summary": [], **parts}
         return {"type": "message", **item, "role": "assistant", **parts}
 
     def _part(self, block: Block) -> Json:
         part = {"type": self._names[block.kind].type, "text": block.text}
         notes: Json = {"annotations": []} if block.kind is Kind.CONTENT else {}
-        return part | notes | _scores(block, block.logprobs)
+        return part | notes | _logprobs_field(block, block.logprobs)

@@ -55,7 +55,7 @@ class ReasoningItem(BaseModel):
 
     def add_to(self, transcript: Transcript) -> None:
         for part in self.content or self.summary or ():
-            transcript.add_thought(part.text)
+            transcript.add_reasoning(part.text)
 
 
 class FunctionCall(BaseModel):
@@ -125,13 +125,13 @@ class TextOptions(Part):
 
 class Reasoning(Part):
     unsupported: ClassVar = {
-        "context": Unsupported("The chat template decides which thoughts it shows.", ("auto",)),
+        "context": Unsupported("The chat template decides which reasoning it shows.", ("auto",)),
         "generate_summary": Unsupported("Use summary."),
         "mode": Unsupported("Use effort.", ("standard",)),
     }
 
     effort: protocol.Effort | None = None
-    summary: Literal["auto", "concise", "detailed"] | None = None  # it is the whole thought
+    summary: Literal["auto", "concise", "detailed"] | None = None  # it is all the reasoning
 
 
 class ResponsesRequest(TranslatedRequest):

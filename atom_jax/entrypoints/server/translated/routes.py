@@ -7,7 +7,7 @@ from typing import Any
 
 from atom_jax.entrypoints.server import chat
 from atom_jax.entrypoints.server.preparer import Preparer
-from atom_jax.entrypoints.server.service import Service, aside
+from atom_jax.entrypoints.server.service import Service, off_loop
 from atom_jax.entrypoints.server.translated.anthropic_events import MessagesWriter
 from atom_jax.entrypoints.server.translated.anthropic_request import MessagesRequest
 from atom_jax.entrypoints.server.translated.blocks import BlockWriter, PreparedChat
@@ -19,30 +19,32 @@ from atom_jax.entrypoints.server.transport import NAMED_EVENTS, ApiError, Json
 _WRITERS: dict[type, Any] = {ResponsesRequest: ResponsesWriter, MessagesRequest: MessagesWriter}
 
 
-def prepare(service: Preparer, request: TranslatedRequest) -> BlockWriter:
+def prepare(preparer: Preparer, request: TranslatedRequest) -> BlockWriter:
     """The writer of a request's reply, with the chat that it stands for."""
     as_chat = request.as_chat()
-    if not service.can_think:  # Anthropic's clients must name a budget, whatever the model
+    if not preparer.can_reason:
+        # Anthropic's clients send `budget_tokens` to any model, so only vLLM's own field counts.
         as_chat.thinking_token_budget = request.thinking_token_budget
     state, markup = chat.process(
-        service, as_chat, cap_must_fit=request.cap_must_fit, copies=request.logprob_copies
+        preparer, as_chat, cap_must_fit=request.cap_must_fit, copies=request.logprob_copies
     )
-    prepared = PreparedChat(service.name_for(request), as_chat, state, markup)
+    prepared = PreparedChat(preparer.name_for(request), as_chat, state, markup)
     return _WRITERS[type(request)](prepared, request)
 
 
 async def _answer(
     service: Service, kind: type[TranslatedRequest], body: Json
 ) -> AsyncGenerator[Any, None]:
-    request = await aside(service.parse, kind, body)
-    with service.place(1, 1):
-        writer = await aside(prepare, service, request)
-        async with contextlib.aclosing(service.run([writer.chat.state], request.stream)) as results:
-            if not request.stream:
-                (output,) = (await anext(results)).values()
-                yield await asyncio.to_thread(writer.whole, output)
-                return
-            yield NAMED_EVENTS
+    request = await off_loop(service.parse, kind, body)
+    with service.reserve(1, 1) as room:
+        writer = await off_loop(prepare, service, request)
+        states = [writer.chat.state]
+        if not request.stream:
+            outputs = await service.finish(room, states)
+            yield await asyncio.to_thread(writer.whole, outputs[0])
+            return
+        yield NAMED_EVENTS
+        async with contextlib.aclosing(service.stream(room, states)) as results:
             try:
                 async for news in results:
                     yield writer.events(news[0])
@@ -64,9 +66,9 @@ def _count(service: Service, kind: type[TranslatedRequest], body: Json) -> Json:
 
 
 async def count_responses_tokens(service: Service, body: Json) -> AsyncGenerator[Json, None]:
-    count = await aside(_count, service, ResponsesRequest, body)
+    count = await off_loop(_count, service, ResponsesRequest, body)
     yield {"object": "response.input_tokens"} | count
 
 
 async def count_messages_tokens(service: Service, body: Json) -> AsyncGenerator[Json, None]:
-    yield await aside(_count, service, MessagesRequest, body)
+    yield await off_loop(_count, service, MessagesRequest, body)
