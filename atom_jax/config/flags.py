@@ -30,7 +30,7 @@ def table_of(*groups: type[OptionGroup]) -> Table:
         name: (
             declared.kind.from_flag,
             _help_of(declared),
-            *filter(None, [declared.short_flag]),
+            *filter(None, [declared.alias]),
             *(other for other, ours in keywords.RENAMED.items() if ours == name),
         )
         for group in groups

@@ -1,4 +1,4 @@
-"""`option`, which declares an engine option, and the kinds of value that one can take."""
+"""`option`, which declares an option, and the kinds of value that one can take."""
 
 import dataclasses
 import json
@@ -33,22 +33,22 @@ class Option(NamedTuple):
     kind: Kind
     help: str
     shown_default: str
-    short_flag: str | None
+    alias: str | None
 
 
 def option(
-    default: Any, kind: Kind, help: str, *, shown: str | None = None, short: str | None = None
+    default: Any, kind: Kind, help: str, *, shown: str | None = None, alias: str | None = None
 ) -> Any:
     """A field of an `OptionGroup`. Its keyword, check, flag and row in the manual come from this.
 
     Args:
         help: Markdown, with links as from a page in docs/.
         shown: The default in words, where the device or the model decides it.
-        short: Another flag, such as `-tp`.
+        alias: Another flag for it: a short one such as `-tp`, or a name such as `server_port`.
     """
     if shown is None:
         shown = "" if default in (None, {}) else f"`{default!r}`".replace("'", '"')
-    metadata = {"option": Option(kind, help, shown, short)}
+    metadata = {"option": Option(kind, help, shown, alias)}
     if default == {}:
         return dataclasses.field(default_factory=dict, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata, repr=kind is not TOKEN)
@@ -60,7 +60,8 @@ class OptionGroup:
 
     @classmethod
     def declared(cls) -> dict[str, Option]:
-        return {field.name: field.metadata["option"] for field in dataclasses.fields(cls)}
+        fields = dataclasses.fields(cls)
+        return {field.name: field.metadata["option"] for field in fields if field.metadata}
 
     def __post_init__(self) -> None:
         for name, declared in self.declared().items():

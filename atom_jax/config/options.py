@@ -55,7 +55,7 @@ class LoadOptions(OptionGroup):
         _QUANTIZATION,
         "The weights' [format](quantization.md)",
         shown="The checkpoint's",
-        short="-q",
+        alias="-q",
     )
     revision: str | None = option(None, TEXT, "A branch, tag or commit on the Hub")
     tokenizer: str | os.PathLike[str] | None = option(
@@ -101,20 +101,20 @@ class ParallelOptions(OptionGroup):
     """Which devices a model lies on, and how."""
 
     data_parallel_size: int | None = option(
-        None, COUNT, "Replicas of the model", shown="1", short="-dp"
+        None, COUNT, "Replicas of the model", shown="1", alias="-dp"
     )
     pipeline_parallel_size: int | None = option(
-        None, COUNT, "Stages, each with a range of the layers", shown="1", short="-pp"
+        None, COUNT, "Stages, each with a range of the layers", shown="1", alias="-pp"
     )
     tensor_parallel_size: int | None = option(
-        None, COUNT, "Devices that share each layer", shown="1", short="-tp"
+        None, COUNT, "Devices that share each layer", shown="1", alias="-tp"
     )
     context_parallel_size: int | None = option(
         None,
         COUNT,
         "Devices that share [each sequence's pages](sharding.md#long-contexts)",
         shown="1",
-        short="-cp",
+        alias="-cp",
     )
     mesh: Any = option(
         None,

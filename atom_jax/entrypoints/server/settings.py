@@ -7,84 +7,71 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from atom_jax.checks import check_choice
-from atom_jax.entrypoints import flags
+from atom_jax.config.flags import table_of
+from atom_jax.config.kinds import SWITCH, TEXT, OptionGroup, one_of, option, such_that, unchecked
 from atom_jax.text.markup import REASONING_FORMATS, TOOL_FORMATS
 
-_CHOICES = {
-    "tool_call_parser": ("auto", *TOOL_FORMATS),
-    "reasoning_parser": ("auto", "none", *REASONING_FORMATS),
-    "uvicorn_log_level": ("critical", "error", "warning", "info", "debug"),
-}
-
-FLAGS: flags.Table = {
-    "host": (str, "address to listen on (127.0.0.1)"),
-    "port": (int, "8000; 0 takes a free one", "server_port"),
-    "api_key": (tuple, "keys that clients must send; or set ATOM_JAX_API_KEY or VLLM_API_KEY"),
-    "lora_modules": (tuple, "NAME=PATH for each adapter, which a request's model then picks"),
-    "chat_template": (str, "a Jinja file, or the template itself"),
-    "default_chat_template_kwargs": (
-        json.loads,
-        "the template's variables, unless a request sets them",
-    ),
-    "tool_call_parser": (str, ", ".join(_CHOICES["tool_call_parser"])),
-    "enable_auto_tool_choice": (bool, "allow tool_choice auto (on if the format is known)"),
-    "reasoning_parser": (str, ", ".join(_CHOICES["reasoning_parser"])),
-    "max_body_bytes": (int, "of a request (32 MiB)"),
-    "max_reply_bytes": (int, "of a reply's logprobs, token ids and echoes (64 MiB)"),
-    "max_n": (int, "sequences of a prompt (128)"),
-    "max_prompts": (int, "in a request (2048)"),
-    "max_schema_bytes": (int, "of a request's schemas, grammars and tools (1 MiB)"),
-    "max_schema_depth": (int, "levels of JSON in them (64)"),
-    "max_queue": (int, "sequences running or waiting (8192)"),
-    "max_chunks_per_second": (int, "over all streams; beyond it, chunks hold more tokens (4000)"),
-    "client_timeout": (int, "seconds that a client may stall its request or its reply (60)"),
-    "shutdown_timeout": (int, "seconds that requests get to finish after SIGTERM (300)"),
-    "uvicorn_log_level": (str, ", ".join(_CHOICES["uvicorn_log_level"])),
-    "disable_log_requests": (bool, "log no line for each request", "disable_uvicorn_access_log"),
-}
+_LIMIT = such_that(lambda value: value >= 1, "at least 1", int)
+_PORT = such_that(lambda value: 0 <= value < 1 << 16, "from 0 to 65535", int)
+_OBJECT = such_that(lambda value: isinstance(value, Mapping), "a JSON object", json.loads)
+_TEXTS = unchecked(tuple)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings:
-    served_model_name: Sequence[str]
-    host: str = "127.0.0.1"
-    port: int = 8000
-    api_key: Sequence[str] = ()
-    lora_modules: Sequence[str] = ()
-    chat_template: str | None = None
-    default_chat_template_kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    tool_call_parser: str = "auto"
-    enable_auto_tool_choice: bool | None = None
-    reasoning_parser: str = "auto"
-    max_body_bytes: int = 32 << 20
-    max_reply_bytes: int = 64 << 20
-    max_n: int = 128
-    max_prompts: int = 2048
-    max_schema_bytes: int = 1 << 20
-    max_schema_depth: int = 64
-    max_queue: int = 8192
-    max_chunks_per_second: int = 4000
-    client_timeout: int = 60
-    shutdown_timeout: int = 300
-    uvicorn_log_level: str = "info"
-    disable_log_requests: bool = False
+class Settings(OptionGroup):
+    """Each option here is also a flag of `atom-jax serve`, with a row in docs/server.md."""
+
+    served_model_name: Sequence[str]  # from the engine's option of this name
+    host: str = option("127.0.0.1", TEXT, "The address to listen on")
+    port: int = option(8000, _PORT, "0 takes a free one", alias="server_port")
+    api_key: Sequence[str] = option(
+        (), _TEXTS, "Keys that clients must send", shown="ATOM_JAX_API_KEY or VLLM_API_KEY"
+    )
+    lora_modules: Sequence[str] = option(
+        (), _TEXTS, "NAME=PATH for each adapter, which a request's model then picks", shown=""
+    )
+    chat_template: str | None = option(None, TEXT, "A Jinja file, or the template itself")
+    default_chat_template_kwargs: Mapping[str, Any] = option(
+        {}, _OBJECT, "The template's variables, unless a request sets them"
+    )
+    tool_call_parser: str = option("auto", one_of("auto", *TOOL_FORMATS), "The format of calls")
+    enable_auto_tool_choice: bool | None = option(
+        None, SWITCH, "Allow tool_choice auto", shown="On if the format is known"
+    )
+    reasoning_parser: str = option(
+        "auto", one_of("auto", "none", *REASONING_FORMATS), "The format of reasoning"
+    )
+    max_body_bytes: int = option(32 << 20, _LIMIT, "Of a request", shown="32 MiB")
+    max_reply_bytes: int = option(
+        64 << 20, _LIMIT, "Of a reply's logprobs, token ids and echoes", shown="64 MiB"
+    )
+    max_n: int = option(128, _LIMIT, "Sequences of a prompt")
+    max_prompts: int = option(2048, _LIMIT, "In a request")
+    max_schema_bytes: int = option(
+        1 << 20, _LIMIT, "Of a request's schemas, grammars and tools", shown="1 MiB"
+    )
+    max_schema_depth: int = option(64, _LIMIT, "Levels of JSON in them")
+    max_queue: int = option(8192, _LIMIT, "Sequences running or waiting")
+    max_chunks_per_second: int = option(
+        4000, _LIMIT, "Over all streams; beyond it, chunks hold more tokens"
+    )
+    client_timeout: int = option(60, _LIMIT, "Seconds that a client may stall a request or a reply")
+    shutdown_timeout: int = option(300, _LIMIT, "Seconds that requests get to finish after SIGTERM")
+    uvicorn_log_level: str = option(
+        "info", one_of("critical", "error", "warning", "info", "debug"), "What uvicorn logs"
+    )
+    disable_log_requests: bool = option(
+        False, SWITCH, "Log no line for each request", alias="disable_uvicorn_access_log"
+    )
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            flag = "--" + name.replace("_", "-")
-            if name in _CHOICES:
-                check_choice(flag, value, _CHOICES[name])
-            if (name.startswith("max_") or name.endswith("_timeout")) and value < 1:
-                raise ValueError(f"{flag} must be at least 1; got {value}")
-        if not 0 <= self.port < 1 << 16:
-            raise ValueError(f"--port must be from 0 to 65535; got {self.port}")
+        for name, declared in self.declared().items():
+            if (value := getattr(self, name)) is not None:
+                declared.kind.read("--" + name.replace("_", "-"), value)  # errors name the flag
         if not self.host:
             raise ValueError("--host is empty. To listen on every address, pass 0.0.0.0.")
         if not all(key.strip() for key in self.api_key):
             raise ValueError("The API key is empty. Give one, or leave the option out.")
-        if not isinstance(self.default_chat_template_kwargs, Mapping):
-            raise ValueError("--default-chat-template-kwargs must be a JSON object.")
         if self.chat_template is not None:
             object.__setattr__(self, "chat_template", _read_template(self.chat_template))
         names = [*self.served_model_name, *self.adapter_paths]
@@ -95,6 +82,9 @@ class Settings:
     def adapter_paths(self) -> dict[str, str]:
         """Each adapter's folder or Hub id, by its name."""
         return dict(map(_name_and_path, self.lora_modules))
+
+
+FLAGS = table_of(Settings)
 
 
 def _name_and_path(given: str) -> tuple[str, str]:
