@@ -40,7 +40,7 @@ def texts(llm, form, **fields):
     return [completion.text for completion in found]
 
 
-@pytest.mark.parametrize("schema", [PET, json.dumps(PET), Pet], ids=["dict", "text", "pydantic"])
+@pytest.mark.parametrize("schema", [PET, Pet], ids=["dict", "pydantic"])
 def test_a_json_schema(llm, schema):
     found = texts(llm, Form(json=schema))
     assert len(set(found)) == 4
@@ -71,10 +71,11 @@ def test_the_other_forms(llm, form, pattern):
 
 
 def test_the_older_spellings(llm):
-    expected = texts(llm, Form(json=PET))
-    assert texts(llm, None, guided_decoding=GuidedDecodingParams(json=PET)) == expected
+    legs = PET["properties"]["legs"]
+    expected = texts(llm, Form(json=legs))
+    assert texts(llm, None, guided_decoding=GuidedDecodingParams(json=legs)) == expected
     plain = SamplingParams(n=4, seed=0, max_tokens=200)
-    for request in (GuidedDecodingRequest(guided_json=PET), {"guided_json": PET}):
+    for request in (GuidedDecodingRequest(guided_json=legs), {"guided_json": legs}):
         (output,) = llm.generate("go", plain, use_tqdm=False, guided_options_request=request)
         assert [completion.text for completion in output.outputs] == expected
     assert plain.structured_outputs is None

@@ -16,7 +16,7 @@ import chardet
 logger = logging.getLogger("atom_jax")
 
 _EXCERPT_BYTES = 16 << 10  # as much as chardet's statistics use
-_PIECE_BYTES = 1 << 10  # a longer line is excerptd in pieces
+_PIECE_BYTES = 1 << 10  # a longer line is read in pieces
 # What spreadsheets and editors save. Each further candidate makes a short file's guess worse.
 _ENCODINGS = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),

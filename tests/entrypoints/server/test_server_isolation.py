@@ -20,7 +20,9 @@ SHORT = {"prompt": "go", "max_tokens": 3, "ignore_eos": True}
 
 TEXTS = st.text('a"\\,[{.eé')
 JSON = st.recursive(
-    st.integers() | TEXTS | st.none(), lambda inner: st.lists(inner) | st.dictionaries(TEXTS, inner)
+    st.integers() | TEXTS | st.none(),
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(TEXTS, inner, max_size=4),
+    max_leaves=12,
 )
 
 
@@ -115,7 +117,7 @@ def stalled_reader(server, streamed):
 
 
 @pytest.mark.parametrize("streamed", [True, False])
-def test_a_finished_request_holds_no_place(params, streamed):
+def test_a_finished_request_holds_no_room_in_the_queue(params, streamed):
     with serving.on_a_thread(params, max_queue=4) as server, stalled_reader(server, streamed):
         tiny.wait_until(lambda: server.metrics().get("length") == 4)
         tiny.wait_until(lambda: server.call(TEXT, SHORT | {"n": 4})[0] == 200, seconds=30)
