@@ -8,7 +8,7 @@ from atom_jax.engine.request_state import RequestState
 from atom_jax.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
 from atom_jax.progress import progress_bar
 from atom_jax.requests import BeamSearchParams, RequestAdapter, SamplingParams
-from atom_jax.text.prompts import salt_of
+from atom_jax.text.prompts import given_salt
 
 
 class Search:
@@ -35,7 +35,7 @@ class Search:
         first = inputs.process(given, sampling, label)
         self._prompt, self._sampling = first.prompt, first.options  # which hold any prompt_embeds
         self._text_start = len(first.prompt.token_ids) if first.has_prompt_embeds else 0
-        self._salt = salt_of(given, label)
+        self._salt = given_salt(given, label)
         self._longest = min(len(self._prompt.token_ids) + params.max_tokens, inputs.max_model_len)
         self._live = [BeamSearchSequence(list(self._prompt.token_ids), [])]
         self._ended: list[BeamSearchSequence] = []

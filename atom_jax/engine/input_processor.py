@@ -24,7 +24,7 @@ from atom_jax.runner import RunnerSpec
 from atom_jax.sampling.metadata import request_key
 from atom_jax.text.detokenizer import Decoder
 from atom_jax.text.grammar import Grammar, compile_grammar
-from atom_jax.text.prompts import Prompt, Truncation, parse_prompt, salt_of, split_prompts
+from atom_jax.text.prompts import Prompt, Truncation, given_salt, parse_prompt, split_prompts
 from atom_jax.text.token_rules import BadWords, TokenRules, thinking_budget
 
 Sampling = SamplingParams | Sequence[SamplingParams] | None
@@ -220,7 +220,7 @@ class InputProcessor:
                 f"{label}: captures, interventions and logits processors cannot reach other hosts. "
                 "Run the model on one."
             )
-        salt = cache_salt(hooks, salt_of(given, label))
+        salt = cache_salt(hooks, given_salt(given, label))
         single_step = bool(hooks) or options.needs_masks
 
         number = next(self.request_numbers)

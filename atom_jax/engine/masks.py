@@ -118,7 +118,7 @@ class GrammarMasks:
             if rules := sequence.parent.rules:
                 if row not in with_grammar:
                     masks[row] = _ALL_ALLOWED
-                rules.restrict(masks[row], sequence.place())
+                rules.restrict(masks[row], sequence.rule_state())
         return masks, late
 
     def _grammars_masks(
@@ -187,12 +187,12 @@ class GrammarMasks:
             by_token = self._grammars_draft_masks(by_token, with_grammar, drafts, firsts)
         for row, sequence in sequences.items():
             if rules := sequence.parent.rules:
-                place = sequence.place()
+                state = sequence.rule_state()
                 for at, draft in enumerate(drafts[row], firsts[row] + 1):
                     if row not in with_grammar:
                         by_token[at] = _ALL_ALLOWED
-                    place = rules.after(place, [draft])
-                    rules.restrict(by_token[at], place)
+                    state = rules.after(state, [draft])
+                    rules.restrict(by_token[at], state)
         return by_token
 
     def _grammars_draft_masks(

@@ -28,7 +28,7 @@ from atom_jax.outputs import PoolingOutput, PoolingRequestOutput, RequestOutput
 from atom_jax.requests import PoolingParams, RequestAdapter, SamplingParams
 from atom_jax.startup import quick_garbage_collection
 from atom_jax.text.chat import chat_text
-from atom_jax.text.prompts import Prompt, RenderedChat, in_batches, salt_of, split_prompts
+from atom_jax.text.prompts import Prompt, RenderedChat, given_salt, in_batches, split_prompts
 
 Task = Literal["embed", "classify", "reward", "token_embed", "token_classify"]
 
@@ -136,7 +136,7 @@ class PoolingCalls(abc.ABC):
         cut = inputs.truncation(tokens_to_keep(tokenization_kwargs), generates=False)
         prompts, results = split_prompts(prompts), list[PoolingRequestOutput]()
         adapters = inputs.adapters_for(lora_request, len(prompts))
-        salts = [salt_of(prompt, f"Prompt {index}") for index, prompt in enumerate(prompts)]
+        salts = [given_salt(prompt, f"Prompt {index}") for index, prompt in enumerate(prompts)]
         embeds = list(map(embeds_of, prompts))
         limits = params.tokenizer, params.config.vocab_size, inputs.max_model_len, _POOLED_AT_ONCE
         texts = map(pooler.formatted, prompts)

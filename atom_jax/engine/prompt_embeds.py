@@ -41,7 +41,7 @@ def as_tokens(
         "prompt_logprobs": options.prompt_logprobs is not None,
         "repetition_penalty": options.repetition_penalty != 1,
         "truncate_prompt_tokens": options.truncate_prompt_tokens is not None,
-        "thinking_token_budget": options.thinking_token_budget is not None,  # for an open thought
+        "thinking_token_budget": options.thinking_token_budget is not None,  # for open reasoning
     }
     if name := next((name for name, is_set in reads_ids.items() if is_set), None):
         raise ValueError(

@@ -14,7 +14,7 @@ from atom_jax.runner import RowLogprobs
 from atom_jax.text.detokenizer import Detokenizer
 from atom_jax.text.grammar.checking import TextChecker
 from atom_jax.text.grammar.matcher import Matcher, StopRules
-from atom_jax.text.token_rules import Place
+from atom_jax.text.token_rules import RuleState
 
 if TYPE_CHECKING:
     from atom_jax.engine.request_state import RequestState
@@ -57,7 +57,7 @@ class SequenceState:
     def roll_back(self) -> None:
         """Drop a token that an interrupt left half accepted; it will be drawn again."""
         self.drop_matcher()
-        self._place: Place | None = None
+        self._rule_state: RuleState | None = None
         del self.token_ids[self._num_whole :], self.logprobs[self._num_whole :]
         self.stop_reason: int | str | None = None
         del self._token_logprobs[self._num_whole :]
@@ -92,13 +92,13 @@ class SequenceState:
             self._matcher = Matcher(self.parent.grammar, self.token_ids, stops)
         return self._matcher
 
-    def place(self) -> Place:
+    def rule_state(self) -> RuleState:
         """The sequence's place in its request's `rules`."""
         rules = self.parent.rules
         assert rules is not None
-        place = self._place or rules.start
-        self._place = rules.after(place, self.token_ids[place.generated :])
-        return self._place
+        state = self._rule_state or rules.start
+        self._rule_state = rules.after(state, self.token_ids[state.generated :])
+        return self._rule_state
 
     def drop_matcher(self) -> None:
         if self._matcher is not None:

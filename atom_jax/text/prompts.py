@@ -176,7 +176,7 @@ def _truncated(ids: list[int], added: tuple[int, ...], truncation: Truncation) -
     return head + (body[-room:] if truncation.side == "left" else body[:room]) + tail
 
 
-def salt_of(prompt: Any, label: str) -> str | None:
+def given_salt(prompt: Any, label: str) -> str | None:
     """A prompt's `cache_salt`. Cached pages are shared only where it is equal."""
     salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
     if salt is not None and not (isinstance(salt, str) and salt):

@@ -119,7 +119,7 @@ def _models_tags(options: SamplingParams, tokenizer: Tokenizer) -> tuple[str, st
     return form.heading + (MESSAGE if form == HARMONY_REASONING else ""), form.closer
 
 
-class Place(NamedTuple):
+class RuleState(NamedTuple):
     """All that the rules need to know of a sequence."""
 
     recent: Ids  # its last few tokens, which at first are the prompt's
@@ -128,7 +128,7 @@ class Place(NamedTuple):
 
 
 class TokenRules:
-    """One request's rules. Its sequences each keep a `Place`, which begins as `start`."""
+    """One request's rules. Its sequences each keep a `RuleState`, which begins as `start`."""
 
     def __init__(
         self,
@@ -140,11 +140,11 @@ class TokenRules:
         self._bad_words, self._budget = bad_words, budget
         self._reach = max([1, *(rule.reach for rule in (bad_words, budget) if rule)])
         spent = budget.spent_in(prompt, ends_of_turns) if budget else None
-        self.start = Place(prompt[-self._reach :], 0, spent)
+        self.start = RuleState(prompt[-self._reach :], 0, spent)
 
-    def after(self, place: Place, tokens: Iterable[int]) -> Place:
-        """A sequence's place once it has generated these tokens too."""
-        recent, generated, spent = place
+    def after(self, state: RuleState, tokens: Iterable[int]) -> RuleState:
+        """A sequence's state once it has generated these tokens too."""
+        recent, generated, spent = state
         for token in tokens:
             recent, generated = (*recent, token)[-self._reach :], generated + 1
             if self._budget is None:
@@ -153,17 +153,17 @@ class TokenRules:
                 spent = None if self._budget.closes(recent) else spent + 1
             elif _ends_with(recent, self._budget.opener):
                 spent = 0
-        return Place(recent, generated, spent)
+        return RuleState(recent, generated, spent)
 
-    def restrict(self, mask: Mask, place: Place) -> None:
+    def restrict(self, mask: Mask, state: RuleState) -> None:
         """Narrow a mask, which may be a grammar's. Reasoning ends as soon as that allows it to."""
-        if self._budget and place.spent is not None and place.spent >= self._budget.tokens:
-            token = self._budget.next_forced(place.recent)
+        if self._budget and state.spent is not None and state.spent >= self._budget.tokens:
+            token = self._budget.next_forced(state.recent)
             octets, bit = mask.data.cast("B"), 1 << token % 8
             if octets[token >> 3] & bit:
                 mask[:] = 0
                 octets[token >> 3] = bit
                 return
         if self._bad_words:
-            output = place.recent[max(len(place.recent) - place.generated, 0) :]
+            output = state.recent[max(len(state.recent) - state.generated, 0) :]
             self._bad_words.restrict(mask, output)

@@ -35,13 +35,13 @@ def allowed(features, prompt, output):
     if "grammar" in features:
         tokens = set(WORDS if len(output) % 2 else DIGITS)
     if "budget" in features:
-        thought = None
+        reasoned = None
         for token in prompt + output:
-            if thought is None:
-                thought = 0 if token == OPEN else None
+            if reasoned is None:
+                reasoned = 0 if token == OPEN else None
             else:
-                thought = None if token == CLOSE else thought + 1
-        if thought is not None and thought >= subjects.BUDGET and CLOSE in tokens:
+                reasoned = None if token == CLOSE else reasoned + 1
+        if reasoned is not None and reasoned >= subjects.BUDGET and CLOSE in tokens:
             return {CLOSE}
     if "bad_words" in features:
         tokens &= {*DIGITS, *WORDS} - ({GO, FLOW} if output[-1:] == [FLOW] else {GO})

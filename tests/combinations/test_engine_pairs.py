@@ -44,7 +44,7 @@ def exercised(case):
 
 
 def asks_of(subject, batch):
-    """The requests, less what the model refuses. Their prompts share pages and open a thought."""
+    """The requests, less what the model refuses. Their prompts share pages and open reasoning."""
     lengths = itertools.islice(itertools.cycle([3, 22, 9, 14]), len(batch))
     prompts = tiny.random_prompts(*lengths, shared=17)
     kept = [tuple(f for f in each if pairs.is_possible([f, *subject.case])) for each in batch]
