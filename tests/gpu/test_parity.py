@@ -136,7 +136,7 @@ def train(folder: pathlib.Path, model_type, heads, kv_heads, fields, steps=300, 
     torch.cuda.empty_cache()
 
 
-def transformers_logprobs(folder, dtype, sequences):
+def transformers_logprobs(folder, dtype, sequences, below_the_best=False):
     import torch
     import transformers
 
@@ -146,6 +146,8 @@ def transformers_logprobs(folder, dtype, sequences):
     with torch.no_grad():
         for ids in (torch.tensor([sequence], device=DEVICE) for sequence in sequences):
             logprobs = model(ids).logits[0, :-1].float().log_softmax(-1)
+            if below_the_best:
+                logprobs = logprobs.max(-1, keepdim=True).values - logprobs
             rows.append(logprobs.gather(1, ids[0, 1:, None])[:, 0].cpu().numpy())
     return rows
 
@@ -200,12 +202,15 @@ def test_logprobs(name, tmp_path):
         found[setting] = errors(rows, exact, quantile).tolist(), theirs.tolist()
     tails = transformers_logprobs(tmp_path, "float32", [ids[-32:] for ids in sequences])
     cut_short = errors(tails, exact)[0]
-    # Without logprobs, a small model gets several steps a launch.
-    plain = {"max_tokens": 48, "seed": 0, "ignore_eos": True, "use_tqdm": False}
+    # Without logprobs, a small model gets several steps a launch, on the fused decode kernels.
+    # They round differently, so their greedy tokens may differ only where two nearly tie.
+    plain = {"max_tokens": 48, "temperature": 0, "ignore_eos": True, "use_tqdm": False}
     (multi_step,) = atom_jax.generate(params, max(texts, key=len), **plain)
+    greedy = multi_step.prompt_token_ids + multi_step["token_ids"]
+    (shortfall,) = transformers_logprobs(tmp_path, "float32", [greedy], below_the_best=True)
 
     print(json.dumps({name: "ours, then transformers'", **found, "cut short": float(cut_short)}))
-    assert multi_step["token_ids"] == alone[0]["token_ids"]
+    assert shortfall[-48:].mean() < theirs[0]
     assert all(np.less_equal(ours, np.multiply(2, peer)).all() for ours, peer in found.values())
     assert cut_short > 10 * theirs[0]  # so the bound has teeth
 

@@ -17,6 +17,8 @@ from atom_jax.kernels.recurrence.xla import state_size
 
 HEADS, GROUP, TAPS, SEQS = 2, 2, 4, 4
 TOLERANCE = {"float32": 1e-4, "bfloat16": 2e-2, "float16": 4e-3}  # of a step's outputs, in norm
+# A 16-bit chunk is solved in float16, whose rounding adds up where all its tokens are alike.
+TOLERANCE_OF_REPEATS = TOLERANCE | {"float16": 1e-2}
 # Each step has, for each sequence, its first position and how many tokens it reads.
 CHUNKS_THEN_DECODES = [
     [(0, 1), (0, 2), (0, 70), (0, 0)],
@@ -105,7 +107,8 @@ def check(backend, steps, dtype, key_dim=16, value_dim=16, max_pending=0, repeat
         expected = np.concatenate([by_the_book(rule, x)[start:] for x, (start, n) in each if n])
         outputs = np.float64(outputs)
         error = np.linalg.norm(outputs[: len(expected)] - expected, axis=(1, 2))
-        assert (error < TOLERANCE[dtype.name] * np.linalg.norm(expected, axis=(1, 2)).max()).all()
+        tolerance = (TOLERANCE_OF_REPEATS if repeats else TOLERANCE)[dtype.name]
+        assert (error < tolerance * np.linalg.norm(expected, axis=(1, 2)).max()).all()
         assert not outputs[len(expected) :].any()
     others = np.setdiff1d(np.arange(len(pages)), page_ids[:, 1:])
     assert np.isnan(np.float32(pages[others].view(dtype))).all()

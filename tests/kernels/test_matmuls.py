@@ -13,7 +13,7 @@ from test_small_kernels import drawer, exact, normed
 
 from atom_jax.kernels import OPS, Backend
 from atom_jax.kernels.experts import experts, gradient
-from atom_jax.kernels.linear import LINEAR, Problem, linear
+from atom_jax.kernels.linear import ACTIVATIONS, LINEAR, Problem, linear
 from atom_jax.kernels.linear.triton_tiles import Tiles
 from atom_jax.kernels.norm import Norm
 from atom_jax.kernels.quantized import BITS, FP8, LEVELS, Form, Quantized
@@ -298,6 +298,27 @@ def test_mosaic_lowers_for_cuda(case, real_triton, fresh_traces):
     with jax.sharding.use_abstract_mesh(tiny.an_h100()):
         text = jax.jit(run).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
     assert "mosaic_gpu" in text
+
+
+@pytest.mark.mosaic
+@pytest.mark.parametrize("activation", sorted(set(ACTIVATIONS) - {"gelu"}))  # that one stays in XLA
+def test_every_activation_lowers_inside_the_kernels(activation, real_triton):
+    x, kernel = jnp.zeros((8, 1, 128), "bfloat16"), jnp.zeros((2, 256, 128), "bfloat16")
+    chosen = jnp.zeros((8, 1), "int32")
+
+    def run(x, kernel):
+        dense = functools.partial(linear, activation=activation)
+        return (
+            dense(x[:1, 0], kernel[0], backend=unchecked("linear", "triton")),
+            dense(x[:, 0], kernel[0], backend=unchecked("linear", "mosaic")),
+            experts(
+                x, kernel, chosen, activation=activation, backend=unchecked("experts", "mosaic")
+            ),
+        )
+
+    with jax.sharding.use_abstract_mesh(tiny.an_h100()):
+        text = jax.jit(run).trace(x, kernel).lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("@mosaic_gpu") == 2
 
 
 @pytest.mark.mosaic

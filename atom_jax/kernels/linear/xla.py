@@ -12,10 +12,16 @@ from jaxtyping import Array, Float
 from atom_jax.kernels.norm import Norm
 from atom_jax.kernels.quantized import Matrix, dense_beside
 
+
+def _relu(x: Array) -> Array:
+    """`jax.nn.relu`, without the custom gradient that JAX 0.11 cannot lower in a Mosaic kernel."""
+    return jnp.where(x <= 0, 0, x)
+
+
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "swish": jax.nn.silu,
-    "relu": jax.nn.relu,
+    "relu": _relu,
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_new": jax.nn.gelu,
     "gelu_fast": jax.nn.gelu,
