@@ -14,8 +14,10 @@ import numpy as np
 from scipy.optimize import least_squares
 
 import atom_jax
-from atom_jax.research import CostModel, Step
-from atom_jax.research.roofline import Calibration
+from atom_jax.config import LoadOptions, ParallelOptions
+from atom_jax.research import CARDS, CostModel, Step, candidates
+from atom_jax.research.gradient_costs import GradientCosts, Sequences, Training
+from atom_jax.research.roofline import Calibration, Roofline
 from benchmarks import planner, simulation
 from benchmarks.planner_cases import CONFIGS, SHAPES, Row
 
@@ -33,6 +35,24 @@ class Sample(NamedTuple):
         predicted = sum(CostModel.__call__(cost, *step) for step in self.steps)
         predicted += cost.arrival_seconds(self.prompt_tokens)
         return float(np.log(predicted / self.seconds))
+
+
+class GradientSample:
+    """A gradient, and the time that it was measured to take."""
+
+    def __init__(self, row: Row) -> None:
+        config, changes = SHAPES[row["shape"]]
+        model = candidates.read(CONFIGS / config, LoadOptions(hf_overrides=changes))
+        self._params, self._dtype = model.laid_out(ParallelOptions()), model.dtype
+        scored = row["context"] - row["prompt_tokens"]
+        self._sequences = Sequences(row["batch"], row["context"], scored)
+        self._training = Training(**row["training"], optimizer="sgd")
+        self._seconds = row["ms"] / 1e3
+
+    def error(self, fit: Calibration) -> float:
+        rates = Roofline(CARDS["h100"], self._dtype, {}, fit)
+        work = GradientCosts(self._params, self._sequences, self._training, rates).work()
+        return float(np.log(work.seconds / self._seconds))
 
 
 class _Recorder(CostModel):
@@ -56,7 +76,9 @@ def _of_workloads() -> Iterator[Sample]:
             yield Sample(case.cost, case.cost.steps, tokens, case.measured_s)
 
 
-def _of_step(row: Row) -> Sample:
+def _of_step(row: Row) -> Sample | GradientSample:
+    if "training" in row:
+        return GradientSample(row)
     config, changes = SHAPES[row["shape"]]
     sampling = atom_jax.SamplingParams(**row.get("sampling", {}))
     cost = CostModel(CONFIGS / config, hf_overrides=changes, sampling_params=sampling)
@@ -82,7 +104,6 @@ def main() -> None:
         rows += [row for row in steps if row["shape"] in shapes]
     for file in parser.parse_args().files:
         rows += json.loads(file.read_text())["steps"]
-    rows = [row for row in rows if "training" not in row]
     samples = [*map(_of_step, rows), *_of_workloads(), _of_single_steps()]
     start = np.array(Calibration())
 

@@ -23,7 +23,7 @@ import atom_jax
 from benchmarks.planner_cases import CASES, CONFIGS, SHAPES, Bench, Row
 
 RESULTS = Path(__file__).parent / "results"
-# benchmarks/calibration.py fits to these shapes' steps in these files, but to no gradient.
+# benchmarks/calibration.py fits to these shapes' steps in these files.
 FITTED = {
     "h100-planner.json": ("llama-3072", "llama-5120"),
     "h100-planner-small.json": ("qwen2-0.5b", "qwen3-0.6b"),

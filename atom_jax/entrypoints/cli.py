@@ -53,7 +53,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(argv)
     logger, handler = logging.getLogger("atom_jax"), logging.StreamHandler()
     level = logger.level
-    logger.addHandler(handler)
+    # On the root: finding none there, Orbax would add one, and each line would show twice.
+    logging.root.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
         return arguments.run(arguments)
@@ -63,5 +64,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     finally:
-        logger.removeHandler(handler)
+        logging.root.removeHandler(handler)
         logger.setLevel(level)

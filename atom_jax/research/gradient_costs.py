@@ -242,6 +242,8 @@ class GradientCosts:
             runs += [(half, 3 + remat) for each in matmuls.values() for half in _lora(each, rank)]
         kernels = sum(times for _, times in runs) + (needed + remat) * _LAYER_KERNELS
         seconds = sum(times * rates.matmul_seconds(each) for each, times in runs)
+        ends = sum(each.activations for each in matmuls.values()) * rates.itemsize
+        seconds += rates.fit.gradient_passes * ends / rates.bytes_per_s
         tokens = self._sequences.batch * self._sequences.length
         unsplit = roofline.layer_matmuls(layer, self._config, Split(), tokens).values()
         return Work(

@@ -25,6 +25,7 @@ class Calibration(NamedTuple):
     read_share: float = 0.866  # of the data sheet's bandwidth
     matmul_share: float = 0.713  # of its arithmetic
     activation_passes: float = 1.35  # over a matmul's ends, by the norms, RoPE and sums beside it
+    gradient_passes: float = 2.9  # more of them in a gradient, whose kernels fuse less
     kernel_s: float = 2.66e-6  # to start a kernel, fill its pipeline and drain it
     # The host
     array_s: float = 6.05e-6  # for each array that a launch is passed

@@ -62,8 +62,9 @@ class BatchSummary:
         return self.rows - self.failed
 
     def __str__(self) -> str:
+        rows = "1 row" if self.rows == 1 else f"{self.rows:,} rows"
         sentences = [
-            f"{self.rows:,} rows: {self.failed:,} failed, {self.answered:,} answered "
+            f"{rows}: {self.failed:,} failed, {self.answered:,} answered "
             f"({self.truncated:,} truncated), {self.completion_tokens:,} tokens generated."
         ]
         if self.skipped:
