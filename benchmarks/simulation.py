@@ -8,6 +8,7 @@ import argparse
 import json
 import math
 import random
+import statistics
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,9 +21,8 @@ from atom_jax.research.workloads import make_workload
 ROOT = Path(__file__).parent
 _FAMILIES = "qwen3.5-9b", "gemma-4-12b", "qwen3-30b-a3b", "glm-4.7-flash", "gpt-oss-20b"
 # Reports of `atom-jax bench`, by their paths among the results.
-BESIDE_VLLM = "h100-llama-3.1-8b", "h100-qwen3-0.6b", "h100-qwen2-0.5b"
 REPORTS = (
-    *BESIDE_VLLM,
+    *(f"h100-{model}" for model in ("llama-3.1-8b", "qwen3-0.6b", "qwen2-0.5b")),
     "h100-sweep-llama-3.1-8b",
     "h100-sweep-qwen3-0.6b",
     *(f"h100-families/{model}" for model in _FAMILIES),
@@ -48,7 +48,7 @@ class Case(NamedTuple):
 
 def _was_one_step_a_launch(name: str, requests: int) -> bool:
     """Whether the engine that a report measured launched single steps, where today's would not."""
-    return (name in BESIDE_VLLM and requests > 16) or name.endswith("qwen3-30b-a3b")
+    return (name == "h100-qwen2-0.5b" and requests > 16) or name == "h100-families/qwen3-30b-a3b"
 
 
 def cases(name: str, only: str | None = None, kind: type[CostModel] = CostModel) -> Iterator[Case]:
@@ -67,7 +67,7 @@ def cases(name: str, only: str | None = None, kind: type[CostModel] = CostModel)
                 num_scheduler_steps=1 if _was_one_step_a_launch(name, len(trace)) else None,
             )
             pages = measured["kv_cache_tokens"] // 16
-            yield Case(model, workload, trace, cost, pages, result["seconds"][0])
+            yield Case(model, workload, trace, cost, pages, statistics.median(result["seconds"]))
 
 
 def chat_trace(count: int) -> list[TraceRequest]:

@@ -38,7 +38,7 @@ _SCHEMES = {
 
 def parity(results: Path) -> str:
     rows = []
-    for name, errors in read(results / "h100-parity.json")["logprobs"].items():
+    for name, errors in read(results / "h200-parity.json")["logprobs"].items():
         pairs = errors["atom_jax"], errors["transformers"]
         cells = [f"{mean:.4f} ({largest:.3f})" for mean, largest in pairs]
         rows.append([_PARITY_MODELS.get(name, name), *cells])
@@ -55,8 +55,8 @@ def score_gap(results: Path) -> str:
     rows = [_gap_row(f"Llama-3.1-8B, random weights, H100, {llama['dtype']}", llama["gap"])]
     invariant = read(results / "h200-invariant" / "gap.json")["gap"]
     rows.append(_gap_row("The same with `batch_invariant`, H200", invariant))
-    for dtype, gap in read(results / "h100-parity.json")["gap"].items():
-        rows.append(_gap_row(f"A [small trained Llama](#accuracy), H100, {dtype}", gap))
+    for dtype, gap in read(results / "h200-parity.json")["gap"].items():
+        rows.append(_gap_row(f"A [small trained Llama](#accuracy), H200, {dtype}", gap))
     for dtype in ("bfloat16", "float32"):
         gap = read(results / f"cpu-workbench-{dtype}.json")["gap"]
         rows.append(_gap_row(f"SmolLM2-135M-Instruct, CPU, {dtype}", gap))

@@ -55,6 +55,15 @@ def _speedup(report: Report, workload: str, peer: str) -> float:
     return rate_of(report, workload) / rate_of(report, workload, peer)
 
 
+def _readings(report: Report) -> str:
+    """How often the workloads were timed. Some may have been timed only once."""
+    results = report["engines"]["atom_jax"]["workloads"]
+    repeated = [f"`{name}`" for name, result in results.items() if len(result["seconds"]) > 1]
+    if len(repeated) in (0, len(results)):
+        return readings(report["repeats"])
+    return f"{readings(report['repeats'])} of {', '.join(repeated)}, and one of each other"
+
+
 def method(report: Report) -> str:
     ours = report["engines"]["atom_jax"]
     device = "" if ours["device"] == "cpu" else f"{ours['device']} with "
@@ -65,7 +74,7 @@ def method(report: Report) -> str:
         if package in _PACKAGES
     ]
     hardware = f"{device}{report['cpus']} CPU cores"
-    return f"{hardware}; {ours['dtype']}; {', '.join(versions)}; {readings(report['repeats'])}."
+    return f"{hardware}; {ours['dtype']}; {', '.join(versions)}; {_readings(report)}."
 
 
 def caption(reports: dict[str, Report]) -> str:

@@ -74,7 +74,7 @@ def write_run(file, model, speculative_config=None, **engines):
             "dtype": "bfloat16",
             "versions": {},
             "workloads": {
-                name: {"tokens_per_s": rate, "limit_tokens_per_s": 1000}
+                name: {"tokens_per_s": rate, "limit_tokens_per_s": 1000, "seconds": [1]}
                 for name, rate in rates.items()
             },
         }

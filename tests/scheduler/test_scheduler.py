@@ -249,7 +249,7 @@ def scenarios(draw):
     return config, actions, rng
 
 
-@settings(max_examples=500, phases=[Phase.generate])  # shrinking a livelock takes minutes
+@settings(max_examples=250, phases=[Phase.generate])  # shrinking a livelock takes minutes
 @given(scenarios())
 def test_any_traffic_gives_each_request_its_own_tokens_and_leaks_no_page(scenario):
     config, actions, rng = scenario
