@@ -104,7 +104,7 @@ def isolation(results: Path) -> str:
         [
             name,
             re.sub(r"^(\d+): .*", r"\1", case["outcome"]),  # a status, without its message
-            f"{case['wait_growth_s']:+.2f}",
+            f"{case['wait_growth_s']:+z.2f}",
             f"{case['memory_growth_mb']:+,}",
         ]
         for name, case in cases.items()
