@@ -125,7 +125,7 @@ class StageTimer:
         heads, self._attention = config.num_heads / split.ways("cache_heads") / stripes, []
         for pages, count in collections.Counter(map(graph.pages_read, parts)).items():
             if pages is not None:
-                width = pages.shape(1, 1)[-1]
+                width = pages.head_dim
                 # A prompt's latents are expanded into heads.
                 widths = width, config.head_dim if isinstance(pages, PagedLatent) else width
                 decode, prompt = (roofline.pair_flops(heads, each) for each in widths)
