@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import atom_jax
-from atom_jax.research.throughput import time_workload
+from atom_jax.research.throughput import seconds_of, time_workload
 from atom_jax.research.workloads import make_workload
 from benchmarks.streaming import Offline
 
@@ -45,10 +45,10 @@ def time_probes(params: atom_jax.Params, scale: float, options: dict[str, Any]) 
         for name, fields in probes.items():
             workload = plain._replace(sampling=plain.sampling | fields)
             # These compile at first use, and a short run meets only some of their programs.
+            first = {}
             if fields or options.get("enforce_eager"):
-                offline.empty_cache()
-                offline.run(workload)
-            results[name] = time_workload(offline, workload, 1)
+                first["first_run_s"] = round(seconds_of(offline, workload), 1)
+            results[name] = time_workload(offline, workload, 1) | first
             share = results[name]["tokens_per_s"] / results["plain"]["tokens_per_s"]
             results[name]["share_of_plain"] = round(share, 4)
     return results
