@@ -13,6 +13,8 @@ from atom_jax.kernels import OPS, TUNABLE, Backend, Kernels
 from atom_jax.kernels.paged_attention import triton
 from atom_jax.kernels.tuning import tiles_as_json
 from atom_jax.research import ablation
+from atom_jax.research.ablation import ops
+from atom_jax.research.ablation.case import Variant
 from atom_jax.research.ablation.tuning import best_settings
 
 TILES = triton.Tiles(context=32)
@@ -34,6 +36,12 @@ def test_only_a_clear_gain_in_every_case_of_a_call_is_kept():
     times = {"usual": 10, "fast": 11, "steady": 5}
     rows += [row(name, time, time, shape="many short") for name, time in times.items()]
     assert [each["speedup"] for each in best_settings(rows)] == [1.25]
+
+
+def test_the_reference_is_no_candidate_beside_a_kernel():
+    case = ablation.Attention("any", [(1, 9)])
+    variants = {name: Variant(OPS["attention"].named(name), {}) for name in ("triton", "xla")}
+    assert list(ops._settings(case, variants, jax.eval_shape(case.inputs))) == ["triton"]
 
 
 @pytest.mark.slow

@@ -178,10 +178,12 @@ def test_a_seed_of_minus_one_is_no_seed(llm):
 def test_an_offline_chat_stops_in_its_answer(params):
     call = '<tool_call>{"name": "f", "arguments": {"a": "b.c"}}</tool_call>'
     llm = tiny.engine(serving.saying(params, ["<think>Hm.</think>", call, "Yes. No."]))
-    options = {"tools": [{"type": "function", "function": {"name": "f"}}], "use_tqdm": False}
+    options = {"tools": [{"type": "function", "function": {"name": "f"}}]}
     options["chat_template"] = tiny.CHAT_TEMPLATE + "{# <tool_call> #}"
     (output,) = llm.chat(HELLO, SamplingParams(stop="."), **options)
     assert output.text == f"<think>Hm.</think>{call}Yes"
+    (by_keywords,) = llm.chat(HELLO, SamplingParams(stop="."), chat_template_kwargs=options)
+    assert by_keywords.text == output.text
     assert llm.generate(output.prompt, SamplingParams(stop="."))[0].text == "<think>Hm"
 
 

@@ -1,6 +1,8 @@
 """`score` against transformers, the sampler and PyTorch's gradients."""
 
+import copy
 import re
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,7 @@ import numpy as np
 import pytest
 import tiny
 from scipy.special import log_softmax
+from tokenizers.processors import TemplateProcessing
 
 import atom_jax
 
@@ -51,6 +54,15 @@ def test_a_text_is_tokenised_as_it_would_be_after_its_prompt(params):
     assert (starts.tolist(), mask.tolist()) == ([2, 2], [[True, True], [True, False]])
     assert atom_jax.score(params, "go", "ok").logprobs.shape == (1, 1)
     assert atom_jax.score(params, "go", "").logprobs.shape == (1, 0)
+
+
+def test_a_tokenizer_that_appends_eos_adds_nothing_to_a_completion(params):
+    tokenizer = copy.deepcopy(params.tokenizer)
+    ends = [("<s>", 1), ("</s>", 2)]
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<s> $A </s>", None, ends)
+    tokens, (start,), mask = atom_jax.pack(replace(params, tokenizer=tokenizer), "go", "ok")
+    assert tokens[0, :start].tolist() == tokenizer.encode("go")
+    assert tokens[0, start : start + mask.sum()].tolist() == [tiny.ID["ok"]]
 
 
 def test_the_packed_form_is_compiled_once_under_jit(params):
