@@ -17,6 +17,7 @@ from atom_jax.kernels.linear import ACTIVATIONS, LINEAR, Problem, linear
 from atom_jax.kernels.linear.triton_tiles import Tiles
 from atom_jax.kernels.norm import Norm
 from atom_jax.kernels.quantized import BITS, FP8, LEVELS, Form, Quantized
+from atom_jax.research import ablation
 from atom_jax.runner.programs import compiler_options
 
 
@@ -171,6 +172,14 @@ def test_the_unsplit_matmul_in_the_interpreter(interpreted_mosaic):
     unsplit_case(5, 64, 128, False, "float32")
     run, x, kernel, _, y = unsplit_case(70, 192, 128, False, "bfloat16")
     assert_close(run(x, kernel, None, tiles=Tiles(2, 128)), exact(y), 0.01)
+
+
+@pytest.mark.mosaic
+def test_the_ablation_can_call_the_unsplit_matmul(real_triton, fresh_traces):
+    case = ablation.Linear(256, 128, 128, "residual")
+    program = functools.partial(case.program, LINEAR.named("invariant").run, 1)
+    (y,) = jax.eval_shape(program, *jax.eval_shape(case.inputs))
+    assert (y.shape, y.dtype) == ((256, 128), jnp.bfloat16)
 
 
 @pytest.mark.gpu

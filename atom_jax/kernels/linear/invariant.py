@@ -5,6 +5,7 @@ The tensor cores then give a row the same bits in a tile of any size.
 
 from typing import Unpack
 
+import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
@@ -36,7 +37,7 @@ def linear(
     """Both kernels give the same bits. An activation is left to XLA, as it is with an adapter."""
     with fixed_order.tracing(True):  # a gradient may trace this later, and by itself
         rows = normed(x, norm).reshape(-1, x.shape[-1])
-    matrix, out_dtype = kernel.reshape(-1, x.shape[-1]), epilogue["out_dtype"]
+    matrix, out_dtype = kernel.reshape(-1, x.shape[-1]), jnp.dtype(epilogue["out_dtype"])
     residual = lax.optimization_barrier(epilogue.get("residual"))
     has_partial_tiles = len(rows) < ROWS or any(size % ROWS for size in matrix.shape)
     if has_partial_tiles or mosaic_obstacle(target_device()):
