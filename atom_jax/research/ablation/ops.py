@@ -22,8 +22,9 @@ from atom_jax.research.ablation import (
 from atom_jax.research.ablation.case import Case, Variant
 from atom_jax.runner.programs import compiler_options
 
-# As in the engine, but without CUDA graphs, whose kernels not every profiler sees.
-_OPTIONS = compiler_options(command_buffers=False)
+# As in the engine, but without CUDA graphs, whose kernels not every profiler sees. Nor is a
+# kernel launched early: its time would include its wait, so the kernel before would count twice.
+_OPTIONS = compiler_options(command_buffers=False) | {"xla_gpu_enable_pdl": False}
 
 
 class Trial(NamedTuple):
@@ -56,8 +57,7 @@ def _settings(
     problem = case.problem()
     settings: dict[str, dict[str, Any]] = {}
     for name, (backend, keywords) in variants.items():
-        # The reference's times do not compare with a kernel's: it may be on the wall clock, and
-        # it is never launched early, so that it counts no wait.
+        # The reference's times do not compare with a kernel's: it may be on the wall clock.
         if name == "xla" and settings:
             continue
         # One that "auto" passes over may round otherwise, as `fp8` does.
