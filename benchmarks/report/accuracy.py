@@ -51,10 +51,10 @@ def _gap_row(label: str, gap: Report) -> list[str]:
 
 
 def score_gap(results: Path) -> str:
-    llama = read(results / "h100-workbench.json")
-    rows = [_gap_row(f"Llama-3.1-8B, random weights, H100, {llama['dtype']}", llama["gap"])]
+    llama = read(results / "h200-workbench.json")
+    rows = [_gap_row(f"Llama-3.1-8B, random weights, H200, {llama['dtype']}", llama["gap"])]
     invariant = read(results / "h200-invariant" / "gap.json")["gap"]
-    rows.append(_gap_row("The same with `batch_invariant`, H200", invariant))
+    rows.append(_gap_row("The same with `batch_invariant`", invariant))
     for dtype, gap in read(results / "h200-parity.json")["gap"].items():
         rows.append(_gap_row(f"A [small trained Llama](#accuracy), H200, {dtype}", gap))
     for dtype in ("bfloat16", "float32"):

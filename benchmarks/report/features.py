@@ -29,18 +29,19 @@ def _caption_with_tokenizer(report: Report, num_readings: int) -> str:
 
 
 def streaming(results: Path) -> str:
-    report = read(results / "h100-streaming.json")
+    report = read(results / "h200-streaming.json")
     runs = report["runs"]
     generate = runs["generate, first come"]["tokens_per_s"]
     streamed = runs["streamed, first come"]["tokens_per_s"]
     schema = runs["streamed with a schema, first come"]["tokens_per_s"]
-    reordered = runs["streamed, reordered"]["tokens_per_s"]
+    generate_reordered = runs["generate, reordered"]["tokens_per_s"]
+    streamed_reordered = runs["streamed, reordered"]["tokens_per_s"]
     rows = [
-        ["`LLM.generate`", f"{generate:,.0f}", ""],
+        ["`LLM.generate`", f"{generate:,.0f}", f"{generate_reordered:,.0f}"],
         [
             "Streamed",
             f"{streamed:,.0f} ({streamed / generate:.0%} of `generate`)",
-            f"{reordered:,.0f}",
+            f"{streamed_reordered:,.0f}",
         ],
         [
             "Streamed, with a JSON schema",
@@ -54,7 +55,7 @@ def streaming(results: Path) -> str:
 
 
 def serving(results: Path) -> str:
-    report = read(results / "h100-serving.json")
+    report = read(results / "h200-serving.json")
     rows = []
     for streams, run in report["runs"].items():
         generate, http = (run[side]["output_tokens_per_s"] for side in ("generate", "http"))
@@ -126,7 +127,7 @@ def _batch_runs(file: Path) -> dict[int, Report]:
 def batch_speed(results: Path) -> str:
     rows = [
         [f"{count:,}", f"{run['seconds']['run_batch']:.1f}", f"{run['seconds']['generate']:.1f}"]
-        for count, run in _batch_runs(results / "h100-batch-speed.json").items()
+        for count, run in _batch_runs(results / "h200-batch-speed.json").items()
     ]
     return table(["Rows", "`run_batch`, s", "`LLM.generate`, s"], rows)
 
@@ -140,19 +141,23 @@ def batch_growth(results: Path) -> str:
 
 
 def research_tools(results: Path) -> str:
-    report = read(results / "h100-workbench.json")
+    report = read(results / "h200-workbench.json")
     probes, update = report["probes"], report["update"]
     caption = (
         f"{report['device']}; {report['dtype']}; JAX {report['versions']['jax']}; "
         f"{readings(len(probes['plain']['seconds']))}."
     )
-    rows = [[label, f"{probes[name]['share_of_plain']:.1%}"] for name, label in _PROBES.items()]
+    rows = [
+        [label, f"{probes[name]['share_of_plain']:.1%}", f"{probes[name]['first_run_s']:.0f}"]
+        for name, label in _PROBES.items()
+    ]
+    rows.append(["With 8 adapters of rank 16", f"{report['adapters']['share_of_base']:.1%}", ""])
     swaps = (
         "From calling `update_params` to the first token after a prompt of 128 tokens takes "
         f"{update['median_ms']:.0f} ms: the median of {len(update['ms'])} swaps, of which the "
         f"first took {update['ms'][0]:.0f} ms."
     )
-    header = ["`offline`", "Share of the same engine's plain throughput"]
+    header = ["`offline`", "Share of the plain throughput", "The first run, s"]
     return blocks(paragraph(caption), table(header, rows), paragraph(swaps))
 
 

@@ -1,6 +1,5 @@
 """Tables from the JSON of `atom-jax ablate`."""
 
-import itertools
 from pathlib import Path
 
 from benchmarks.report.markdown import blocks, paragraph, table
@@ -26,10 +25,23 @@ _ATTENTION_VARIANTS = {
     "triton narrow": "`triton`, narrow",
     "cuDNN": "cuDNN",
 }
-_EXPERT_PAIRS = "8", "128", "2,048", "16,384"
-_EXPERT_MATRICES = {
-    "2,048 to 768": "Gate and up, 2,048 to 768",
-    "768 to 2,048": "Down, 768 to 2,048",
+_EXPERT_PAIRS = "8", "128", "2,048", "16,384", "65,536"
+_EXPERT_COLUMNS = {
+    ("2,048 to 768, gated", "mosaic"): "Gate and up, `mosaic`",
+    ("2,048 to 768, gated", "triton"): "`triton`",
+    ("768 to 2,048", "mosaic"): "Down, `mosaic`",
+    ("768 to 2,048", "triton"): "`triton`",
+}
+_FAMILY_SHAPES = {
+    "delta_rule": ["decode 1", "decode 128", "prefill 4 x 2,048"],
+    "experts": [f"{pairs} pairs, 2,880 to 2,880, mxfp4" for pairs in ("4", "512", "32,768")],
+    "routing": ["1 tokens, 8 of 128", "8,192 tokens, 8 of 128"],
+    "attention": [
+        "decode 64, heads of 512",
+        "prefill 4 x 2,048, heads of 512",
+        "decode 64, latents, 20 heads",
+        "prefill 4 x 2,048, latents, 20 heads",
+    ],
 }
 _DRAW_FILTERS = {
     "no filter": "No filter",
@@ -56,45 +68,54 @@ def _method(report: Report) -> str:
     return f"{report['card']}; JAX {report['versions']['jax']}."
 
 
+def _method_and_ceilings(report: Report) -> str:
+    ceilings = report["ceilings"]
+    return paragraph(
+        f"{_method(report)} The measured ceilings are {ceilings['bytes_per_s'] / 1e12:.2f} TB/s "
+        f"and {ceilings['flops_per_s'] / 1e12:.0f} TFLOP/s."
+    )
+
+
 def attention(results: Path) -> str:
     report = read(results / "h100-attention.json")
     rows = [
         [label, *(_cell(report, shape, variant, _WITH_SHARE) for variant in _ATTENTION_VARIANTS)]
         for shape, label in _ATTENTION_SHAPES.items()
     ]
-    ceilings = report["ceilings"]
-    caption = (
-        f"{_method(report)} The measured ceilings are {ceilings['bytes_per_s'] / 1e12:.2f} TB/s "
-        f"and {ceilings['flops_per_s'] / 1e12:.0f} TFLOP/s."
-    )
     header = ["Attention, µs (share of the ceiling)", *_ATTENTION_VARIANTS.values()]
-    return blocks(paragraph(caption), table(header, rows))
+    return blocks(_method_and_ceilings(report), table(header, rows))
 
 
 def experts(results: Path) -> str:
-    report = read(results / "h100-experts.json")
+    report = read(results / "h200-kernels.json")
     rows = []
     for pairs in _EXPERT_PAIRS:
-        shapes = [f"{pairs} pairs, {matrix}" for matrix in _EXPERT_MATRICES]
-        rows.append([pairs, *(_cell(report, shape, "triton", _WITH_SHARE) for shape in shapes)])
-    header = ["Token-expert pairs; µs (share of the ceiling)", *_EXPERT_MATRICES.values()]
-    return blocks(_method(report), table(header, rows))
+        cells = [
+            _cell(report, f"{pairs} pairs, {matrix}", backend, _WITH_SHARE)
+            for matrix, backend in _EXPERT_COLUMNS
+        ]
+        rows.append([pairs, *cells])
+    header = ["Token-expert pairs; µs (share of the ceiling)", *_EXPERT_COLUMNS.values()]
+    return blocks(_method_and_ceilings(report), table(header, rows))
 
 
 def families(results: Path) -> str:
     """Each shape's backend by default, which is the first to be measured."""
-    report = read(results / "h100-families" / "kernels.json")
+    report = read(results / "h200-kernels.json")
     rows = []
-    for shape, measured in itertools.groupby(report["ops"], key=lambda row: row["shape"]):
-        first = next(measured)
-        ours = _cell(report, shape, first["variant"], _WITH_SHARE)
-        rows.append([f"`{first['op']}`", shape, ours, _cell(report, shape, "xla", "{us:,.0f}")])
+    for op, shapes in _FAMILY_SHAPES.items():
+        # Two ops may have a shape of the same name.
+        of_op = {"ops": [row for row in report["ops"] if row["op"] == op]}
+        default = {row["shape"]: row["variant"] for row in reversed(of_op["ops"])}
+        for shape in shapes:
+            ours = _cell(of_op, shape, default[shape], _WITH_SHARE)
+            rows.append([f"`{op}`", shape, ours, _cell(of_op, shape, "xla", "{us:,.0f}")])
     header = ["Op", "Shape", "µs (share of the ceiling)", "`xla`, µs"]
     return blocks(_method(report), table(header, rows))
 
 
 def draw(results: Path) -> str:
-    report = read(results / "h100-small.json")
+    report = read(results / "h200-kernels.json")
     rows = []
     for filters, label in _DRAW_FILTERS.items():
         shape = f"256 x 151,936, {filters}"

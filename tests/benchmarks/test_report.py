@@ -122,7 +122,7 @@ def test_the_tables_of_serving_and_of_the_notebook(tmp_path):
         "32": {"generate": {"output_tokens_per_s": 2000}, "http": {"output_tokens_per_s": 1800}}
     }
     serving = machine | {"tokenizer_words": 9, "repeats": 1, "runs": runs}
-    (tmp_path / "h100-serving.json").write_text(json.dumps(serving))
+    (tmp_path / "h200-serving.json").write_text(json.dumps(serving))
     assert TABLES["serving"](tmp_path).endswith("| 32 | 2,000 | 1,800 | **90%** |")
     processes = {"cold": {"load": 5, "one prompt": 2.5}, "warm": {"load": 3, "one prompt": 1}}
     (tmp_path / "h100-notebook.json").write_text(json.dumps(machine | {"processes": processes}))
@@ -130,11 +130,11 @@ def test_the_tables_of_serving_and_of_the_notebook(tmp_path):
 
 
 def test_a_kernel_that_failed_shows_no_time(root):
-    file = root / "benchmarks/results/h100-experts.json"
+    file = root / "benchmarks/results/h200-kernels.json"
     report = json.loads(file.read_text())
-    shape = "8 pairs, 2,048 to 768"
+    shape = "8 pairs, 2,048 to 768, gated"
     report["ops"] = [row for row in report["ops"] if row["shape"] != shape]
-    report["ops"].append({"op": "experts", "shape": shape, "variant": "triton", "failure": "wrong"})
+    report["ops"].append({"op": "experts", "shape": shape, "variant": "mosaic", "failure": "wrong"})
     file.write_text(json.dumps(report))
     assert "| 8 | Failed |" in TABLES["experts"](file.parent)
 
