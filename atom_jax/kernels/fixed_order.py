@@ -66,9 +66,9 @@ def _in_any_order(x: Float[Array, "..."], axis: int) -> Float[Array, "..."]:
     """A sum in fixed point, below the largest term. Integers add up alike in any order."""
     spare = (x.shape[axis] - 1).bit_length()
     bits = 30 - spare
-    # As integers, sizes keep their order and NaN is the largest. A CPU's float max may skip a NaN.
-    sizes = lax.bitcast_convert_type(jnp.abs(jnp.float32(x)), jnp.int32)
-    peak = lax.bitcast_convert_type(sizes.max(axis, keepdims=True), jnp.float32)
+    # A CPU's float max may skip a NaN. As bits, magnitudes keep their order and NaN is the largest.
+    magnitudes = lax.bitcast_convert_type(jnp.abs(jnp.float32(x)), jnp.int32)
+    peak = lax.bitcast_convert_type(magnitudes.max(axis, keepdims=True), jnp.float32)
     _, exponent = jnp.frexp(jnp.maximum(peak, 2.0**-100))
     unit = lax.bitcast_convert_type(exponent.clip(max=126) + 127 << 23, jnp.float32)
     rest = x * lax.bitcast_convert_type(127 - exponent.clip(max=126) << 23, jnp.float32)

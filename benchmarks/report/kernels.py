@@ -53,11 +53,16 @@ _DRAW_FILTERS = {
 _WITH_SHARE = "{us:,.1f} ({share_of_ceiling:.0%})"
 
 
-def _cell(report: Report, shape: str, variant: str, form: str) -> str:
-    """A variant's time on a shape. It is empty if the variant does not take that shape."""
-    by_variant = {row["variant"]: row for row in report["ops"] if row["shape"] == shape}
-    if not by_variant:
+def _variants(report: Report, op: str, shape: str) -> dict[str, Report]:
+    """An op's rows for a shape, by their variants, in the order that they were measured."""
+    rows = [row for row in report["ops"] if (row["op"], row["shape"]) == (op, shape)]
+    if not rows:
         raise KeyError(shape)
+    return {row["variant"]: row for row in rows}
+
+
+def _cell(by_variant: dict[str, Report], variant: str, form: str) -> str:
+    """A variant's time on a shape. It is empty if the variant does not take that shape."""
     if variant not in by_variant:
         return ""
     row = by_variant[variant]
@@ -78,10 +83,10 @@ def _method_and_ceilings(report: Report) -> str:
 
 def attention(results: Path) -> str:
     report = read(results / "h100-attention.json")
-    rows = [
-        [label, *(_cell(report, shape, variant, _WITH_SHARE) for variant in _ATTENTION_VARIANTS)]
-        for shape, label in _ATTENTION_SHAPES.items()
-    ]
+    rows = []
+    for shape, label in _ATTENTION_SHAPES.items():
+        measured = _variants(report, "attention", shape)
+        rows.append([label, *(_cell(measured, each, _WITH_SHARE) for each in _ATTENTION_VARIANTS)])
     header = ["Attention, µs (share of the ceiling)", *_ATTENTION_VARIANTS.values()]
     return blocks(_method_and_ceilings(report), table(header, rows))
 
@@ -91,7 +96,7 @@ def experts(results: Path) -> str:
     rows = []
     for pairs in _EXPERT_PAIRS:
         cells = [
-            _cell(report, f"{pairs} pairs, {matrix}", backend, _WITH_SHARE)
+            _cell(_variants(report, "experts", f"{pairs} pairs, {matrix}"), backend, _WITH_SHARE)
             for matrix, backend in _EXPERT_COLUMNS
         ]
         rows.append([pairs, *cells])
@@ -104,12 +109,11 @@ def families(results: Path) -> str:
     report = read(results / "h200-kernels.json")
     rows = []
     for op, shapes in _FAMILY_SHAPES.items():
-        # Two ops may have a shape of the same name.
-        of_op = {"ops": [row for row in report["ops"] if row["op"] == op]}
-        default = {row["shape"]: row["variant"] for row in reversed(of_op["ops"])}
         for shape in shapes:
-            ours = _cell(of_op, shape, default[shape], _WITH_SHARE)
-            rows.append([f"`{op}`", shape, ours, _cell(of_op, shape, "xla", "{us:,.0f}")])
+            measured = _variants(report, op, shape)
+            default, *_ = measured
+            ours = _cell(measured, default, _WITH_SHARE)
+            rows.append([f"`{op}`", shape, ours, _cell(measured, "xla", "{us:,.0f}")])
     header = ["Op", "Shape", "µs (share of the ceiling)", "`xla`, µs"]
     return blocks(_method(report), table(header, rows))
 
@@ -118,8 +122,8 @@ def draw(results: Path) -> str:
     report = read(results / "h200-kernels.json")
     rows = []
     for filters, label in _DRAW_FILTERS.items():
-        shape = f"256 x 151,936, {filters}"
-        times = [_cell(report, shape, variant, "{us:,.0f}") for variant in ("triton", "xla")]
+        measured = _variants(report, "draw", f"256 x 151,936, {filters}")
+        times = [_cell(measured, variant, "{us:,.0f}") for variant in ("triton", "xla")]
         rows.append([label, *times])
     header = ["Sampling from 256 x 151,936 logits, µs", "`triton`", "`xla`"]
     return blocks(_method(report), table(header, rows))
