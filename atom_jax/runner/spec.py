@@ -23,10 +23,11 @@ from atom_jax.runner.speculation.proposer import Drafter, Proposer
 from atom_jax.scheduler import DraftingConfig, DraftShape, SchedulerConfig
 from atom_jax.sharding import Layout
 
-# With a model this small, the host takes about as long to launch a step as a GPU to run it.
-_HOST_BOUND_BYTES = 4 << 30
-_HOST_BOUND_STEPS = 4
-_HOST_BOUND_ROWS = 8  # the same holds for a large mixture, while so few tokens choose experts
+# A launch takes the host 2 to 4 ms. Steps that take a GPU no longer than that share a launch.
+_STEPS_A_LAUNCH = 4
+_SMALL_MODEL_BYTES = 4 << 30  # such a model's steps are short at any batch size
+_FEW_ROWS = 8  # a step of so few takes as long as reading the weights that they use
+_QUICKLY_READ_BYTES = 12 << 30  # an H100 reads as much in 4 ms
 # With layers this large, the host launches a layer's kernels one by one faster than they run.
 _PREFETCHING_LAYER_BYTES = 200 << 20
 
@@ -276,9 +277,10 @@ def runner_spec(
     pipelined = len(layout.stages) > 1
     if pipelined and (options.num_scheduler_steps or 1) > 1:
         raise ValueError("A pipeline runs one step a launch. Leave out num_scheduler_steps.")
-    small = placing.device_bytes(params.weights) < _HOST_BOUND_BYTES
-    is_host_bound = on_gpu and (small or config.experts is not None) and not pipelined
-    default_steps = _HOST_BOUND_STEPS if is_host_bound else 1
+    weight_bytes = placing.device_bytes(params.weights)
+    small = weight_bytes < _SMALL_MODEL_BYTES
+    has_short_steps = weight_bytes < _QUICKLY_READ_BYTES or config.experts is not None
+    default_steps = _STEPS_A_LAUNCH if on_gpu and has_short_steps and not pipelined else 1
 
     speculation = None
     if drafter is not None and options.speculative_config is not None:
@@ -309,7 +311,7 @@ def runner_spec(
         command_buffers=options.enable_command_buffers,
         chunked=options.enable_chunked_prefill,
         num_scheduler_steps=int(options.num_scheduler_steps or default_steps),
-        multi_step_rows=tokens if small or options.num_scheduler_steps else _HOST_BOUND_ROWS,
+        multi_step_rows=tokens if small or options.num_scheduler_steps else _FEW_ROWS,
         prefetch_weights=_prefetch_weights(params, options, kernels),
         fused=on_gpu,
         speculation=speculation,

@@ -64,16 +64,25 @@ def test_several_steps_a_launch_change_no_token_and_stop_where_told(llm, fused, 
     assert engine._engine.scheduler.replicas[0].state.pool.available == 64
 
 
-@pytest.mark.parametrize(("given", "for_many"), [(None, 1), (4, 4)])
-def test_a_large_mixture_takes_several_steps_only_for_few_rows(given, for_many):
-    config = Path(__file__).parents[2] / "benchmarks" / "configs" / "qwen3-30b-a3b"
+@pytest.mark.parametrize(
+    ("model", "given", "for_few", "for_many"),
+    [
+        ("qwen3-0.6b", {}, 4, 4),
+        ("llama-3.1-8b", {"quantization": "fp8"}, 4, 1),
+        ("llama-3.1-8b", {}, 1, 1),
+        ("qwen3-30b-a3b", {}, 4, 1),
+        ("qwen3-30b-a3b", {"num_scheduler_steps": 4}, 4, 4),
+    ],
+)
+def test_short_steps_share_a_launch(model, given, for_few, for_many):
+    config = Path(__file__).parents[2] / "benchmarks" / "configs" / model
     loading, parallel, _, options = parse_options(
-        {"load_format": "dummy", "dtype": "bfloat16", "num_scheduler_steps": given}
+        {"load_format": "dummy", "dtype": "bfloat16", **given}
     )
     params, _ = open_model(config, loading, parallel, use_tqdm=False)
     spec = runner_spec(params, options, tiny.H100._replace(compute_capability="8.0"))
     steps = {each.rows: each.steps for each in spec.buckets.without_drafts if each.decode_only}
-    assert (steps[1], steps[8], steps[16], steps[192]) == (4, 4, for_many, for_many)
+    assert (steps[1], steps[8], steps[16], steps[192]) == (for_few, for_few, for_many, for_many)
 
 
 @pytest.mark.parametrize("fields", [{"logprobs": 2}, {"presence_penalty": 2, "min_tokens": 6}])
