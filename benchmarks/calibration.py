@@ -88,10 +88,10 @@ def _of_step(row: Row) -> Sample | GradientSample:
 
 
 def _of_single_steps() -> Sample:
-    """An ablation in which one request runs at the pace of the launches alone."""
-    report = json.loads((planner.RESULTS / "h100-step.json").read_text())
-    (run,) = (each for each in report["end_to_end"] if each["switch"] == "no bursts")
-    cost = CostModel(CONFIGS / report["model"], num_scheduler_steps=1)
+    """A run in which one request goes at the pace of the launches alone."""
+    report = json.loads((planner.RESULTS / "h100-single-steps.json").read_text())
+    run = report["engines"]["atom_jax"]["workloads"]["latency"]
+    cost = CostModel(CONFIGS / Path(report["model"]).name, num_scheduler_steps=1)
     return Sample(cost, [(Step(1, 384), False)], 0, 1 / run["tokens_per_s"])
 
 

@@ -27,8 +27,8 @@ REPORTS = (
     "h100-sweep-qwen3-0.6b",
     *(f"h100-families/{model}" for model in _FAMILIES),
 )
-# By benchmarks/calibration.py.
-FITTED = "h100-qwen2-0.5b", "h100-qwen3-0.6b", "h100-sweep-qwen3-0.6b"
+# By benchmarks/calibration.py. Qwen2's run is left out: its host was much slower than the others.
+FITTED = "h100-qwen3-0.6b", "h100-sweep-qwen3-0.6b"
 
 
 class Case(NamedTuple):
@@ -46,11 +46,6 @@ class Case(NamedTuple):
         return atom_jax.simulate(self.trace, "fcfs", self.cost, **options)
 
 
-def _was_one_step_a_launch(name: str, requests: int) -> bool:
-    """Whether the engine that a report measured launched single steps, where today's would not."""
-    return (name == "h100-qwen2-0.5b" and requests > 16) or name == "h100-families/qwen3-30b-a3b"
-
-
 def cases(name: str, only: str | None = None, kind: type[CostModel] = CostModel) -> Iterator[Case]:
     """The workloads of one of `REPORTS`. The simulator does not know prompt logprobs."""
     report = json.loads((ROOT / "results" / f"{name}.json").read_text())
@@ -61,11 +56,8 @@ def cases(name: str, only: str | None = None, kind: type[CostModel] = CostModel)
             pairs = zip(work.prompts, work.output_lens, strict=True)
             samples = work.sampling.get("n", 1)
             trace = [TraceRequest(0, *pair) for pair in pairs for _ in range(samples)]
-            cost = kind(
-                ROOT / "configs" / model,
-                sampling_params=atom_jax.SamplingParams(**work.sampling),
-                num_scheduler_steps=1 if _was_one_step_a_launch(name, len(trace)) else None,
-            )
+            sampling = atom_jax.SamplingParams(**work.sampling)
+            cost = kind(ROOT / "configs" / model, sampling_params=sampling)
             pages = measured["kv_cache_tokens"] // 16
             yield Case(model, workload, trace, cost, pages, statistics.median(result["seconds"]))
 

@@ -22,18 +22,18 @@ class Calibration(NamedTuple):
     """Fitted to an H100 and its host by benchmarks/calibration.py. Others are taken to match."""
 
     # The GPU
-    read_share: float = 0.866  # of the data sheet's bandwidth
-    matmul_share: float = 0.713  # of its arithmetic
-    activation_passes: float = 1.35  # over a matmul's ends, by the norms, RoPE and sums beside it
-    gradient_passes: float = 2.9  # more of them in a gradient, whose kernels fuse less
-    kernel_s: float = 2.66e-6  # to start a kernel, fill its pipeline and drain it
+    read_share: float = 0.845  # of the data sheet's bandwidth
+    matmul_share: float = 0.747  # of its arithmetic
+    activation_passes: float = 1.19  # over a matmul's ends, by the norms, RoPE and sums beside it
+    gradient_passes: float = 3.42  # more of them in a gradient, whose kernels fuse less
+    kernel_s: float = 2.61e-6  # to start a kernel, fill its pipeline and drain it
     # The host
-    array_s: float = 6.05e-6  # for each array that a launch is passed
-    program_s: float = 539e-6  # to upload a program's inputs, launch it and fetch its result
-    row_s: float = 6.46e-6  # to schedule a decode and commit its token
-    logprobs_s: float = 2.85e-6  # to make Python objects of one token's logprobs
-    prompt_token_s: float = 0.151e-6  # to check and hash it when its request arrives
-    evicting_s: float = 1.87e-6  # for a prefilled token's share of taking a page from a full cache
+    array_s: float = 7.07e-6  # for each array that a launch is passed
+    program_s: float = 488e-6  # to upload a program's inputs, launch it and fetch its result
+    row_s: float = 5.31e-6  # to schedule a decode and commit its token
+    logprobs_s: float = 2.9e-6  # to make Python objects of one token's logprobs
+    prompt_token_s: float = 0.239e-6  # to check and hash it when its request arrives
+    evicting_s: float = 1.51e-6  # for a prefilled token's share of taking a page from a full cache
 
 
 class Matmul(NamedTuple):

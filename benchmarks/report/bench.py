@@ -64,7 +64,7 @@ def _readings(report: Report) -> str:
     return f"{readings(report['repeats'])} of {', '.join(repeated)}, and one of each other"
 
 
-def method(report: Report) -> str:
+def _conditions(report: Report) -> list[str]:
     ours = report["engines"]["atom_jax"]
     device = "" if ours["device"] == "cpu" else f"{ours['device']} with "
     versions = [
@@ -74,16 +74,21 @@ def method(report: Report) -> str:
         if package in _PACKAGES
     ]
     hardware = f"{device}{report['cpus']} CPU cores"
-    return f"{hardware}; {ours['dtype']}; {', '.join(versions)}; {_readings(report)}."
+    return [hardware, ours["dtype"], ", ".join(versions), _readings(report)]
 
 
 def caption(reports: dict[str, Report]) -> str:
-    """How the labelled reports were measured: once if all alike, and otherwise for each."""
-    methods = {label: method(report) for label, report in reports.items()}
-    distinct = set(methods.values())
-    if len(distinct) == 1:
-        return paragraph(distinct.pop())
-    return "\n".join(f"- {label}: {method}" for label, method in methods.items())
+    """How the labelled reports were measured: what they share, and then how they differ."""
+    conditions = {label: _conditions(report) for label, report in reports.items()}
+    first, *others = conditions.values()
+    shared = [each for each in first if all(each in other for other in others)]
+    labels_by_difference: dict[str, list[str]] = {}
+    for label, own in conditions.items():
+        if difference := "; ".join(each for each in own if each not in shared):
+            labels_by_difference.setdefault(difference, []).append(label)
+    sentences = ["; ".join(shared) + "."] if shared else []
+    sentences += [f"{', '.join(labels)}: {text}." for text, labels in labels_by_difference.items()]
+    return paragraph(" ".join(sentences))
 
 
 def beside(ours: float | None, peers: float | None, form: str) -> list[str]:
@@ -118,12 +123,17 @@ def beside_vllm(results: Path) -> str:
     return blocks(caption(reports), table(header, rows))
 
 
+def read_baseline(results: Path, model: str = "llama-3.1-8b") -> Report:
+    """The plain run that was measured together with a model's quantised and speculating ones."""
+    return read_run(results / f"h100-baseline-{model}.json")
+
+
 def _read_quantised(results: Path, scheme: str) -> Report:
     return read_run(results / "h100-quantised" / f"{scheme}.json")
 
 
 def quantised(results: Path) -> str:
-    baseline = _read_quantised(results, "bfloat16")
+    baseline = read_baseline(results)
     reports = {scheme: _read_quantised(results, scheme) for scheme in _SCHEMES}
     weights = read(results / "h100-quantised" / "weights.json")["gb"]
     rows = []
@@ -134,11 +144,10 @@ def quantised(results: Path) -> str:
             row.append(
                 f"{rate:{_rate_format(workload)}} (**{rate / rate_of(baseline, workload):.2f}**)"
             )
-        row.append(f"{report['engines']['atom_jax']['startup_s']:.0f}")
         size = weights.get(scheme)
         row.append(f"{size['allocated']:.2f} ({size['packed']:.2f})" if size else "")
         rows.append(row)
-    header = ["Options", "`latency`, tokens/s", "`offline`, tokens/s", "Start-up, s", "Weights, GB"]
+    header = ["Options", "`latency`, tokens/s", "`offline`, tokens/s", "Weights, GB"]
     return blocks(caption({"bfloat16": baseline, **reports}), table(header, rows))
 
 
@@ -155,7 +164,7 @@ def cpu(results: Path) -> str:
     rows.append(["The readings of `small-batch`, s", *ranges, ""])
     rows.append(["Start-up, s", *(f"{engine['startup_s']:.0f}" for engine in engines), ""])
     header = ["", "atom_jax", "transformers", "Ratio"]
-    return blocks(paragraph(method(report)), table(header, rows))
+    return blocks(caption({"SmolLM2": report}), table(header, rows))
 
 
 def headline_speedups(results: Path) -> dict[str, dict[str, float]]:
@@ -182,7 +191,7 @@ def headline(results: Path) -> str:
 
 def highlights(results: Path) -> str:
     """The README's other figures: quantised models and the CPU."""
-    baseline = _read_quantised(results, "bfloat16")
+    baseline = read_baseline(results)
     int4 = rate_of(_read_quantised(results, "int4"), "latency") / rate_of(baseline, "latency")
     fp8 = rate_of(_read_quantised(results, "fp8-and-cache"), "offline") / rate_of(
         baseline, "offline"

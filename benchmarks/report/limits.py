@@ -16,7 +16,7 @@ _FAMILIES = {
 }
 
 
-def plain_runs(results: Path, model: str) -> dict[str, Report]:
+def _plain_runs(results: Path, model: str) -> dict[str, Report]:
     """For each workload, the run that measured it on this model without speculation.
 
     A sweep may be part of the model's main run, or have a file of its own, which then counts.
@@ -44,7 +44,7 @@ def _cells(report: Report | None, workload: str) -> list[str]:
 def sweep(results: Path) -> str:
     by_model: dict[str, dict[int, Report]] = {}
     for model, label in MODELS.items():
-        for workload, report in plain_runs(results, model).items():
+        for workload, report in _plain_runs(results, model).items():
             if size := batch_size_of(workload):
                 by_model.setdefault(label, {})[size] = report
     if not by_model:
@@ -79,7 +79,7 @@ def scoring(results: Path) -> str:
     reports = {
         label: report
         for model, label in MODELS.items()
-        if (report := plain_runs(results, model).get("scoring"))
+        if (report := _plain_runs(results, model).get("scoring"))
     }
     if not reports:
         raise KeyError("scoring")

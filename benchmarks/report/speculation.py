@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from atom_jax.entrypoints.bench.summary import describe_speculation
-from benchmarks.report.bench import MODELS, caption, rate_of, read_run
-from benchmarks.report.limits import beside_vllm, plain_runs
+from benchmarks.report.bench import MODELS, caption, rate_of, read_baseline, read_run
+from benchmarks.report.limits import beside_vllm
 from benchmarks.report.markdown import blocks, table
 
 
@@ -20,11 +20,11 @@ def speculation(results: Path) -> str:
         model = Path(report["model"]).name
         label = f"{MODELS.get(model, model)}, {describe_speculation(report['options'])}"
         reports[label] = report
-        plain = plain_runs(results, model)
+        plain = read_baseline(results, model)
         for workload in report["engines"]["atom_jax"]["workloads"]:
             rate, gain = rate_of(report, workload), ""
-            if workload in plain:
-                gain = f"**{rate / rate_of(plain[workload], workload):.2f}**"
+            if workload in plain["engines"]["atom_jax"]["workloads"]:
+                gain = f"**{rate / rate_of(plain, workload):.2f}**"
             cells = [f"{rate:,.0f}", gain, *beside_vllm(report, workload)]
             rows.append([label, f"`{workload}`", *cells])
     header = ["", "Workload", "Tokens/s", "Over no speculation", "In vLLM, alike", "Ratio"]

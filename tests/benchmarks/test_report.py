@@ -102,7 +102,7 @@ def test_the_sweep_and_scoring_show_the_limit_and_vllm_where_it_ran(tmp_path):
 def test_forced_acceptance_is_named_beside_each_figure_or_refused(tmp_path):
     forced = {"method": "eagle3", "num_speculative_tokens": 4}
     forced |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 3}
-    model, plain = "llama-3.1-8b", tmp_path / "h100-sweep-llama-3.1-8b.json"
+    model, plain = "llama-3.1-8b", tmp_path / "h100-baseline-llama-3.1-8b.json"
     write_run(plain, model, atom_jax={"batch-24": 400})
     ours, vllm = {"latency": 300, "batch-24": 600}, {"latency": 200, "batch-24": 500}
     write_run(tmp_path / "h100-speculation/eagle3.json", model, forced, atom_jax=ours, vllm=vllm)
@@ -113,7 +113,7 @@ def test_forced_acceptance_is_named_beside_each_figure_or_refused(tmp_path):
     ]
     write_run(plain, model, forced, atom_jax=ours)
     with pytest.raises(ValueError, match="acceptance forced"):
-        TABLES["sweep"](tmp_path)
+        TABLES["speculation"](tmp_path)
 
 
 def test_the_tables_of_serving_and_of_the_notebook(tmp_path):

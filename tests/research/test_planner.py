@@ -92,11 +92,12 @@ def test_the_published_predictions_are_todays_and_within_15_percent_of_the_first
 
 def test_a_small_model_runs_at_the_hosts_pace_unless_steps_share_a_launch():
     model, step = benchmark.CONFIGS / "qwen3-0.6b", {"batch": 1, "context": 384}
-    runs = json.loads((RESULTS / "h100-step.json").read_text())["end_to_end"]
-    measured = {run["switch"]: run["tokens_per_s"] for run in runs if run["workload"] == "latency"}
-    for switch, steps in ("defaults", None), ("no bursts", 1):
+    for file, steps in ("h100-qwen3-0.6b.json", None), ("h100-single-steps.json", 1):
+        run = json.loads((RESULTS / file).read_text())["engines"]["atom_jax"]["workloads"][
+            "latency"
+        ]
         plan = atom_jax.plan(model, **step, num_scheduler_steps=steps)
-        assert plan.tokens_per_second == pytest.approx(measured[switch], rel=0.15)
+        assert plan.tokens_per_second == pytest.approx(run["tokens_per_s"], rel=0.15)
         assert ("at the host's pace" in repr(plan)) == bool(steps)
 
 

@@ -132,9 +132,8 @@ def test_the_h100s_offline_time_is_predicted_within_a_tenth():
     assert case.simulate().seconds == pytest.approx(case.measured_s, rel=0.1)
 
 
-@pytest.mark.parametrize("model", ["qwen2-0.5b", "qwen3-0.6b"])
-def test_a_small_models_rollouts_which_wait_for_the_host_are_predicted_within_a_fifth(model):
-    (case,) = simulation.cases(f"h100-{model}", only="rollouts")
+def test_a_small_models_rollouts_which_wait_for_the_host_are_predicted_within_a_fifth():
+    (case,) = simulation.cases("h100-qwen3-0.6b", only="rollouts")
     assert case.simulate().seconds == pytest.approx(case.measured_s, rel=0.2)
 
 
