@@ -27,7 +27,7 @@ REPORTS = (
     "h100-sweep-qwen3-0.6b",
     *(f"h100-families/{model}" for model in _FAMILIES),
 )
-# By benchmarks/calibration.py. Qwen2's run is left out: its host was much slower than the others.
+# By benchmarks/calibration.py. Qwen2's run is left out: both engines were slow on its host.
 FITTED = "h100-qwen3-0.6b", "h100-sweep-qwen3-0.6b"
 
 
