@@ -20,6 +20,7 @@ from atom_jax.research.gradient_costs import GradientCosts, Sequences, Training
 from atom_jax.research.roofline import Calibration, Roofline
 from benchmarks import planner, simulation
 from benchmarks.planner_cases import CONFIGS, SHAPES, Row
+from benchmarks.report.bench import rate_of, read_run
 
 
 class Sample(NamedTuple):
@@ -89,10 +90,9 @@ def _of_step(row: Row) -> Sample | GradientSample:
 
 def _of_single_steps() -> Sample:
     """A run in which one request goes at the pace of the launches alone."""
-    report = json.loads((planner.RESULTS / "h100-single-steps.json").read_text())
-    run = report["engines"]["atom_jax"]["workloads"]["latency"]
+    report = read_run(planner.RESULTS / "h100-single-steps.json")
     cost = CostModel(CONFIGS / Path(report["model"]).name, num_scheduler_steps=1)
-    return Sample(cost, [(Step(1, 384), False)], 0, 1 / run["tokens_per_s"])
+    return Sample(cost, [(Step(1, 384), False)], 0, 1 / rate_of(report, "latency"))
 
 
 def main() -> None:

@@ -222,7 +222,7 @@ class EngineOptions(OptionGroup):
         "Decode steps in one launch, at any batch size. It is one step if it prefills or has "
         "drafts, or if a sequence has [a mask](sampling.md#masks) or [hooks](probes.md)",
         shown="On a GPU with no pipeline, 4 for under 4 GiB of weights, and for up to 8 sequences "
-        "of under 12 GiB or of a mixture; else 1",
+        "of a mixture or of a model under 12 GiB; else 1",
     )
     scheduling_policy: str | Callable[..., Any] = option(
         "fcfs",

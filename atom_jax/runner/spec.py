@@ -26,7 +26,7 @@ from atom_jax.sharding import Layout
 # A launch takes the host 2 to 4 ms. Steps that take a GPU no longer than that share a launch.
 _STEPS_A_LAUNCH = 4
 _SMALL_MODEL_BYTES = 4 << 30  # such a model's steps are short at any batch size
-_FEW_ROWS = 8  # a step of so few takes as long as reading the weights that they use
+_SHORT_STEP_ROWS = 8  # a step of so few takes as long as reading the weights that they use
 _QUICKLY_READ_BYTES = 12 << 30  # an H100 reads as much in 4 ms
 # With layers this large, the host launches a layer's kernels one by one faster than they run.
 _PREFETCHING_LAYER_BYTES = 200 << 20
@@ -311,7 +311,7 @@ def runner_spec(
         command_buffers=options.enable_command_buffers,
         chunked=options.enable_chunked_prefill,
         num_scheduler_steps=int(options.num_scheduler_steps or default_steps),
-        multi_step_rows=tokens if small or options.num_scheduler_steps else _FEW_ROWS,
+        multi_step_rows=tokens if small or options.num_scheduler_steps else _SHORT_STEP_ROWS,
         prefetch_weights=_prefetch_weights(params, options, kernels),
         fused=on_gpu,
         speculation=speculation,

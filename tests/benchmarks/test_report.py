@@ -114,6 +114,9 @@ def test_forced_acceptance_is_named_beside_each_figure_or_refused(tmp_path):
     write_run(plain, model, forced, atom_jax=ours)
     with pytest.raises(ValueError, match="acceptance forced"):
         TABLES["speculation"](tmp_path)
+    write_run(tmp_path / "h100-sweep-llama-3.1-8b.json", model, forced, atom_jax=ours)
+    with pytest.raises(ValueError, match="acceptance forced"):
+        TABLES["sweep"](tmp_path)
 
 
 def test_the_tables_of_serving_and_of_the_notebook(tmp_path):

@@ -16,6 +16,7 @@ import atom_jax
 from atom_jax.entrypoints.cli import main
 from atom_jax.research import Card, collectives, virtual
 from benchmarks import planner as benchmark
+from benchmarks.report.bench import rate_of, read_run
 
 RESULTS = benchmark.CONFIGS.parent / "results"
 
@@ -93,11 +94,9 @@ def test_the_published_predictions_are_todays_and_within_15_percent_of_the_first
 def test_a_small_model_runs_at_the_hosts_pace_unless_steps_share_a_launch():
     model, step = benchmark.CONFIGS / "qwen3-0.6b", {"batch": 1, "context": 384}
     for file, steps in ("h100-qwen3-0.6b.json", None), ("h100-single-steps.json", 1):
-        run = json.loads((RESULTS / file).read_text())["engines"]["atom_jax"]["workloads"][
-            "latency"
-        ]
+        measured = rate_of(read_run(RESULTS / file), "latency")
         plan = atom_jax.plan(model, **step, num_scheduler_steps=steps)
-        assert plan.tokens_per_second == pytest.approx(run["tokens_per_s"], rel=0.15)
+        assert plan.tokens_per_second == pytest.approx(measured, rel=0.15)
         assert ("at the host's pace" in repr(plan)) == bool(steps)
 
 
