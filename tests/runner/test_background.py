@@ -35,6 +35,24 @@ def as_on_a_gpu(monkeypatch, tmp_path, no_compile_cache):
         thread.join()
 
 
+@pytest.fixture
+def go_ahead(as_on_a_gpu, monkeypatch):
+    """An event that background work waits for. Otherwise how far it gets during a job is a race."""
+    event, wait = threading.Event(), BackgroundCompiler._wait_for_turn
+    monkeypatch.setattr(
+        BackgroundCompiler, "_wait_for_turn", lambda self: (event.wait(), wait(self))
+    )
+    yield event
+    atom_jax.release()
+    event.set()
+
+
+def let_background_work_end(go_ahead):
+    go_ahead.set()
+    tiny.wait_until(lambda: not background_work())
+    go_ahead.clear()
+
+
 def as_in_a_new_process():
     functional._compilers.clear()
     jax.clear_caches()
@@ -48,7 +66,7 @@ def steps_lowered(params, prompts, expected, **fields):
 
 
 @pytest.mark.slow
-def test_later_jobs_and_later_processes_compile_nothing(params, llm, as_on_a_gpu, tmp_path):
+def test_later_jobs_and_later_processes_compile_nothing(params, llm, go_ahead, tmp_path):
     few, many = [[5]], tiny.random_prompts(40, 3, 300)
     fields = {"logprobs": 1, "presence_penalty": 1}
     expected_few, expected_many = (
@@ -59,35 +77,32 @@ def test_later_jobs_and_later_processes_compile_nothing(params, llm, as_on_a_gpu
     # A process that ends at once leaves what it had compiled by then.
     assert steps_lowered(params, few, expected_few)
     atom_jax.release()
-    tiny.wait_until(lambda: not background_work())
+    let_background_work_end(go_ahead)
     assert [path.stem.endswith("unfinished") for path in tmp_path.iterdir()] == [True]
     as_in_a_new_process()
     assert steps_lowered(params, few, expected_few) == []
 
-    tiny.wait_until(lambda: not background_work())
+    let_background_work_end(go_ahead)
     assert steps_lowered(params, many, expected_many, **fields) == []
     as_in_a_new_process()
     assert steps_lowered(params, many, expected_many, **fields) == []
     assert background_work() == []
 
     # Weights of another form have programs of their own.
+    go_ahead.set()
     packed = atom_jax.quantize(params, "int8")
     assert steps_lowered(packed, few, tiny.ids(tiny.run(tiny.engine(packed), few)))
 
 
 @pytest.mark.slow
-def test_an_edit_between_calls_reaches_no_stored_program(params, llm, as_on_a_gpu, monkeypatch):
+def test_an_edit_between_calls_reaches_no_stored_program(params, llm, go_ahead, monkeypatch):
     few, many = [[5]], tiny.random_prompts(40)
     expected_few, expected_many = tiny.ids(tiny.run(llm, few)), tiny.ids(tiny.run(llm, many))
-    between_calls, wait = threading.Event(), BackgroundCompiler._wait_for_turn
-    monkeypatch.setattr(
-        BackgroundCompiler, "_wait_for_turn", lambda self: (between_calls.wait(), wait(self))
-    )
     steps_lowered(params, few, expected_few)
     with monkeypatch.context() as edit:
         edit.setattr(layers.MLP, "__call__", lambda self, x, *_, **__: x)
-        between_calls.set()
-        tiny.wait_until(lambda: not background_work())
+        let_background_work_end(go_ahead)
+    go_ahead.set()
     assert steps_lowered(params, many, expected_many)
 
 
