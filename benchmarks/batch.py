@@ -26,9 +26,16 @@ _WORDS = "the of and to in is that for it as with was on be by at this from or n
 # A process's peak starts at its parent's, so a small one must launch the job.
 _PEAK_OF = """
 import resource, subprocess, sys
-subprocess.run(sys.argv[1:], check=True, stdout=sys.stderr)
+subprocess.run(sys.argv[1:], check=True)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
+
+
+def output_and_peak(command: Sequence[str | Path]) -> tuple[list[str], int]:
+    """The lines that a command prints, and its peak memory in bytes."""
+    printed = subprocess.check_output([sys.executable, "-c", _PEAK_OF, *command], text=True)
+    *lines, peak_kib = printed.splitlines()
+    return lines, int(peak_kib) * 1024
 
 
 def _texts(count: int, words: tuple[int, int]) -> Iterator[str]:
@@ -78,9 +85,9 @@ def growth(model: str, counts: Sequence[int], folder: Path) -> dict[str, Any]:
         sizes = "--max-tokens=2", "--ignore-eos", "--num-gpu-blocks-override=1024"
         job = sys.executable, "-m", "atom_jax", "batch", *files, *engine, *sizes
         started = time.perf_counter()
-        peak_kib = int(subprocess.check_output([sys.executable, "-c", _PEAK_OF, *job]))
+        _, peak = output_and_peak(job)
         seconds = round(time.perf_counter() - started, 1)
-        runs[count] = {"seconds": seconds, "peak_mb": round(peak_kib * 1024 / 1e6)}
+        runs[count] = {"seconds": seconds, "peak_mb": round(peak / 1e6)}
     return {str(count): runs[count] for count in counts}
 
 

@@ -3,8 +3,6 @@
 import collections
 import json
 import re
-import resource
-import subprocess
 import sys
 from xml.etree import ElementTree
 
@@ -16,6 +14,7 @@ import atom_jax
 from atom_jax.entrypoints.cli import main
 from atom_jax.research import Card, collectives, virtual
 from benchmarks import planner as benchmark
+from benchmarks.batch import output_and_peak
 from benchmarks.report.bench import rate_of, read_run
 
 RESULTS = benchmark.CONFIGS.parent / "results"
@@ -122,8 +121,9 @@ def test_it_predicts_llamas_weights_and_pool():
 def test_ranking_llama_2_70b_from_the_command_line():
     config = benchmark.CONFIGS / "llama-2-70b" / "config.json"
     command = [sys.executable, "-m", "atom_jax", "plan", config, "--devices", "4"]
-    rows = subprocess.check_output(command, text=True).splitlines()[3:]
-    assert resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss < 4 << 20
+    lines, peak = output_and_peak(command)
+    assert peak < 4 << 30
+    rows = lines[3:]
     assert len(rows) == 18
     assert re.match(r"tensor 4, megatron rules +32\.12", rows[0])
     assert any(re.match(r"data 4 +128\.48 .*does not fit", row) for row in rows[6:])
