@@ -63,15 +63,16 @@ def test_two_reports_differ_clearly_only_if_their_readings_lie_apart(tmp_path, c
     assert "after.json has no measurements" in capsys.readouterr().err
 
 
-def test_a_kernel_that_is_launched_early_does_not_count_its_wait():
+def test_a_kernels_wait_and_the_copies_between_kernels_do_not_count():
     spans_us = [(1, 10, 410), (2, 11, 414), (1, 500, 900), (2, 850, 906)]  # two runs, and a gap
+    spans_us += [(3, 0, 9), (4, 480, 490)]
     events = " ".join(
         f"events {{metadata_id: {name} offset_ps: {start}000000 duration_ps: {end - start}000000}}"
         for name, start, end in spans_us
     )
     names = " ".join(
         f'event_metadata {{key: {key} value {{id: {key} name: "{name}"}}}}'
-        for key, name in enumerate(["attend", "merge"], 1)
+        for key, name in enumerate(["attend", "merge", "MemcpyD2D", "Memset 3"], 1)
     )
     profile = jax.profiler.ProfileData.from_text_proto(
         f'planes {{name: "/device:GPU:0" lines {{name: "Stream #14(Compute)" {events}}} {names}}}'

@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 
 _REPEATS = 3
+# A program that writes to a cache first copies all of it here. An engine donates it instead.
+_NOT_KERNELS = "Memcpy", "Memset"
 
 
 class Timing(NamedTuple):
@@ -80,6 +82,7 @@ def kernel_times(profile: jax.profiler.ProfileData, runs: int) -> Timing:
         for line in plane.lines
         if line.name.startswith("Stream")
         for event in line.events
+        if not event.name.startswith(_NOT_KERNELS)
     )
     if not kernels:
         raise RuntimeError(
