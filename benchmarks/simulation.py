@@ -19,13 +19,14 @@ from atom_jax.research import CostModel, Run, TraceRequest, read_trace
 from atom_jax.research.workloads import make_workload
 
 ROOT = Path(__file__).parent
-_FAMILIES = "qwen3.5-9b", "gemma-4-12b", "qwen3-30b-a3b", "glm-4.7-flash", "gpt-oss-20b"
-# Reports of `atom-jax bench`, by their paths among the results.
+_FAMILIES = "qwen3.5-9b", "gemma-4-12b", "qwen3-30b-a3b", "glm-4.7-flash"
+# Reports of `atom-jax bench`, by their paths among the results. A path starts with its card.
 REPORTS = (
     *(f"h100-{model}" for model in ("llama-3.1-8b", "qwen3-0.6b", "qwen2-0.5b")),
     "h100-sweep-llama-3.1-8b",
     "h100-sweep-qwen3-0.6b",
     *(f"h100-families/{model}" for model in _FAMILIES),
+    "h200-families/gpt-oss-20b",
 )
 # By benchmarks/calibration.py. Qwen2's run is left out: both engines were slow on its host.
 FITTED = "h100-qwen3-0.6b", "h100-sweep-qwen3-0.6b"
@@ -50,6 +51,7 @@ def cases(name: str, only: str | None = None, kind: type[CostModel] = CostModel)
     """The workloads of one of `REPORTS`. The simulator does not know prompt logprobs."""
     report = json.loads((ROOT / "results" / f"{name}.json").read_text())
     measured, model = report["engines"]["atom_jax"], Path(report["model"]).name
+    card, *_ = name.split("-")
     for workload, result in measured["workloads"].items():
         if only in (None, workload) and workload != "scoring":
             work = make_workload(workload, report["vocab_size"])
@@ -57,7 +59,7 @@ def cases(name: str, only: str | None = None, kind: type[CostModel] = CostModel)
             samples = work.sampling.get("n", 1)
             trace = [TraceRequest(0, *pair) for pair in pairs for _ in range(samples)]
             sampling = atom_jax.SamplingParams(**work.sampling)
-            cost = kind(ROOT / "configs" / model, sampling_params=sampling)
+            cost = kind(ROOT / "configs" / model, card, sampling_params=sampling)
             pages = measured["kv_cache_tokens"] // 16
             yield Case(model, workload, trace, cost, pages, statistics.median(result["seconds"]))
 

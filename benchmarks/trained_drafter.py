@@ -1,4 +1,4 @@
-"""A real speed-up from speculation: a Llama and its EAGLE-3 drafter, trained here in a minute.
+"""Speculation with real acceptance: a Llama and its EAGLE-3 drafter, trained here in a minute.
 
 python -m benchmarks.trained_drafter
 

@@ -65,7 +65,7 @@ def serving(results: Path) -> str:
 
 
 def notebook(results: Path) -> str:
-    report = read(results / "h100-notebook.json")
+    report = read(results / "h200-notebook.json")
     processes = report["processes"]
     first, *_ = processes.values()
     rows = [[call, *(f"{waits[call]:.1f}" for waits in processes.values())] for call in first]
@@ -75,7 +75,7 @@ def notebook(results: Path) -> str:
 
 
 def trained_drafter(results: Path) -> str:
-    report = read(results / "h100-trained-drafter.json")
+    report = read(results / "h200-trained-drafter.json")
     rows = [
         [
             f"{run['requests']} at temperature {run['temperature']:g}",

@@ -82,7 +82,7 @@ def _method_and_ceilings(report: Report) -> str:
 
 
 def attention(results: Path) -> str:
-    report = read(results / "h100-attention.json")
+    report = read(results / "h200-kernels.json")
     rows = []
     for shape, label in _ATTENTION_SHAPES.items():
         measured = _variants(report, "attention", shape)

@@ -7,12 +7,13 @@ from benchmarks.report.bench import MODELS, beside, caption, rate_of, read_run
 from benchmarks.report.markdown import blocks, table
 from benchmarks.report.results import Report
 
+# Each run's label, by its path among the results.
 _FAMILIES = {
-    "qwen3.5-9b": "Qwen3.5-9B",
-    "qwen3-30b-a3b": "Qwen3-30B-A3B",
-    "gemma-4-12b": "Gemma 4 12B",
-    "gpt-oss-20b": "gpt-oss-20b",
-    "glm-4.7-flash": "GLM-4.7-Flash",
+    "h100-families/qwen3.5-9b": "Qwen3.5-9B",
+    "h100-families/qwen3-30b-a3b": "Qwen3-30B-A3B",
+    "h100-families/gemma-4-12b": "Gemma 4 12B",
+    "h100-families/glm-4.7-flash": "GLM-4.7-Flash",
+    "h200-families/gpt-oss-20b": "gpt-oss-20b",
 }
 
 
@@ -64,8 +65,7 @@ def sweep(results: Path) -> str:
 
 
 def families(results: Path) -> str:
-    folder = results / "h100-families"
-    reports = {label: read_run(folder / f"{name}.json") for name, label in _FAMILIES.items()}
+    reports = {label: read_run(results / f"{path}.json") for path, label in _FAMILIES.items()}
     rows = [
         [label, f"`{workload}`", *_cells(report, workload)]
         for label, report in reports.items()

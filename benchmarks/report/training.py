@@ -10,7 +10,7 @@ from benchmarks.report.results import read
 def gradient(results: Path) -> str:
     rows, first_calls = [], []
     for model in ("qwen3-0.6b", "llama-3.1-8b"):
-        report = read(results / "h100-gradient" / f"{model}.json")
+        report = read(results / "h200-gradient" / f"{model}.json")
         ours, peer = report["atom_jax"], report["pytorch"]
         for shape, step in ours["shapes"].items():
             theirs = peer["shapes"][shape]

@@ -128,7 +128,7 @@ def test_the_tables_of_serving_and_of_the_notebook(tmp_path):
     (tmp_path / "h200-serving.json").write_text(json.dumps(serving))
     assert TABLES["serving"](tmp_path).endswith("| 32 | 2,000 | 1,800 | **90%** |")
     processes = {"cold": {"load": 5, "one prompt": 2.5}, "warm": {"load": 3, "one prompt": 1}}
-    (tmp_path / "h100-notebook.json").write_text(json.dumps(machine | {"processes": processes}))
+    (tmp_path / "h200-notebook.json").write_text(json.dumps(machine | {"processes": processes}))
     assert TABLES["notebook"](tmp_path).endswith("| 2.5 | 1.0 |\n| In all | **7.5** | **4.0** |")
 
 
