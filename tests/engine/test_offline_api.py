@@ -334,7 +334,8 @@ def test_generate_takes_fields_as_keywords(params):
         atom_jax.generate(dataclasses.replace(params, weights=params.weights | {"embed": {}}), "go")
 
 
-def test_progress_bars(folder, capsys):
+def test_progress_bars(folder, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")  # tqdm may cut a bar to this width
     llm = tiny.engine(folder)
     llm.generate(["go", "ok"], GREEDY)
     shown = capsys.readouterr().err

@@ -291,12 +291,12 @@ def test_no_format_loses_a_cell(value, number_format):
 
 
 def test_bytes_are_read_and_written_as_text(tmp_path):
-    messages = [{"role": b"user", "content": "é".encode()}]
+    messages = [{"content": "é".encode(), "role": b"user"}]  # sorted, as pyarrow 18 would
     cells = {"text": ["é".encode(), b"\xff"], "chat": [messages, None]}
     parquet.write_table(pa.table(cells), source := tmp_path / "a.parquet")
     good, bad = read(source)
     prompter = Prompter(Prompting(template="{text} {chat}"), list(cells))
-    assert prompt_of(prompter, good) == 'é [{"role": "user", "content": "é"}]'
+    assert prompt_of(prompter, good) == 'é [{"content": "é", "role": "user"}]'
     with pytest.raises(ValueError, match="bytes in 'text' that are not UTF-8"):
         prompt_of(prompter, bad)
     assert READERS[".csv"](written(tmp_path, source, ".csv", "xy")).text.tolist() == ["é", "/w=="]
