@@ -291,12 +291,14 @@ def test_no_format_loses_a_cell(value, number_format):
 
 
 def test_bytes_are_read_and_written_as_text(tmp_path):
-    messages = [{"content": "é".encode(), "role": b"user"}]  # sorted, as pyarrow 18 would
-    cells = {"text": ["é".encode(), b"\xff"], "chat": [messages, None]}
+    messages = [{"role": b"user", "content": "é".encode()}]
+    # Left to infer the type, pyarrow 18 would sort the fields.
+    chat = pa.list_(pa.struct([("role", pa.binary()), ("content", pa.binary())]))
+    cells = {"text": ["é".encode(), b"\xff"], "chat": pa.array([messages, None], chat)}
     parquet.write_table(pa.table(cells), source := tmp_path / "a.parquet")
     good, bad = read(source)
     prompter = Prompter(Prompting(template="{text} {chat}"), list(cells))
-    assert prompt_of(prompter, good) == 'é [{"content": "é", "role": "user"}]'
+    assert prompt_of(prompter, good) == 'é [{"role": "user", "content": "é"}]'
     with pytest.raises(ValueError, match="bytes in 'text' that are not UTF-8"):
         prompt_of(prompter, bad)
     assert READERS[".csv"](written(tmp_path, source, ".csv", "xy")).text.tolist() == ["é", "/w=="]
